@@ -1,0 +1,1 @@
+"""Classifiers that can reject, as scikit-learn estimators."""

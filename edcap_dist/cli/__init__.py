@@ -1,0 +1,1 @@
+"""The edcap-dist command."""

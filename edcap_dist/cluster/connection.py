@@ -1,0 +1,93 @@
+"""Starting a private Ray on this machine, or joining a cluster."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Self
+from unittest import mock
+
+from edcap_dist.errors import InputError, RunError
+
+# By default Ray listens on every interface and reports usage. These keep it on loopback and silent.
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
+}
+
+
+class Cluster:
+    """Where work runs: "local" starts a private Ray on this machine; "auto" or an address joins one.
+
+    A call that is given a cluster connects for its own duration. Inside `with cluster:` the
+    connection stays open, so that several calls pay for one start.
+
+    workers: the number of actors or training workers; by default, as many as the cluster suits.
+    start_timeout: seconds to wait for the first worker before giving up.
+    """
+
+    def __init__(self, address: str = "local", workers: int | None = None, start_timeout: float = 300) -> None:
+        if workers is not None and (not isinstance(workers, int) or workers < 1):
+            raise InputError(f"workers must be a whole number from 1, not {workers!r}.")
+        if address.startswith(("http://", "https://")):
+            raise InputError(f"{address} is a dashboard. Give the head node's host:port, 'auto' or 'local'.")
+        self.address = address
+        self.workers = workers
+        self.start_timeout = start_timeout
+        self._entered: list[ExitStack] = []
+
+    def __repr__(self) -> str:
+        return f"Cluster({self.address!r}, workers={self.workers})"
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            # A process has one connection to Ray. One that is open is used, and left open.
+            if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+                stack.enter_context(_private(self.workers) if self.address == "local" else _joined(self.address))
+            self._entered.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().close()
+
+
+@contextmanager
+def _private(workers: int | None) -> Iterator[None]:
+    # Workers must import whatever this process can, the user's own model classes included.
+    search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    with mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT, PYTHONPATH=search_path):
+        import ray
+        from ray._private import node, ray_constants
+
+        cores = max(workers or 0, ray._common.utils.get_num_cpus())
+        with (
+            # Read from the environment at import, which may have happened already.
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # The API server asks cloud metadata addresses, and has no switch. Patching fails if it moves.
+            mock.patch.object(node.Node, "start_api_server"),
+            _session("local", num_cpus=cores, include_dashboard=False, object_store_memory=1 << 30),
+        ):
+            yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_session(address))
+        except (ConnectionError, ValueError) as error:
+            raise RunError(f"Could not join the Ray cluster at {address!r}: {error}") from error
+        yield
+
+
+@contextmanager
+def _session(address: str, **settings: object) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)  # type: ignore[arg-type]
+        yield
+    finally:
+        ray.shutdown()

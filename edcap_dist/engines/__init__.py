@@ -1,0 +1,1 @@
+"""The ways to label a box of cells."""

@@ -1,0 +1,1 @@
+"""Users' files: tables, images, recipes and models."""

@@ -1,0 +1,1 @@
+"""A classifier as a small acyclic graph, and what that graph means."""

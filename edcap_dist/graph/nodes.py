@@ -1,0 +1,189 @@
+"""The nodes. Each maps a point to a vector of `width` numbers, and is equal only to itself."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    @property
+    def sources(self) -> tuple["Node", ...]:
+        return ()
+
+    @cached_property
+    def width(self) -> int:
+        return self.sources[0].width
+
+    def with_sources(self, sources: Sequence["Node"]) -> Self:
+        return self
+
+    def parameters(self) -> list[Any]:
+        """Every field but the sources."""
+        return [getattr(self, field.name) for field in fields(self) if field.name not in ("source", "parts")]
+
+
+@dataclass(frozen=True, eq=False)
+class Unary(Node):
+    source: Node
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+    def with_sources(self, sources: Sequence[Node]) -> Self:
+        return replace(self, source=sources[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Variadic(Node):
+    parts: tuple[Node, ...]
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def with_sources(self, sources: Sequence[Node]) -> Self:
+        return replace(self, parts=tuple(sources))
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Node):
+    """The point, in the user's units."""
+
+    features: int
+
+    @cached_property
+    def width(self) -> int:
+        return self.features
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Node):
+    values: np.ndarray  # (width,)
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Unary):
+    start: int
+    stop: int
+
+    @cached_property
+    def width(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(Unary):
+    """`(source - shift) * scale`. Subtracting first keeps features near 1e9 precise."""
+
+    shift: np.ndarray  # (width,)
+    scale: np.ndarray  # (width,)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Unary):
+    """`source @ weights + bias`."""
+
+    weights: np.ndarray  # (source.width, width)
+    bias: np.ndarray  # (width,)
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Unary):
+    """A row of `graph.activations.ACTIVATIONS`, applied to each unit."""
+
+    function: str
+    arguments: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Unary):
+    """1 where a unit is above 0, else 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class Vote(Unary):
+    """1 for the first largest unit, 0 for the others."""
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(Unary):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Unary):
+    """The Euclidean norm."""
+
+    @cached_property
+    def width(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Variadic):
+    """Adds vectors of one width. Parts that differ only in their weights compile to one loop."""
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Variadic):
+    """Joins vectors. Neighbours that differ only in their weights compile to one loop."""
+
+    @cached_property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A classifier: the label is the index of the first largest score.
+
+    `scores` has a unit for each class, and may have one more, which means "reject". Where the
+    one-unit `gate` is above 0 the label is "reject" whatever the scores, so kernels skip them.
+    """
+
+    scores: Node
+    classes: int
+    gate: Node | None = None
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(walk(*([] if self.gate is None else [self.gate]), self.scores))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the structure and the parameters."""
+        position: dict[Node | None, int] = {node: index for index, node in enumerate(self.nodes)}
+        digest = hashlib.sha256(repr((self.classes, position.get(self.gate))).encode())
+        for node in self.nodes:
+            digest.update(repr((type(node).__name__, [position[source] for source in node.sources])).encode())
+            for value in node.parameters():
+                digest.update(value.encode() if isinstance(value, str) else np.asarray(value, "<f8").tobytes())
+        return digest.hexdigest()
+
+
+def walk(*roots: Node) -> Iterator[Node]:
+    """Every node that the roots depend on, once, sources first."""
+    seen: set[Node] = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, sources_done = pending.pop()
+        if sources_done:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending.extend((source, False) for source in reversed(node.sources))

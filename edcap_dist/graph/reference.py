@@ -1,0 +1,75 @@
+"""The float64 evaluator. It defines what a graph means; every other engine must agree with it."""
+
+import numpy as np
+
+from edcap_dist.errors import InputError
+from edcap_dist.graph import nodes
+from edcap_dist.graph.activations import ACTIVATIONS
+
+# BLAS rounds a row differently in batches of different sizes, which would decide exact ties by
+# chance. Layers up to this many weights do without it.
+_ORDERED_WEIGHTS = 1024
+_BATCH_VALUES = 1 << 21
+
+
+def evaluate(points: np.ndarray, *roots: nodes.Node) -> list[np.ndarray]:
+    """The `(n, width)` value of each root at the `(n, features)` points."""
+    order = list(nodes.walk(*roots))
+    points = np.asarray(points, np.float64)
+    rows = max(256, _BATCH_VALUES // sum(node.width for node in order))
+    results = [np.empty((len(points), root.width)) for root in roots]
+    for start in range(0, len(points), rows):
+        values: dict[nodes.Node, np.ndarray] = {}
+        for node in order:
+            values[node] = apply(node, [values[source] for source in node.sources], points[start : start + rows])
+        for result, root in zip(results, roots, strict=True):
+            result[start : start + rows] = values[root]
+    return results
+
+
+def labels(graph: nodes.Graph, points: np.ndarray) -> np.ndarray:
+    """The `(n,)` class indices at the `(n, features)` points; `graph.classes` means "reject"."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores, *gate = evaluate(points, graph.scores, *([] if graph.gate is None else [graph.gate]))
+    undefined = np.isnan(np.hstack([scores, *gate])).any(axis=1)
+    if undefined.any():
+        raise InputError(f"The model's scores are NaN at {np.asarray(points)[undefined][0].tolist()}.")
+    winners = scores.argmax(axis=1)
+    return np.where(gate[0][:, 0] > 0, graph.classes, winners) if gate else winners
+
+
+def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np.ndarray:
+    """One node's `(n, width)` value, given those of its sources."""
+    match node, sources:
+        case nodes.Input(), _:
+            return points
+        case nodes.Constant(), _:
+            return np.broadcast_to(node.values, (len(points), node.width))
+        case nodes.Slice(), [x]:
+            return x[:, node.start : node.stop]
+        case nodes.Rescale(), [x]:
+            return (x - node.shift) * node.scale
+        case nodes.Affine(), [x] if node.weights.size <= _ORDERED_WEIGHTS:
+            total = np.zeros((node.width, len(x)))
+            for column, weights in zip(np.ascontiguousarray(x.T), node.weights, strict=True):
+                total += weights[:, None] * column
+            return total.T + node.bias
+        case nodes.Affine(), [x]:
+            return x @ node.weights + node.bias
+        case nodes.Activation(), [x]:
+            return ACTIVATIONS[node.function].exact(x, *node.arguments)
+        case nodes.Step(), [x]:
+            return np.heaviside(x, 0.0)
+        case nodes.Vote(), [x]:
+            votes = np.arange(node.width) == x.argmax(axis=1)[:, None]
+            return np.where(np.isnan(x), np.nan, votes)
+        case nodes.Softmax(), [x]:
+            powers = np.exp(x - x.max(axis=1, keepdims=True))
+            return powers / sum(powers.T)[:, None]
+        case nodes.Norm(), [x]:
+            return np.sqrt(sum(np.square(x).T))[:, None]
+        case nodes.Sum(), [first, *others]:
+            return sum(others, first)
+        case nodes.Concat(), _:
+            return np.hstack(sources)
+    raise TypeError(f"{type(node).__name__} has no reference rule")

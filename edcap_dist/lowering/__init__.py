@@ -1,0 +1,1 @@
+"""Users' models, turned into graphs where they can be."""

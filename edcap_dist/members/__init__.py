@@ -1,0 +1,1 @@
+"""Member networks and their training."""
