@@ -59,9 +59,9 @@ def _private(workers: int | None) -> Iterator[None]:
     search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     with mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT, PYTHONPATH=search_path):
         import ray
-        from ray._private import node, ray_constants
+        from ray._private import node, ray_constants, utils
 
-        cores = max(workers or 0, ray._common.utils.get_num_cpus())
+        cores = max(workers or 0, utils.get_num_cpus())
         with (
             # Read from the environment at import, which may have happened already.
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
