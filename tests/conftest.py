@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import edcap_dist as ed
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real tables, images and reference models, which is not part of the project."""
+    folder = Path(os.environ.get("EDCAP_SHARED_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"the real data sets are not at {folder}; EDCAP_SHARED_DATA names their folder")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ed.Cluster("local", workers=2) as cluster:
+        yield cluster
