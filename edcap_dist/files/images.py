@@ -1,0 +1,317 @@
+"""Labelled images from IDX files, `.npz` archives, CIFAR's binary batches and class folders."""
+
+import io
+import math
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables.contents import check_unpacked_size, read_contents, unpacked
+
+# Pixels times channels, over all images: 4 GiB as float32, twice the largest EMNIST set.
+MAX_VALUES = 2**30
+
+# Relative paths, each with a function that gives the file's bytes.
+Files = dict[str, Callable[[], bytes]]
+Labelled = tuple[np.ndarray, np.ndarray]
+
+_IDX = re.compile(r"images[-._]idx3[-._]ubyte(\.gz)?$", re.IGNORECASE)
+_CIFAR = re.compile(r"(^|/)(data_batch_\d+|test_batch|train|test)\.bin$", re.IGNORECASE)
+_PICTURE = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[bgp]m)$", re.IGNORECASE)
+_PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_SPLIT_WORDS = {
+    "train": "train|training|data_batch",
+    "test": "test|testing|t10k",
+    "val": "val|valid|validation",
+}
+_NPZ_IMAGES = re.compile(r"(^|_)(x|images?|imgs|data)(_|$)|^arr_0$", re.IGNORECASE)
+_NPZ_LABELS = re.compile(r"(^|_)(y|labels?|targets?)(_|$)|^arr_1$", re.IGNORECASE)
+
+
+def is_image_source(path: str | Path) -> bool:
+    """Judged by the name alone. Any folder counts, since a table is never one."""
+    path = Path(path).expanduser()
+    named = path.suffix.lower() in (".npz", ".zip", ".bin") or re.search(
+        r"idx\d[-._]ubyte", path.name.lower()
+    )
+    return bool(named) or path.is_dir()
+
+
+def load_images(path: str | Path, *, split: str | None = None) -> Labelled:
+    """float32 images of shape (n, channels, height, width) in [0, 1], and their n labels.
+
+    `split` is "train" or "test". Without it: the file that is named, or the training part, or the only part.
+    """
+    if split not in (None, "train", "test"):
+        raise InputError(f'split must be "train" or "test", not {split!r}')
+    try:
+        pixels, labels = _load(Path(path).expanduser(), split)
+        if not pixels.size:
+            raise InputError("there are no images")
+        if len(pixels) != len(labels):
+            raise InputError(f"there are {len(pixels):,} images but {len(labels):,} labels")
+        return _to_unit_range(pixels), labels.astype(np.int64) if labels.dtype.kind in "iu" else labels
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path}: the file is damaged, incomplete or locked ({error})") from None
+
+
+def _load(path: Path, split: str | None) -> Labelled:
+    if not path.exists():
+        raise InputError("there is no such file or folder")
+    if path.suffix.lower() == ".npz":
+        return _read_npz(path, split)
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            check_unpacked_size(sum(entry.file_size for entry in archive.infolist()), 4 * MAX_VALUES)
+            files: Files = {
+                name.replace("\\", "/"): partial(archive.read, name) for name in archive.namelist()
+            }
+            return _read_collection(files, path.stem, split)
+    if path.is_dir():
+        files = _on_disk(path, path.rglob("*"))
+        archives = [name for name in files if name.lower().endswith((".zip", ".npz"))]
+        if len(archives) == 1 and not any(
+            kind.search(name) for name in files for kind in (_IDX, _CIFAR, _PICTURE)
+        ):
+            return _load(path / archives[0], split)
+        return _read_collection(files, path.resolve().name, split)
+    files = _on_disk(path.parent, path.parent.iterdir())
+    if not (_IDX.search(path.name) or path.suffix.lower() == ".bin"):
+        raise InputError(
+            "name a folder, a .zip, an .npz, a CIFAR .bin, or an IDX file of images (*-images-idx3-ubyte)"
+        )
+    names = [path.name]
+    if split is not None and _split_of(path.name) not in (split, None):
+        stem = _without_split(path.name)
+        alike = [
+            name
+            for name in files
+            if (_without_split(name) == stem if _IDX.search(path.name) else _CIFAR.search(name))
+        ]
+        names = _of_split(alike, split)
+    if _IDX.search(path.name):
+        return _read_idx(names, files, path.parent.resolve().name)
+    return _read_cifar(names, files)
+
+
+def _on_disk(folder: Path, paths: Iterable[Path]) -> Files:
+    return {
+        path.relative_to(folder).as_posix(): partial(read_contents, path, MAX_VALUES)
+        for path in paths
+        if path.is_file()
+    }
+
+
+def _read_collection(files: Files, source: str, split: str | None) -> Labelled:
+    visible = sorted(name for name in files if not re.search(r"(^|/)(\.|__MACOSX)", name))
+    if names := [name for name in visible if _IDX.search(name)]:
+        return _read_idx(_of_split(names, split), files, source)
+    if names := [name for name in visible if _CIFAR.search(name)]:
+        return _read_cifar(_of_split(names, split), files)
+    if names := [name for name in visible if _PICTURE.search(name) and "/" in name]:
+        return _read_class_folders(names, files, source, split)
+    raise InputError(
+        "found no IDX files, CIFAR binary batches, or folders of images with one folder a class. "
+        "Unpack any tar archive; CIFAR's Python version is a pickle and is not read"
+    )
+
+
+def _split_of(name: str) -> str | None:
+    found = (
+        split for split, words in _SPLIT_WORDS.items() if re.search(f"(?i)(?<![a-z])({words})(?![a-z])", name)
+    )
+    return next(found, None)
+
+
+def _without_split(name: str) -> str:
+    return re.sub("train|test|t10k|.gz$", "", name.lower())
+
+
+def _of_split(
+    names: list[str], split: str | None, part: Callable[[str], str] = lambda name: Path(name).name
+) -> list[str]:
+    """The names in the split, as told by `part` of each. What is not split at all is for training."""
+    splits = {name: _split_of(part(name)) or "train" for name in names}
+    present = sorted(set(splits.values()))
+    wanted = split or (present[0] if len(present) == 1 else "train")
+    if wanted not in present:
+        raise InputError(f"there is no {wanted!r} split, only {' and '.join(map(repr, present))}")
+    return [name for name in names if splits[name] == wanted]
+
+
+def _read_idx(names: list[str], files: Files, source: str) -> Labelled:
+    sets = sorted({Path(name).name.removesuffix(".gz") for name in names})
+    if len(sets) > 1:
+        raise InputError(f"there are several sets of images; name the file of one: {', '.join(sets)}")
+    stem = re.sub(r"[^a-z0-9]", "", _IDX.sub("labels-idx1-ubyte", sets[0]).lower())
+    labels = [name for name in files if re.sub(r"\.gz$|[^a-z0-9]", "", Path(name).name.lower()) == stem]
+    if not labels:
+        raise InputError(f"the labels, {_IDX.sub('labels-idx1-ubyte', sets[0])}, are not beside the images")
+    if (
+        len({Path(name).parent for name in names}) > 1
+        and len({unpacked(files[n](), MAX_VALUES) for n in names}) > 1
+    ):
+        raise InputError(f"there are several sets of images; name the file of one: {', '.join(names)}")
+    pixels = _idx_array(files, names[0], dimensions=3)
+    if "emnist" in f"{source}/{names[0]}".lower():
+        pixels = pixels.swapaxes(1, 2)
+    return pixels[:, None], _idx_array(files, labels[0], dimensions=1)
+
+
+def _idx_array(files: Files, name: str, dimensions: int) -> np.ndarray:
+    data = unpacked(files[name](), MAX_VALUES)
+    start = 4 + 4 * dimensions
+    if len(data) < start or data[:4] != bytes([0, 0, 8, dimensions]):
+        raise InputError(f"{name} is not an IDX file of bytes in {dimensions} dimension(s)")
+    shape = struct.unpack(f">{dimensions}I", data[4:start])
+    if math.prod(shape) != len(data) - start:
+        raise InputError(
+            f"{name} is damaged or incomplete: {len(data) - start:,} bytes for the shape {shape}"
+        )
+    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
+
+
+def _read_cifar(names: list[str], files: Files) -> Labelled:
+    """A record is a label and 3,072 bytes. CIFAR-100 has a coarse label first, then the fine one."""
+    pixels, labels = [], []
+    for name in names:
+        data = np.frombuffer(files[name](), np.uint8)
+        length = next((length for length in (3073, 3074) if len(data) % length == 0), None)
+        if length is None:
+            raise InputError(
+                f"{name} is not a complete CIFAR batch: {len(data):,} bytes are no whole number of images"
+            )
+        records = data.reshape(-1, length)
+        pixels.append(records[:, -3072:].reshape(-1, 3, 32, 32))
+        labels.append(records[:, -3073])
+        check_unpacked_size(sum(batch.size for batch in pixels), MAX_VALUES)
+    return np.concatenate(pixels), np.concatenate(labels)
+
+
+def _read_class_folders(names: list[str], files: Files, source: str, split: str | None) -> Labelled:
+    folders = {name: name.split("/")[:-1] for name in names}
+    # Step through the folders that wrap everything, and through the split's, down to the classes.
+    depth, is_split = 0, False
+    while all(len(folders[name]) > depth + 1 for name in names if _split_of(folders[name][depth]) != "test"):
+        level = {folders[name][depth] for name in names}
+        if (
+            not is_split
+            and any(map(_split_of, level))
+            and (len(level) > 1 or len(folders[names[0]]) == depth + 2)
+        ):
+            in_splits = [name for name in names if _split_of(folders[name][depth])]
+            top = {name: folders[name][depth] for name in in_splits}
+            names, is_split = _of_split(in_splits, split, top.__getitem__), True
+        elif len(level) > 1 or len(folders[names[0]]) == depth + 1:
+            break
+        depth += 1
+        if any(len(folders[name]) == depth for name in names):
+            raise InputError(
+                f"the images in {'/'.join(folders[names[0]][:depth])} are not all in class folders"
+            )
+    if not is_split and split == "test" and _split_of(source) not in ("test", "val"):
+        raise InputError("there is no 'test' split: no folder is called train or test")
+    classes = [folders[name][depth] for name in names]
+    numbered = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in set(classes))
+    return _stack_pictures(names, files), np.array(classes).astype(np.int64 if numbered else str)
+
+
+def _stack_pictures(names: list[str], files: Files) -> np.ndarray:
+    pictures: list[np.ndarray] = []
+    for name in names:
+        pictures.append(picture := _picture(files[name](), name, len(names)))
+        if picture.shape[:2] != pictures[0].shape[:2] or picture.dtype != pictures[0].dtype:
+            sizes = [f"{p.shape[1]}x{p.shape[0]} with {8 * p.itemsize} bits" for p in (picture, pictures[0])]
+            raise InputError(
+                f"{name} is {sizes[0]}, but {names[0]} is {sizes[1]}. Convert the images to one size"
+            )
+    shape = (*pictures[0].shape[:2], max(picture.shape[2] for picture in pictures))
+    return np.stack([np.broadcast_to(picture, shape) for picture in pictures]).transpose(0, 3, 1, 2)
+
+
+def _picture(data: bytes, name: str, count: int) -> np.ndarray:
+    """(height, width, 1 or 3), upright, with anything transparent laid on white."""
+    from PIL import Image, ImageOps
+
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS)
+        mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+        check_unpacked_size(count * image.width * image.height * len(mode), MAX_VALUES)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            return np.atleast_3d(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return np.atleast_3d(image.convert(mode))
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        raise InputError(f"{name} is damaged, or is none of {', '.join(_PICTURE_FORMATS)}") from None
+
+
+def _read_npz(path: Path, split: str | None) -> Labelled:
+    with zipfile.ZipFile(path) as archive:
+        sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
+    arrays = []
+    for role, pattern in (("images", _NPZ_IMAGES), ("labels", _NPZ_LABELS)):
+        keys = [key for key in sizes if pattern.search(key) and not key.lower().endswith("names")]
+        if (
+            not keys
+            or len(keys := _of_split(keys, split, lambda key: key if _split_of(key) else path.name)) > 1
+        ):
+            raise InputError(
+                f"cannot tell which of the arrays {', '.join(sizes)} holds the {role}. "
+                "Call them images and labels, or x_train, y_train, x_test and y_test"
+            )
+        check_unpacked_size(sizes[keys[0]], 4 * MAX_VALUES)
+        try:
+            with np.load(path, allow_pickle=False) as npz:
+                arrays.append(npz[keys[0]])
+        except (ValueError, MemoryError):
+            raise InputError(
+                f"{keys[0]} is damaged or holds pickled objects, which are never loaded"
+            ) from None
+    pixels, labels = arrays
+    check_unpacked_size(pixels.size, MAX_VALUES)
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise InputError(f"the labels must be one to an image, not of the shape {labels.shape}")
+    if labels.dtype.kind == "f":
+        if not (np.isfinite(labels) & (labels == np.rint(labels))).all():
+            raise InputError("some labels are missing or are not whole numbers")
+        labels = labels.astype(np.int64)
+    return _channels_first(pixels), labels.ravel().astype(str) if labels.dtype.kind == "S" else labels.ravel()
+
+
+def _channels_first(pixels: np.ndarray) -> np.ndarray:
+    if pixels.ndim == 3:
+        return pixels[:, None]
+    first, last = (pixels.ndim == 4 and pixels.shape[axis] <= 4 for axis in (1, -1))
+    if first == last:
+        raise InputError(
+            f"cannot tell the channels in images of the shape {pixels.shape}. Save them as (n, height, width), "
+            "or with one to four channels before or after the height and width"
+        )
+    return pixels if first else pixels.transpose(0, 3, 1, 2)
+
+
+def _to_unit_range(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype.kind not in "biuf":
+        raise InputError(f"the images hold {pixels.dtype} values, not numbers")
+    low, high = pixels.min(), pixels.max()
+    is_16_bit = pixels.dtype.kind == "u" and pixels.itemsize == 2
+    full = 65535 if is_16_bit else 1 if high <= 1 else 255
+    whole = full == 1 or pixels.dtype.kind != "f" or (pixels == np.rint(pixels)).all()
+    if not (low >= 0 and high <= full and whole):
+        raise InputError(
+            f"the pixels run from {low} to {high}. Give whole numbers up to 255, or values from 0 to 1"
+        )
+    images = np.array(pixels, np.float32, order="C")
+    images /= full
+    return images

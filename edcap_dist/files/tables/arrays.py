@@ -1,0 +1,172 @@
+"""`as_table`: check the arrays, lists or DataFrames that a model was fitted on, and change as little as possible."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables.columns import FEW_LEVELS, from_series
+from edcap_dist.files.tables.numbers import are_whole
+from edcap_dist.files.tables.roles import doubt, why_not_a_feature, why_unscannable
+from edcap_dist.files.tables.table import (
+    Column,
+    RowNamer,
+    Table,
+    check_size,
+    counted,
+    index_namer,
+    quoted,
+    usable_rows,
+    widened,
+)
+
+
+def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
+    """No column is dropped, moved or renamed. Rows of `X` and `y` pair up by position, as in scikit-learn."""
+    frame, has_labels = _as_frame(X)
+    named = has_labels and all(isinstance(label, str) for label in frame.columns)
+    row_name = index_namer(frame.index) if has_labels else _array_row
+    columns = [
+        _feature(series, position, has_labels) for position, (_, series) in enumerate(frame.items(), 1)
+    ]
+    notes = []
+    for column in columns:
+        if reason := why_unscannable(column):
+            raise InputError(
+                f"{column.mention} cannot be scanned: {reason}. Give the model numbers or categories"
+            )
+        if column.ambiguous_row is not None:
+            written = column.written(column.ambiguous_row)
+            raise InputError(
+                f"{row_name(column.ambiguous_row)}, {column.mention}: {written!r} is text, not a number"
+            )
+        if reason := why_not_a_feature(column, in_named_table=False) or doubt(column):
+            notes.append(f"The model takes {column.mention}, so it is scanned, although {reason}.")
+    labels = None if y is None else _as_series(y, len(frame))
+    checked = columns if labels is None else [*columns, _label_column(labels, row_name)]
+    rows, dropped = usable_rows(checked, row_name, drop_missing)
+
+    frame = frame.reset_index(drop=True)
+    for index, column in enumerate(columns):
+        if column.cells is not None and column.kind != "text":
+            frame.isetitem(index, column.values)
+    if dropped:
+        frame = frame.iloc[rows].reset_index(drop=True)
+        labels = None if labels is None else labels.iloc[rows].reset_index(drop=True)
+    if labels is not None and labels.dtype == object:
+        labels = labels.infer_objects()
+    return Table(frame, labels, named, (*notes, *dropped))
+
+
+def _array_row(row: int) -> str:
+    return f"row {row} (counting from 0)"
+
+
+def _as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
+    """The frame, and whether its column labels are the user's."""
+    if callable(getattr(X, "to_pandas", None)):  # Arrow, Polars
+        X = X.to_pandas()
+    if isinstance(X, pd.Series):
+        X = X.to_frame()
+    values = X if isinstance(X, pd.DataFrame) else _as_array(X, "X")
+    if values.shape[:1] == (0,):
+        raise InputError("X has no rows")
+    if values.ndim != 2:
+        advice = (
+            "X.reshape(-1, 1) is one feature"
+            if values.ndim == 1
+            else "X.reshape(len(X), -1) flattens each row"
+        )
+        raise InputError(f"X must have the shape (rows, features), not {values.shape}; {advice}")
+    if not values.shape[1]:
+        raise InputError("X has no columns")
+    check_size(*values.shape)
+    if isinstance(values, pd.DataFrame):
+        return values, True
+    frame = pd.DataFrame(widened(values), columns=[f"x{n + 1}" for n in range(values.shape[1])], copy=False)
+    return frame.infer_objects() if values.dtype == object else frame, False
+
+
+def _as_array(data: Any, name: str) -> np.ndarray:
+    if callable(getattr(data, "toarray", None)):  # SciPy's sparse matrices
+        check_size(data.shape[0], data.shape[-1])
+        data = data.toarray()
+    elif callable(getattr(data, "detach", None)):  # torch
+        data = data.detach().cpu()
+    elif np.ma.is_masked(data):
+        data = np.where(data.mask, None, data.data)
+    try:
+        array = np.asarray(data)
+    except (ValueError, TypeError) as error:
+        lengths = [np.size(np.asarray(row, object)) for row in data] if isinstance(data, list | tuple) else []
+        uneven = next((row for row, length in enumerate(lengths) if length != lengths[0]), None)
+        if uneven is None:
+            raise InputError(f"{name} cannot be made into an array: {error}") from None
+        raise InputError(
+            f"{_array_row(uneven)} of {name} has {counted(lengths[uneven], 'value')}, but the first has {lengths[0]}"
+        ) from None
+    if array.ndim == 0 or array.dtype.names:
+        raise InputError(f"{name} must be a plain array, a list or a DataFrame, not {quoted(data)}")
+    if array.dtype.kind == "U" and not isinstance(data, np.ndarray):
+        return np.asarray(data, object)  # numpy would turn the numbers beside a string into strings.
+    return array
+
+
+def _as_series(y: Any, rows: int) -> pd.Series:
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    if not isinstance(y, pd.Series):
+        values = _as_array(y, "y")
+        if values.size != len(values):
+            raise InputError(
+                f"y must hold one label a row, not have the shape {values.shape}; y.argmax(1) undoes a one-hot code"
+            )
+        y = pd.Series(widened(values.ravel()))
+    if len(y) != rows:
+        raise InputError(f"X has {counted(rows, 'row')} but y has {counted(len(y), 'label')}")
+    return y.reset_index(drop=True)
+
+
+def _feature(series: pd.Series, position: int, has_labels: bool) -> Column:
+    title = str(series.name) if has_labels else ""
+    column = from_series(series, title, title, position)
+    if not has_labels:
+        column = replace(column, called=f"column {position - 1} (counting from 0)")
+    if not column.is_stored_as_text or column.kind == "time":
+        return column
+    if column.kind == "number":
+        # A frame's "1", "2" and "3" are categories to the model; "5.1" is a number that was never converted.
+        are_codes = has_labels and are_whole(column.values) and len(pd.unique(column.values)) <= FEW_LEVELS
+        if not are_codes or (column.unusable != series.isna().to_numpy()).any():
+            return column
+    return _verbatim(column, series)
+
+
+def _verbatim(column: Column, series: pd.Series) -> Column:
+    """Text as the model saw it, for which "NA" may be a category."""
+    values = pd.Categorical.from_codes(*pd.factorize(series))
+    return replace(column, kind="text", values=values, unusable=values.codes < 0, ambiguous_row=None)
+
+
+def _label_column(labels: pd.Series, row_name: RowNamer) -> Column:
+    column = replace(from_series(labels, "y", "y", 0), called="y")
+    if column.is_stored_as_text:
+        return _verbatim(column, labels)
+    if reason := why_unscannable(column):
+        raise InputError(f"y cannot be used as labels: {reason}")
+    if column.cells is not None:
+        # Numbers mixed with strings, which cannot be sorted into classes: the rarer type is the fault.
+        is_text, missing = np.array([isinstance(label, str) for label in labels]), labels.isna().to_numpy()
+        if 2 * is_text.sum() <= (~missing).sum():
+            return replace(column, kind="number", unusable=is_text | missing)
+        row = int((~is_text & ~missing).argmax())
+        raise InputError(f"{row_name(row)}, y: {quoted(labels[row])} is not text, as the other labels are")
+    if column.kind == "number" and not are_whole(column.present):
+        levels = len(pd.unique(column.present))
+        if levels > FEW_LEVELS or 2 * levels > max(len(labels), 10):
+            raise InputError(
+                f"y has {levels:,} different fractional values: these are measurements, not classes"
+            )
+    return column

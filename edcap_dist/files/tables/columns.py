@@ -1,0 +1,154 @@
+"""Decide what each column holds, and convert it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from edcap_dist.files.tables.numbers import DECORATED, Numbers, cell_text, matches, parse_numbers
+from edcap_dist.files.tables.table import Column, Kind, listed, quoted
+from edcap_dist.files.tables.words import MISSING, MISSING_NUMBER, TIME, folded, tidy
+
+# The most distinct values of a column that mixes numbers and words on purpose, such as 2, 3, 4 and "5more".
+FEW_LEVELS = 40
+_KINDS: dict[str, Kind] = {
+    "i": "number",
+    "u": "number",
+    "f": "number",
+    "b": "boolean",
+    "M": "time",
+    "m": "time",
+}
+_INFERRED_KINDS: dict[str, Kind] = {"date": "time", "datetime": "time", "time": "time", "bytes": "other"}
+
+
+def unique_names(titles: Sequence[str]) -> list[str]:
+    """Repeats are numbered as pandas numbers them, since a model may have been fitted under those names."""
+    taken, names = set(titles), []
+    seen: Counter[str] = Counter()
+    for position, title in enumerate(titles, 1):
+        name = stem = title or f"x{position}"
+        if not title or seen[stem]:
+            while name in taken:
+                name = f"{stem}.{max(seen[stem], 1)}"
+                seen[stem] += name in taken
+        seen[stem] += 1
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+def from_cells(cells: pa.Array, name: str, title: str, position: int, decimal_marks: str) -> Column:
+    """`cells` are trimmed strings, never null."""
+    numbers = parse_numbers(cells, decimal_marks)
+    column = Column(
+        name, title, position, "number", numbers.values, ~numbers.valid, cells, numbers.ambiguous_row
+    )
+    if numbers.valid.all():
+        return column
+    words = cells.filter(~numbers.valid & ~_among(cells, MISSING_NUMBER))
+    if (
+        len(words)
+        and matches(words.slice(0, 1000), TIME).mean() * len(words) > numbers.valid.sum() + len(words) / 2
+    ):
+        return replace(column, kind="time")
+    if _meant_as_numbers(numbers, words):
+        return column
+    column = as_text(column)
+    levels = [level.lower() for level in column.values.categories[:20]]
+    if not levels:
+        return replace(column, kind="empty")
+    if set(levels) <= {"true", "false"}:
+        return replace(column, kind="boolean", values=(np.array(levels) == "true")[column.values.codes])
+    return column
+
+
+def _among(cells: pa.Array, words: frozenset[str]) -> np.ndarray:
+    return pc.is_in(cells, pa.array(words, cells.type)).to_numpy(zero_copy_only=False)
+
+
+def _meant_as_numbers(numbers: Numbers, words: pa.Array) -> bool:
+    """Whether the words are faults in a column of numbers, rather than categories."""
+    rows = int(numbers.valid.sum())
+    if not len(words):
+        return rows > 0
+    levels = len(pd.unique(numbers.values[numbers.valid]))
+    spellings, counts = pc.value_counts(words).flatten()
+    counts = counts.to_numpy()
+    decorated = matches(spellings, DECORATED)
+    measured = numbers.values.dtype.kind == "f" or (decorated & matches(spellings, "[0-9][.,][0-9]")).any()
+    recurring = counts.min() >= 3 and len(words) >= 0.05 * rows
+    if not measured and levels + len(counts) <= FEW_LEVELS and (recurring or not rows):
+        return False
+    by_rows = rows + counts[decorated].sum() >= counts[~decorated].sum()
+    return bool(by_rows or levels + decorated.sum() > (~decorated).sum())
+
+
+def as_text(column: Column, missing: frozenset[str] = MISSING) -> Column:
+    assert column.cells is not None
+    encoded = column.cells.dictionary_encode()
+    spellings = encoded.dictionary.to_numpy(zero_copy_only=False)
+    for index in np.flatnonzero(matches(encoded.dictionary, "[^ -~]|  ")):
+        spellings[index] = tidy(spellings[index])
+    spellings[pd.Series(spellings, dtype=object).isin(missing).to_numpy()] = None
+    codes, levels = pd.factorize(spellings)
+    values = pd.Categorical.from_codes(codes[encoded.indices.to_numpy()], pd.Index(levels, dtype=object))
+    return replace(column, kind="text", values=values, unusable=values.codes < 0, ambiguous_row=None)
+
+
+def from_series(series: pd.Series, name: str, title: str, position: int) -> Column:
+    """Numbers, booleans, times and categories keep their kind; text and mixtures are read like a file's cells."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iufb":
+        values = series.to_numpy()
+        kind, missing = _KINDS[values.dtype.kind], ~np.isfinite(values)
+        return Column(name, title, position, "empty" if series.isna().all() else kind, values, missing)
+    missing = series.isna().to_numpy()
+    column = Column(name, title, position, "other", missing, missing)
+    if missing.all():
+        return replace(column, kind="empty")
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return replace(column, kind="text", values=series.array)
+    first = series.iloc[missing.argmin()]
+    if series.dtype.kind in "iufb":
+        values = series.to_numpy(dtype=np.asarray(first).dtype, na_value=0)
+        kind = _KINDS[series.dtype.kind]
+        return replace(column, kind=kind, values=values, unusable=missing | ~np.isfinite(values))
+    inferred = pd.api.types.infer_dtype(series, skipna=True)
+    if series.dtype.kind in "Mm" or inferred == "period" or inferred in _INFERRED_KINDS:
+        return replace(column, kind=_INFERRED_KINDS.get(inferred, "time"))
+    if inferred == "complex" or not pd.api.types.is_scalar(first):
+        return column
+    if inferred == "string":
+        cells = pa.array(series.to_numpy(dtype=object), pa.string(), mask=missing).fill_null("")
+    else:
+        cells = pa.array(map(cell_text, series.to_numpy(dtype=object)), pa.string())
+        cells = pc.if_else(missing, "", cells)
+    column = from_cells(pc.utf8_trim_whitespace(cells), name, title, position, decimal_marks="")
+    return replace(column, is_stored_as_text=inferred == "string")
+
+
+def with_one_spelling(column: Column) -> tuple[Column, list[str]]:
+    """Read "Setosa" and "setosa." as the commoner "setosa"."""
+    if column.kind != "text" or column.cells is None:
+        return column, []
+    levels, codes = column.values.categories, column.values.codes
+    counts = np.bincount(codes[codes >= 0], minlength=len(levels))
+    commonest: dict[str, int] = {}
+    merged = np.arange(len(levels))
+    for level in np.argsort(-counts, kind="stable"):
+        word = folded(levels[level])
+        # Case tells short codes apart: the letters a and A, the genotypes AA and Aa.
+        if len(word) > 2 or word == "no":
+            merged[level] = commonest.setdefault(word, level)
+    changed = np.flatnonzero(merged != np.arange(len(levels)))
+    if not len(changed):
+        return column, []
+    values = pd.Categorical.from_codes(np.where(codes < 0, -1, merged[codes]), levels)
+    changes = listed(f"{quoted(levels[level])} as {quoted(levels[merged[level]])}" for level in changed)
+    return replace(column, values=values.remove_unused_categories()), [
+        f"In {column.mention}, read {changes}."
+    ]

@@ -1,0 +1,104 @@
+"""Numbers as people write them: with a decimal point or comma, and with or without thousands marks."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# These patterns are read both by `re` and by Arrow's RE2.
+_MINUS = "\u2212"
+_SIGN = f"[-+{_MINUS}]?"
+_EXPONENT = f"(?:[eE]{_SIGN}[0-9]+)?"
+_GAPS = " '\u00a0\u2009\u2019\u202f"
+
+
+def _written_with(decimal: str, thousands: str) -> str:
+    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{thousands}{_GAPS}][0-9]{{3}})+)"
+    return f"^{_SIGN}(?:{whole}(?:[{decimal}][0-9]+)?|[{decimal}][0-9]+){_EXPONENT}$"
+
+
+_PLAIN = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
+_WITH_POINT = f"{_PLAIN}|{_written_with('.', ',')}"
+_WITH_COMMA = _written_with(",", ".")
+_WITH_POINT_RE, _WITH_COMMA_RE = re.compile(_WITH_POINT), re.compile(_WITH_COMMA)
+# A number with a currency, a unit or a bound: meant as a quantity, though it cannot be read as one.
+DECORATED = f"^[-+{_MINUS}<>=~($€£¥≤≥ ]*[0-9][0-9.,{_GAPS}]*[^0-9]{{0,8}}$"
+
+
+@dataclass(frozen=True)
+class Numbers:
+    # int64 where all are whole, else float64. Zero where not `valid`.
+    values: np.ndarray
+    valid: np.ndarray
+    ambiguous_row: int | None
+
+
+def is_number(cell: str) -> bool:
+    return bool(_WITH_POINT_RE.match(cell) or _WITH_COMMA_RE.match(cell))
+
+
+def are_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind in "iu" or (values.dtype.kind == "f" and bool((values == np.rint(values)).all()))
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def cell_text(value: object) -> str:
+    """A typed cell as text that reads back as the same value whatever the table's decimal mark."""
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    if value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    text = str(value)
+    return text + "0" if text[-4:-3] == "." else text
+
+
+def decimal_marks(cells: Iterable[str]) -> str:
+    """The marks, of point and comma, that some cell can only be read with."""
+    readings = {(bool(_WITH_POINT_RE.match(cell)), bool(_WITH_COMMA_RE.match(cell))) for cell in cells}
+    return "." * ((True, False) in readings) + "," * ((False, True) in readings)
+
+
+def parse_numbers(cells: pa.Array, table_marks: str) -> Numbers:
+    """Only cells such as 1,400 and 1.400 need a decimal mark: the column's own, failing that the table's."""
+    valid = matches(cells, _PLAIN)
+    ambiguous_row = None
+    if "," in table_marks or matches(cells.filter(~valid), f"{_WITH_POINT}|{_WITH_COMMA}").any():
+        cells, valid, ambiguous_row = _in_plain_form(cells, table_marks)
+    if not valid.all():
+        cells = pc.if_else(valid, cells, "0")
+    values = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+    valid = valid & np.isfinite(values)
+    values = np.where(valid, values, 0)
+    if are_whole(values):
+        largest = np.abs(values).max(initial=0)
+        if largest < 2**53:
+            values = values.astype(np.int64)
+        elif largest < 2**63 and matches(cells, "^-?[0-9]+$").all():
+            values = pc.cast(cells, pa.int64()).to_numpy()
+    return Numbers(values, valid, ambiguous_row)
+
+
+def _in_plain_form(cells: pa.Array, table_marks: str) -> tuple[pa.Array, np.ndarray, int | None]:
+    with_point, with_comma = matches(cells, _WITH_POINT), matches(cells, _WITH_COMMA)
+    own_marks = "." * bool((with_point & ~with_comma).any()) + "," * bool((with_comma & ~with_point).any())
+    marks = own_marks or table_marks
+    ambiguous_row = None
+    if len(marks) != 1:
+        # Where nothing speaks of a decimal comma, 1.400 is what any program takes it for.
+        doubtful = with_point & with_comma & matches(cells, "[.,]" if marks else ",")
+        ambiguous_row = int(doubtful.argmax()) if doubtful.any() else None
+    comma_is_decimal = with_comma if marks == "," else with_comma & ~with_point
+    if matches(cells, f"[{_GAPS}{_MINUS}]").any():
+        cells = pc.replace_substring(pc.replace_substring_regex(cells, f"[{_GAPS}]", ""), _MINUS, "-")
+    plain = pc.if_else(
+        comma_is_decimal,
+        pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", "."),
+        pc.replace_substring(cells, ",", ""),
+    )
+    return plain, with_point | with_comma, ambiguous_row

@@ -1,0 +1,167 @@
+"""`read_table`: from a file or a DataFrame to features and labels, with an account of every choice."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables.columns import as_text, with_one_spelling
+from edcap_dist.files.tables.numbers import are_whole
+from edcap_dist.files.tables.roles import doubt, why_not_a_feature, why_unscannable
+from edcap_dist.files.tables.sources import find_by_name, open_file, open_frame
+from edcap_dist.files.tables.table import (
+    Column,
+    Sheet,
+    Table,
+    counted,
+    index_namer,
+    listed,
+    quoted,
+    usable_rows,
+    widened,
+)
+from edcap_dist.files.tables.target import as_classes, choose_target
+
+
+def read_table(
+    source: str | Path | pd.DataFrame,
+    *,
+    target: str | None = None,
+    features: Sequence[str] | None = None,
+    drop_missing: bool = False,
+    sheet: str | None = None,
+    classes: Sequence | None = None,
+    labelled: bool = True,
+) -> Table:
+    """Read delimited text, a workbook, Parquet or a DataFrame.
+
+    `target`, `features` and `sheet` are names, or positions counted from 1. `classes` are the model's: they
+    confirm the target, and set the spelling and type of `y`. With `labelled=False` there is no `y`, and a
+    `target` that is given is only kept out of the features.
+    """
+    if not isinstance(source, pd.DataFrame | str | PathLike):
+        raise InputError(f"a table is a path or a DataFrame, not {type(source).__name__}")
+    try:
+        if isinstance(source, pd.DataFrame):
+            contents, origin = open_frame(source, index_namer(source.index)), "a DataFrame"
+        else:
+            contents, form = open_file(Path(source), sheet)
+            origin = f"{Path(source).name} ({form}{'' if contents.named else ', no header'})"
+        known = None if classes is None or not len(classes) else list(classes)
+        label, chosen, notes = _choose_columns(contents, target, features, known, labelled)
+        return _assemble(contents, origin, label, chosen, notes, known, drop_missing)
+    except InputError as error:
+        if isinstance(source, pd.DataFrame):
+            raise
+        raise InputError(f"{source}: {error}") from None
+
+
+def _choose_columns(
+    sheet: Sheet, target: str | None, features: Sequence[str] | None, classes: list | None, labelled: bool
+) -> tuple[Column | None, list[Column], list[str]]:
+    """The target, the features, and notes on the other columns and on doubtful features."""
+    names = [column.name for column in sheet.columns]
+    wanted = [features] if isinstance(features, str) else features
+    chosen = [
+        sheet.columns[find_by_name(name, names, "column")] for name in (() if wanted is None else wanted)
+    ]
+    label = None if target is None else sheet.columns[find_by_name(target, names, "column")]
+    taken: set[Column] = set()
+    for column in chosen if label is None else [*chosen, label]:
+        if column in taken:
+            role = "as the target and as a feature" if column is label else "twice as a feature"
+            raise InputError(f"{column.mention} is given {role}")
+        taken.add(column)
+    if labelled and label is None:
+        if len(names) == 1:
+            raise InputError(
+                "only one column was found, where features and labels are needed. "
+                "Separate the columns with commas, semicolons, tabs or spaces"
+            )
+        label = choose_target([column for column in sheet.columns if column not in taken], sheet, classes)
+
+    notes = []
+    reasons = {
+        column: why_not_a_feature(column, sheet.named) for column in sheet.columns if column is not label
+    }
+    if wanted is None:
+        chosen = [column for column, reason in reasons.items() if reason is None]
+        notes += [f"Left out {column.mention}: {reason}." for column, reason in reasons.items() if reason]
+    elif unused := [column.mention for column in reasons if column not in taken]:
+        notes.append(f"Left out {listed(unused)}: not among the features asked for.")
+    if not chosen:
+        raise InputError(
+            " ".join(["no feature column is left.", *notes[:6], "Name some with --features (features=)"])
+        )
+    for column in chosen:
+        if reason := reasons[column] or doubt(column):
+            way_out = "; --features (features=) can leave it out" * (wanted is None)
+            notes.append(f"Kept {column.mention} as a feature, although {reason}{way_out}.")
+    if label is not None and not labelled:
+        return None, chosen, [f"Left out {label.mention}: labels are not needed.", *notes]
+    return label, chosen, notes
+
+
+def _assemble(
+    sheet: Sheet,
+    origin: str,
+    label: Column | None,
+    features: list[Column],
+    notes: list[str],
+    classes: list | None,
+    drop_missing: bool,
+) -> Table:
+    used = []
+    for column in features if label is None else [*features, label]:
+        _check_usable(column, sheet)
+        if column is label and classes is not None:
+            used.append(as_classes(column, classes, sheet.row_name))
+            continue
+        column, respelled = with_one_spelling(_as_labels(column) if column is label else column)
+        used.append(column)
+        notes += respelled
+    rows, dropped = usable_rows(used, sheet.row_name, drop_missing)
+    X = pd.DataFrame({column.name: _final(column, rows) for column in used[: len(features)]}, copy=False)
+    summary = f"Read {counted(len(X), 'row')} and {counted(len(features), 'feature')} from {origin}"
+    y = None
+    if label is not None:
+        y = pd.Series(np.asarray(_final(used[-1], rows)), name=label.name)
+        counts = y.value_counts(sort=False)
+        summary += f"; the labels are in {label.mention} ({len(counts):,} class{'es' * (len(counts) != 1)})"
+        if classes is None and len(y) >= 20 and (lone := list(counts.index[counts == 1])):
+            notes.append(f"Labels with a single row, which may be misspelt: {listed(map(quoted, lone))}.")
+    if texts := [column.mention for column in features if column.kind == "text"]:
+        notes.append(f"Read as categories: {listed(texts)}.")
+    return Table(X, y, sheet.named, (f"{summary}.", *sheet.notes, *notes, *dropped))
+
+
+def _check_usable(column: Column, sheet: Sheet) -> None:
+    if reason := why_unscannable(column):
+        raise InputError(f"{column.mention} cannot be used: {reason}")
+    if column.ambiguous_row is not None:
+        written = column.written(column.ambiguous_row)
+        raise InputError(
+            f"{sheet.row_name(column.ambiguous_row)}, {column.mention}: {written!r} could be "
+            f"{written.replace(',', '.')} or {written.replace(',', '').replace('.', '')}, and the other numbers "
+            "do not tell which. Save the table without thousands marks, or with another number of decimals"
+        )
+
+
+def _as_labels(column: Column) -> Column:
+    """Where the source has types, text stays text; whole numbers that a gap turned into floats are ints again."""
+    if column.is_stored_as_text:
+        return as_text(column)
+    if column.kind == "number" and column.unusable.any() and are_whole(column.present):
+        return replace(column, values=np.where(column.unusable, 0, column.values).astype(np.int64))
+    return column
+
+
+def _final(column: Column, rows: np.ndarray | slice) -> np.ndarray | pd.Categorical:
+    values = column.values[rows]
+    if column.kind != "text":
+        return widened(values)
+    return values.copy() if column.cells is None else np.asarray(values)

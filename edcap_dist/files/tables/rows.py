@@ -1,0 +1,171 @@
+"""From the rows of a text file or a worksheet to typed columns, setting aside the rows that are not data."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables.columns import from_cells, unique_names
+from edcap_dist.files.tables.layout import Layout, Row, find_layout, first_rows, header_titles
+from edcap_dist.files.tables.numbers import decimal_marks, is_number, matches
+from edcap_dist.files.tables.table import Sheet, check_size, counted, listed, quoted
+from edcap_dist.files.tables.words import SUMMARY, is_titled
+
+_BATCH_ROWS = 512
+_FOOTER_ROWS = 50
+
+
+def sheet_from_rows(rows: Iterator[Row], separator: str | None) -> Sheet:
+    """`separator` is None for a worksheet."""
+    unit = "row" if separator is None else "line"
+    sample = first_rows(rows)
+    layout = find_layout(sample)
+    data = sample[layout.start :]
+    titles, notes = _titles(layout, data, separator)
+    width = max(len(titles), layout.shape.length)
+    long_rows: list[Row] = []
+    lines, cells = _gather(chain(data, rows), layout, width, long_rows, squeeze=separator == "\t")
+    notes += _check_long_rows(long_rows, cells[layout.shape.end - 1], layout, width)
+
+    blank, aside = _rows_without_data(cells, layout)
+    skipped = [line for line, _ in sample[: layout.start] if not (titles and line == layout.header[0])]  # type: ignore[index]
+    for reason, numbers in (("above the data", skipped), ("as comments, totals or footnotes", lines[aside])):
+        if len(numbers):
+            where = listed(map(str, numbers[:6]), total=len(numbers))
+            notes.append(f"Skipped {unit}{'s' * (len(numbers) > 1)} {where} {reason}.")
+    keep = ~(blank | aside)
+    if not keep.any():
+        raise InputError("the table has no rows of data")
+    if not keep.all():
+        lines, cells = lines[keep], [column.filter(keep) for column in cells]
+
+    # pandas writes 0, 1, 2 where a frame has no names.
+    named = any(title and title != str(index - (not titles[0])) for index, title in enumerate(titles))
+    titles = (titles if named else []) + [""] * width
+    used = [
+        index for index in range(width) if titles[index] or pc.max(pc.binary_length(cells[index])).as_py()
+    ]
+    names = unique_names([titles[index] for index in used])
+    marks = decimal_marks(cell for _, row in data for cell in row) or _presumed_marks(data, separator)
+    columns = [
+        from_cells(cells[index], name, titles[index], position, marks)
+        for position, (index, name) in enumerate(zip(used, names, strict=True), 1)
+    ]
+    return Sheet(columns, named, lambda row: f"{unit} {lines[row]}", notes)
+
+
+def _presumed_marks(data: list[Row], separator: str | None) -> str:
+    """Semicolons come from places where 1.400 beside 950 may well be a whole number."""
+    if separator == ";":
+        for column in zip(*(cells for _, cells in data), strict=False):
+            if any(map(str.isdigit, column)) and any("." in cell and is_number(cell) for cell in column):
+                return ".,"
+    return ""
+
+
+def _titles(layout: Layout, data: list[Row], separator: str | None) -> tuple[list[str], list[str]]:
+    """One title for each column up to the last one named, or none; and notes."""
+    if layout.header is None:
+        return [], []
+    line, cells = layout.header
+    end = layout.shape.end
+    titles = header_titles(cells[1:] if separator == " " and cells[0] == "#" else cells)
+    if len(titles) == end - 1:
+        first = [row[0] for _, row in data]
+        if len(set(first)) == len(first) and not any(
+            is_number(cell) and not cell.isdigit() for cell in first
+        ):
+            return ["", *titles], []  # R and pandas give row names no title.
+    if separator == " " and len(titles) != end:
+        return [], [f"Line {line} is not used as a header: it has {len(titles)} words for {end} columns."]
+    if len(titles) < end:
+        raise InputError(
+            f"line {line} names {counted(len(titles), 'column')}, but the rows below it have {end} values. "
+            "Name every column, and quote any value that contains the separator, such as a decimal comma"
+        )
+    return titles, []
+
+
+def _gather(
+    rows: Iterator[Row], layout: Layout, width: int, long_rows: list[Row], squeeze: bool
+) -> tuple[np.ndarray, list[pa.Array]]:
+    """Line numbers and trimmed columns. Short rows are padded; long ones are cut, and kept in `long_rows`."""
+    length = layout.shape.length
+    lines: list[np.ndarray] = []
+    batches: list[pa.Array] = []
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        flat: list[str] = []
+        numbers = []
+        for line, cells in batch:
+            if len(cells) > length:
+                filled = [cell for cell in cells if cell.strip()]
+                # Tabs are doubled to line columns up.
+                if (
+                    squeeze
+                    and len(filled) == layout.shape.filled == layout.shape.end
+                    and _gaps(cells, length)
+                ):
+                    cells = filled
+                else:
+                    long_rows.append((line, cells))
+            if cells:
+                flat += cells if len(cells) == width else (cells + [""] * width)[:width]
+                numbers.append(line)
+        lines.append(np.array(numbers, np.int64))
+        batches.append(pc.utf8_trim_whitespace(pa.array(flat, pa.large_string())))
+        check_size((len(batches) - 1) * _BATCH_ROWS + len(batch), width)
+    table = pa.concat_arrays(batches)
+    batches.clear()
+    columns = [table.take(np.arange(index, len(table), width)).cast(pa.string()) for index in range(width)]
+    return np.concatenate(lines), columns
+
+
+def _gaps(cells: list[str], length: int) -> bool:
+    return not all(cell.strip() for cell in cells[:length])
+
+
+def _check_long_rows(long_rows: list[Row], last_column: pa.Array, layout: Layout, width: int) -> list[str]:
+    """Extra cells are a remark, unless they look like the end of a row that a stray separator has shifted."""
+    end = layout.shape.end
+    extras = [
+        (line, cells, extra)
+        for line, cells in long_rows
+        if not cells[0].startswith("#") and (extra := [cell.strip() for cell in cells[end:] if cell.strip()])
+    ]
+    if not extras:
+        return []
+    counts = dict(zip(*(part.to_pylist() for part in pc.value_counts(last_column).flatten()), strict=True))
+    for line, cells, extra in extras:
+        displaced = is_number(cells[end - 1].strip()) and end - 1 in layout.shape.textual
+        if displaced or is_number(extra[0]) or extra[-1] in counts:
+            raise InputError(
+                f"line {line} has {len(cells)} values where the other rows have {layout.shape.length} "
+                f"(it ends in {quoted(extra[-1])}). Remove the extra value, or quote the one that holds a separator"
+            )
+    cut = [str(line) for line, cells, _ in extras if "".join(cells[width:]).strip()]
+    return (
+        [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."]
+        if cut
+        else []
+    )
+
+
+def _rows_without_data(cells: list[pa.Array], layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the empty rows, and of comments and of the totals and footnotes at the end."""
+    shape = layout.shape
+    filled = sum((pc.binary_length(cells[index]).to_numpy() > 0).astype(int) for index in range(len(cells)))
+    blank = np.equal(filled, 0)
+    aside = matches(cells[0], r"^#(\s|$)")
+    if aside.mean() > 0.5:
+        aside[:] = False
+    for row in np.flatnonzero(~blank & ~aside)[: -_FOOTER_ROWS - 1 : -1]:
+        texts = [(column, text) for column in cells if (text := column[row].as_py())]
+        column, text = texts[0]
+        is_footnote = len(texts) == 1 < shape.filled and not is_number(text)
+        if not (is_footnote or is_titled(text, SUMMARY)) or pc.sum(pc.equal(column, text)).as_py() > 1:
+            break
+        aside[row] = True
+    return blank, aside

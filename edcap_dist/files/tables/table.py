@@ -1,0 +1,150 @@
+"""The result of reading, the stage before it, and the rule on unusable rows that every source shares."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from edcap_dist.errors import InputError
+
+MAX_COLUMNS = 20_000
+MAX_CELLS = 200_000_000
+
+Kind = Literal["number", "boolean", "text", "time", "empty", "other"]
+# Names a row, given its position in the table, in the terms of its source: "line 12".
+RowNamer = Callable[[int], str]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    X: pd.DataFrame
+    y: pd.Series | None
+    # False where the column names are made up.
+    named: bool
+    # What was read, and what was left out and why.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    # Unique within the table; made up where there is no title.
+    name: str
+    # What the header says, which may be nothing.
+    title: str
+    # Counted from 1.
+    position: int
+    kind: Kind
+    # One a row: an array of numbers or booleans, or a Categorical. Arbitrary where `unusable`.
+    values: Any
+    unusable: np.ndarray
+    # The cells as they were written, where they came as text.
+    cells: pa.Array | None = None
+    # The row of a number such as 1,400 whose decimal mark nothing settles.
+    ambiguous_row: int | None = None
+    # Whether a source that has types holds nothing but strings here.
+    is_stored_as_text: bool = False
+    # What messages call the column, if not by its name or position.
+    called: str = ""
+
+    @property
+    def present(self) -> Any:
+        return self.values[~self.unusable] if self.unusable.any() else self.values
+
+    @property
+    def mention(self) -> str:
+        return self.called or f"column {quoted(self.name) if self.title else self.position}"
+
+    def written(self, row: int) -> str:
+        if self.cells is not None:
+            return self.cells[row].as_py()
+        return str(self.values[row]) if self.kind == "number" and np.isinf(self.values[row]) else ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Typed columns, before any is chosen as a feature or as the target."""
+
+    columns: list[Column]
+    named: bool
+    row_name: RowNamer
+    notes: list[str]
+
+
+def index_namer(index: pd.Index) -> RowNamer:
+    return lambda row: f"the row with index {quoted(index[row])}"
+
+
+def widened(values: np.ndarray) -> np.ndarray:
+    """Numbers as int64 or float64."""
+    if values.dtype.kind not in "iuf":
+        return values
+    fits = values.dtype.kind == "i" or (values.dtype.kind == "u" and values.max(initial=0) < 2**63)
+    return values.astype(np.int64 if fits else np.float64)
+
+
+def check_size(rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"the table has {columns:,} columns; the limit is {MAX_COLUMNS:,}")
+    if rows * columns > MAX_CELLS:
+        raise InputError(
+            f"the table has more than {MAX_CELLS:,} cells, which is the limit; use a sample of it"
+        )
+
+
+def usable_rows(
+    columns: Sequence[Column], row_name: RowNamer, drop_missing: bool
+) -> tuple[np.ndarray | slice, list[str]]:
+    """An index of the rows in which all these columns have a value, and a note on the others."""
+    faulty = [column for column in columns if column.unusable.any()]
+    if not faulty:
+        return slice(None), []
+    unusable = np.logical_or.reduce([column.unusable for column in faulty])
+    rows = np.flatnonzero(unusable)
+    if len(rows) == len(unusable):
+        worst = max(faulty, key=lambda column: column.unusable.sum())
+        fault = _fault(worst, int(worst.unusable.argmax()), row_name)
+        raise InputError(f"{fault}, and no row is complete. Correct the column, or leave it out")
+    counts = listed(f"{column.unusable.sum():,} in {column.mention}" for column in faulty)
+    if not drop_missing:
+        first = next(column for column in faulty if column.unusable[rows[0]])
+        extent = f" {len(rows):,} of {len(unusable):,} rows have such a value ({counts})." * (len(rows) > 1)
+        raise InputError(
+            f"{_fault(first, int(rows[0]), row_name)}.{extent} "
+            "Correct it, or drop such rows with --drop-missing (drop_missing=True)"
+        )
+    where = listed(map(row_name, rows[:6]), total=len(rows))
+    return ~unusable, [
+        f"Dropped {counted(len(rows), 'row')} with missing or unusable values ({counts}): {where}."
+    ]
+
+
+def _fault(column: Column, row: int, row_name: RowNamer) -> str:
+    written = column.written(row)
+    if not written:
+        problem = "the value is missing"
+    elif column.kind == "number":
+        problem = f"{quoted(written)} is not a {'finite ' * ('inf' in written.lower())}number"
+    else:
+        problem = f"the value is missing ({quoted(written)})"
+    return f"{row_name(row)}, {column.mention}: {problem}"
+
+
+def quoted(value: object) -> str:
+    text = repr(value.item() if isinstance(value, np.generic) else value)
+    return text if len(text) <= 60 else f"{text[:56]}...{text[-1]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(items: Iterable[str], total: int | None = None, most: int = 6) -> str:
+    """The first few items, as "a, b and 7 more". `total` counts them where only the first are given."""
+    shown = list(items)
+    total = len(shown) if total is None else total
+    if total > most:
+        shown = [*shown[: most - 1], f"{total - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

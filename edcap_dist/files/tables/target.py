@@ -1,0 +1,180 @@
+"""Choose the label column, and spell its values as the model spells its classes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables.columns import as_text
+from edcap_dist.files.tables.numbers import are_whole
+from edcap_dist.files.tables.roles import why_not_a_feature, why_unscannable
+from edcap_dist.files.tables.table import Column, RowNamer, Sheet, listed, quoted
+from edcap_dist.files.tables.words import (
+    LABEL_TITLE,
+    LIKELY_LABEL_TITLE,
+    MISSING,
+    NOTE_TITLE,
+    folded,
+    is_titled,
+    tidy,
+)
+
+_ASK = "Name the label column with --target (target=)"
+
+
+def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Sequence | None) -> Column:
+    """The last column that is not an ID, a timestamp or a note, unless there is reason to doubt it."""
+    columns = [column for column in candidates if _may_be_target(column, sheet.named, classes)]
+    if not columns:
+        raise InputError(f"no column is left that could hold the labels. {_ASK}")
+    *others, last = columns
+    if classes is None:
+        others = [column for column in others if _holds_labels(column)]
+        fits = _holds_labels(last) or (_title_rank(last) == 2 and last.kind == "text")
+        fault = why_unscannable(last) or f"it has {_summary(last)}"
+        fault = f"does not look like labels: {fault}"
+    else:
+        others = [column for column in others if _coverage(column, classes)]
+        fits = _coverage(last, classes) > 0
+        fault = f"does not match the model's classes ({listed(map(quoted, classes), most=12)})"
+        fault += (
+            f": {why_unscannable(last) or _first_stranger(last, classes, sheet.row_name)}" if not fits else ""
+        )
+    others.sort(key=lambda column: (-_title_rank(column), column.kind != "text"))
+    if not fits:
+        hint = f" The labels may be in {_alternatives(others[:3])}." if others else ""
+        raise InputError(f"the last column, {_label(last)}, {fault}.{hint} {_ASK}")
+    rivals = [column for column in others if _is_rival(column, last, sheet.named, classes)]
+    if rivals:
+        raise InputError(
+            f"the labels could be in the last column, {_label(last)} ({_summary(last)}), "
+            f"or in {_alternatives(rivals[:3])}. {_ASK}"
+        )
+    return last
+
+
+def _may_be_target(column: Column, named: bool, classes: Sequence | None) -> bool:
+    if _title_rank(column) or why_not_a_feature(column, named) is None:
+        return True
+    if classes is not None and _coverage(column, classes):
+        return True
+    # Labels that were never filled in must not make way for a feature.
+    unfilled = column.kind == "empty" or (
+        column.kind == "text" and column.unusable.any() and _holds_labels(column)
+    )
+    return unfilled and bool(column.title) and not is_titled(column.title, NOTE_TITLE)
+
+
+def _title_rank(column: Column) -> int:
+    return 2 if is_titled(column.title, LABEL_TITLE) else int(is_titled(column.title, LIKELY_LABEL_TITLE))
+
+
+def _levels(column: Column) -> np.ndarray:
+    return np.asarray(pd.unique(column.present))
+
+
+def _holds_labels(column: Column) -> bool:
+    if why_unscannable(column):
+        return False
+    levels, rows = _levels(column), len(column.present)
+    if column.kind != "number":
+        return len(levels) <= max(rows / 2, 10)
+    if not are_whole(levels):
+        return len(levels) <= min(rows / 5, 10) and _title_rank(column) > 0
+    # Classes are numbered closely; a count or a measurement spreads out.
+    dense = float(levels.max()) - float(levels.min()) < 2 * len(levels) if rows else False
+    if dense or _title_rank(column):
+        return len(levels) <= max(rows / 2, 10)
+    return len(levels) <= min(max(rows / 5, 2), 20)
+
+
+def _is_rival(column: Column, last: Column, named: bool, classes: Sequence | None) -> bool:
+    levels, last_levels = len(_levels(column)), len(_levels(last))
+    if levels < 2:
+        return False
+    if _title_rank(column) != _title_rank(last) or _title_rank(last):
+        return _title_rank(column) > _title_rank(last)
+    if last_levels == 1:
+        return True
+    if classes is not None:
+        return levels > last_levels
+    if last.kind != "number" or last_levels == 2:
+        return False
+    return column.kind == "text" or (not named and column.position == 1 and levels < last_levels)
+
+
+def _label(column: Column) -> str:
+    return column.mention.removeprefix("column ") if column.title else f"number {column.position}"
+
+
+def _summary(column: Column) -> str:
+    levels = _levels(column)
+    if len(levels) > 6:
+        return f"{len(levels):,} different values, such as {quoted(levels[0])}"
+    return f"the value{'s' * (len(levels) > 1)} {listed(map(quoted, levels))}"
+
+
+def _alternatives(columns: Sequence[Column]) -> str:
+    return " or ".join(f"{column.mention} ({_summary(column)})" for column in columns)
+
+
+def _key(label: object) -> object:
+    """What 1, 1.0, "1" and True have in common, and "Setosa" and " setosa"."""
+    if isinstance(label, Real | np.bool_):
+        return label
+    word = folded(str(label))
+    if word in ("true", "false"):
+        return word == "true"
+    try:
+        number = int(word) if word.isdecimal() else float(word)
+    except ValueError:
+        return word
+    return number if number == number else word
+
+
+def _class_indices(column: Column, classes: Sequence) -> tuple[Column, np.ndarray]:
+    """The column, read as text if the classes call for that, and each row's index in `classes` or -1."""
+    spellings = {tidy(label): index for index, label in enumerate(classes) if isinstance(label, str)}
+    if column.cells is not None and any(
+        isinstance(_key(word), str) or column.kind == "number" for word in spellings
+    ):
+        column = as_text(column, MISSING - spellings.keys())
+    keys: dict[object, int] = {}
+    for index, label in enumerate(classes):
+        keys[_key(label)] = -1 if _key(label) in keys else index
+    codes, levels = pd.factorize(column.values)
+    found = [spellings.get(level, keys.get(_key(level), -1)) for level in levels[: 100 * len(classes)]]
+    indices = np.full(len(levels) + 1, -1)
+    indices[: len(found)] = found
+    return column, indices[codes]
+
+
+def _coverage(column: Column, classes: Sequence) -> int:
+    """How many of the classes the column holds; 0 if it holds anything else."""
+    if column.kind in ("time", "other") or len(_levels(column)) > 100 * len(classes):
+        return 0
+    column, indices = _class_indices(column, classes)
+    indices = indices[~column.unusable]
+    return 0 if (indices < 0).any() else len(pd.unique(indices))
+
+
+def _first_stranger(column: Column, classes: Sequence, row_name: RowNamer) -> str:
+    column, indices = _class_indices(column, classes)
+    row = int(((indices < 0) & ~column.unusable).argmax())
+    return f"{row_name(row)} has {quoted(column.values[row])}"
+
+
+def as_classes(column: Column, classes: Sequence, row_name: RowNamer) -> Column:
+    """The column with the model's own class objects as values."""
+    if not _coverage(column, classes):
+        raise InputError(
+            f"{column.mention} does not match the model's classes ({listed(map(quoted, classes), most=12)}): "
+            f"{_first_stranger(column, classes, row_name)}"
+        )
+    column, indices = _class_indices(column, classes)
+    values: Any = pd.Series(list(classes)).to_numpy()[indices]
+    return replace(column, kind="number" if column.kind == "number" else "other", values=values)
