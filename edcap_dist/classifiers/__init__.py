@@ -1,1 +1,1 @@
-"""Classifiers that can reject, as scikit-learn estimators."""
+"""The package's own classifiers: scikit-learn estimators that hand out their graph."""

@@ -1,1 +1,1 @@
-"""Member networks and their training."""
+"""The networks that a classifier is made of, and the one trainer that fits them."""

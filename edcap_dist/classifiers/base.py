@@ -1,0 +1,237 @@
+"""What all the classifiers share: reading rows, training members, and predicting through the graph."""
+
+import zlib
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil, prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from edcap_dist.classifiers import features
+from edcap_dist.classifiers.labels import stratified_holdout
+from edcap_dist.classifiers.parameters import Count, Positive, ShareBelowOne, Whole, check_parameters, checked
+from edcap_dist.errors import InputError
+from edcap_dist.graph import nodes, reference
+from edcap_dist.lowering.protocol import GraphClassifier
+from edcap_dist.members.plan import (
+    ACTIVATION_ARGUMENTS,
+    Decay,
+    Device,
+    FittedMember,
+    LossName,
+    Member,
+    Training,
+)
+
+if TYPE_CHECKING:
+    from edcap_dist.cluster.connection import Cluster
+
+_FEWEST_DEFAULT_EPOCHS = 10
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class MemberClassifier(ClassifierMixin, BaseEstimator, GraphClassifier):
+    """Networks trained apart, and a rule that turns their outputs into a label.
+
+    epochs: by default, as many as give the classifier's usual number of steps.
+    batch_size: None takes all rows at once.
+    learning_rate: Adam's; by default 0.01 for dense members and 0.001 for others.
+    decay: "cosine" lowers the rate to zero over the epochs.
+    validation_fraction: the share of rows held out to choose each member's best checkpoint.
+    """
+
+    epochs: Count | None = None
+    batch_size: Count | None = 64
+    learning_rate: Positive | None = None
+    decay: Decay = "cosine"
+    validation_fraction: ShareBelowOne = 0.0
+    random_state: Any = 0
+    device: Device = "auto"
+
+    # The name in recipes and model files, and the fitted arrays that a model file holds beside the weights.
+    kind: ClassVar[str]
+    fitted_arrays: ClassVar[tuple[str, ...]] = ("shift_", "scale_")
+    _loss: ClassVar[LossName]
+    _default_steps: ClassVar[int] = 2000
+    _fewest_classes: ClassVar[int] = 2
+
+    @abstractmethod
+    def _plan_members(self, seed: int) -> Sequence[Member]: ...
+
+    @abstractmethod
+    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
+        """The decision at the current thresholds, given each member's outputs."""
+
+    def check_parameters(self) -> None:
+        """Refuses whatever is wrong with the parameters whatever the data."""
+        check_parameters(type(self), self.get_params(deep=False))
+        if not isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            checked("random_state", self.random_state, Whole | None)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        cluster: "Cluster | None" = None,
+        checkpoints: str | Path | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Self:
+        """Trains the members. A fit that fails leaves the estimator as it was.
+
+        cluster: trains them with Ray Train instead of in this process.
+        checkpoints: a folder from which the same call continues after an interruption.
+        progress: called with the epochs done and the epochs in all, summed over the members.
+        """
+        from edcap_dist.cluster.training import fit_members
+
+        self.check_parameters()
+        draft = type(self)(**self.get_params(deep=False))
+        points, labels = draft._read_training_rows(X, y)
+        training = draft._plan_training(points, labels, self._seed(checkpoints))
+        draft.members_ = fit_members(training, self.device, cluster, checkpoints, progress)
+        draft._calibrate(points, labels)
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(vars(draft))
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        graph = self.to_graph()
+        if graph is None:
+            return self._labels()[self._decide(self.member_outputs(X))]
+        return self._labels()[reference.labels(graph, self._points(X))]
+
+    def member_outputs(self, X: Any) -> np.ndarray:
+        """The `(rows, members, outputs)` values that the rule starts from: logits, or EnAE's errors."""
+        return self._outputs_at(self._points(X))
+
+    def _outputs_at(self, points: np.ndarray) -> np.ndarray:
+        if self.members_[0].network.is_dense:
+            return np.stack(reference.evaluate(points, *self._member_nodes()), 1)
+        from edcap_dist.members.inference import module_outputs
+
+        return module_outputs(self.members_, features.unit_inputs(points, self._unit_node()), self.device)
+
+    def to_graph(self) -> nodes.Graph | None:
+        check_is_fitted(self)
+        self.check_parameters()
+        return self._rule(self._member_nodes()) if self.members_[0].network.is_dense else None
+
+    def check_fitted_parts(self) -> None:
+        """Raises if the fitted attributes, read from a file, do not make one classifier."""
+        unit, outputs = self._unit_node(), {member.network.outputs for member in self.members_}
+        widths = {prod(member.network.input_shape) for member in self.members_}
+        if self.scale_.shape != self.shift_.shape or widths != {unit.width} or len(outputs) != 1:
+            raise InputError("its members do not fit its features")
+        self.check_parameters()
+        graph = self._rule_over(self._outputs_at(self.shift_[None]))
+        if graph.classes != len(self.classes_) or graph.scores.width != len(set(self._labels().tolist())):
+            raise InputError("its members do not fit its classes")
+
+    def _member_nodes(self) -> list[nodes.Node]:
+        unit = self._unit_node()
+        return [dense_node(member, unit) for member in self.members_]
+
+    def _decide(self, outputs: np.ndarray) -> np.ndarray:
+        """Class indices from `member_outputs`."""
+        return reference.labels(self._rule_over(outputs), outputs.reshape(len(outputs), -1))
+
+    def _rule_over(self, outputs: np.ndarray) -> nodes.Graph:
+        """The rule alone, with the members' outputs side by side as its input."""
+        _, members, width = outputs.shape
+        joined = nodes.Input(members * width)
+        return self._rule(
+            [nodes.Slice(joined, start, start + width) for start in range(0, joined.width, width)]
+        )
+
+    def _labels(self) -> np.ndarray:
+        """The user's label for each index that the graph gives."""
+        return self.classes_
+
+    def _calibrate(self, points: np.ndarray, labels: np.ndarray) -> None:
+        """Sets whatever depends on the trained members."""
+
+    def _unit_node(self) -> nodes.Node:
+        return features.unit_node(self.shift_, self.scale_, self.feature_levels_)
+
+    def _seed(self, checkpoints: str | Path | None) -> int:
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            return int.from_bytes(self.random_state.bytes(4))
+        if self.random_state is None and checkpoints is not None:
+            # A fresh seed would never find its checkpoints again.
+            return zlib.crc32(bytes(Path(checkpoints).absolute()))
+        return int(np.random.SeedSequence(self.random_state).generate_state(1)[0])
+
+    def _read_training_rows(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        self.feature_levels_ = features.find_levels(X)
+        with features.as_input_errors():
+            rows, y = validate_data(self, features.index_levels(X, self.feature_levels_), y, **_ROWS)
+            check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < self._fewest_classes:
+            raise InputError(
+                f"{type(self).__name__} needs two classes or more, and y has one class. EnAE takes one."
+            )
+        points = rows.reshape(len(rows), -1)
+        features.check_finite(points, getattr(self, "feature_names_in_", None))
+        self.input_shape_ = self._input_shape(rows.shape[1:])
+        self.n_features_in_ = points.shape[1]
+        self.shift_, self.scale_ = features.unit_map(points, pixels=len(self.input_shape_) > 1)
+        return points, labels
+
+    def _input_shape(self, row_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A grey image gets its axis of channels."""
+        return (1, *row_shape) if len(row_shape) == 2 else row_shape
+
+    def _points(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        with features.as_input_errors():
+            if len(self.input_shape_) > 1 and np.ndim(X) > 2:
+                if np.shape(X)[1:] not in (self.input_shape_, self.input_shape_[1:]):
+                    raise InputError(
+                        f"The images have shape {np.shape(X)[1:]}; the model takes {self.input_shape_}."
+                    )
+                X = np.asarray(X).reshape(len(X), -1)
+            X = features.index_levels(X, self.feature_levels_)
+            points = validate_data(self, X, reset=False, **_ROWS | {"allow_nd": False})
+        features.check_finite(points, getattr(self, "feature_names_in_", None))
+        return points
+
+    def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
+        members = tuple(self._plan_members(seed))
+        network = members[0].network
+        held_out = stratified_holdout(labels, self.validation_fraction, seed)
+        rows = int(np.count_nonzero(~held_out))
+        batch_size = min(int(self.batch_size or rows), rows)
+        default_epochs = max(_FEWEST_DEFAULT_EPOCHS, ceil(self._default_steps / ceil(rows / batch_size)))
+        return Training(
+            inputs=features.unit_inputs(points, self._unit_node()).reshape(-1, *network.input_shape),
+            labels=labels,
+            held_out=held_out,
+            members=members,
+            loss=self._loss,
+            epochs=int(self.epochs or default_epochs),
+            batch_size=batch_size,
+            learning_rate=float(self.learning_rate or (0.01 if network.is_dense else 0.001)),
+            decay=self.decay,
+            seed=seed,
+        )
+
+
+_ROWS: dict[str, Any] = {"dtype": (np.float64, np.float32), "allow_nd": True, "ensure_all_finite": False}
+
+
+def dense_node(member: FittedMember, unit: nodes.Node) -> nodes.Node:
+    node, activation = unit, member.network.activation
+    for depth in range(len(member.network.layer_shapes)):
+        if depth:
+            node = nodes.Activation(node, activation, ACTIVATION_ARGUMENTS.get(activation, ()))
+        weights, bias = member.weights[f"weights{depth}"], member.weights[f"bias{depth}"]
+        node = nodes.Affine(node, np.ascontiguousarray(weights.T, np.float64), bias[:, 0].astype(np.float64))
+    return node

@@ -1,0 +1,49 @@
+"""Confidence-calibrated adversarial training, after Stutz, Hein and Schiele."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from edcap_dist.classifiers.parameters import Count, Positive, Share
+from edcap_dist.classifiers.thresholded import ThresholdedClassifier
+from edcap_dist.errors import InputError
+from edcap_dist.graph import nodes
+from edcap_dist.members.plan import Adversary, LossName, Member, Training
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class CCAT(ThresholdedClassifier):
+    """One network, trained to be sure of clean rows and unsure of attacked ones.
+
+    confidence: the probability that the likeliest class must reach.
+    epsilon: how far the training attack moves each feature, as a share of its range.
+    attack_steps, attack_step_size: by default, ten steps of a third of epsilon.
+    """
+
+    confidence: Share = 0.7
+    epsilon: Positive = 0.03
+    attack_steps: Count = 10
+    attack_step_size: Positive | None = None
+
+    kind: ClassVar[str] = "ccat"
+    threshold_name: ClassVar[str] = "confidence"
+    _loss: ClassVar[LossName] = "calibrated"
+
+    def _plan_members(self, seed: int) -> Sequence[Member]:
+        return [self._full_classifier()]
+
+    def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
+        if self.batch_size == 1:
+            raise InputError("CCAT attacks half of each batch, so batch_size must be at least 2.")
+        step_size = float(self.attack_step_size or self.epsilon / 3)
+        adversary = Adversary(float(self.epsilon), int(self.attack_steps), step_size)
+        return replace(super()._plan_training(points, labels, seed), adversary=adversary)
+
+    def _thresholds(self) -> Sequence[float]:
+        return [tenths / 10 for tenths in range(10, -1, -1)]
+
+    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
+        scores = nodes.Concat((nodes.Softmax(outputs[0]), nodes.Constant(np.array([float(self.confidence)]))))
+        return nodes.Graph(scores, len(self.classes_))

@@ -1,0 +1,95 @@
+"""The ensemble of auto-encoders of Gurina and Eliseev."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.utils import Tags
+from sklearn.utils.validation import _num_samples
+
+from edcap_dist.classifiers.base import dense_node
+from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
+from edcap_dist.classifiers.rejecting import RejectingClassifier
+from edcap_dist.errors import InputError
+from edcap_dist.graph import nodes, reference
+from edcap_dist.members.plan import ActivationName, LossName, Member, Network
+
+# A member's worst training row lies on its threshold, and must stay inside however sums are rounded.
+_RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-9, 1e-12
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class EnAE(RejectingClassifier):
+    """One auto-encoder for all rows and one for each class; each accepts errors up to its worst in training.
+
+    A row is rejected if the common member rejects it or no class accepts it. Otherwise it gets the
+    class with the lowest error over threshold. `members_` and `thresholds_` start with the common member.
+
+    layers: the hidden widths, or a list of them for each member: the common one, then the sorted classes.
+        By default they narrow to half the number of features.
+    """
+
+    layers: tuple[Count | Widths, ...] | None = None
+    activation: ActivationName = "tanh"
+    batch_size: Count | None = 256
+
+    kind: ClassVar[str] = "enae"
+    fitted_arrays: ClassVar[tuple[str, ...]] = (*RejectingClassifier.fitted_arrays, "thresholds_")
+    _loss: ClassVar[LossName] = "reconstruction"
+    _default_steps: ClassVar[int] = 6000
+    _fewest_classes: ClassVar[int] = 1
+
+    def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
+        """Without `y`, all rows have the class 1. See `MemberClassifier.fit` for the options."""
+        return super().fit(X, np.ones(_num_samples(X), int) if y is None else y, **options)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = False
+        return tags
+
+    def _plan_members(self, seed: int) -> Sequence[Member]:
+        width, classes = self._unit_node().width, len(self.classes_)
+        layers = plain(_default_layers(width) if self.layers is None else self.layers)
+        if not any(isinstance(each, list) for each in layers):
+            layers = [layers] * (classes + 1)
+        elif len(layers) != classes + 1:
+            raise InputError(
+                f"layers describes {len(layers)} members, and there are {classes + 1}:"
+                " the common one, then one for each class."
+            )
+        return [
+            Member(Network("dense", (width,), width, hidden, self.activation), (0,) * classes, only_class)
+            for hidden, only_class in zip(
+                checked("layers", layers, list[Widths]), [None, *range(classes)], strict=True
+            )
+        ]
+
+    def _calibrate(self, points: np.ndarray, labels: np.ndarray) -> None:
+        errors = self._member_nodes()
+        seen = [points, *(points[labels == index] for index in range(len(self.classes_)))]
+        worst = [reference.evaluate(rows, error)[0].max() for rows, error in zip(seen, errors, strict=True)]
+        self.thresholds_ = np.array(worst) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN
+
+    def _member_nodes(self) -> list[nodes.Node]:
+        """A member's one output is its reconstruction error."""
+        unit = self._unit_node()
+        negated = nodes.Rescale(unit, np.zeros(unit.width), -np.ones(unit.width))
+        return [nodes.Norm(nodes.Sum((dense_node(member, unit), negated))) for member in self.members_]
+
+    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
+        common, *by_class = outputs
+        gate = nodes.Affine(common, np.array([[1 / self.thresholds_[0]]]), np.array([-1.0]))
+        scores = [
+            nodes.Affine(error, np.array([[-1 / threshold]]), np.zeros(1))
+            for error, threshold in zip(by_class, self.thresholds_[1:], strict=True)
+        ]
+        return nodes.Graph(nodes.Concat((*scores, nodes.Constant(np.array([-1.0])))), len(scores), gate)
+
+
+def _default_layers(features: int) -> tuple[int, ...]:
+    """For four features, the paper's Iris network."""
+    wide, narrow = min(max(features, 4), 128), min(max(features // 2, 1), 32)
+    middle = (wide + narrow + 1) // 2
+    return wide, middle, narrow, middle, wide

@@ -1,0 +1,42 @@
+"""A vote among full classifiers, which rejects where too few agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import ClassVar
+
+import numpy as np
+
+from edcap_dist.classifiers.parameters import Count, Share
+from edcap_dist.classifiers.thresholded import ThresholdedClassifier
+from edcap_dist.graph import nodes
+from edcap_dist.members.plan import LossName, Member
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Ensemble(ThresholdedClassifier):
+    """Members that differ in their first weights and the order of their rows. A tie goes to the first class.
+
+    agreement: the share of the members that must vote for the winning class.
+    """
+
+    n_members: Count = 16
+    agreement: Share = 0.7
+
+    kind: ClassVar[str] = "ensemble"
+    threshold_name: ClassVar[str] = "agreement"
+    _loss: ClassVar[LossName] = "cross_entropy"
+
+    def _plan_members(self, seed: int) -> Sequence[Member]:
+        return [self._full_classifier()] * self.n_members
+
+    def _thresholds(self) -> Sequence[float]:
+        return [votes / len(self.members_) for votes in range(len(self.members_), 0, -1)]
+
+    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
+        # Rounded first, since 0.28 * 25 is a little above 7 in floating point.
+        needed = ceil(round(float(self.agreement) * len(outputs), 9))
+        votes = nodes.Sum(tuple(nodes.Vote(logits) for logits in outputs))
+        return nodes.Graph(
+            nodes.Concat((votes, nodes.Constant(np.array([needed - 0.5])))), len(self.classes_)
+        )

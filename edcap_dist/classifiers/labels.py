@@ -1,0 +1,47 @@
+"""The user's labels, and one more that means "no class"."""
+
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.errors import InputError
+
+
+def reject_label_for(classes: np.ndarray, wanted: Any) -> Any:
+    """The wanted label; by default -1 among numbers and "rejected" among text, or the like if taken."""
+    taken = classes.tolist()
+    textual = isinstance(taken[0], str)
+    if wanted is None:
+        candidates = ("rejected" + "_" * n for n in count()) if textual else count(-1, -1)
+        return next(label for label in candidates if label not in taken)
+    if wanted in taken:
+        raise InputError(f"reject_label {wanted!r} is one of the classes.")
+    return wanted
+
+
+def with_reject_label(classes: np.ndarray, reject_label: Any) -> np.ndarray:
+    """The classes and then the reject label, in a type that holds them all unchanged."""
+    labels = [*classes.tolist(), reject_label]
+    if classes.dtype != object:
+        narrowest = (
+            np.min_scalar_type(reject_label)
+            if isinstance(reject_label, int)
+            else np.array(reject_label).dtype
+        )
+        if (narrowest.kind == "U") == (classes.dtype.kind == "U"):
+            common = np.int64 if classes.dtype == np.uint64 and classes.max() < 1 << 63 else classes.dtype
+            candidate = np.array(labels, np.result_type(common, narrowest))
+            if candidate.tolist() == labels:
+                return candidate
+    return np.array(labels, object)
+
+
+def stratified_holdout(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """True for about that share of each class's rows. Every class keeps a row to train on."""
+    held_out = np.zeros(len(labels), bool)
+    generator = np.random.default_rng(seed)
+    for label in np.unique(labels):
+        rows = generator.permutation(np.flatnonzero(labels == label))
+        held_out[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
+    return held_out

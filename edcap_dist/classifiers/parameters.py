@@ -1,0 +1,46 @@
+"""Constructor parameters are checked against their annotations, in `fit` and in recipes alike."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+import numpy as np
+
+from edcap_dist.errors import InputError
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Whole = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=float(np.finfo(np.float32).max))]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+ShareBelowOne = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+Widths = tuple[Count, ...]
+Label = str | int | float
+
+
+def check_parameters(estimator_type: type, values: Mapping[str, Any]) -> None:
+    annotations = {field.name: field.type for field in fields(estimator_type)}
+    for name, value in values.items():
+        if name not in annotations:
+            close = get_close_matches(str(name), annotations, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(sorted(annotations))}."
+            raise InputError(f"{estimator_type.__name__} has no parameter {name!r}. {hint}")
+        checked(name, value, annotations[name])
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """The value in the annotated type."""
+    try:
+        return msgspec.convert(plain(value), annotation)
+    except msgspec.ValidationError as error:
+        choices = ", ".join(map(repr, get_args(annotation)))
+        reason = f"Expected one of {choices}" if get_origin(annotation) is Literal else error
+        raise InputError(f"{name} cannot be {value!r}. {reason}.") from None
+
+
+def plain(value: Any) -> Any:
+    """Without numpy's types, which parameter searches hand out."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return [plain(each) for each in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,102 @@
+"""What RMAggNet, Ensemble and CCAT share: any network as a member, and a threshold that needs no refit."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist.classifiers.mlp import DenseClassifier
+from edcap_dist.classifiers.parameters import Widths, checked
+from edcap_dist.classifiers.rejecting import RejectingClassifier
+from edcap_dist.errors import InputError
+from edcap_dist.members.plan import Network, NetworkName, Training
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
+    """network: "dense", "mnist", "cifar10", "resnet18", a torch module that each member copies with fresh
+        weights, or a function from (input_shape, outputs) to a module. Modules give logits.
+    input_shape: (channels, height, width), where images come as flat rows.
+    augment: whether training images are mirrored and turned by up to 10 degrees at random.
+    """
+
+    network: Any = "dense"
+    input_shape: Widths | None = None
+    augment: bool = False
+
+    # The parameter that `sweep` varies.
+    threshold_name: ClassVar[str]
+
+    @abstractmethod
+    def _thresholds(self) -> Sequence[float]:
+        """The values to sweep, from the strictest to the most permissive."""
+
+    def sweep(self, X: Any, y: Any = None, thresholds: Iterable[float] | None = None) -> pd.DataFrame:
+        """The shares of correct, rejected and incorrect rows at each threshold. The members run once.
+
+        Without `y` the rows belong to no class, so any answer is incorrect.
+        """
+        outputs = self.member_outputs(X)
+        truth = np.full(len(outputs), -1) if y is None else self._class_indices(y, len(outputs))
+        shares = {}
+        for threshold in self._thresholds() if thresholds is None else thresholds:
+            model = copy.copy(self).set_params(**{self.threshold_name: threshold})
+            model.check_parameters()
+            answers = model._decide(outputs)
+            correct, rejected = answers == truth, answers == len(self.classes_)
+            shares[threshold] = correct.mean(), rejected.mean(), (~correct & ~rejected).mean()
+        index = pd.Index(list(shares), name=self.threshold_name)
+        return pd.DataFrame(list(shares.values()), index, columns=["correct", "rejected", "incorrect"])
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        if not callable(self.network):
+            checked("network", self.network, NetworkName)
+        if self.network != "dense" and (self.layers is not None or self.dropout or self.activation != "relu"):
+            raise InputError(
+                "layers, activation and dropout describe dense members; leave them out with network."
+            )
+
+    def _class_indices(self, y: Any, rows: int) -> np.ndarray:
+        labels = np.asarray(y).ravel()
+        if len(labels) != rows:
+            raise InputError(f"There are {rows} rows and {len(labels)} labels.")
+        indices = pd.Index(self.classes_.tolist()).get_indexer(labels.tolist())
+        if (indices < 0).all():
+            raise InputError(
+                f"No label, such as {labels.tolist()[0]!r}, is one of the classes {self.classes_.tolist()}."
+                " Leave y out for rows that belong to no class."
+            )
+        return indices
+
+    def _input_shape(self, row_shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.input_shape is None:
+            return super()._input_shape(row_shape)
+        shape = super()._input_shape(tuple(map(int, self.input_shape)))
+        if prod(shape) != prod(row_shape) or (
+            len(row_shape) > 1 and shape != super()._input_shape(row_shape)
+        ):
+            raise InputError(f"input_shape is {shape}, and the rows have shape {row_shape}.")
+        return shape
+
+    def _network(self, outputs: int) -> Network:
+        if self.network == "dense":
+            return super()._network(outputs)
+        images = len(self.input_shape_) > 1
+        if isinstance(self.network, str) and (len(self.input_shape_) != 3 or min(self.input_shape_[1:]) < 8):
+            raise InputError(
+                f"network {self.network!r} takes images (channels, height, width) of at least 8 by 8, and the"
+                f" rows have shape {self.input_shape_}. Flat rows need input_shape."
+            )
+        return Network(self.network, self.input_shape_ if images else (self._unit_node().width,), outputs)
+
+    def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
+        training = super()._plan_training(points, labels, seed)
+        if self.augment and training.inputs.ndim != 4:
+            raise InputError("augment needs images and a network that is not dense.")
+        return replace(training, augment=bool(self.augment))

@@ -1,0 +1,174 @@
+"""One Ray Train run. Each rank trains its share of the members, with no process group.
+
+Checkpoints and progress go to a keeper on the caller's node, not through `ray.train.report`:
+that is a barrier for all ranks, and needs a disk that all nodes share.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import ceil, floor
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
+from ray.train.v2._internal.execution.controller.controller import TrainController
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from edcap_dist.cluster.connection import Cluster
+from edcap_dist.errors import EdcapError, RunError
+from edcap_dist.members.keeper import Keeper
+from edcap_dist.members.plan import Device, Snapshot, Training
+
+_RESTARTS = 3
+_POLL_SECONDS = 0.2
+# The controller cannot be stopped while it waits for resources, so it waits in short attempts.
+_ATTEMPT_SECONDS = 5
+
+
+def run_on_workers(
+    training: Training,
+    device: Device,
+    cluster: Cluster,
+    folder: Path,
+    scratch: Path,
+    report: Callable[[int], None],
+) -> None:
+    """Leaves every member finished in `folder`."""
+    scaling = _scaling(training, device, cluster.workers)
+    attempts = max(1, ceil(cluster.start_timeout / _ATTEMPT_SECONDS))
+    keeper = _on_this_node(_KeeperActor).remote(folder)
+
+    def poll() -> None:
+        done, error = ray.get(keeper.status.remote())
+        if error is not None:
+            raise error
+        report(done)
+
+    trainer = _Trainer(
+        _train_share,
+        train_loop_config={
+            "training": ray.put(training),
+            "keeper": keeper,
+            "device": "cuda" if scaling.use_gpu else "cpu",
+        },
+        scaling_config=scaling,
+        run_config=ray.train.RunConfig(
+            name=folder.name,
+            storage_path=str(scratch / "run"),
+            failure_config=ray.train.FailureConfig(
+                max_failures=_RESTARTS, controller_failure_limit=attempts - 1
+            ),
+        ),
+    )
+    trainer.poll, trainer.attempt_seconds = poll, cluster.start_timeout / attempts
+    try:
+        trainer.fit()
+        poll()
+    except ray.train.ControllerError as error:
+        raise RunError(
+            f"{scaling.num_workers} training worker(s) with {scaling.resources_per_worker} each did not start"
+            f" within {cluster.start_timeout:g} s. Ask for fewer workers or another device,"
+            " or raise start_timeout."
+        ) from error
+    except ray.train.WorkerGroupError as error:
+        cause = str(next(iter(error.worker_failures.values()), error)).strip()
+        raise RunError(f"Training workers failed {_RESTARTS + 1} times. The last cause: {cause}") from error
+    except ray.exceptions.RayError as error:
+        raise RunError(f"Training lost its connection to Ray: {error}") from error
+    finally:
+        ray.kill(keeper)
+
+
+def _scaling(training: Training, device: Device, workers: int | None) -> ray.train.ScalingConfig:
+    """By default a worker for each GPU, on which its members run side by side, or else for each free core."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    use_gpu = device == "cuda" or (device == "auto" and gpus > 0 and training.suits_a_gpu())
+    free_cores = int(ray.available_resources().get("CPU", 0))
+    workers = min(workers or (gpus if use_gpu else free_cores) or 1, len(training.members))
+    resources: dict[str, float] = {"CPU": 1}
+    if use_gpu:
+        resources["GPU"] = floor(1000 / ceil(workers / gpus)) / 1000 if gpus else 1
+    elif training.suits_a_gpu():
+        # Large members use more threads: as many as still let all the workers fit on the nodes.
+        shares = range(1, free_cores // workers + 1)
+        fitting = [cores for cores in shares if sum(node.get("CPU", 0) // cores for node in nodes) >= workers]
+        resources["CPU"] = max(fitting, default=1)
+    return ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources)
+
+
+def _on_this_node(actor_class: type, **options: Any) -> Any:
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(num_cpus=0, label_selector=here, **options)(actor_class)
+
+
+class _Trainer(DataParallelTrainer):
+    """Overrides two private methods, which is why Ray's minor version is pinned."""
+
+    poll: Callable[[], None]
+    attempt_seconds: float
+
+    def _create_default_callbacks(self) -> list[Any]:
+        # Without a dashboard the cleaner stalls and prints a traceback. We stop the controller ourselves.
+        callbacks = super()._create_default_callbacks()
+        return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> ray.train.Result:
+        """Ray's own shows no progress, and makes Ctrl-C exit the process with status 0."""
+        environment = {
+            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(_POLL_SECONDS),
+            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(self.attempt_seconds),
+            "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+        } | get_env_vars_to_propagate()
+        controller = _on_this_node(TrainController, runtime_env={"env_vars": environment}).remote(**arguments)
+        try:
+            running = controller.run.remote()
+            while not ray.wait([running], timeout=_POLL_SECONDS)[0]:
+                self.poll()
+            ray.get(running)
+            return ray.get(controller.get_result.remote())
+        finally:
+            with suppress(ray.exceptions.RayError):
+                ray.get(controller.abort.remote(), timeout=6 * _ATTEMPT_SECONDS)
+
+
+class _KeeperActor(Keeper):
+    _error: EdcapError | None = None
+
+    def fail(self, error: EdcapError) -> None:
+        self._error = error
+
+    def status(self) -> tuple[int, EdcapError | None]:
+        return self.epochs_done(), self._error
+
+
+class _RemoteKeeper:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def load(self, index: int) -> Snapshot | None:
+        return ray.get(self._actor.load.remote(index))
+
+    def save(self, index: int, snapshot: Snapshot) -> None:
+        try:
+            ray.get(self._actor.save.remote(index, snapshot))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+
+    def advance(self, indices: Sequence[int], epoch: int) -> None:
+        self._actor.advance.remote(indices, epoch)
+
+
+def _train_share(config: dict[str, Any]) -> None:
+    from edcap_dist.members.trainer import train_members
+
+    context, training = ray.train.get_context(), ray.get(config["training"])
+    share = range(len(training.members))[context.get_world_rank() :: context.get_world_size()]
+    try:
+        train_members(training, share, _RemoteKeeper(config["keeper"]), config["device"], resumable=True)
+    except EdcapError as error:
+        # Bad input or a diverged member would only happen again after a restart.
+        ray.get(config["keeper"].fail.remote(error))

@@ -1,0 +1,71 @@
+"""Saving our classifiers, and loading them and other libraries' models."""
+
+from pathlib import Path
+from typing import Any
+
+from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.errors import InputError, RunError
+from edcap_dist.files import foreign_models, model_format
+from edcap_dist.members.tensor_file import is_ours, read_tensors, write_tensors
+
+
+def save_model(model: MemberClassifier, path: str | Path, overwrite: bool | None = None) -> None:
+    """Writes a fitted classifier as safetensors. A failure leaves any earlier file as it was.
+
+    overwrite: whether an existing file is replaced; by default, only if it is a model of ours.
+    """
+    if not isinstance(model, MemberClassifier):
+        raise InputError(
+            f"save_model takes edcap-dist's own classifiers, not a {type(model).__name__}."
+            " Save a scikit-learn model with skops.io.dump, to a file ending in .skops."
+        )
+    header, arrays = model_format.encode(model)
+    target = check_destination(path, overwrite)
+    try:
+        write_tensors(target, header, arrays)
+    except OSError as error:
+        raise RunError(f"Could not write {path}: {error.strerror}.") from error
+
+
+def check_destination(path: str | Path, overwrite: bool | None = None) -> Path:
+    """Refuses a path that `save_model` would refuse, and makes its folder. Call it before a long fit."""
+    target = Path(path).expanduser().resolve()
+    if target.suffix.lower() in foreign_models.SUFFIXES:
+        raise InputError(f"{path} would be read as another format. Let the name end in .safetensors.")
+    if target.exists():
+        if not target.is_file():
+            raise InputError(f"{path} is not a file. Give a file name, such as model.safetensors.")
+        if not (is_ours(target) if overwrite is None else overwrite):
+            raise InputError(
+                f"{path} exists already. Choose another name, or pass --overwrite (overwrite=True)."
+            )
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder of {path}: {error.strerror}.") from error
+    return target
+
+
+def load_model(path: str | Path, trust: bool = False) -> Any:
+    """One of our classifiers, a scikit-learn model from .skops, or whatever a pickle holds.
+
+    trust: allows files whose loading can run any code, which is all pickle formats.
+    """
+    source = Path(path).expanduser()
+    try:
+        source.open("rb").close()
+    except OSError as error:
+        raise InputError(f"Cannot read the model {path}: {error.strerror}.") from error
+    if source.suffix.lower() in foreign_models.SUFFIXES:
+        return foreign_models.load(source, trust)
+    try:
+        header, arrays = read_tensors(source)
+    except InputError as error:
+        if source.suffix.lower() == ".safetensors":
+            raise
+        raise InputError(
+            f"{error} Other formats are known by their ending: {', '.join(foreign_models.SUFFIXES)}."
+        ) from error
+    if model_format.holds_code(arrays):
+        foreign_models.require_trust(source, trust, "holds a pickled torch module")
+    return model_format.decode(header, arrays, source)

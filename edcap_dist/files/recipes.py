@@ -1,0 +1,48 @@
+"""A recipe names a kind of classifier and gives its constructor's parameters."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.classifiers.kinds import KINDS
+from edcap_dist.classifiers.parameters import check_parameters
+from edcap_dist.errors import InputError
+
+_NAMES = ", ".join(KINDS)
+
+
+def build_estimator(recipe: str | Path | Mapping[str, Any]) -> MemberClassifier:
+    """An unfitted classifier from a TOML file, from its keys as a mapping, or from a built-in name."""
+    if isinstance(recipe, Mapping):
+        return _from_keys(recipe)
+    if str(recipe).lower() in KINDS and not Path(recipe).is_file():
+        return _from_keys({"kind": str(recipe)})
+    try:
+        return _from_keys(tomllib.loads(str(from_bytes(Path(recipe).expanduser().read_bytes()).best() or "")))
+    except FileNotFoundError:
+        raise InputError(
+            f"{recipe} is neither a recipe file nor one of the built-in names: {_NAMES}."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {recipe}: {error.strerror}.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"The recipe {recipe} is not valid TOML: {error}.") from error
+    except InputError as error:
+        raise InputError(f"{recipe}: {error}") from error
+
+
+def _from_keys(keys: Mapping[str, Any]) -> MemberClassifier:
+    parameters = dict(keys)
+    kind = parameters.pop("kind", None)
+    if not isinstance(kind, str) or kind.lower() not in KINDS:
+        found = "The recipe has no kind" if kind is None else f"kind cannot be {kind!r}"
+        raise InputError(f"{found}. Expected one of {_NAMES}.")
+    estimator_type = KINDS[kind.lower()]
+    check_parameters(estimator_type, parameters)
+    estimator = estimator_type(**parameters)
+    estimator.check_parameters()
+    return estimator

@@ -1,0 +1,86 @@
+"""Where members are kept while they train, so that an interrupted training continues."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Protocol
+
+from edcap_dist.errors import InputError, RunError
+from edcap_dist.members.plan import Arrays, Snapshot, Training
+from edcap_dist.members.tensor_file import checksum, prefixed, read_tensors, under, write_tensors
+
+Progress = Callable[[int, int], object]
+# Raise it when a change to the trainer makes earlier snapshots mean something else.
+_TRAINER_VERSION = 1
+
+
+class Keeping(Protocol):
+    """What the trainer needs of a keeper, which may be in another process."""
+
+    def load(self, index: int) -> Snapshot | None: ...
+
+    def save(self, index: int, snapshot: Snapshot) -> None: ...
+
+    def advance(self, indices: Sequence[int], epoch: int) -> None: ...
+
+
+class Keeper:
+    """The latest snapshot of each member: in a folder, or in memory if there is none."""
+
+    def __init__(self, folder: Path | None, on_advance: Callable[[int], object] | None = None) -> None:
+        self._folder = folder
+        self._on_advance = on_advance
+        self._in_memory: dict[int, Snapshot] = {}
+        self._epochs: dict[int, int] = {}
+
+    def load(self, index: int) -> Snapshot | None:
+        if self._folder is None:
+            return self._in_memory.get(index)
+        try:
+            header, arrays = read_tensors(self._folder / _file_name(index))
+        except (FileNotFoundError, InputError):
+            return None  # A damaged snapshot costs only the time to train its member again.
+        return Snapshot(**header, best_weights=under("best", arrays), resume=under("resume", arrays))
+
+    def save(self, index: int, snapshot: Snapshot) -> None:
+        if self._folder is None:
+            self._in_memory[index] = snapshot
+            return
+        header = {"epoch": snapshot.epoch, "best_epoch": snapshot.best_epoch, "best_loss": snapshot.best_loss}
+        arrays = prefixed("best", snapshot.best_weights) | prefixed("resume", snapshot.resume)
+        try:
+            write_tensors(self._folder / _file_name(index), header, arrays)
+        except OSError as error:
+            raise RunError(f"Could not save a checkpoint in {self._folder}: {error.strerror}.") from error
+
+    def advance(self, indices: Sequence[int], epoch: int) -> None:
+        self._epochs.update(dict.fromkeys(indices, epoch))
+        if self._on_advance is not None:
+            self._on_advance(self.epochs_done())
+
+    def epochs_done(self) -> int:
+        """Summed over the members."""
+        return sum(self._epochs.values())
+
+
+def folder_for(training: Training, checkpoints: str | Path) -> Path:
+    """A subfolder named by all that decides the result, so other data or settings never find it."""
+    settings = {field.name: getattr(training, field.name) for field in fields(training)}
+    arrays: Arrays = {name: settings.pop(name) for name in ("inputs", "labels", "held_out")}
+    if not (network := training.members[0].network).is_built_in:
+        from edcap_dist.members.networks import behaviour_of
+
+        described = replace(network, kind=behaviour_of(network, training.inputs[:4]))
+        settings["members"] = [replace(member, network=described) for member in training.members]
+    folder = (
+        Path(checkpoints).expanduser().absolute() / checksum(repr((_TRAINER_VERSION, settings)), arrays)[:24]
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot keep checkpoints in {checkpoints}: {error.strerror}.") from error
+    return folder
+
+
+def _file_name(index: int) -> str:
+    return f"member-{index}.safetensors"

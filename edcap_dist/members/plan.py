@@ -1,0 +1,136 @@
+"""What is to be trained and what comes of it, as plain data that needs no torch."""
+
+from dataclasses import dataclass, field
+from math import ceil, cos, pi
+from typing import Any, Literal
+
+import numpy as np
+
+ActivationName = Literal["tanh", "sigmoid", "relu", "leaky_relu", "elu", "silu"]
+NetworkName = Literal["dense", "mnist", "cifar10", "resnet18"]
+LossName = Literal["reconstruction", "bit", "cross_entropy", "calibrated"]
+Decay = Literal["cosine", "none"]
+Device = Literal["auto", "cpu", "cuda"]
+Arrays = dict[str, np.ndarray]
+
+ACTIVATION_ARGUMENTS: dict[str, tuple[float, ...]] = {"leaky_relu": (0.01,)}
+
+
+@dataclass(frozen=True)
+class Network:
+    # A `NetworkName`, a torch module to copy, or a function from (input_shape, outputs) to a module.
+    kind: Any
+    input_shape: tuple[int, ...]
+    outputs: int
+    # The rest describes dense networks only.
+    hidden: tuple[int, ...] = ()
+    activation: ActivationName = "relu"
+    dropout: float = 0.0
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_built_in and self.kind == "dense"
+
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.kind, str)
+
+    @property
+    def layer_shapes(self) -> list[tuple[int, int]]:
+        """Of a dense network: the inputs and outputs of each layer."""
+        return list(zip((*self.input_shape, *self.hidden), (*self.hidden, self.outputs), strict=True))
+
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of a dense network: its arrays by name."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for depth, (inputs, outputs) in enumerate(self.layer_shapes):
+            shapes |= {f"weights{depth}": (outputs, inputs), f"bias{depth}": (outputs, 1)}
+        return shapes
+
+
+@dataclass(frozen=True)
+class Member:
+    network: Network
+    # What the member should answer for each class: a bit, or the index of an output.
+    targets: tuple[int, ...]
+    # The one class whose rows it sees, if not all.
+    only_class: int | None = None
+
+
+@dataclass(frozen=True)
+class Adversary:
+    """The attack that CCAT trains against. Lengths are shares of each feature's range."""
+
+    epsilon: float
+    steps: int
+    step_size: float
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    inputs: np.ndarray  # (rows, *input_shape), float32 in [0, 1]
+    labels: np.ndarray  # (rows,) class indices
+    held_out: np.ndarray  # (rows,) True for validation rows
+    members: tuple[Member, ...]
+    loss: LossName
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    decay: Decay
+    seed: int
+    augment: bool = False
+    adversary: Adversary | None = None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The same for every member: one that sees fewer rows goes round them again."""
+        return ceil(np.count_nonzero(~self.held_out) / self.batch_size)
+
+    @property
+    def member_epochs(self) -> int:
+        return len(self.members) * self.epochs
+
+    def rate_at(self, epoch: int) -> float:
+        share = (1 + cos(pi * epoch / self.epochs)) / 2 if self.decay == "cosine" else 1
+        return self.learning_rate * share
+
+    def seed_of(self, index: int) -> int:
+        """Depends on nothing but the member, so it does not matter who trains it or beside which others."""
+        return int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0])
+
+    def rows_of(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A member's training and validation rows. Without validation rows it is checked on the former."""
+        only_class = self.members[index].only_class
+        seen = np.full(len(self.labels), True) if only_class is None else self.labels == only_class
+        training, validation = np.flatnonzero(seen & ~self.held_out), np.flatnonzero(seen & self.held_out)
+        return training, validation if len(validation) else training
+
+    def suits_a_gpu(self) -> bool:
+        """Small dense members finish on the CPU before CUDA has started."""
+        networks = [member.network for member in self.members]
+        if not all(network.is_dense for network in networks):
+            return True
+        weights = sum(inputs * outputs for network in networks for inputs, outputs in network.layer_shapes)
+        return weights * self.batch_size > 1 << 23
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """One member after `epoch` epochs."""
+
+    epoch: int
+    best_epoch: int
+    best_loss: float
+    best_weights: Arrays
+    # Current weights, optimiser and random state. A finished member has none.
+    resume: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class FittedMember:
+    network: Network
+    weights: Arrays
+    # The epoch after which the weights were kept, and the mean loss of its validation rows then.
+    epoch: int
+    loss: float

@@ -1,0 +1,78 @@
+"""Arrays and a JSON header in one safetensors file that is either whole or noticed to be damaged."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from edcap_dist.errors import InputError
+from edcap_dist.members.plan import Arrays
+
+_HEADER, _CHECKSUM = "edcap_dist", "sha256"
+
+
+def write_tensors(path: Path, header: dict[str, Any], arrays: Arrays) -> None:
+    """Replaces the file in one step, and only once the new contents are on disk."""
+    text = json.dumps(header)
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    contents = safetensors.numpy.save(arrays, {_HEADER: text, _CHECKSUM: checksum(text, arrays)})
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Any], Arrays]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if _HEADER not in metadata:
+                raise InputError(f"{path} is a safetensors file that edcap-dist did not write.")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise InputError(f"{path} is damaged or is not a safetensors file ({error}).") from error
+    if metadata.get(_CHECKSUM) != checksum(metadata[_HEADER], arrays):
+        raise InputError(f"{path} is damaged: its contents do not match its checksum.")
+    return json.loads(metadata[_HEADER]), arrays
+
+
+def is_ours(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return _HEADER in (file.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def checksum(text: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def prefixed(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in named.items()}
+
+
+def under(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `prefixed`, leaving out the entries with other prefixes."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): value for name, value in named.items() if name.startswith(start)}
