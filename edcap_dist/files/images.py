@@ -2,6 +2,7 @@
 
 import io
 import math
+import posixpath
 import re
 import struct
 import zipfile
@@ -73,7 +74,8 @@ def _load(path: Path, split: str | None) -> Labelled:
         with zipfile.ZipFile(path) as archive:
             check_unpacked_size(sum(entry.file_size for entry in archive.infolist()), 4 * MAX_VALUES)
             files: Files = {
-                name.replace("\\", "/"): partial(archive.read, name) for name in archive.namelist()
+                name.replace("\\", "/").lstrip("/"): partial(archive.read, name)
+                for name in archive.namelist()
             }
             return _read_collection(files, path.stem, split)
     if path.is_dir():
@@ -143,6 +145,8 @@ def _of_split(
     splits = {name: _split_of(part(name)) or "train" for name in names}
     present = sorted(set(splits.values()))
     wanted = split or (present[0] if len(present) == 1 else "train")
+    if wanted == "test" and present == ["val"]:
+        return names  # The user has named the validation folder itself.
     if wanted not in present:
         raise InputError(f"there is no {wanted!r} split, only {' and '.join(map(repr, present))}")
     return [name for name in names if splits[name] == wanted]
@@ -198,31 +202,26 @@ def _read_cifar(names: list[str], files: Files) -> Labelled:
 
 
 def _read_class_folders(names: list[str], files: Files, source: str, split: str | None) -> Labelled:
-    folders = {name: name.split("/")[:-1] for name in names}
-    # Step through the folders that wrap everything, and through the split's, down to the classes.
-    depth, is_split = 0, False
-    while all(len(folders[name]) > depth + 1 for name in names if _split_of(folders[name][depth]) != "test"):
-        level = {folders[name][depth] for name in names}
-        if (
-            not is_split
-            and any(map(_split_of, level))
-            and (len(level) > 1 or len(folders[names[0]]) == depth + 2)
-        ):
-            in_splits = [name for name in names if _split_of(folders[name][depth])]
-            top = {name: folders[name][depth] for name in in_splits}
-            names, is_split = _of_split(in_splits, split, top.__getitem__), True
-        elif len(level) > 1 or len(folders[names[0]]) == depth + 1:
-            break
-        depth += 1
-        if any(len(folders[name]) == depth for name in names):
-            raise InputError(
-                f"the images in {'/'.join(folders[names[0]][:depth])} are not all in class folders"
-            )
-    if not is_split and split == "test" and _split_of(source) not in ("test", "val"):
-        raise InputError("there is no 'test' split: no folder is called train or test")
-    classes = [folders[name][depth] for name in names]
+    shared, below = _branches(names)
+    # CIFAR-100 has a class called train: a split's folder holds further folders.
+    if any(_split_of(folders[0]) and len(folders) > 1 for folders in below.values()):
+        in_splits = [name for name, folders in below.items() if _split_of(folders[0])]
+        below = _branches(_of_split(in_splits, split, lambda name: below[name][0]))[1]
+    else:
+        _of_split([next(filter(_split_of, reversed([source, *shared])), source)], split)
+    classes = [folders[0] for folders in below.values()]
+    if all(map(_split_of, set(classes))):
+        raise InputError(f"the images in {classes[0]} are not sorted into one folder a class")
     numbered = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in set(classes))
-    return _stack_pictures(names, files), np.array(classes).astype(np.int64 if numbered else str)
+    return _stack_pictures(list(below), files), np.array(classes).astype(np.int64 if numbered else str)
+
+
+def _branches(names: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The folders that hold every file, and each file's folders below them. Loose files have no class."""
+    shared = posixpath.commonpath([posixpath.dirname(name) for name in names]).split("/")
+    depth = len(shared) if shared[0] else 0
+    below = {name: folders for name in names if (folders := name.split("/")[depth:-1])}
+    return (shared, below) if below else (shared[:-1], dict.fromkeys(names, shared[-1:]))
 
 
 def _stack_pictures(names: list[str], files: Files) -> np.ndarray:
@@ -248,10 +247,10 @@ def _picture(data: bytes, name: str, count: int) -> np.ndarray:
         check_unpacked_size(count * image.width * image.height * len(mode), MAX_VALUES)
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
-            return np.atleast_3d(image)
+            return np.atleast_3d(np.asarray(image))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return np.atleast_3d(image.convert(mode))
+        return np.atleast_3d(np.asarray(image.convert(mode)))
     except (OSError, SyntaxError, Image.DecompressionBombError):
         raise InputError(f"{name} is damaged, or is none of {', '.join(_PICTURE_FORMATS)}") from None
 
@@ -295,7 +294,7 @@ def _channels_first(pixels: np.ndarray) -> np.ndarray:
     first, last = (pixels.ndim == 4 and pixels.shape[axis] <= 4 for axis in (1, -1))
     if first == last:
         raise InputError(
-            f"cannot tell the channels in images of the shape {pixels.shape}. Save them as (n, height, width), "
+            f"cannot tell the channels in the shape {pixels.shape}. Save images as (n, height, width), "
             "or with one to four channels before or after the height and width"
         )
     return pixels if first else pixels.transpose(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""`as_table`: check the arrays, lists or DataFrames that a model was fitted on, and change as little as possible."""
+"""`as_table`: check the data that a model was fitted on, and change as little as possible."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,7 @@ from edcap_dist.files.tables.table import (
     usable_rows,
     widened,
 )
+from edcap_dist.files.tables.target import refuse_measurements
 
 
 def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
@@ -52,6 +53,8 @@ def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
     for index, column in enumerate(columns):
         if column.cells is not None and column.kind != "text":
             frame.isetitem(index, column.values)
+            if column.is_stored_as_text:
+                notes.append(f"The text in {column.mention} is read as numbers.")
     if dropped:
         frame = frame.iloc[rows].reset_index(drop=True)
         labels = None if labels is None else labels.iloc[rows].reset_index(drop=True)
@@ -105,7 +108,8 @@ def _as_array(data: Any, name: str) -> np.ndarray:
         if uneven is None:
             raise InputError(f"{name} cannot be made into an array: {error}") from None
         raise InputError(
-            f"{_array_row(uneven)} of {name} has {counted(lengths[uneven], 'value')}, but the first has {lengths[0]}"
+            f"{_array_row(uneven)} of {name} has {counted(lengths[uneven], 'value')}, "
+            f"but the first has {lengths[0]}"
         ) from None
     if array.ndim == 0 or array.dtype.names:
         raise InputError(f"{name} must be a plain array, a list or a DataFrame, not {quoted(data)}")
@@ -121,7 +125,8 @@ def _as_series(y: Any, rows: int) -> pd.Series:
         values = _as_array(y, "y")
         if values.size != len(values):
             raise InputError(
-                f"y must hold one label a row, not have the shape {values.shape}; y.argmax(1) undoes a one-hot code"
+                f"y must hold one label a row, not have the shape {values.shape}; "
+                "y.argmax(1) undoes a one-hot code"
             )
         y = pd.Series(widened(values.ravel()))
     if len(y) != rows:
@@ -134,14 +139,16 @@ def _feature(series: pd.Series, position: int, has_labels: bool) -> Column:
     column = from_series(series, title, title, position)
     if not has_labels:
         column = replace(column, called=f"column {position - 1} (counting from 0)")
-    if not column.is_stored_as_text or column.kind == "time":
+    if not column.is_stored_as_text:
         return column
-    if column.kind == "number":
+    text = _verbatim(column, series)
+    few_levels = len(text.values.categories) <= FEW_LEVELS
+    if column.kind == "number" and not column.unusable.all():
         # A frame's "1", "2" and "3" are categories to the model; "5.1" is a number that was never converted.
-        are_codes = has_labels and are_whole(column.values) and len(pd.unique(column.values)) <= FEW_LEVELS
-        if not are_codes or (column.unusable != series.isna().to_numpy()).any():
-            return column
-    return _verbatim(column, series)
+        all_whole = are_whole(column.values) and np.array_equal(column.unusable, text.unusable)
+        return text if has_labels and few_levels and all_whole else column
+    is_date = column.kind == "time" and not (few_levels and 2 * len(text.values.categories) <= len(series))
+    return column if is_date else text
 
 
 def _verbatim(column: Column, series: pd.Series) -> Column:
@@ -151,9 +158,10 @@ def _verbatim(column: Column, series: pd.Series) -> Column:
 
 
 def _label_column(labels: pd.Series, row_name: RowNamer) -> Column:
+    if pd.api.types.infer_dtype(labels) == "string":
+        missing = labels.isna().to_numpy()
+        return Column("y", "y", 0, "text", labels, missing, called="y")
     column = replace(from_series(labels, "y", "y", 0), called="y")
-    if column.is_stored_as_text:
-        return _verbatim(column, labels)
     if reason := why_unscannable(column):
         raise InputError(f"y cannot be used as labels: {reason}")
     if column.cells is not None:
@@ -163,10 +171,5 @@ def _label_column(labels: pd.Series, row_name: RowNamer) -> Column:
             return replace(column, kind="number", unusable=is_text | missing)
         row = int((~is_text & ~missing).argmax())
         raise InputError(f"{row_name(row)}, y: {quoted(labels[row])} is not text, as the other labels are")
-    if column.kind == "number" and not are_whole(column.present):
-        levels = len(pd.unique(column.present))
-        if levels > FEW_LEVELS or 2 * levels > max(len(labels), 10):
-            raise InputError(
-                f"y has {levels:,} different fractional values: these are measurements, not classes"
-            )
+    refuse_measurements(column)
     return column

@@ -9,12 +9,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from edcap_dist.files.tables.numbers import DECORATED, Numbers, cell_text, matches, parse_numbers
+from edcap_dist.files.tables.numbers import DECORATED, Numbers, are_whole, cell_text, matches, parse_numbers
 from edcap_dist.files.tables.table import Column, Kind, listed, quoted
 from edcap_dist.files.tables.words import MISSING, MISSING_NUMBER, TIME, folded, tidy
 
 # The most distinct values of a column that mixes numbers and words on purpose, such as 2, 3, 4 and "5more".
 FEW_LEVELS = 40
+_RECURRING = 3
 _KINDS: dict[str, Kind] = {
     "i": "number",
     "u": "number",
@@ -81,7 +82,9 @@ def _meant_as_numbers(numbers: Numbers, words: pa.Array) -> bool:
     counts = counts.to_numpy()
     decorated = matches(spellings, DECORATED)
     measured = numbers.values.dtype.kind == "f" or (decorated & matches(spellings, "[0-9][.,][0-9]")).any()
-    recurring = counts.min() >= 3 and len(words) >= 0.05 * rows
+    recurring = counts.min() >= _RECURRING and 4 * len(words) >= rows
+    if not rows and recurring and len(counts) <= 12:
+        return False  # Sizes such as "1.5L" and "2.0L".
     if not measured and levels + len(counts) <= FEW_LEVELS and (recurring or not rows):
         return False
     by_rows = rows + counts[decorated].sum() >= counts[~decorated].sum()
@@ -100,8 +103,23 @@ def as_text(column: Column, missing: frozenset[str] = MISSING) -> Column:
     return replace(column, kind="text", values=values, unusable=values.codes < 0, ambiguous_row=None)
 
 
+def as_labels(column: Column) -> Column:
+    """The column as it is best read for a target."""
+    if column.is_stored_as_text:
+        return as_text(column)
+    if column.kind != "number" or not column.unusable.any() or not are_whole(column.present):
+        return column
+    if column.cells is not None:
+        words = column.cells.filter(column.unusable & ~_among(column.cells, MISSING_NUMBER))
+        # A class such as "other" may stand beside numbered ones, however small it is.
+        if len(words) and pc.min(pc.value_counts(words).field("counts")).as_py() >= _RECURRING:
+            return as_text(column)
+    # A gap turns a frame's ints into floats.
+    return replace(column, values=np.where(column.unusable, 0, column.values).astype(np.int64))
+
+
 def from_series(series: pd.Series, name: str, title: str, position: int) -> Column:
-    """Numbers, booleans, times and categories keep their kind; text and mixtures are read like a file's cells."""
+    """Numbers, booleans, times and categories keep their kind; the rest is read like a file's cells."""
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iufb":
         values = series.to_numpy()
         kind, missing = _KINDS[values.dtype.kind], ~np.isfinite(values)
@@ -114,7 +132,7 @@ def from_series(series: pd.Series, name: str, title: str, position: int) -> Colu
         return replace(column, kind="text", values=series.array)
     first = series.iloc[missing.argmin()]
     if series.dtype.kind in "iufb":
-        values = series.to_numpy(dtype=np.asarray(first).dtype, na_value=0)
+        values = series.to_numpy(dtype=np.asarray(first).dtype, na_value=first)
         kind = _KINDS[series.dtype.kind]
         return replace(column, kind=kind, values=values, unusable=missing | ~np.isfinite(values))
     inferred = pd.api.types.infer_dtype(series, skipna=True)

@@ -60,7 +60,8 @@ class Shape:
         later = several if 2 * len(several) >= len(later) else later
         length = mode(map(len, later))
         later = [cells for cells in later if len(cells) == length]
-        numeric, textual = [], []
+        numeric: list[int] = []
+        textual: list[int] = []
         for index, column in enumerate(zip(*later, strict=True)):
             if 2 * sum(map(bool, column)) >= len(later):
                 values = [cell for cell in column if cell not in MISSING_NUMBER]
@@ -105,7 +106,7 @@ class _Evidence:
             return False
         if self.numbers:
             return self.numbers + self.familiar >= self.words
-        return not self.words and self.familiar >= max(self.novel, 1)
+        return self.familiar >= max(self.novel + self.words, 1)
 
 
 def find_layout(sample: Sequence[Row]) -> Layout:
@@ -153,19 +154,22 @@ def _weigh(
     novel = [cells[index] for index in texts if seen[index][cells[index]] == 1]
     filled = sum(map(bool, cells))
     wide = 2 * filled > shape.filled or (not cells[0] and filled == shape.filled - 1)
-    titled = any(
-        is_titled(word, LABEL_TITLE, LIKELY_LABEL_TITLE, ID_TITLE) for word in words + novel if word.isalpha()
-    )
     numeric_titles = bool(numbers and below) and (
-        titled or _counts_columns(cells, numbers, bool(words + novel), below)
+        any(map(_is_common_title, words + novel))
+        or _counts_columns(cells, numbers, bool(words + novel), below)
     )
     return _Evidence(
         len(numbers), len(words), len(texts) - len(novel), len(novel), filled, wide, numeric_titles
     )
 
 
+def _is_common_title(cell: str) -> bool:
+    """Labels such as "Y" and "class 1" are not."""
+    return bool(re.fullmatch(r"\D{2,}", cell)) and is_titled(cell, LABEL_TITLE, LIKELY_LABEL_TITLE, ID_TITLE)
+
+
 def _counts_columns(cells: list[str], numbers: list[int], has_words: bool, below: list[list[str]]) -> bool:
-    """Whether the numbers are titles: 0, 1, 2 as pandas writes them, or evenly spaced wavelengths or years."""
+    """Whether the numbers are titles: 0, 1, 2 as pandas writes them, or evenly spaced wavelengths."""
     if len(numbers) < 2 or not all(re.fullmatch("[0-9]{1,9}", cells[index]) for index in numbers):
         return False
     values = [int(cells[index]) for index in numbers]
@@ -183,7 +187,12 @@ def _rank_as_header(cells: list[str], shape: Shape) -> tuple[bool, bool, int]:
     names = {cell for cell in cells if cell not in MISSING_NUMBER and cell.strip("-=:_")}
     length = len(header_titles(cells))
     units = sum(bool(UNIT.fullmatch(name)) for name in names)
-    return bool(names), shape.end - 1 <= length <= shape.length + 1, min(len(names), shape.length) * 2 - units
+    is_declaration = cells[0].startswith("@")  # ARFF
+    return (
+        bool(names) and not is_declaration,
+        shape.end - 1 <= length <= shape.length + 1,
+        min(len(names), shape.length) * 2 - units,
+    )
 
 
 def header_titles(cells: list[str]) -> list[str]:

@@ -23,6 +23,7 @@ def _written_with(decimal: str, thousands: str) -> str:
 _PLAIN = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
 _WITH_POINT = f"{_PLAIN}|{_written_with('.', ',')}"
 _WITH_COMMA = _written_with(",", ".")
+_WHOLE_OR_GROUPED = f"^{_SIGN}[0-9]+$|[0-9][.,][0-9]{{3}}[.,]"
 _WITH_POINT_RE, _WITH_COMMA_RE = re.compile(_WITH_POINT), re.compile(_WITH_COMMA)
 # A number with a currency, a unit or a bound: meant as a quantity, though it cannot be read as one.
 DECORATED = f"^[-+{_MINUS}<>=~($€£¥≤≥ ]*[0-9][0-9.,{_GAPS}]*[^0-9]{{0,8}}$"
@@ -88,11 +89,12 @@ def _in_plain_form(cells: pa.Array, table_marks: str) -> tuple[pa.Array, np.ndar
     with_point, with_comma = matches(cells, _WITH_POINT), matches(cells, _WITH_COMMA)
     own_marks = "." * bool((with_point & ~with_comma).any()) + "," * bool((with_comma & ~with_point).any())
     marks = own_marks or table_marks
-    ambiguous_row = None
-    if len(marks) != 1:
-        # Where nothing speaks of a decimal comma, 1.400 is what any program takes it for.
-        doubtful = with_point & with_comma & matches(cells, "[.,]" if marks else ",")
-        ambiguous_row = int(doubtful.argmax()) if doubtful.any() else None
+    # With no sign of a decimal comma, 1.400 is what any program takes it for; 1,400 is still in doubt.
+    doubtful_marks = {"": ",", ".,": ".,", ".": ",", ",": "."}[marks]
+    doubtful = with_point & with_comma & matches(cells, f"[{doubtful_marks}]")
+    # A whole 1,400 among nothing but short fractions may be a slip for 1.400.
+    if len(marks) == 1 and doubtful.any() and (not own_marks or matches(cells, _WHOLE_OR_GROUPED).any()):
+        doubtful[:] = False
     comma_is_decimal = with_comma if marks == "," else with_comma & ~with_point
     if matches(cells, f"[{_GAPS}{_MINUS}]").any():
         cells = pc.replace_substring(pc.replace_substring_regex(cells, f"[{_GAPS}]", ""), _MINUS, "-")
@@ -101,4 +103,4 @@ def _in_plain_form(cells: pa.Array, table_marks: str) -> tuple[pa.Array, np.ndar
         pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", "."),
         pc.replace_substring(cells, ",", ""),
     )
-    return plain, with_point | with_comma, ambiguous_row
+    return plain, with_point | with_comma, int(doubtful.argmax()) if doubtful.any() else None

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.tables.columns import as_text, with_one_spelling
-from edcap_dist.files.tables.numbers import are_whole
+from edcap_dist.files.tables.columns import as_labels, with_one_spelling
 from edcap_dist.files.tables.roles import doubt, why_not_a_feature, why_unscannable
 from edcap_dist.files.tables.sources import find_by_name, open_file, open_frame
 from edcap_dist.files.tables.table import (
@@ -24,7 +23,7 @@ from edcap_dist.files.tables.table import (
     usable_rows,
     widened,
 )
-from edcap_dist.files.tables.target import as_classes, choose_target
+from edcap_dist.files.tables.target import as_classes, choose_target, refuse_measurements
 
 
 def read_table(
@@ -53,11 +52,16 @@ def read_table(
             origin = f"{Path(source).name} ({form}{'' if contents.named else ', no header'})"
         known = None if classes is None or not len(classes) else list(classes)
         label, chosen, notes = _choose_columns(contents, target, features, known, labelled)
-        return _assemble(contents, origin, label, chosen, notes, known, drop_missing)
+        table = _assemble(contents, label, chosen, known, drop_missing)
     except InputError as error:
         if isinstance(source, pd.DataFrame):
             raise
         raise InputError(f"{source}: {error}") from None
+    summary = f"Read {counted(len(table.X), 'row')} and {counted(len(chosen), 'feature')} from {origin}"
+    if label is not None and table.y is not None:
+        count = table.y.nunique()
+        summary += f"; the labels are in {label.mention} ({count:,} class{'es' * (count != 1)})"
+    return replace(table, notes=(f"{summary}.", *contents.notes, *notes, *table.notes))
 
 
 def _choose_columns(
@@ -107,36 +111,34 @@ def _choose_columns(
 
 
 def _assemble(
-    sheet: Sheet,
-    origin: str,
-    label: Column | None,
-    features: list[Column],
-    notes: list[str],
-    classes: list | None,
-    drop_missing: bool,
+    sheet: Sheet, label: Column | None, features: list[Column], classes: list | None, drop_missing: bool
 ) -> Table:
-    used = []
+    used, notes = [], []
     for column in features if label is None else [*features, label]:
         _check_usable(column, sheet)
         if column is label and classes is not None:
             used.append(as_classes(column, classes, sheet.row_name))
             continue
-        column, respelled = with_one_spelling(_as_labels(column) if column is label else column)
+        is_label = column is label
+        column, respelled = with_one_spelling(as_labels(column) if is_label else column)
+        if is_label:
+            refuse_measurements(column)
+        elif column.kind == "text":
+            notes.append(f"Read {column.mention} as categories: it has {column.summary}.")
+        notes += respelled + (_lone_values(column) if is_label or column.kind == "text" else [])
         used.append(column)
-        notes += respelled
     rows, dropped = usable_rows(used, sheet.row_name, drop_missing)
     X = pd.DataFrame({column.name: _final(column, rows) for column in used[: len(features)]}, copy=False)
-    summary = f"Read {counted(len(X), 'row')} and {counted(len(features), 'feature')} from {origin}"
-    y = None
-    if label is not None:
-        y = pd.Series(np.asarray(_final(used[-1], rows)), name=label.name)
-        counts = y.value_counts(sort=False)
-        summary += f"; the labels are in {label.mention} ({len(counts):,} class{'es' * (len(counts) != 1)})"
-        if classes is None and len(y) >= 20 and (lone := list(counts.index[counts == 1])):
-            notes.append(f"Labels with a single row, which may be misspelt: {listed(map(quoted, lone))}.")
-    if texts := [column.mention for column in features if column.kind == "text"]:
-        notes.append(f"Read as categories: {listed(texts)}.")
-    return Table(X, y, sheet.named, (f"{summary}.", *sheet.notes, *notes, *dropped))
+    y = None if label is None else pd.Series(np.asarray(_final(used[-1], rows)), name=label.name)
+    return Table(X, y, sheet.named, (*notes, *dropped))
+
+
+def _lone_values(column: Column) -> list[str]:
+    counts = pd.Series(column.present).value_counts(sort=False)
+    lone = counts.index[counts == 1]
+    if not len(lone) or counts.sum() < 5 * len(counts):
+        return []
+    return [f"In {column.mention}, {listed(map(quoted, lone))} may be misspelt, being in one row only."]
 
 
 def _check_usable(column: Column, sheet: Sheet) -> None:
@@ -146,18 +148,10 @@ def _check_usable(column: Column, sheet: Sheet) -> None:
         written = column.written(column.ambiguous_row)
         raise InputError(
             f"{sheet.row_name(column.ambiguous_row)}, {column.mention}: {written!r} could be "
-            f"{written.replace(',', '.')} or {written.replace(',', '').replace('.', '')}, and the other numbers "
-            "do not tell which. Save the table without thousands marks, or with another number of decimals"
+            f"{written.replace(',', '.')} or {written.replace(',', '').replace('.', '')}, "
+            "and the other numbers do not tell which. "
+            "Save the table without thousands marks, or with another number of decimals"
         )
-
-
-def _as_labels(column: Column) -> Column:
-    """Where the source has types, text stays text; whole numbers that a gap turned into floats are ints again."""
-    if column.is_stored_as_text:
-        return as_text(column)
-    if column.kind == "number" and column.unusable.any() and are_whole(column.present):
-        return replace(column, values=np.where(column.unusable, 0, column.values).astype(np.int64))
-    return column
 
 
 def _final(column: Column, rows: np.ndarray | slice) -> np.ndarray | pd.Categorical:

@@ -65,7 +65,7 @@ def _is_identifier(column: Column, in_named_table: bool) -> bool:
     if is_titled(column.title, ID_TITLE):
         # An ID may repeat, one subject having several rows; a few codes are a category.
         share = _distinct_share(values)
-        return share > 0.5 or share * len(values) > 2 * _MANY_ROWS
+        return share > 0.5 or share * len(values) > _MANY_ROWS
     if not column.title:
         if column.position > 1:
             return False

@@ -12,7 +12,7 @@ from edcap_dist.files.tables.columns import from_cells, unique_names
 from edcap_dist.files.tables.layout import Layout, Row, find_layout, first_rows, header_titles
 from edcap_dist.files.tables.numbers import decimal_marks, is_number, matches
 from edcap_dist.files.tables.table import Sheet, check_size, counted, listed, quoted
-from edcap_dist.files.tables.words import SUMMARY, is_titled
+from edcap_dist.files.tables.words import ID_TITLE, SUMMARY, is_titled
 
 _BATCH_ROWS = 512
 _FOOTER_ROWS = 50
@@ -28,10 +28,10 @@ def sheet_from_rows(rows: Iterator[Row], separator: str | None) -> Sheet:
     width = max(len(titles), layout.shape.length)
     long_rows: list[Row] = []
     lines, cells = _gather(chain(data, rows), layout, width, long_rows, squeeze=separator == "\t")
-    notes += _check_long_rows(long_rows, cells[layout.shape.end - 1], layout, width)
+    notes += _check_long_rows(long_rows, cells[layout.shape.end - 1], layout, width, separator)
 
     blank, aside = _rows_without_data(cells, layout)
-    skipped = [line for line, _ in sample[: layout.start] if not (titles and line == layout.header[0])]  # type: ignore[index]
+    skipped = [row[0] for row in sample[: layout.start] if row is not layout.header]
     for reason, numbers in (("above the data", skipped), ("as comments, totals or footnotes", lines[aside])):
         if len(numbers):
             where = listed(map(str, numbers[:6]), total=len(numbers))
@@ -50,6 +50,8 @@ def sheet_from_rows(rows: Iterator[Row], separator: str | None) -> Sheet:
     ]
     names = unique_names([titles[index] for index in used])
     marks = decimal_marks(cell for _, row in data for cell in row) or _presumed_marks(data, separator)
+    if marks == ",":
+        notes.append("Numbers are read with a decimal comma.")
     columns = [
         from_cells(cells[index], name, titles[index], position, marks)
         for position, (index, name) in enumerate(zip(used, names, strict=True), 1)
@@ -73,12 +75,12 @@ def _titles(layout: Layout, data: list[Row], separator: str | None) -> tuple[lis
     line, cells = layout.header
     end = layout.shape.end
     titles = header_titles(cells[1:] if separator == " " and cells[0] == "#" else cells)
-    if len(titles) == end - 1:
+    if len(titles) == end - 1 and titles and not is_titled(titles[0], ID_TITLE):
         first = [row[0] for _, row in data]
         if len(set(first)) == len(first) and not any(
             is_number(cell) and not cell.isdigit() for cell in first
         ):
-            return ["", *titles], []  # R and pandas give row names no title.
+            return ["", *titles], [f"Line {line} is one name short, so column 1 is taken for row names."]
     if separator == " " and len(titles) != end:
         return [], [f"Line {line} is not used as a header: it has {len(titles)} words for {end} columns."]
     if len(titles) < end:
@@ -127,7 +129,9 @@ def _gaps(cells: list[str], length: int) -> bool:
     return not all(cell.strip() for cell in cells[:length])
 
 
-def _check_long_rows(long_rows: list[Row], last_column: pa.Array, layout: Layout, width: int) -> list[str]:
+def _check_long_rows(
+    long_rows: list[Row], last_column: pa.Array, layout: Layout, width: int, separator: str | None
+) -> list[str]:
     """Extra cells are a remark, unless they look like the end of a row that a stray separator has shifted."""
     end = layout.shape.end
     extras = [
@@ -135,21 +139,19 @@ def _check_long_rows(long_rows: list[Row], last_column: pa.Array, layout: Layout
         for line, cells in long_rows
         if not cells[0].startswith("#") and (extra := [cell.strip() for cell in cells[end:] if cell.strip()])
     ]
-    if not extras:
-        return []
-    counts = dict(zip(*(part.to_pylist() for part in pc.value_counts(last_column).flatten()), strict=True))
+    last_values = set(last_column.unique().to_pylist()) if extras else set()
     for line, cells, extra in extras:
         displaced = is_number(cells[end - 1].strip()) and end - 1 in layout.shape.textual
-        if displaced or is_number(extra[0]) or extra[-1] in counts:
+        split_value = separator == " " and not extra[0].startswith("#")
+        if displaced or split_value or is_number(extra[0]) or extra[-1] in last_values:
             raise InputError(
                 f"line {line} has {len(cells)} values where the other rows have {layout.shape.length} "
-                f"(it ends in {quoted(extra[-1])}). Remove the extra value, or quote the one that holds a separator"
+                f"(it ends in {quoted(extra[-1])}). "
+                "Remove the extra value, or quote the one that holds a separator"
             )
     cut = [str(line) for line, cells, _ in extras if "".join(cells[width:]).strip()]
-    return (
-        [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."]
-        if cut
-        else []
+    return [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."] * bool(
+        cut
     )
 
 

@@ -22,7 +22,7 @@ from edcap_dist.files.tables.text import read_text
 from edcap_dist.files.tables.words import folded, tidy
 
 MAX_BYTES = 2**30
-_ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
+_ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15"
 
 
 def open_file(path: Path, sheet: str | None) -> tuple[Sheet, str]:
@@ -77,7 +77,7 @@ def _read_workbook(data: bytes, wanted: str | None) -> tuple[Sheet, str]:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
         worksheet = _pick_worksheet(workbook, wanted)
         check_size(worksheet.height, worksheet.width)
-    except (CalamineError, zipfile.BadZipFile) as error:
+    except (CalamineError, zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
         raise InputError(
             f"this cannot be opened as a workbook ({error}). If it is a zip archive, unpack it; "
             "if it has a password, save it without"
@@ -91,9 +91,11 @@ def _read_workbook(data: bytes, wanted: str | None) -> tuple[Sheet, str]:
 
 def _pick_worksheet(workbook: CalamineWorkbook, wanted: str | None) -> CalamineSheet:
     if wanted is not None:
-        return workbook.get_sheet_by_index(find_by_name(wanted, workbook.sheet_names, "sheet"))
+        return workbook.get_sheet_by_index(
+            find_by_name(wanted, workbook.sheet_names, "sheet"), load_merged_cells=False
+        )
     worksheets = [
-        workbook.get_sheet_by_name(entry.name)
+        workbook.get_sheet_by_name(entry.name, load_merged_cells=False)
         for entry in workbook.sheets_metadata
         if entry.typ == SheetTypeEnum.WorkSheet and entry.visible == SheetVisibleEnum.Visible
     ]
@@ -120,7 +122,7 @@ def _worksheet_rows(worksheet: CalamineSheet) -> Iterator[Row]:
 
 
 def find_by_name(wanted: str | int, names: Sequence[str], noun: str) -> int:
-    """The index of a name, of the only name that differs in case or padding, or of a position counted from 1."""
+    """The index of a name, of the one name that differs in case or padding, or of a position from 1."""
     text = str(wanted)
     if isinstance(wanted, str):
         if text in names:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.tables.words import MISSING
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 200_000_000
@@ -52,6 +54,16 @@ class Column:
     @property
     def present(self) -> Any:
         return self.values[~self.unusable] if self.unusable.any() else self.values
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        return np.asarray(pd.unique(self.present))
+
+    @property
+    def summary(self) -> str:
+        if len(self.levels) > 6:
+            return f"{len(self.levels):,} different values, such as {quoted(self.levels[0])}"
+        return f"the value{'s' * (len(self.levels) > 1)} {listed(map(quoted, self.levels))}"
 
     @property
     def mention(self) -> str:
@@ -125,7 +137,7 @@ def _fault(column: Column, row: int, row_name: RowNamer) -> str:
     written = column.written(row)
     if not written:
         problem = "the value is missing"
-    elif column.kind == "number":
+    elif column.kind == "number" and written not in MISSING:
         problem = f"{quoted(written)} is not a {'finite ' * ('inf' in written.lower())}number"
     else:
         problem = f"the value is missing ({quoted(written)})"

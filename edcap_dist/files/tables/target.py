@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.tables.columns import as_text
+from edcap_dist.files.tables.columns import FEW_LEVELS, as_text
 from edcap_dist.files.tables.numbers import are_whole
 from edcap_dist.files.tables.roles import why_not_a_feature, why_unscannable
 from edcap_dist.files.tables.table import Column, RowNamer, Sheet, listed, quoted
@@ -35,7 +35,7 @@ def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Sequence 
     if classes is None:
         others = [column for column in others if _holds_labels(column)]
         fits = _holds_labels(last) or (_title_rank(last) == 2 and last.kind == "text")
-        fault = why_unscannable(last) or f"it has {_summary(last)}"
+        fault = why_unscannable(last) or f"it has {last.summary}"
         fault = f"does not look like labels: {fault}"
     else:
         others = [column for column in others if _coverage(column, classes)]
@@ -44,6 +44,8 @@ def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Sequence 
         fault += (
             f": {why_unscannable(last) or _first_stranger(last, classes, sheet.row_name)}" if not fits else ""
         )
+    if any(column.title.lower() == "x" for column in sheet.columns):
+        others = [column for column in others if column.title.lower() != "y"]  # A coordinate.
     others.sort(key=lambda column: (-_title_rank(column), column.kind != "text"))
     if not fits:
         hint = f" The labels may be in {_alternatives(others[:3])}." if others else ""
@@ -51,7 +53,7 @@ def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Sequence 
     rivals = [column for column in others if _is_rival(column, last, sheet.named, classes)]
     if rivals:
         raise InputError(
-            f"the labels could be in the last column, {_label(last)} ({_summary(last)}), "
+            f"the labels could be in the last column, {_label(last)} ({last.summary}), "
             f"or in {_alternatives(rivals[:3])}. {_ASK}"
         )
     return last
@@ -66,34 +68,38 @@ def _may_be_target(column: Column, named: bool, classes: Sequence | None) -> boo
     unfilled = column.kind == "empty" or (
         column.kind == "text" and column.unusable.any() and _holds_labels(column)
     )
-    return unfilled and bool(column.title) and not is_titled(column.title, NOTE_TITLE)
+    return bool(unfilled and column.title) and not is_titled(column.title, NOTE_TITLE)
 
 
 def _title_rank(column: Column) -> int:
     return 2 if is_titled(column.title, LABEL_TITLE) else int(is_titled(column.title, LIKELY_LABEL_TITLE))
 
 
-def _levels(column: Column) -> np.ndarray:
-    return np.asarray(pd.unique(column.present))
-
-
 def _holds_labels(column: Column) -> bool:
     if why_unscannable(column):
         return False
-    levels, rows = _levels(column), len(column.present)
+    levels, rows = column.levels, len(column.present)
     if column.kind != "number":
         return len(levels) <= max(rows / 2, 10)
     if not are_whole(levels):
         return len(levels) <= min(rows / 5, 10) and _title_rank(column) > 0
-    # Classes are numbered closely; a count or a measurement spreads out.
-    dense = float(levels.max()) - float(levels.min()) < 2 * len(levels) if rows else False
-    if dense or _title_rank(column):
+    # Classes are numbered closely, from about 0 or 1; a count or a measurement spreads out.
+    numbered = rows > 0 and levels.min() >= -1 and levels.max() <= 1.1 * len(levels) + 4
+    if numbered or _title_rank(column):
         return len(levels) <= max(rows / 2, 10)
     return len(levels) <= min(max(rows / 5, 2), 20)
 
 
+def refuse_measurements(column: Column) -> None:
+    """Even where the user names the column: fractions that hardly repeat are a regression's target."""
+    if column.kind == "number" and not are_whole(column.present):
+        levels = len(column.levels)
+        if levels > min(FEW_LEVELS, max(len(column.present) / 2, 5)):
+            raise InputError(f"{column.mention} holds measurements, not classes: it has {column.summary}")
+
+
 def _is_rival(column: Column, last: Column, named: bool, classes: Sequence | None) -> bool:
-    levels, last_levels = len(_levels(column)), len(_levels(last))
+    levels, last_levels = len(column.levels), len(last.levels)
     if levels < 2:
         return False
     if _title_rank(column) != _title_rank(last) or _title_rank(last):
@@ -111,15 +117,8 @@ def _label(column: Column) -> str:
     return column.mention.removeprefix("column ") if column.title else f"number {column.position}"
 
 
-def _summary(column: Column) -> str:
-    levels = _levels(column)
-    if len(levels) > 6:
-        return f"{len(levels):,} different values, such as {quoted(levels[0])}"
-    return f"the value{'s' * (len(levels) > 1)} {listed(map(quoted, levels))}"
-
-
 def _alternatives(columns: Sequence[Column]) -> str:
-    return " or ".join(f"{column.mention} ({_summary(column)})" for column in columns)
+    return " or ".join(f"{column.mention} ({column.summary})" for column in columns)
 
 
 def _key(label: object) -> object:
@@ -155,7 +154,7 @@ def _class_indices(column: Column, classes: Sequence) -> tuple[Column, np.ndarra
 
 def _coverage(column: Column, classes: Sequence) -> int:
     """How many of the classes the column holds; 0 if it holds anything else."""
-    if column.kind in ("time", "other") or len(_levels(column)) > 100 * len(classes):
+    if column.kind in ("time", "other") or len(column.levels) > 100 * len(classes):
         return 0
     column, indices = _class_indices(column, classes)
     indices = indices[~column.unusable]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from charset_normalizer import from_bytes
+import chardet
 
 from edcap_dist.errors import InputError
 from edcap_dist.files.tables.layout import Row, Shape, first_rows
@@ -22,16 +22,22 @@ _SAMPLE_LINES = 2000
 
 def read_text(data: bytes) -> tuple[Sheet, str]:
     """The sheet, and its format in words."""
-    decoded = from_bytes(data).best()
-    if decoded is None:
+    encoding = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data))[
+        "encoding"
+    ]
+    if encoding is None:
         raise InputError("this is not a text table, an Excel workbook or a Parquet file")
-    data = str(decoded).encode()
-    if re.match(rb'\s*(<[?!a-zA-Z]|\{\s*"|\[\s*[\[{])', data):
+    try:
+        data = data.decode(encoding).encode()
+    except UnicodeError:
+        raise InputError(f"the text is not valid {encoding}. Save it as UTF-8") from None
+    if re.match(rb'(?i)\s*(<(\?xml|!|html|table)|\{\s*"|\[\s*[\[{])', data):
         raise InputError("this is JSON, HTML or XML, not a table. Save it as CSV, Excel or Parquet")
     separator = _choose_separator(data)
     sheet = sheet_from_rows(_split(_lines(data), separator), separator)
-    if decoded.encoding not in ("ascii", "utf_8"):
-        sheet = replace(sheet, notes=[f"The text was decoded as {decoded.encoding}.", *sheet.notes])
+    if not encoding.lower().startswith(("ascii", "utf")):
+        guess = f"The text was decoded as {encoding}; if names look wrong, save the file as UTF-8."
+        sheet = replace(sheet, notes=[guess, *sheet.notes])
     return sheet, f"separated by {SEPARATORS[separator]}" if len(sheet.columns) > 1 else "text"
 
 

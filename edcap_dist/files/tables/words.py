@@ -29,13 +29,14 @@ ID_TITLE = re.compile(
 )
 LIKELY_ID_TITLE = re.compile(
     r"|x|n|idx|index|key|obs|observation|row|record|sample|serial|case|subject|patient|participant|specimen"
-    r"|instance|item|entry|((row|record|sample|serial|case|subject|patient|s|sl|sr|lfd) )?(code )?(no|nr|num|number)"
+    r"|instance|item|entry"
+    r"|((row|record|sample|serial|case|subject|patient|s|sl|sr|lfd) )?(code )?(no|nr|num|number)"
 )
 TIME_TITLE = re.compile(r"(.* )?(time|time ?stamp|date|datetime|epoch|ts)( .*)?|.*ed (at|on)")
 NOTE_TITLE = re.compile(
     r"(.* )?(note|comment|remark|memo|description|annotation|bemerkung(en)?|kommentar|commentaire)s?"
 )
-SUMMARY = re.compile(r"(grand )?(total|sum|summe|mean|average|avg|median|std|sd|min|max|count)s?")
+SUMMARY = re.compile(r"(grand )?(total|sum|summe|mean|average|avg|median|std|minimum|maximum)s?")
 UNIT = re.compile(r"[(\[].*[)\]]|[cmkµn]?[mgsl][23²³]?|%|°.?|.{1,3}/.{1,3}")
 
 
