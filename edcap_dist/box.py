@@ -1,0 +1,79 @@
+"""Hyper-rectangles of cells. Shards, chunks and batches are all boxes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Box:
+    """The cells from `start` up to, but not including, `stop` on each axis. Cells are in C order."""
+
+    start: tuple[int, ...]
+    stop: tuple[int, ...]
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(stop - start for start, stop in zip(self.start, self.stop, strict=True))
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start, self.stop))
+
+    def tiles(self, shape: Sequence[int]) -> Iterator["Box"]:
+        """Boxes of this shape, cut off at the edges, that cover this one."""
+        for start in itertools.product(*map(range, self.start, self.stop, shape)):
+            yield Box(start, tuple(min(a + n, b) for a, n, b in zip(start, shape, self.stop, strict=True)))
+
+    def slabs(self, most_cells: int) -> Iterator[tuple["Box", slice]]:
+        """Consecutive runs of cells that cover this box, each with its place among the box's cells."""
+        offset = 0
+        for slab in self.tiles(slab_shape(self.shape, most_cells)):
+            yield slab, slice(offset, offset + slab.cells)
+            offset += slab.cells
+
+    def indices(self, offsets: np.ndarray) -> np.ndarray:
+        """The `(n, axes)` grid indices of the cells at the `(n,)` offsets within this box."""
+        indices = np.empty((len(offsets), len(self.start)), np.int64)
+        for axis, length in reversed(list(enumerate(self.shape))):
+            offsets, indices[:, axis] = np.divmod(offsets, length)
+        return indices + self.start
+
+    def fill(self, points: Any, values: Sequence[Any]) -> Any:
+        """Write each cell's value on each axis into the `(cells, axes)` numpy or torch array."""
+        before = 1
+        for axis, (column, span) in enumerate(zip(values, self.slices, strict=True)):
+            length = span.stop - span.start
+            points.reshape(before, length, -1, len(values))[..., axis] = column[span, None]
+            before *= length
+        return points
+
+
+def slab_shape(shape: Sequence[int], most_cells: int) -> tuple[int, ...]:
+    """The largest shape (1, ..., 1, some, all, ..., all) within `most_cells`, evened out."""
+    slab = []
+    for length in reversed(shape):
+        parts = -(-length // max(1, most_cells))
+        slab.append(-(-length // parts))
+        most_cells = most_cells // length if parts == 1 else 1
+    return tuple(reversed(slab))
+
+
+def rank(index: Sequence[int], shape: Sequence[int]) -> int:
+    """A cell's place in C order, exact at any size."""
+    place = 0
+    for position, length in zip(index, shape, strict=True):
+        place = place * length + position
+    return place

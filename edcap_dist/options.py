@@ -1,0 +1,81 @@
+"""Each option, with its type, default and meaning, for Python calls, flags and job files alike."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from edcap_dist.errors import InputError
+
+Count = Annotated[int, Meta(ge=1)]
+Label = bool | int | float | str
+
+
+def about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def as_keywords(self) -> dict[str, Any]:
+        return msgspec.structs.asdict(self)
+
+
+class TableOptions(Options, frozen=True, kw_only=True):
+    target: Annotated[str | None, about("the label column, by name or number (default: the last)")] = None
+    features: Annotated[
+        list[str] | None, about("the feature columns, by name or number (default: the rest)")
+    ] = None
+    unlabelled: Annotated[bool, about("the table has no label column: all its rows are one class")] = False
+    drop_missing: Annotated[bool, about("leave out rows with a missing or unreadable value")] = False
+    sheet: Annotated[str | None, about("the sheet of a workbook")] = None
+
+
+class ScanOptions(Options, frozen=True, kw_only=True):
+    cells: Annotated[int | list[int] | None, about("cells an axis: one number, or one for each feature")] = (
+        None
+    )
+    step: Annotated[float | None, about("a cell's side as a share of the range, in place of cells")] = None
+    classes: Annotated[list[Label] | None, about("the labels that a model's scores stand for, in order")] = (
+        None
+    )
+    reject_label: Annotated[Label | None, about("the label that means 'no class'")] = None
+    threshold: Annotated[float | None, about("a model's single output means its last class above this")] = (
+        None
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("where the model runs")] = "auto"
+    threads: Annotated[Count | None, about("threads of the process, or of each actor on a cluster")] = None
+    engine: Annotated[
+        Literal["auto", "black-box"], about("black-box calls the model itself for every cell")
+    ] = "auto"
+    disk_budget_gb: Annotated[
+        float, Meta(ge=0), about("past this many GB of raw labels, store counts alone")
+    ] = 50.0
+    shard_cells: Annotated[Count | None, about("the most cells in a shard (default: by measured speed)")] = (
+        None
+    )
+
+
+class ClusterOptions(Options, frozen=True, kw_only=True):
+    address: Annotated[str | None, about("run on Ray: 'local', 'auto' or a head node's host:port")] = None
+    workers: Annotated[Count | None, about("the number of Ray workers")] = None
+
+
+Checked = TypeVar("Checked", bound=Options)
+
+
+def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The options") -> Checked:
+    """The options, or an error that names the wrong key. Arrays and numpy numbers count as plain ones."""
+    try:
+        plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in given.items()}
+        return msgspec.convert(msgspec.to_builtins(plain, enc_hook=_plain), kind)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"{source}: {str(error).replace('$.', '')}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{value!r} is not a value that an option takes")
