@@ -51,14 +51,14 @@ ACTIVATIONS = {
     "relu": Function(lambda x: np.maximum(x, 0), lambda x: x.maximum(0)),
     "clip": Function(np.clip, lambda x, low, high: x.maximum(low).minimum(high), roundoffs=1),
     "leaky_relu": Function(
-        lambda x, slope: np.where(x > 0, x, x * slope),
+        lambda x, slope: np.maximum(x, 0) + np.minimum(x, 0) * slope,
         lambda x, slope: x.maximum(0) + x.minimum(0) * slope,
         lambda slope: max(1, abs(slope)),
         roundoffs=2,
         lowest_at=0.0,
     ),
     "elu": Function(
-        lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+        lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
         lambda x: x.maximum(0) + ((x.minimum(0) * LOG2_E).exp2() - 1),
         roundoffs=10,
     ),

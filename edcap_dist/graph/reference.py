@@ -1,5 +1,7 @@
 """The float64 evaluator. It defines what a graph means; every other engine must agree with it."""
 
+from functools import reduce
+
 import numpy as np
 
 from edcap_dist.errors import InputError
@@ -21,7 +23,9 @@ def evaluate(points: np.ndarray, *roots: nodes.Node) -> list[np.ndarray]:
     for start in range(0, len(points), rows):
         values: dict[nodes.Node, np.ndarray] = {}
         for node in order:
-            values[node] = apply(node, [values[source] for source in node.sources], points[start : start + rows])
+            values[node] = apply(
+                node, [values[source] for source in node.sources], points[start : start + rows]
+            )
         for result, root in zip(results, roots, strict=True):
             result[start : start + rows] = values[root]
     return results
@@ -65,11 +69,16 @@ def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np
             return np.where(np.isnan(x), np.nan, votes)
         case nodes.Softmax(), [x]:
             powers = np.exp(x - x.max(axis=1, keepdims=True))
-            return powers / sum(powers.T)[:, None]
+            return powers / _total(powers)
         case nodes.Norm(), [x]:
-            return np.sqrt(sum(np.square(x).T))[:, None]
+            return np.sqrt(_total(np.square(x)))
         case nodes.Sum(), [first, *others]:
             return sum(others, first)
         case nodes.Concat(), _:
             return np.hstack(sources)
     raise TypeError(f"{type(node).__name__} has no reference rule")
+
+
+def _total(x: np.ndarray) -> np.ndarray:
+    """Each row's sum, `(n, 1)`, added in an order that does not depend on the array's layout."""
+    return reduce(np.add, x.T)[:, None]

@@ -1,0 +1,46 @@
+"""What every engine is to a worker, and what every model is to an engine."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from edcap_dist.box import Box
+
+MOST_CLASSES = 30_000
+
+
+def label_type(classes: int) -> np.dtype:
+    """The narrowest type that holds the classes, "rejected" and, as its maximum, "not scanned"."""
+    return np.dtype(np.uint8 if classes < 255 else np.uint16)
+
+
+class Labelled(NamedTuple):
+    counts: np.ndarray  # (classes + 1,) cells by label; the last label means "rejected"
+    labels: np.ndarray | None  # (cells,) in C order, if they were asked for
+
+
+class Engine(ABC):
+    name: str
+    device: str  # "cpu" or "cuda"
+    batch_cells: int  # the most that one call should be given
+    thread_safe: bool  # whether calls from several threads are safe, and gain anything
+    compile_seconds: float = 0.0
+
+    @abstractmethod
+    def label(self, box: Box, keep_labels: bool) -> Labelled: ...
+
+
+class Labeller(ABC):
+    """A model on a grid, as the definition of each cell's label: a class index, or `classes` for "rejected"."""
+
+    classes: int
+    batch_cells: int
+    thread_safe: bool
+
+    @abstractmethod
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        """The `(n,)` labels of the cells at the `(n, axes)` indices."""
+
+    @abstractmethod
+    def label_box(self, box: Box, keep_labels: bool) -> Labelled: ...

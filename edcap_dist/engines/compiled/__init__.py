@@ -1,0 +1,1 @@
+"""Kernels compiled from a graph through LLVM, for the CPU and the GPU."""

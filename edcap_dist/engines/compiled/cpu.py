@@ -1,0 +1,61 @@
+"""Kernels as machine code for this processor, with a cell in each vector lane."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+
+from edcap_dist.engines.compiled import kernel
+from edcap_dist.engines.compiled.device import Device, Launch, optimised, target_machine
+from edcap_dist.engines.compiled.program import Dialect
+
+_FIRST_LEVEL_CACHE = 24_000
+_CACHE_LINE = 64
+
+
+class Cpu(Device):
+    name, arrays, place = "cpu", np, "cpu"
+    most_cells = most_unsure = 1 << 22
+    most_work = 1 << 33
+    most_table_entries = 1 << 21
+
+    def __init__(self) -> None:
+        self._features = binding.get_host_cpu_features()
+
+    def dialect(self, bits: int, widest: int) -> Dialect:
+        register_bits = 512 if self._features.get("avx512f") else 256 if self._features.get("avx") else 128
+        sums = 12 if self._features.get("sse2") and register_bits < 512 else 24
+        # Several registers a value hide the latency of each instruction, and share each weight's load.
+        registers = 1 if bits == 64 and widest <= 16 else 4 if widest > 16 and sums == 24 else 2
+        lanes = registers * register_bits // bits
+        return Dialect(
+            False, bits, lanes, accumulators=sums // registers, unrolled=256, row_block=1, stripes=1
+        )
+
+    def segment(self, dialect: Dialect, units: int, cells: int) -> int:
+        return max(256, _FIRST_LEVEL_CACHE // (units * dialect.bits // 8))
+
+    def compile(self, module: ir.Module) -> Launch:
+        processor = binding.get_process_triple(), binding.get_host_cpu_name(), self._features.flatten()
+        machine = target_machine(*processor, jit=True)
+        # The usual passes would hoist loads out of loops, only to spill them.
+        jit = binding.create_mcjit_compiler(optimised(module, machine, fully=False), machine)
+        jit.finalize_object()
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(kernel.Arguments._fields))
+        function = signature(jit.get_function_address(kernel.NAME))
+
+        # The machine code lives as long as its JIT does.
+        def launch(arguments: kernel.Arguments, _jit: object = jit) -> None:
+            function(*(value if isinstance(value, int) else value.ctypes.data for value in arguments))
+
+        return launch
+
+    def empty(self, shape: int | tuple[int, ...], dtype: str) -> Any:
+        # A vector that straddles two cache lines loads at half the speed.
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array

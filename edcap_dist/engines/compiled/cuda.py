@@ -1,0 +1,69 @@
+"""Runs PTX kernels through the CUDA driver, on memory and streams that torch manages."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver
+from llvmlite import ir
+
+from edcap_dist.engines.compiled import kernel, ptx
+from edcap_dist.engines.compiled.device import Device, Launch
+from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.errors import RunError
+
+_THREADS_A_BLOCK = 128
+# Enough tasks to fill the largest cards several times over, so that the last wave is short.
+_TASKS = 1 << 21
+
+
+class Cuda(Device):
+    name, arrays = "cuda", torch
+    most_cells = (1 << 31) - 1
+    most_work = 1 << 41
+    most_unsure = 1 << 25
+    most_table_entries = 1 << 25
+
+    def __init__(self, index: int) -> None:
+        self.place = f"cuda:{index}"
+        _checked(driver.cuInit(0))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+
+    def dialect(self, bits: int, widest: int) -> Dialect:
+        return ptx.dialect(bits, widest)
+
+    def segment(self, dialect: Dialect, units: int, cells: int) -> int:
+        return min(2048, max(16 if dialect.bits == 32 else 1, cells // _TASKS))
+
+    def compile(self, module: ir.Module) -> Launch:
+        _checked(driver.cuCtxSetCurrent(self._context))
+        loaded = _checked(driver.cuModuleLoadData(ptx.assemble(module).encode() + b"\0"))
+        function = _checked(driver.cuModuleGetFunction(loaded, kernel.NAME.encode()))
+        types = (ctypes.c_longlong,) * len(kernel.Arguments._fields)
+
+        def launch(arguments: kernel.Arguments) -> None:
+            values = tuple(value if isinstance(value, int) else value.data_ptr() for value in arguments)
+            blocks = -(-arguments.tasks // _THREADS_A_BLOCK)
+            stream = torch.cuda.current_stream(self.place).cuda_stream
+            _checked(driver.cuCtxSetCurrent(self._context))
+            _checked(
+                driver.cuLaunchKernel(
+                    function, blocks, 1, 1, _THREADS_A_BLOCK, 1, 1, 0, stream, (values, types), 0
+                )
+            )
+
+        weakref.finalize(launch, driver.cuModuleUnload, loaded).atexit = False
+        return launch
+
+    def to_host(self, array: Any) -> np.ndarray:
+        # Pinned memory is several times faster to fill, and torch keeps it for reuse.
+        return torch.empty(array.shape, dtype=array.dtype, pin_memory=True).copy_(array).numpy()
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RunError(f"The CUDA driver failed with {status.name}. device='cpu' avoids the GPU.")
+    return values[0] if values else None

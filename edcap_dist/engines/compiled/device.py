@@ -1,0 +1,68 @@
+"""What the compiled engine needs from the hardware that it runs on."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+
+from edcap_dist.engines.compiled.kernel import Arguments
+from edcap_dist.engines.compiled.program import Dialect
+
+Launch = Callable[[Arguments], None]
+# LLVM's context is shared by the process, and is not thread-safe.
+COMPILER_LOCK = threading.RLock()
+
+
+class Device(ABC):
+    name: str
+    arrays: ModuleType  # numpy or torch, for the operations that they spell alike
+    place: str  # the `device=` of those operations
+    # The most cells, and the most arithmetic, that one launch takes on.
+    most_cells: int
+    most_work: int
+    most_unsure: int
+    most_table_entries: int
+
+    @abstractmethod
+    def dialect(self, bits: int, widest: int) -> Dialect:
+        """How to write a kernel whose widest layer after the first has so many units."""
+
+    @abstractmethod
+    def segment(self, dialect: Dialect, units: int, cells: int) -> int:
+        """About how many of a launch's cells one task should take."""
+
+    @abstractmethod
+    def compile(self, module: ir.Module) -> Launch: ...
+
+    @abstractmethod
+    def to_host(self, array: Any) -> np.ndarray: ...
+
+    def empty(self, shape: int | tuple[int, ...], dtype: str) -> Any:
+        return self.arrays.empty(shape, dtype=getattr(self.arrays, dtype), device=self.place)
+
+    def upload(self, array: np.ndarray) -> Any:
+        # A copy, since torch will not wrap the read-only arrays that Ray delivers.
+        return self.arrays.asarray(np.array(array), device=self.place)
+
+
+def target_machine(triple: str, processor: str, features: str = "", **options: Any) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple).create_target_machine(processor, features, opt=2, **options)
+
+
+def optimised(module: ir.Module, machine: binding.TargetMachine, fully: bool) -> binding.ModuleRef:
+    """The module with its stack arrays in registers and, if `fully`, through LLVM's usual passes."""
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    parsed = binding.parse_assembly(str(module))
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = binding.create_pass_builder(machine, tuning)
+    passes = builder.getModulePassManager() if fully else binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(parsed, builder)
+    return parsed

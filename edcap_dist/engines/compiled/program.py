@@ -1,0 +1,163 @@
+"""A function under construction: its integers, memory and loops, in terms of Python operators."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What differs between the kernels of one graph on different hardware."""
+
+    gpu: bool
+    bits: int  # of a float
+    lanes: int  # cells that one pass of the kernel labels
+    accumulators: int  # sums that fit in registers together
+    unrolled: int  # steps of work written out before a loop is worth its overhead
+    row_block: int  # rows that are interleaved in the row table
+    stripes: int  # copies of each counter, so that threads seldom add to the same one
+
+
+class Program:
+    def __init__(self, function: ir.Function, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.module = function.module
+        self.real = ir.FloatType() if dialect.bits == 32 else ir.DoubleType()
+        self.vector = ir.VectorType(self.real, dialect.lanes)
+        self._entry = ir.IRBuilder(function.append_basic_block())
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self._entry.position_before(self._entry.branch(self.builder.block))
+
+    def allocate(self, kind: ir.Type, count: int = 1) -> ir.Value:
+        """Stack memory. LLVM keeps it in registers if it is only ever indexed by constants."""
+        return self._entry.gep(self._entry.alloca(ir.ArrayType(kind, count)), [I64(0), I64(0)])
+
+    def call(
+        self, name: str, result: ir.Type, *arguments: ir.Value, fastmath: Sequence[str] = ()
+    ) -> ir.Value:
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(result, [value.type for value in arguments]), name)
+        return self.builder.call(self.module.globals[name], arguments, fastmath=fastmath)
+
+    def address(self, pointer: ir.Value, index: "Index") -> ir.Value:
+        # Adding the constant last lets neighbouring accesses share one base register.
+        if isinstance(index, Integer):
+            pointer, index = self.builder.gep(pointer, [index.variable], inbounds=True), index.offset
+        return self.builder.gep(pointer, [I64(index)], inbounds=True) if index else pointer
+
+    def load(self, pointer: ir.Value, index: "Index") -> ir.Value:
+        return self.builder.load(self.address(pointer, index))
+
+    def add_to(self, pointer: ir.Value, amount: ir.Value) -> ir.Value:
+        """Add to a counter that all of a launch shares, and return what it held."""
+        if self.dialect.gpu:
+            return self.builder.atomic_rmw("add", pointer, amount, "monotonic")
+        before = self.builder.load(pointer)
+        self.builder.store(self.builder.add(before, amount), pointer)
+        return before
+
+    @contextmanager
+    def loop(self, count: "Index") -> Iterator["Integer"]:
+        """Run the block for 0 up to `count`, which must be at least 1."""
+        builder, before = self.builder, self.builder.block
+        body, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        index = builder.phi(I64)
+        yield Integer(builder, index)
+        following = builder.add(index, I64(1), flags=["nuw", "nsw"])
+        index.add_incoming(I64(0), before)
+        index.add_incoming(following, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, as_value(count)), body, after)
+        builder.position_at_end(after)
+
+    def reduce(
+        self, count: int, initial: list[Any], step: Callable[["Index", list[Any]], list[Any]], work: int = 1
+    ) -> list[Any]:
+        """Carry vectors through `count` steps of so much work each: written out if small, else looped."""
+        carried, looped = initial, 0
+        if count * work > self.dialect.unrolled and count > 1:
+            stride = max(1, min(4, self.dialect.unrolled // (8 * work)))
+            looped = count - count % stride
+            slots = self.allocate(self.vector, len(initial))
+
+            def save(vectors: list[Any]) -> None:
+                for position, vector in enumerate(vectors):
+                    self.builder.store(vector.value, self.address(slots, position))
+
+            def restore() -> list[Any]:
+                return [vector.like(self.load(slots, position)) for position, vector in enumerate(initial)]
+
+            save(initial)
+            with self.loop(looped // stride) as turn:
+                carried, first = restore(), turn * stride
+                for offset in range(stride):
+                    carried = step(first + offset, carried)
+                save(carried)
+            carried = restore()
+        for index in range(looped, count):
+            carried = step(index, carried)
+        return carried
+
+    def repeat(self, count: int, body: Callable[["Index"], object], work: int = 1) -> None:
+        def step(index: Index, nothing: list[Any]) -> list[Any]:
+            body(index)
+            return nothing
+
+        self.reduce(count, [], step, work)
+
+
+@dataclass(frozen=True)
+class Integer:
+    """A 64-bit integer known only when the kernel runs, plus a constant."""
+
+    builder: ir.IRBuilder
+    variable: ir.Value
+    offset: int = 0
+
+    def __add__(self, other: "Index") -> "Integer":
+        if isinstance(other, int):
+            return Integer(self.builder, self.variable, self.offset + other)
+        return Integer(
+            self.builder, self.builder.add(self.variable, other.variable), self.offset + other.offset
+        )
+
+    def __mul__(self, other: "Index") -> "Integer":
+        if isinstance(other, int):
+            return Integer(self.builder, self.builder.mul(self.variable, I64(other)), self.offset * other)
+        return self._combine(self.builder.mul, other)
+
+    def __sub__(self, other: "Index") -> "Integer":
+        return self._combine(self.builder.sub, other)
+
+    def __floordiv__(self, other: "Index") -> "Integer":
+        return self._combine(self.builder.udiv, other)
+
+    def __mod__(self, other: "Index") -> "Integer":
+        return self._combine(self.builder.urem, other)
+
+    def __lt__(self, other: "Index") -> ir.Value:
+        return self.builder.icmp_signed("<", as_value(self), as_value(other))
+
+    def minimum(self, other: "Index") -> "Integer":
+        return Integer(self.builder, self.builder.select(self < other, as_value(self), as_value(other)))
+
+    def _combine(self, operation: Callable[..., ir.Value], other: "Index") -> "Integer":
+        return Integer(self.builder, operation(as_value(self), as_value(other)))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Index = int | Integer
+
+
+def as_value(index: Index) -> ir.Value:
+    if isinstance(index, int):
+        return I64(index)
+    return index.builder.add(index.variable, I64(index.offset)) if index.offset else index.variable

@@ -1,0 +1,24 @@
+"""Kernels as PTX for NVIDIA GPUs. Writing them needs no GPU."""
+
+from llvmlite import ir
+
+from edcap_dist.engines.compiled.device import optimised, target_machine
+from edcap_dist.engines.compiled.program import Dialect
+
+# The oldest that CUDA 13 supports. The driver compiles the PTX again for the card at hand.
+ARCHITECTURE = "sm_75"
+_REGISTERS_FOR_SUMS = 128
+_WARP = 32
+
+
+def dialect(bits: int, widest: int) -> Dialect:
+    """A thread labels several cells at once where its registers allow, so that they share each weight's load."""
+    lanes = 1 if bits == 64 else 4 if widest <= 32 else 2
+    accumulators = _REGISTERS_FOR_SUMS * 32 // (bits * lanes)
+    row_block = _WARP if bits == 32 else 1
+    return Dialect(True, bits, lanes, accumulators, unrolled=800, row_block=row_block, stripes=1024)
+
+
+def assemble(module: ir.Module) -> str:
+    machine = target_machine("nvptx64-nvidia-cuda", ARCHITECTURE)
+    return machine.emit_assembly(optimised(module, machine, fully=True))

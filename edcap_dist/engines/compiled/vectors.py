@@ -1,0 +1,198 @@
+"""Traced numbers: arithmetic on a `Vector` appends the instructions that do it for every lane."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from edcap_dist.engines.compiled.program import I32, Index, Program, as_value
+
+# `graph.rounding` has ruled out NaN, which makes minimum and maximum single instructions.
+_ORDINARY = ("nnan", "nsz")
+# By float width: the bits of the fraction, and the Taylor degree that is good to three roundoffs.
+_FRACTION_BITS = {32: 23, 64: 52}
+_EXP2_DEGREE = {32: 6, 64: 12}
+# Beyond 2 to this power, a logistic function is flat to well within one roundoff.
+_SATURATED = 60.0
+
+
+@dataclass(frozen=True)
+class _Splat(ir.Value):
+    """A constant with one value in every lane. llvmlite would spell out each lane, which is slow."""
+
+    type: ir.VectorType
+    scalar: ir.Constant
+
+    def get_reference(self) -> str:
+        return f"splat ({self.scalar})"
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """One float for each of the cells that the kernel is labelling."""
+
+    program: Program
+    value: ir.Value
+
+    @staticmethod
+    def of(program: Program, number: "Operand") -> "Vector":
+        if isinstance(number, Vector):
+            return number
+        return Vector(program, _Splat(program.vector, program.real(float(number))))
+
+    @staticmethod
+    def splat(program: Program, scalar: ir.Value) -> "Vector":
+        builder, empty = program.builder, ir.Constant(program.vector, ir.Undefined)
+        first = builder.insert_element(empty, scalar, I32(0))
+        return Vector(
+            program, builder.shuffle_vector(first, empty, ir.VectorType(I32, program.dialect.lanes)(None))
+        )
+
+    @staticmethod
+    def gather(program: Program, scalars: Sequence[ir.Value]) -> "Vector":
+        value = ir.Constant(program.vector, ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            value = program.builder.insert_element(value, scalar, I32(lane))
+        return Vector(program, value)
+
+    @staticmethod
+    def count(program: Program, index: Index) -> "Vector":
+        if isinstance(index, int):
+            return Vector.of(program, index)
+        return Vector.splat(program, program.builder.sitofp(as_value(index), program.real))
+
+    def like(self, value: ir.Value) -> "Vector":
+        return Vector(self.program, value)
+
+    def lane(self, lane: Index) -> ir.Value:
+        return self.program.builder.extract_element(self.value, as_value(lane))
+
+    def __add__(self, other: "Operand") -> "Vector":
+        return self if other == 0 else self._binary(self.program.builder.fadd, other)
+
+    def __sub__(self, other: "Operand") -> "Vector":
+        return self if other == 0 else self._binary(self.program.builder.fsub, other)
+
+    def __mul__(self, other: "Operand") -> "Vector":
+        return self if other == 1 else self._binary(self.program.builder.fmul, other)
+
+    def __abs__(self) -> "Vector":
+        return self._intrinsic("fabs")
+
+    def multiply_add(self, factor: "Operand", addend: "Operand") -> "Vector":
+        return self._intrinsic("fmuladd", factor, addend)
+
+    def maximum(self, other: "Operand") -> "Vector":
+        return self._intrinsic("maxnum", other, fastmath=_ORDINARY)
+
+    def minimum(self, other: "Operand") -> "Vector":
+        return self._intrinsic("minnum", other, fastmath=_ORDINARY)
+
+    def compare(self, relation: str, other: "Operand") -> "Mask":
+        return Mask(self.program, self.program.builder.fcmp_ordered(relation, self.value, self._value(other)))
+
+    def sqrt(self) -> "Vector":
+        return self._special("sqrt.approx") if self._has_special_functions else self._intrinsic("sqrt")
+
+    def reciprocal(self) -> "Vector":
+        if self._has_special_functions:
+            return self._special("rcp.approx")
+        return Vector.of(self.program, 1)._binary(self.program.builder.fdiv, self)
+
+    def exp2(self) -> "Vector":
+        """2 to this power. Past plus or minus 60 the result is only known to be as extreme."""
+        if self._has_special_functions:
+            return self._special("ex2.approx")
+        builder, bits = self.program.builder, self.program.dialect.bits
+        power = self.maximum(-_SATURATED).minimum(_SATURATED)
+        # Adding this leaves the nearest whole number in the low bits of the fraction.
+        rounder = 1.5 * 2 ** _FRACTION_BITS[bits]
+        shifted = power + rounder
+        fraction = power - (shifted - rounder)
+        terms = [math.log(2) ** n / math.factorial(n) for n in range(_EXP2_DEGREE[bits] + 1)]
+        series = Vector.of(self.program, terms.pop())
+        for term in reversed(terms):
+            series = series.multiply_add(fraction, term)
+        integers = ir.VectorType(ir.IntType(bits), self.program.dialect.lanes)
+        distance = _Splat(integers, integers.element(_FRACTION_BITS[bits]))
+        exponent = builder.shl(builder.bitcast(shifted.value, integers), distance)
+        scaled = builder.add(builder.bitcast(series.value, integers), exponent)
+        return self.like(builder.bitcast(scaled, self.program.vector))
+
+    def logistic2(self) -> "Vector":
+        return (self.exp2() + 1).reciprocal()
+
+    def total(self) -> ir.Value:
+        """The sum over the lanes, in any order."""
+        name, real = f"llvm.vector.reduce.fadd.{self._suffix}", self.program.real
+        return self.program.call(name, real, real(0), self.value, fastmath=("reassoc", "nsz"))
+
+    @property
+    def _has_special_functions(self) -> bool:
+        return self.program.dialect.gpu and self.program.dialect.bits == 32
+
+    @property
+    def _suffix(self) -> str:
+        return f"v{self.program.dialect.lanes}f{self.program.dialect.bits}"
+
+    def _special(self, instruction: str) -> "Vector":
+        # Inline PTX, since the names of LLVM's intrinsics for these change between versions.
+        real = self.program.real
+        signature, text = ir.FunctionType(real, [real]), f"{instruction}.ftz.f32 $0, $1;"
+        lanes = map(self.lane, range(self.program.dialect.lanes))
+        results = [self.program.builder.asm(signature, text, "=f,f", [x], side_effect=False) for x in lanes]
+        return Vector.gather(self.program, results)
+
+    def _value(self, operand: "Operand") -> ir.Value:
+        return Vector.of(self.program, operand).value
+
+    def _binary(self, operation: Callable[..., ir.Value], other: "Operand") -> "Vector":
+        return self.like(operation(self.value, self._value(other)))
+
+    def _intrinsic(self, name: str, *others: "Operand", fastmath: Sequence[str] = ()) -> "Vector":
+        arguments = [self.value, *map(self._value, others)]
+        return self.like(
+            self.program.call(
+                f"llvm.{name}.{self._suffix}", self.program.vector, *arguments, fastmath=fastmath
+            )
+        )
+
+
+Operand = Vector | float
+
+
+@dataclass(frozen=True)
+class Mask:
+    """One truth value for each lane."""
+
+    program: Program
+    value: ir.Value
+
+    def __and__(self, other: "Mask") -> "Mask":
+        return Mask(self.program, self.program.builder.and_(self.value, other.value))
+
+    def choose(self, where_true: Operand, where_false: Operand) -> Vector:
+        choices = (Vector.of(self.program, choice).value for choice in (where_true, where_false))
+        return Vector(self.program, self.program.builder.select(self.value, *choices))
+
+    def any(self) -> ir.Value:
+        return self.program.call(
+            f"llvm.vector.reduce.or.v{self.program.dialect.lanes}i1", ir.IntType(1), self.value
+        )
+
+
+class Buffer:
+    """An array of vectors on the stack."""
+
+    def __init__(self, program: Program, length: int) -> None:
+        self._program = program
+        self._memory = program.allocate(program.vector, length)
+
+    def __getitem__(self, index: Index) -> Vector:
+        return Vector(self._program, self._program.load(self._memory, index))
+
+    def __setitem__(self, index: Index, vector: Operand) -> None:
+        self._program.builder.store(
+            Vector.of(self._program, vector).value, self._program.address(self._memory, index)
+        )
