@@ -18,3 +18,7 @@ class GraphClassifier(ABC):
     @abstractmethod
     def to_graph(self) -> Graph | None:
         """The graph at the current thresholds, or None where the members are not dense networks."""
+
+
+class NotLowered(Exception):
+    """Why a model has no graph. The message completes "runs as a black box, because ..."."""

@@ -1,0 +1,53 @@
+"""Hashes that tell one black box from another, and stay the same in another process or after a reload."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+def fingerprint(model: Any, probe_labels: np.ndarray) -> str:
+    """From the model's source, its fitted arrays and its labels at fixed cells; never from its pickle."""
+    digest = hashlib.sha256(_source(model).encode() + probe_labels.astype("<i8").tobytes())
+    for array in _arrays(model, set()):
+        digest.update(np.ascontiguousarray(array).tobytes())
+    return digest.hexdigest()
+
+
+def is_torch_module(model: Any) -> bool:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+def _source(model: Any) -> str:
+    code = model if inspect.isroutine(model) else type(model)
+    # A library's source changes with its version, while its models stay the same.
+    if (getattr(code, "__module__", None) or "").partition(".")[0] in ("sklearn", "torch", "edcap_dist"):
+        return code.__qualname__
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):
+        return code.__qualname__
+
+
+def _arrays(value: Any, seen: set[int]) -> Iterator[np.ndarray]:
+    """Fitted parameters alone: other state, such as a cache or a count of calls, may change as the model runs."""
+    if id(value) in seen:
+        return
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        yield value
+    elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+        for item in np.ravel(value) if isinstance(value, np.ndarray) else value:
+            yield from _arrays(item, seen)
+    elif is_torch_module(value):
+        yield from (
+            tensor.detach().cpu().double().numpy() for tensor in (*value.parameters(), *value.buffers())
+        )
+    elif type(value).__module__ == "sklearn.tree._tree":
+        yield from (value.feature, value.threshold, value.value)
+    elif type(value).__module__.partition(".")[0] in ("sklearn", "edcap_dist") and hasattr(value, "__dict__"):
+        seen.add(id(value))
+        for _, part in sorted(vars(value).items()):
+            yield from _arrays(part, seen)

@@ -1,0 +1,88 @@
+"""Presents cells and rows to a model the way it was fitted: as an array, or as named columns in its order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist.box import Box
+from edcap_dist.errors import InputError
+from edcap_dist.grid import Axis, Grid, default_names
+
+
+@dataclass(frozen=True)
+class Feed:
+    values: list[Any]  # for each axis, what the model is given at each cell
+    order: list[int]  # the axis behind each of the model's columns
+    names: list[str] | None  # of the model's columns, if it takes a DataFrame
+
+    def at(self, indices: np.ndarray) -> Any:
+        """The model's input for the cells at the `(n, axes)` indices."""
+        return self._assemble([self.values[axis].take(indices[:, axis]) for axis in self.order])
+
+    def within(self, box: Box) -> Any:
+        shape = box.cells, len(self.values)
+        if all(isinstance(axis, np.ndarray) and axis.dtype == np.float64 for axis in self.values):
+            points = box.fill(np.empty(shape), self.values)
+            points = points if self.order == sorted(self.order) else points[:, self.order]
+            return points if self.names is None else pd.DataFrame(points, columns=self.names, copy=False)
+        return self.at(
+            box.fill(np.empty(shape, np.int64, order="C"), [np.arange(len(v)) for v in self.values])
+        )
+
+    def rows(self, table: pd.DataFrame) -> Any:
+        """The model's input for a table whose columns are the grid's axes."""
+        if self.names is not None:
+            return table.iloc[:, self.order].set_axis(self.names, axis=1)
+        text = any(axis.dtype == object for axis in self.values)
+        return table.to_numpy(object if text else np.float64)[:, self.order]
+
+    def _assemble(self, columns: list[Any]) -> Any:
+        if self.names is None:
+            return np.column_stack(columns)
+        return pd.DataFrame(dict(zip(self.names, columns, strict=True)), copy=False)
+
+
+def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
+    """Columns are matched by name where both sides have names, and by position otherwise."""
+    named = grid.names != default_names(len(grid.axes))
+    fitted = getattr(model, "feature_names_in_", None)
+    expected = getattr(model, "n_features_in_", None)
+    names = None if fitted is None else [str(name) for name in fitted]
+    order = list(range(len(grid.axes)))
+    if names is not None and named:
+        if sorted(names) != sorted(grid.names):
+            raise InputError(f"The model's features differ from the data's: {difference(names, grid.names)}.")
+        order = [grid.names.index(name) for name in names]
+    elif expected is not None and expected != len(grid.axes):
+        raise InputError(
+            f"The model takes {expected} features, but there are {len(grid.axes)}: {_listed(grid.names)}."
+        )
+    elif expected is None and named and table is not None and hasattr(model, "predict"):
+        names = grid.names
+    if names is None:
+        return Feed([axis.centres for axis in grid.axes], order, None)
+    types = [None] * len(grid.axes) if table is None else list(table.dtypes)
+    return Feed([_typed(axis, kind) for axis, kind in zip(grid.axes, types, strict=True)], order, names)
+
+
+def difference(expected: list[str], given: list[str]) -> str:
+    missing, extra = [n for n in expected if n not in given], [n for n in given if n not in expected]
+    parts = [
+        f"{verb} {_listed(names)}" for verb, names in (("missing", missing), ("unexpected", extra)) if names
+    ]
+    return "; ".join(parts) or "a name is repeated"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def _typed(axis: Axis, kind: Any) -> Any:
+    """Levels keep their column's type, since encoders tell 1 from 1.0 and know their categories."""
+    if axis.levels is None:
+        return axis.centres
+    categorical = isinstance(kind, pd.CategoricalDtype) and set(axis.levels) <= set(kind.categories)
+    levels = pd.Series(axis.levels, dtype=kind if categorical else None)
+    return levels.to_numpy() if isinstance(levels.dtype, np.dtype) else levels.array

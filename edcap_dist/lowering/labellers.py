@@ -1,0 +1,73 @@
+"""A model joined to a grid: the definition of each cell's label."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist.box import Box
+from edcap_dist.engines.base import Labelled, Labeller, label_type
+from edcap_dist.errors import EdcapError, RunError
+from edcap_dist.graph import nodes, reference
+from edcap_dist.lowering.inputs import Feed
+from edcap_dist.lowering.outputs import Decoder
+
+# Values in one batch: enough to hide the cost of a call, few enough that a model's own arrays stay small.
+_BATCH_VALUES, _BATCH_CELLS = 1 << 21, 1 << 15
+
+
+def call(model: Callable[[Any], Any], points: Any) -> Any:
+    try:
+        return model(points)
+    except EdcapError:
+        raise
+    except Exception as error:
+        raise RunError(f"The model raised {type(error).__name__}: {error}") from error
+
+
+@dataclass
+class ModelLabeller(Labeller):
+    predict: Callable[[Any], Any]
+    feed: Feed
+    decoder: Decoder
+    thread_safe: bool
+
+    def __post_init__(self) -> None:
+        self.classes = len(self.decoder.classes)
+        self.batch_cells = max(1, min(_BATCH_CELLS, _BATCH_VALUES // max(len(self.feed.order), self.classes)))
+
+    def on(self, device: str) -> Self:
+        """The labeller with its model resident on that device, if it can move."""
+        return self
+
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        return self._in_batches(len(indices), lambda batch: self.feed.at(indices[batch]))
+
+    def label_rows(self, table: pd.DataFrame) -> np.ndarray:
+        return self._in_batches(len(table), lambda batch: self.feed.rows(table.iloc[batch]))
+
+    def label_box(self, box: Box, keep_labels: bool) -> Labelled:
+        labels = self._label(self.feed.within(box))
+        kept = labels.astype(label_type(self.classes)) if keep_labels else None
+        return Labelled(np.bincount(labels, minlength=self.classes + 1), kept)
+
+    def _in_batches(self, count: int, points: Callable[[slice], Any]) -> np.ndarray:
+        batches = (slice(start, start + self.batch_cells) for start in range(0, count, self.batch_cells))
+        return np.concatenate([np.empty(0, np.int64), *(self._label(points(batch)) for batch in batches)])
+
+    def _label(self, points: Any) -> np.ndarray:
+        return self.decoder.decode(call(self.predict, points), len(points))
+
+
+# These two stand in for a lowered model, so that a worker needs neither the model nor its library.
+def graph_scores(scores: nodes.Node, points: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return reference.evaluate(points, scores)[0]
+
+
+def graph_labeller(graph: nodes.Graph, feed: Feed) -> ModelLabeller:
+    indices = Decoder(tuple(range(graph.classes)), reject_label=graph.classes)
+    return ModelLabeller(partial(reference.labels, graph), feed, indices, thread_safe=True)
