@@ -28,7 +28,9 @@ class Cluster:
     start_timeout: seconds to wait for the first worker before giving up.
     """
 
-    def __init__(self, address: str = "local", workers: int | None = None, start_timeout: float = 300) -> None:
+    def __init__(
+        self, address: str = "local", workers: int | None = None, start_timeout: float = 300
+    ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise InputError(f"workers must be a whole number from 1, not {workers!r}.")
         if address.startswith(("http://", "https://")):
@@ -45,7 +47,9 @@ class Cluster:
         with ExitStack() as stack:
             # A process has one connection to Ray. One that is open is used, and left open.
             if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
-                stack.enter_context(_private(self.workers) if self.address == "local" else _joined(self.address))
+                stack.enter_context(
+                    _private(self.workers) if self.address == "local" else _joined(self.address)
+                )
             self._entered.append(stack.pop_all())
         return self
 
@@ -58,7 +62,6 @@ def _private(workers: int | None) -> Iterator[None]:
     # Workers must import whatever this process can, the user's own model classes included.
     search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     with mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT, PYTHONPATH=search_path):
-        import ray
         from ray._private import node, ray_constants, utils
 
         cores = max(workers or 0, utils.get_num_cpus())

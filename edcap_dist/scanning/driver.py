@@ -1,0 +1,72 @@
+"""One scan from start to end: plan it, run the shards that are missing, and record each."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+
+from edcap_dist.lowering.subject import Subject
+from edcap_dist.options import ScanOptions
+from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.scanning.keeper import Keeper
+from edcap_dist.scanning.plan import Plan, make_plan
+from edcap_dist.scanning.reducer import Reducer
+from edcap_dist.scanning.runner import Runner
+
+OpenRunner = Callable[[Subject, ScanOptions], AbstractContextManager[Runner]]
+
+
+class Observer:
+    """Is told how a scan goes. This one shows nothing."""
+
+    def planned(self, plan: Plan, notes: tuple[str, ...]) -> None:
+        """Before anything is written."""
+
+    def advanced(self, done: Reducer) -> None:
+        """At the start, and after each shard."""
+
+    def ended(self) -> None:
+        """The scan has finished, failed or been interrupted."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    evidence: Evidence
+    done: Reducer
+    seconds: float | None = None  # that this run's shards took
+    compile_seconds: float | None = None
+
+
+def drive(
+    subject: Subject,
+    keeper: Keeper,
+    options: ScanOptions,
+    open_runner: OpenRunner,
+    observer: Observer,
+    dry_run: bool,
+) -> Outcome:
+    done = keeper.done
+    if done.finished and not keeper.needs_recount and not dry_run:
+        keeper.start(keeper.chunk)
+        return Outcome(keeper.evidence, done)
+    with open_runner(subject, options) as runner:
+        if keeper.needs_recount:
+            keeper.recount(runner)
+        capacity = runner.measure(keeper.has_labels)
+        plan = make_plan(subject.grid, capacity, done, keeper.chunk, keeper.has_labels, options)
+        observer.planned(plan, keeper.evidence.notes)
+        if dry_run:
+            return Outcome(keeper.evidence, done)
+        keeper.start(plan.partition.chunk)
+        began = time.perf_counter()
+        try:
+            observer.advanced(done)
+            with closing(
+                runner.run(plan.partition.shards(plan.shard_cells, done), keeper.labels)
+            ) as finished:
+                for shard in finished:
+                    keeper.record(shard)
+                    observer.advanced(done)
+        finally:
+            observer.ended()
+        return Outcome(keeper.evidence, done, time.perf_counter() - began, capacity.speed.compile_seconds)

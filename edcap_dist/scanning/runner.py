@@ -1,0 +1,110 @@
+"""Runners take shards to workers. This is the interface, and the runner that stays in the calling process."""
+
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from edcap_dist.box import Box
+from edcap_dist.engines import hardware
+from edcap_dist.errors import InputError
+from edcap_dist.graph import members
+from edcap_dist.lowering.subject import Subject
+from edcap_dist.options import ScanOptions
+from edcap_dist.scanning.reducer import FinishedShard
+from edcap_dist.scanning.worker import Speed, Worker
+
+if TYPE_CHECKING:
+    from edcap_dist.scanning.store import Labels
+
+# The CPU does this much arithmetic in less time than a GPU takes to start.
+_WORTH_A_GPU = 10**11
+# Without labels to compress, more threads than this only queue for the GPU.
+THREADS_A_GPU = 3
+
+
+@dataclass(frozen=True)
+class Capacity:
+    speed: Speed
+    slots: int  # shards that can run at once
+    processors: int  # cores or GPUs behind them
+    description: str
+
+
+class Runner(ABC):
+    @abstractmethod
+    def measure(self, storing: bool) -> Capacity: ...
+
+    @abstractmethod
+    def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
+        """Each shard exactly once, in any order. Closing the generator stops the work."""
+
+
+class LocalRunner(Runner):
+    def __init__(self, worker: Worker, threads: int) -> None:
+        self._worker, self._threads = worker, threads
+
+    def measure(self, storing: bool) -> Capacity:
+        speed, slots = self._worker.measure(), self._slots(storing)
+        place = "one GPU" if speed.on_gpu else f"{self._threads} thread{'s' * (self._threads > 1)}"
+        return Capacity(speed, slots, 1 if speed.on_gpu else slots, f"this process, {place}")
+
+    def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
+        slots = self._slots(storing=labels is not None)
+        if slots == 1:
+            yield from (self._worker.run(shard, labels) for shard in shards)
+            return
+        running: set[Future[FinishedShard]] = set()
+        with ThreadPoolExecutor(slots) as pool:
+            try:
+                while True:
+                    waiting = itertools.islice(shards, 2 * slots - len(running))
+                    running |= {pool.submit(self._worker.run, shard, labels) for shard in waiting}
+                    if not running:
+                        return
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    yield from (future.result() for future in sorted(done, key=lambda f: bool(f.exception())))
+            finally:
+                if running:
+                    self._worker.stopped.set()
+
+    def _slots(self, storing: bool) -> int:
+        engine = self._worker.engine
+        if not engine.thread_safe:
+            return 1
+        return min(self._threads, THREADS_A_GPU) if engine.device == "cuda" and not storing else self._threads
+
+
+@contextmanager
+def local_runner(subject: Subject, options: ScanOptions) -> Iterator[Runner]:
+    worker, threads = Worker(subject, _use_gpu(subject, options.device)), options.threads or hardware.cores()
+    with ExitStack() as stack:
+        if subject.lowered is None:
+            stack.enter_context(_library_threads(1 if worker.engine.thread_safe else threads))
+        yield LocalRunner(worker, threads)
+
+
+def _use_gpu(subject: Subject, device: str) -> bool:
+    if device == "cuda" and not hardware.has_gpu():
+        raise InputError("device is 'cuda', but torch finds no CUDA device on this machine.")
+    if device != "auto" or not subject.can_use_gpu:
+        return device == "cuda" and subject.can_use_gpu
+    small = subject.lowered and subject.grid.cells * members.work(*subject.lowered.graph.nodes) < _WORTH_A_GPU
+    return hardware.gpu_is_started() or (not small and hardware.has_gpu())
+
+
+@contextmanager
+def _library_threads(threads: int) -> Iterator[None]:
+    """Limit the threads that a black box's own libraries start."""
+    from threadpoolctl import threadpool_limits
+
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        stack.enter_context(threadpool_limits(threads))
+        yield
