@@ -91,7 +91,7 @@ def test_a_missing_value_between_tabs_is_not_closed_up(read):
         (["1.5 oak", "2.5 red elm", "3.5 oak", "4.5 elm"], "line 2 has 3 values"),
         (["legs,class", *["2,a", "4,b"] * 20, *["n.d.,a"] * 4], "line 42, column 'legs': 'n.d.' is not"),
         (['[{"a": 1, "b": 2},', '{"a": 3, "b": 4}]'], "JSON"),
-        (np.random.default_rng(0).bytes(4000), "not a text table"),
+        (np.random.default_rng(0).bytes(4000), "not text"),
         (gzip.compress("\n".join(ROWS).encode())[:-20], "gzip file is damaged"),
         (b"PAR1\x15 and no more", "Parquet file is damaged"),
         (b"PK\x03\x04 and no more", "cannot be opened as a workbook"),

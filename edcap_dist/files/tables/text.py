@@ -20,17 +20,22 @@ _LONGEST_LINE = 2**22
 _SAMPLE_LINES = 2000
 
 
-def read_text(data: bytes) -> tuple[Sheet, str]:
-    """The sheet, and its format in words."""
-    encoding = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data))[
-        "encoding"
-    ]
-    if encoding is None:
-        raise InputError("this is not a text table, an Excel workbook or a Parquet file")
+def decode(data: bytes) -> tuple[str, str]:
+    """The text, and the name of its encoding."""
+    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=max(1, len(data)))
+    if (encoding := found["encoding"]) is None:
+        raise InputError("this is not text in any known encoding")
     try:
-        data = data.decode(encoding).encode()
+        return data.decode(encoding), encoding
     except UnicodeError:
         raise InputError(f"the text is not valid {encoding}. Save it as UTF-8") from None
+
+
+def read_text(data: bytes) -> tuple[Sheet, str]:
+    """The sheet, and its format in words."""
+    text, encoding = decode(data)
+    data = text.encode()
+    del text
     if re.match(rb'(?i)\s*(<(\?xml|!|html|table)|\{\s*"|\[\s*[\[{])', data):
         raise InputError("this is JSON, HTML or XML, not a table. Save it as CSV, Excel or Parquet")
     separator = _choose_separator(data)

@@ -1,0 +1,91 @@
+"""The functions that users call. docs/scanning.md describes their arguments."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from edcap_dist.audit import Audit
+from edcap_dist.cluster.connection import Cluster
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables import as_table
+from edcap_dist.grid import Grid
+from edcap_dist.options import ScanOptions, checked
+from edcap_dist.report.comparison import Comparison
+from edcap_dist.report.report import Report
+from edcap_dist.scanning.durable import store_path
+
+PathLike = str | os.PathLike[str]
+
+
+def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
+    """Label every cell of a grid, and compare each class's region with where its rows lie.
+
+    model: an estimator or Pipeline, a torch module, a function of an (n, features) array, or a model file.
+    X, y: the training rows, in the model's own units. Without them the report has region sizes alone.
+    cells, step or grid: the cells an axis, a cell's side as a share of each range, or an `ed.Grid`.
+    test: (X, y) of held-out rows, for precision, recall and F-score.
+    store: a folder for the labels and results. The same call resumes an interrupted scan.
+    cluster: an `ed.Cluster`. Without one, the scan runs in this process, on all cores.
+    progress: show the plan and the progress on standard error.
+    drop_missing: leave out rows with a missing value, instead of refusing them.
+
+    The other keywords are those of `edcap_dist.options.ScanOptions`: classes, reject_label, threshold,
+    device, threads, engine, disk_budget_gb and shard_cells.
+    """
+    model = _loaded(model)
+    name = getattr(model, "__name__", type(model).__name__)
+    return _audit(X, y, **arguments).run({name: model}, subgroups=False)[0]
+
+
+def compare(models: Mapping[str, Any], X: Any = None, y: Any = None, **arguments: Any) -> Comparison:
+    """Scan several models on one grid. Takes the arguments of `scan`; a store gets a subgroup for each model."""
+    if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
+        raise InputError("compare takes a mapping from names to models.")
+    loaded = {name: _loaded(model) for name, model in models.items()}
+    return Comparison(_audit(X, y, **arguments).run(loaded, subgroups=True))
+
+
+def open_scan(store: PathLike) -> Report | Comparison:
+    """The report of a stored scan, finished or not; a comparison where the store holds several models."""
+    from edcap_dist.scanning.folder import stored_scans
+
+    scans, several = stored_scans(store_path(store))
+    reports = [Report(name, outcome) for name, outcome in scans.items()]
+    return Comparison(reports) if several else reports[0]
+
+
+def _audit(
+    X: Any,
+    y: Any,
+    *,
+    grid: Grid | None = None,
+    test: tuple[Any, Any] | None = None,
+    store: PathLike | None = None,
+    cluster: Cluster | None = None,
+    progress: bool = False,
+    drop_missing: bool = False,
+    **options: Any,
+) -> Audit:
+    if X is None and y is not None:
+        raise InputError("y was given without X.")
+    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
+        raise InputError("test takes a pair: (X_test, y_test).")
+    if cluster is not None and not isinstance(cluster, Cluster):
+        raise InputError(f"cluster takes an ed.Cluster, such as ed.Cluster({cluster!r}).")
+    return Audit(
+        table=None if X is None else as_table(X, y, drop_missing=drop_missing),
+        test=None if test is None else as_table(*test, drop_missing=drop_missing),
+        grid=grid,
+        options=checked(ScanOptions, options),
+        store=None if store is None else store_path(store),
+        cluster=cluster,
+        progress=progress,
+    )
+
+
+def _loaded(model: Any) -> Any:
+    if not isinstance(model, str | os.PathLike):
+        return model
+    from edcap_dist.files.models import load_model
+
+    return load_model(os.fspath(model))

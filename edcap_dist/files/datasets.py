@@ -1,0 +1,61 @@
+"""Finds the rows that a command names: a table file, or one of the tables that scikit-learn ships."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables import Table, read_table
+from edcap_dist.options import TableOptions
+
+BUILT_IN = "sklearn:"
+_BUILT_IN_NAMES = ("iris", "wine", "breast_cancer", "digits")
+
+
+def load_table(
+    source: str,
+    options: TableOptions,
+    classes: Sequence[Any] | None = None,
+    features: Iterable[str] | None = None,
+) -> Table:
+    """`classes` and `features` are those that a model expects; they choose columns where the user has not."""
+
+    def read(chosen: Sequence[str] | None) -> Table:
+        return read_table(
+            _built_in(source) if source.startswith(BUILT_IN) else source,
+            target=options.target,
+            features=chosen,
+            drop_missing=options.drop_missing,
+            sheet=options.sheet,
+            classes=classes,
+            labelled=not options.unlabelled,
+        )
+
+    if options.features is not None or features is None:
+        return _positional(read(options.features))
+    try:
+        return _positional(read(list(features)))
+    except InputError as by_name:
+        try:
+            table = read(None)
+        except InputError:
+            raise by_name from None
+        if table.named:
+            raise
+        return _positional(table)
+
+
+def _positional(table: Table) -> Table:
+    """Names made up for a table without a header must not be held against a model's own."""
+    return table if table.named else replace(table, X=table.X.set_axis(range(table.X.shape[1]), axis=1))
+
+
+def _built_in(source: str) -> pd.DataFrame:
+    from sklearn import datasets
+
+    name = source.removeprefix(BUILT_IN)
+    if name not in _BUILT_IN_NAMES:
+        raise InputError(f"There is no {source}. The built-in tables are {', '.join(_BUILT_IN_NAMES)}.")
+    return getattr(datasets, f"load_{name}")(as_frame=True).frame

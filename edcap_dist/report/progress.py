@@ -1,0 +1,125 @@
+"""The plan and the progress of long work, on standard error."""
+
+import sys
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from edcap_dist.report.text import literal
+from edcap_dist.scanning.driver import Observer
+from edcap_dist.scanning.plan import Plan
+from edcap_dist.scanning.reducer import Reducer
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def say(message: str) -> None:
+    print("\n".join(map(literal, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+class Meter:
+    """A bar with rate and time left on a terminal; elsewhere, a plain line every few seconds."""
+
+    def __init__(self, name: str, unit: str) -> None:
+        self._name, self._unit = literal(name), unit
+        self._first: tuple[float, int] | None = None
+        self._last_line = 0.0
+        self._bar: Progress | None = None
+
+    def update(self, done: int, total: int, detail: str = "") -> None:
+        now = time.perf_counter()
+        if self._first is None:
+            self._first, self._last_line = (now, done), now
+            self._open_bar(total)
+        status = f"{100 * done // max(1, total)}%{detail}"
+        if done > self._first[1]:
+            rate = (done - self._first[1]) / (now - self._first[0])
+            left = (
+                f"{duration((total - done) / rate)} left"
+                if done < total
+                else f"took {duration(now - self._first[0])}"
+            )
+            status += f", {amount(rate)} {self._unit}/s, {left}"
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, status=status)
+        elif done == total or now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            say(f"{self._name}: {status}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def _open_bar(self, total: int) -> None:
+        if sys.stderr.isatty():
+            name, status = (
+                TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[status]}")
+            )
+            self._bar = Progress(
+                name, BarColumn(24), status, console=Console(stderr=True), redirect_stdout=False
+            )
+            self._bar.add_task(self._name, total=total, status="")
+            self._bar.start()
+
+
+class ShownScan(Observer):
+    def __init__(self, name: str, store: Path | None) -> None:
+        self._name, self._store, self._meter = name, store, Meter(name, "cells")
+        self._done: Reducer | None = None
+
+    def planned(self, plan: Plan, notes: tuple[str, ...]) -> None:
+        self._plan, speed = plan, plan.capacity.speed
+        finished = f", {plan.finished_shards:,} already finished" if plan.finished_shards else ""
+        compiled = f", built in {duration(speed.compile_seconds)}" if speed.compile_seconds else ""
+        labels = (
+            f"{amount(plan.label_bytes)}B of labels before compression"
+            if plan.label_bytes
+            else "counts alone"
+        )
+        lines = {
+            "cells": plan.grid.describe(),
+            "shards": f"{plan.shards:,}{finished}",
+            "engine": speed.engine + compiled,
+            "workers": plan.capacity.description,
+            "disk": f"{labels}, in {self._store}" if self._store else "nothing is stored",
+            "time": f"about {duration(plan.seconds)}",
+        }
+        rows = [
+            f"  {key:8}{literal(value)}"
+            for key, value in [*lines.items(), *(("note", note) for note in notes)]
+        ]
+        say("\n".join([f"Plan for {literal(self._name)}", *rows]))
+
+    def advanced(self, done: Reducer) -> None:
+        self._done = done
+        self._meter.update(
+            done.scanned_cells, self._plan.grid.cells, f", {done.shards:,} of {self._plan.shards:,} shards"
+        )
+
+    def ended(self) -> None:
+        self._meter.close()
+        if self._done is not None and not self._done.finished:
+            way_on = (
+                "Run the same command to continue."
+                if self._store
+                else "With a store (-o), a scan can continue."
+            )
+            say(f"Stopped at {self._done.shards:,} of {self._plan.shards:,} shards. {way_on}")
+
+
+def amount(number: float) -> str:
+    power = min(5, (len(f"{number:.0f}") - 1) // 3)
+    return f"{number / 1000**power:.4g}{' kMGTP'[power].strip()}" if number >= 1 else f"{number:.2g}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return (
+                f"{seconds / length:.0f} {unit}"
+                if seconds >= 10 * length
+                else f"{seconds / length:.1f} {unit}"
+            )
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0.01):.2g} s"
