@@ -80,13 +80,9 @@ class Audit:
             return Grid.from_data(self.table.X, self.options.cells, step=self.options.step)
         if not isinstance(self.grid, Grid) or sized:
             raise InputError("grid takes an ed.Grid, in place of cells and step.")
-        if (
-            self.table is None
-            or not self.table.named
-            or self.grid.names != default_names(self.table.X.shape[1])
-        ):
+        names = list(self.table.X) if self.table is not None and self.table.named else self.grid.names
+        if self.grid.names != default_names(len(names)) or set(names) == set(self.grid.names):
             return self.grid
-        names = self.table.X.columns
         return Grid.from_axes(
             [replace(axis, name=name) for axis, name in zip(self.grid.axes, names, strict=True)]
         )
@@ -108,7 +104,10 @@ def _on_axes(table: Table, grid: Grid, what: str) -> pd.DataFrame:
     names = list(table.X.columns)
     if len(names) != len(grid.axes):
         raise InputError(f"{what} has {len(names)} features, but the grid has {len(grid.axes)} axes.")
-    if not table.named or names == grid.names or grid.names == default_names(len(names)):
+    if not table.named:
+        return table.X.set_axis(range(len(names)), axis=1)
+    # A grid made from an array has no names to match, unless these happen to be its made-up ones.
+    if names == grid.names or (grid.names == default_names(len(names)) and set(names) != set(grid.names)):
         return table.X
     if sorted(names) != sorted(grid.names):
         raise InputError(

@@ -177,7 +177,7 @@ class Grid:
 
 
 def default_names(features: int) -> list[str]:
-    return [f"x{position}" for position in range(features)]
+    return [f"x{position + 1}" for position in range(features)]
 
 
 def _cell_counts(cells: Cells | None, step: float | None, axes: int) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edcap_dist.box import Box
 from edcap_dist.cluster.actor import ScanActor
@@ -17,8 +17,10 @@ from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
 from edcap_dist.scanning.reducer import FinishedShard
 from edcap_dist.scanning.runner import Capacity, Runner
-from edcap_dist.scanning.store import Labels
 from edcap_dist.scanning.worker import Speed
+
+if TYPE_CHECKING:
+    from edcap_dist.scanning.store import Labels
 
 # Deaths that one shard, or one actor's start, may cause before the scan gives up.
 _MOST_ATTEMPTS = 4
@@ -71,7 +73,7 @@ class _RayRunner(Runner):
         description = f"{placement.actors} Ray actor{'s' * (placement.actors > 1)} {place}"
         return Capacity(speeds[0], slots, placement.gpus or slots, description)
 
-    def run(self, shards: Iterator[Box], labels: Labels | None) -> Generator[FinishedShard]:
+    def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
         labels = labels and labels.with_fresh_token()
         self._fill()
         self._queue.extend(islice(shards, 1))

@@ -46,12 +46,13 @@ class Feed:
 
 def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
     """Columns are matched by name where both sides have names, and by position otherwise."""
-    named = grid.names != default_names(len(grid.axes))
     fitted = getattr(model, "feature_names_in_", None)
     expected = getattr(model, "n_features_in_", None)
     names = None if fitted is None else [str(name) for name in fitted]
     order = list(range(len(grid.axes)))
-    if names is not None and named:
+    has_header = table is not None and all(isinstance(name, str) for name in table.columns)
+    named = has_header or grid.names != default_names(len(order))
+    if names is not None and (named or (table is None and sorted(names) == sorted(grid.names))):
         if sorted(names) != sorted(grid.names):
             raise InputError(f"The model's features differ from the data's: {difference(names, grid.names)}.")
         order = [grid.names.index(name) for name in names]
@@ -59,7 +60,7 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         raise InputError(
             f"The model takes {expected} features, but there are {len(grid.axes)}: {_listed(grid.names)}."
         )
-    elif expected is None and named and table is not None and hasattr(model, "predict"):
+    elif expected is None and has_header and hasattr(model, "predict"):
         names = grid.names
     if names is None:
         return Feed([axis.centres for axis in grid.axes], order, None)

@@ -29,6 +29,15 @@ _CASTS = {"float", "double", "to", "type", "type_as"}
 
 def trace(module: torch.nn.Module, points: np.ndarray) -> tuple[nodes.Node, np.ndarray]:
     """The node of the module's scores, and the float64 scores that the module itself gave the points."""
+    scores, output = _record(module, points)
+    # Noise, or the size of the batch, would be recorded as a constant.
+    again, _ = _record(module, points[:7])
+    if nodes.Graph(scores, 0).fingerprint != nodes.Graph(again, 0).fingerprint:
+        raise NotLowered("it does something else on each call")
+    return scores, output
+
+
+def _record(module: torch.nn.Module, points: np.ndarray) -> tuple[nodes.Node, np.ndarray]:
     x = torch.tensor(points, dtype=torch.float64)
     recorder = _Recorder(x)
     try:

@@ -21,7 +21,8 @@ class Replica:
     """Our own copy of a module, in evaluation mode, so that the user's is left as it is."""
 
     def __init__(self, module: torch.nn.Module, device: str = "cpu") -> None:
-        self.module, self.device = call(copy.deepcopy, module).to(device).eval(), device
+        with torch.no_grad():
+            self.module, self.device = call(copy.deepcopy, module).to(device).eval(), device
         tensors = [*self.module.parameters(), *self.module.buffers()]
         self.dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
         self.widest = max([_LEAST_WIDTH, *(length for tensor in tensors for length in tensor.shape)])

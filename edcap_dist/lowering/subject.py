@@ -66,9 +66,7 @@ def is_outlier_detector(model: Any) -> bool:
 
 def stated_classes(model: Any) -> list[Any] | None:
     classes = getattr(model, "classes_", None)
-    if classes is not None and np.ndim(classes[0]):
-        raise InputError("The model predicts several targets; a scan takes one.")
-    return None if classes is None else [plain(label) for label in classes]
+    return None if classes is None or np.ndim(classes[0]) else [plain(label) for label in classes]
 
 
 def _prepare(
@@ -110,6 +108,8 @@ def _own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: S
     elif hasattr(model, "predict"):
         # Nothing says that anyone else's code may be called from several threads.
         predict = model.predict
+        if scikit.library_name(model) and np.size(call(predict, feed.at(probes[:2]))) > 2:
+            raise InputError("The model predicts several targets; a scan takes one.")
         thread_safe = all(
             scikit.library_name(s) not in (None, "FunctionTransformer") for s in scikit.stages(model)
         )

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,15 +40,22 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def place(path: Path, content: bytes) -> None:
+    """Afterwards the file holds its old content or all of the new. Flushing its folder makes that last."""
+    # A worker that was given up on may still be writing the same file.
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    try:
+        partial.write_bytes(content)
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def replace(path: Path, content: bytes) -> None:
-    """Afterwards the file holds either its old content or all of the new."""
-    if path.exists() and path.read_bytes() == content:
-        return
-    partial = path.with_name(path.name + PARTIAL)
-    partial.write_bytes(content)
-    flush(partial)
-    partial.replace(path)
-    flush(path.parent)
+    if not path.exists() or path.read_bytes() != content:
+        place(path, content)
+        flush(path.parent)
 
 
 @contextmanager

@@ -78,9 +78,7 @@ class ScanFolder(Folder):
     def create(self, attributes: Attributes, evidence: Evidence) -> None:
         chunk = tuple(attributes["chunk"]) if attributes["has_labels"] else None
         with durable.writing(self.path):
-            self.path.mkdir(exist_ok=True)
-            store.create_group(self.path, attributes)
-            store.create_arrays(self.path, evidence.grid, attributes["classes"], chunk)
+            store.create_scan(self.path, attributes, evidence.grid, chunk)
             if (training := evidence.training) is not None:
                 cells = {f"cell_{axis}": column for axis, column in enumerate(training.indices.T)}
                 _write_parquet(self._training, {"class": training.owners, "label": training.labels, **cells})
@@ -90,7 +88,7 @@ class ScanFolder(Folder):
     def refresh(self, evidence: Evidence) -> None:
         """Tidy up after an interrupted run, and take this run's test scores and notes."""
         with durable.writing(self.path):
-            for leftover in self.path.glob(f"*/*{durable.PARTIAL}"):
+            for leftover in self.path.glob(f"**/*{durable.PARTIAL}"):
                 leftover.unlink(missing_ok=True)
             durable.replace(self._context, _context(evidence))
 

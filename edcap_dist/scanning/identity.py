@@ -24,7 +24,7 @@ def read_attributes(folder: Path) -> Attributes | None:
         return None
     try:
         # A process killed during the very first write leaves only this.
-        if all(path.name == METADATA + durable.PARTIAL for path in folder.iterdir()):
+        if all(path.match(f"{METADATA}.*{durable.PARTIAL}") for path in folder.iterdir()):
             return None
         attributes = json.loads((folder / METADATA).read_bytes())["attributes"]
         version = attributes["format_version"] if attributes["format"] == FORMAT else None

@@ -1,6 +1,5 @@
 """The Zarr side of a store: its groups, the labels and their coordinates."""
 
-import asyncio
 import re
 import secrets
 import warnings
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from numcodecs import CRC32C, Zstd
 from zarr.codecs import Crc32cCodec, ZstdCodec
 from zarr.storage import LocalStore
 
@@ -24,14 +24,7 @@ from edcap_dist.scanning import durable
 LABELS, RECORDS, METADATA = "labels", "records", "zarr.json"
 _RESERVED = (LABELS, RECORDS, METADATA, "audit")
 _LONGEST_NAME = 60
-
-
-class _DurableStore(LocalStore):
-    """Zarr renames a finished file into place, but never forces it onto the disk."""
-
-    async def set(self, key: str, value: Any) -> None:
-        await super().set(key, value)
-        await asyncio.to_thread(durable.flush, self.root / key, (self.root / key).parent)
+_ZSTD_LEVEL = 1
 
 
 @dataclass(frozen=True)
@@ -53,8 +46,21 @@ class Labels:
         return Labels(self.folder, self.chunk, token)
 
     def write(self, chunk: Box, labels: np.ndarray) -> None:
+        """Encodes the chunk here: Zarr's own path runs through one thread, and never forces a file to disk."""
+        metadata = self._array.metadata
+        if labels.shape != self.chunk:
+            margins = [(0, side - length) for side, length in zip(self.chunk, labels.shape, strict=True)]
+            labels = np.pad(labels, margins, constant_values=np.iinfo(labels.dtype).max)
+        key = metadata.encode_chunk_key(
+            tuple(a // side for a, side in zip(chunk.start, self.chunk, strict=True))
+        )
+        encoded = CRC32C(location="end").encode(Zstd(_ZSTD_LEVEL).encode(labels.ravel()))
         with durable.writing(self.folder):
-            self._array[chunk.slices] = labels
+            durable.place(self.folder / LABELS / key, bytes(encoded))
+
+    def flush(self) -> None:
+        with durable.writing(self.folder):
+            durable.flush(self.folder / LABELS)
 
     def read(self, chunk: Box) -> np.ndarray:
         try:
@@ -69,53 +75,54 @@ class Labels:
             raise RunError(
                 f"A worker does not see the same {self.folder}. Put the store on storage that all nodes share."
             )
-        # Skipping the test for an empty chunk halves the cost of a write.
-        array = zarr.open_array(_DurableStore(self.folder / LABELS), mode="r+", zarr_format=3)
-        return array.with_config({"write_empty_chunks": True})
+        return zarr.open_array(LocalStore(self.folder / LABELS, read_only=True), mode="r", zarr_format=3)
 
 
 def create_group(folder: Path, attributes: Mapping[str, Any]) -> None:
-    """Make the folder a group with these attributes, in one atomic write."""
-    durable.replace(folder / METADATA, _group_metadata(attributes))
-    durable.flush(folder.parent)
+    files: dict[str, Any] = {}
+    zarr.create_group(files, attributes=dict(attributes), zarr_format=3)
+    _write(folder, files)
 
 
-def create_arrays(folder: Path, grid: Grid, classes: list[Any], chunk: tuple[int, ...] | None) -> None:
-    """Add the coordinates, the group for records and, given a chunk shape, the labels."""
+def create_scan(
+    folder: Path, attributes: Mapping[str, Any], grid: Grid, chunk: tuple[int, ...] | None
+) -> None:
+    """The group, with the coordinates, a subgroup for records and, given a chunk shape, the labels."""
+    files: dict[str, Any] = {}
+    group = zarr.create_group(files, attributes=dict(attributes), zarr_format=3)
+    names, classes = safe_names(grid.names), attributes["classes"]
+    flat: dict[str, Any] = {"chunk_key_encoding": {"name": "default", "separator": "."}}
+    for name, axis in zip(names, grid.axes, strict=True):
+        values, kind = _coordinates(axis)
+        array = group.create_array(
+            name,
+            shape=values.shape,
+            chunks=values.shape,
+            dtype=kind,
+            dimension_names=[name],
+            attributes={"long_name": axis.name},
+            config={"write_empty_chunks": True},
+            **flat,
+        )
+        array[:] = values
+    if chunk is not None:
+        group.create_array(
+            LABELS,
+            shape=grid.shape,
+            chunks=chunk,
+            dtype=label_type(len(classes)),
+            fill_value=np.iinfo(label_type(len(classes))).max,
+            compressors=[ZstdCodec(level=_ZSTD_LEVEL), Crc32cCodec()],
+            dimension_names=names,
+            attributes={"classes": classes, "rejected": len(classes)},
+            **flat,
+        )
+    group.create_group(RECORDS)
     with warnings.catch_warnings():
         # Consolidated metadata is not in the v3 specification yet, but xarray warns without it.
         warnings.filterwarnings("ignore", "Consolidated metadata")
-        group = zarr.open_group(_DurableStore(folder), mode="r+", zarr_format=3, use_consolidated=False)
-        names = safe_names(grid.names)
-        for name, axis in zip(names, grid.axes, strict=True):
-            values, kind = _coordinates(axis)
-            array = group.create_array(
-                name,
-                shape=values.shape,
-                chunks=values.shape,
-                dtype=kind,
-                dimension_names=[name],
-                attributes={"long_name": axis.name},
-                chunk_key_encoding={"name": "default", "separator": "."},
-                config={"write_empty_chunks": True},
-                overwrite=True,
-            )
-            array[:] = values
-        if chunk is not None:
-            group.create_array(
-                LABELS,
-                shape=grid.shape,
-                chunks=chunk,
-                dtype=label_type(len(classes)),
-                fill_value=np.iinfo(label_type(len(classes))).max,
-                compressors=[ZstdCodec(level=1), Crc32cCodec()],
-                dimension_names=names,
-                attributes={"classes": classes, "rejected": len(classes)},
-                chunk_key_encoding={"name": "default", "separator": "."},
-                overwrite=True,
-            )
-        group.create_group(RECORDS, overwrite=True)
         zarr.consolidate_metadata(group.store, zarr_format=3)
+    _write(folder, files)
 
 
 def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
@@ -135,10 +142,12 @@ def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     return safe
 
 
-def _group_metadata(attributes: Mapping[str, Any]) -> bytes:
-    documents: dict[str, Any] = {}
-    zarr.create_group(documents, attributes=dict(attributes), zarr_format=3)
-    return documents[METADATA].to_bytes()
+def _write(folder: Path, files: Mapping[str, Any]) -> None:
+    """The group's own metadata goes first, so that whatever a crash leaves is known to be ours."""
+    for key in sorted(files, key=lambda key: key != METADATA):
+        (folder / key).parent.mkdir(exist_ok=True)
+        durable.replace(folder / key, files[key].to_bytes())
+    durable.flush(folder, folder.parent)
 
 
 def _coordinates(axis: Axis) -> tuple[np.ndarray, Any]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from edcap_dist.scanning.store import Labels
 
 _FIRST_SAMPLE = 1024
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.02
 # Measuring repeats work, so it takes at most this share of the grid.
 _SAMPLE_SHARE = 64
 
@@ -53,6 +53,8 @@ class Worker:
             if labels is not None:
                 whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
                 labels.write(chunk, whole.view(label_type(self._classes)).reshape(chunk.shape))
+        if labels is not None:
+            labels.flush()
         return FinishedShard(shard, tuple(counts.tolist()), self._name)
 
     def measure(self) -> Speed:

@@ -7,8 +7,9 @@ import numpy as np
 from llvmlite import binding, ir
 
 from edcap_dist.engines.compiled import kernel
-from edcap_dist.engines.compiled.device import Device, Launch, optimised, target_machine
+from edcap_dist.engines.compiled.device import Device, Launch, optimised, target_machine, widest_layer
 from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.graph.nodes import Graph
 
 _FIRST_LEVEL_CACHE = 24_000
 _CACHE_LINE = 64
@@ -23,14 +24,15 @@ class Cpu(Device):
     def __init__(self) -> None:
         self._features = binding.get_host_cpu_features()
 
-    def dialect(self, bits: int, widest: int) -> Dialect:
-        register_bits = 512 if self._features.get("avx512f") else 256 if self._features.get("avx") else 128
-        sums = 12 if self._features.get("sse2") and register_bits < 512 else 24
+    def dialect(self, bits: int, graph: Graph) -> Dialect:
+        avx512 = bool(self._features.get("avx512dq"))
+        register_bits = 512 if avx512 else 256 if self._features.get("avx") else 128
+        sums = 12 if self._features.get("sse2") and not avx512 else 24
         # Several registers a value hide the latency of each instruction, and share each weight's load.
-        registers = 1 if bits == 64 and widest <= 16 else 4 if widest > 16 and sums == 24 else 2
+        registers = 4 if sums == 24 and (bits == 32 or widest_layer(graph) > 16) else 2
         lanes = registers * register_bits // bits
         return Dialect(
-            False, bits, lanes, accumulators=sums // registers, unrolled=256, row_block=1, stripes=1
+            False, bits, lanes, sums // registers, unrolled=256, row_block=1, stripes=1, avx512=avx512
         )
 
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:

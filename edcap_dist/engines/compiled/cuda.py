@@ -2,6 +2,8 @@
 
 import ctypes
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from edcap_dist.engines.compiled import kernel, ptx
 from edcap_dist.engines.compiled.device import Device, Launch
 from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.errors import RunError
+from edcap_dist.graph.nodes import Graph
 
 _THREADS_A_BLOCK = 128
 # Enough tasks to fill the largest cards several times over, so that the last wave is short.
@@ -28,11 +31,12 @@ class Cuda(Device):
 
     def __init__(self, index: int) -> None:
         self.place = f"cuda:{index}"
+        self._idle_streams: list[torch.cuda.Stream] = []
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
 
-    def dialect(self, bits: int, widest: int) -> Dialect:
-        return ptx.dialect(bits, widest)
+    def dialect(self, bits: int, graph: Graph) -> Dialect:
+        return ptx.dialect(bits, graph)
 
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
         return min(2048, max(16 if dialect.bits == 32 else 1, cells // _TASKS))
@@ -56,6 +60,23 @@ class Cuda(Device):
 
         weakref.finalize(launch, driver.cuModuleUnload, loaded).atexit = False
         return launch
+
+    @contextmanager
+    def queue(self) -> Iterator[None]:
+        # Streams are used again, since torch keeps a separate pool of memory for each.
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            stream = torch.cuda.Stream(self.place)
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            self._idle_streams.append(stream)
+
+    def finished(self, array: Any) -> Any:
+        torch.cuda.current_stream(self.place).synchronize()
+        return array
 
     def to_host(self, array: Any) -> np.ndarray:
         # Pinned memory is several times faster to fill, and torch keeps it for reuse.

@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,8 @@ from llvmlite import binding, ir
 
 from edcap_dist.engines.compiled.kernel import Arguments
 from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.graph import nodes
+from edcap_dist.graph.folding import reads_input
 
 Launch = Callable[[Arguments], None]
 # LLVM's context is shared by the process, and is not thread-safe.
@@ -28,8 +31,8 @@ class Device(ABC):
     most_table_entries: int
 
     @abstractmethod
-    def dialect(self, bits: int, widest: int) -> Dialect:
-        """How to write a kernel whose widest layer after the first has so many units."""
+    def dialect(self, bits: int, graph: nodes.Graph) -> Dialect:
+        """How to write this graph's kernel."""
 
     @abstractmethod
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
@@ -41,12 +44,27 @@ class Device(ABC):
     @abstractmethod
     def to_host(self, array: Any) -> np.ndarray: ...
 
+    def queue(self) -> AbstractContextManager[object]:
+        """Within this, a thread's operations do not wait for those of other threads."""
+        return nullcontext()
+
+    def finished(self, array: Any) -> Any:
+        """The array, once other threads may read it."""
+        return array
+
     def empty(self, shape: int | tuple[int, ...], dtype: str) -> Any:
         return self.arrays.empty(shape, dtype=getattr(self.arrays, dtype), device=self.place)
 
     def upload(self, array: np.ndarray) -> Any:
         # A copy, since torch will not wrap the read-only arrays that Ray delivers.
         return self.arrays.asarray(np.array(array), device=self.place)
+
+
+def widest_layer(graph: nodes.Graph) -> int:
+    """Of the layers that are summed in registers, which the first is not."""
+    return max(
+        (n.width for n in graph.nodes if isinstance(n, nodes.Affine) and not reads_input(n)), default=1
+    )
 
 
 def target_machine(triple: str, processor: str, features: str = "", **options: Any) -> binding.TargetMachine:

@@ -1,5 +1,6 @@
 """Walks a graph with traced vectors, which writes the instructions that label one vector of cells."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import numpy as np
 from edcap_dist.engines.compiled.operands import Operands
 from edcap_dist.engines.compiled.program import Index, Program
 from edcap_dist.engines.compiled.specification import Specification
-from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
+from edcap_dist.engines.compiled.vectors import SATURATED, Buffer, Operand, Vector
 from edcap_dist.graph import members, nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
 from edcap_dist.graph.folding import reads_input
@@ -20,13 +21,15 @@ Units = Callable[[Index], Vector]
 # The nodes at one place in look-alike members, which share their instructions. Mostly there is just one.
 Bundle = tuple[Any, ...]
 _ELEMENTWISE_WORK = 12
+# Two to this power is still a float32.
+_LARGEST_EXPONENT = 120
 
 
 def emit_labels(program: Program, specification: Specification, operands: Operands) -> tuple[Vector, Vector]:
     """Each lane's label, and its slack, which is negative where rounding could have changed the label."""
     graph = specification.graph
     slack, label = Buffer(program, 1), Buffer(program, 1)
-    slack[0] = 0.0
+    slack[0] = math.inf
     readers = Counter(source for node in graph.nodes for source in node.sources)
     walk = _Walk(program, specification, operands, readers, slack, 0, {})
     if graph.gate is None:
@@ -85,15 +88,15 @@ class _Walk:
         return checked
 
     def _emit(self, bundle: Bundle) -> Units:
-        node = bundle[0]
+        node, unrolled = bundle[0], self.program.dialect.unrolled
         source = tuple(each.source for each in bundle) if isinstance(node, nodes.Unary) else ()
         match node:
             case nodes.Affine() if reads_input(node):
-                return self.operands.first_layer(bundle, self.member, logistic=False)
-            case nodes.Activation() if reads_input(node.source) and all(
-                map(self.specification.factorises, bundle)
-            ):
-                return self.operands.first_layer(source, self.member, logistic=True)
+                return self.operands.first_layer(bundle, self.member, exponential=False)
+            case nodes.Activation(function="logistic2"):
+                # A CPU overlaps the long chains of neighbouring units only if nothing stands between them.
+                together = not self.program.dialect.gpu and node.width * _ELEMENTWISE_WORK <= unrolled
+                return self._held(self._logistic(source), node.width) if together else self._logistic(source)
             case nodes.Affine():
                 return self._affine(bundle, self.units(source))
             case nodes.Constant():
@@ -152,6 +155,15 @@ class _Walk:
 
         self.program.repeat(blocks, emit_block, inputs * size)
         return result.__getitem__
+
+    def _logistic(self, source: Bundle) -> Units:
+        largest = max(self.specification.sizes[node].max() for node in source)
+        bounded = largest < SATURATED
+        if reads_input(source[0]) and largest < _LARGEST_EXPONENT:
+            denominators = self.operands.first_layer(source, self.member, exponential=True)
+            return lambda index: denominators(index).inverse(bounded)
+        x = self.units(source)
+        return lambda index: (x(index).exp2() + 1).inverse(bounded)
 
     def _softmax(self, x: Units, width: int) -> Units:
         largest = self._fold(x, width, -self.specification.precision.largest, Vector.maximum)

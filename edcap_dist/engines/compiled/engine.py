@@ -41,9 +41,10 @@ class CompiledEngine(Engine):
         self.compile_seconds = time.perf_counter() - started
 
     def label(self, box: Box, keep_labels: bool) -> Labelled:
-        labels = self._device.empty(box.cells, self._label_type) if keep_labels else None
-        counts = self._label_into(labels, box)
-        return Labelled(counts, None if labels is None else self._device.to_host(labels))
+        with self._device.queue():
+            labels = self._device.empty(box.cells, self._label_type) if keep_labels else None
+            counts = self._label_into(labels, box)
+            return Labelled(counts, None if labels is None else self._device.to_host(labels))
 
     def _label_into(self, labels: Any, box: Box) -> np.ndarray:
         fast, device = self._fast, self._device

@@ -96,24 +96,22 @@ class _Kernel:
         length = (arguments.columns - first).minimum(arguments.segment)
         counted, stripe = possible_labels(self.specification.graph) - 1, task % program.dialect.stripes
         in_registers = range(counted if counted <= _REGISTER_COUNTERS else 0)
-        counters, remaining = Buffer(program, len(in_registers)), Buffer(program, 1)
+        counters, countable = Buffer(program, len(in_registers)), Buffer(program, 1)
         for label in in_registers:
             counters[label] = 0.0
-        remaining[0] = Vector.count(program, length) - Vector(
-            program, program.vector(list(map(float, range(lanes))))
-        )
 
         with program.loop((length + (lanes - 1)) // lanes) as turn:
-            column, present = first + turn * lanes, remaining[0].compare(">", 0.0)
-            remaining[0] -= lanes
+            column, room = first + turn * lanes, length - turn * lanes
             place = row * arguments.columns + column
             read = self._listed_reader(column) if self.listed else self._reader(row, first // lanes + turn)
-            labels, slack = emit_labels(
-                program, self.specification, Operands(program, self.layout, arguments.pool, read)
-            )
-            self._store(labels, present, place, length - turn * lanes)
-            self._list_unsure(present & slack.compare("<", 0.0), place, counted)
-            labels = (present & slack.compare(">=", 0.0)).choose(labels, _NOT_COUNTED)
+            operands = Operands(program, self.layout, arguments.pool, read)
+            labels, slack = emit_labels(program, self.specification, operands)
+            self._store(labels, place, room)
+            countable[0], doubtful = labels, slack.compare("<", 0.0)
+            with program.builder.if_then(program.builder.or_(doubtful.any(), room < lanes), likely=False):
+                self._list_unsure(self._present(room) & doubtful, place, counted)
+                countable[0] = (self._present(room) & slack.compare(">=", 0.0)).choose(labels, _NOT_COUNTED)
+            labels = countable[0]
             for label in in_registers:
                 counters[label] = labels.compare("==", label).choose(counters[label] + 1, counters[label])
             if counted > _REGISTER_COUNTERS:
@@ -121,6 +119,11 @@ class _Kernel:
                 self._each_lane(chosen, lambda lane: self._count(self._whole(labels.lane(lane)), stripe, 1))
         for label in in_registers:
             self._count(label, stripe, self._whole(counters[label].total()))
+
+    def _present(self, room: Integer) -> Mask:
+        """The lanes that hold a cell. The last vector of a row may have spare ones."""
+        positions = self.program.vector(list(map(float, range(self.program.dialect.lanes))))
+        return Vector(self.program, positions).compare("<", Vector.count(self.program, room))
 
     def _reader(self, row: Integer, column_block: Integer) -> Callable[[Index], tuple[Vector, Vector]]:
         program, arguments, dialect = self.program, self.arguments, self.program.dialect
@@ -154,7 +157,7 @@ class _Kernel:
         """The address of unit 0 for a row or column."""
         return self.program.address(table, index // block * self.arguments.units * block + index % block)
 
-    def _store(self, labels: Vector, present: Mask, place: Integer, room: Integer) -> None:
+    def _store(self, labels: Vector, place: Integer, room: Integer) -> None:
         builder, lanes, pointer = self.program.builder, self.program.dialect.lanes, self.arguments.labels
         with builder.if_then(builder.icmp_unsigned("!=", pointer, pointer.type(None))):
             narrow = ir.VectorType(pointer.type.pointee, lanes)
@@ -168,7 +171,7 @@ class _Kernel:
 
             with builder.if_else(room < lanes, likely=False) as (partly, wholly):
                 with partly:
-                    self._each_lane(present, store_lane)
+                    self._each_lane(self._present(room), store_lane)
                 with wholly:
                     builder.store(
                         values, builder.bitcast(start, narrow.as_pointer()), align=narrow.element.width // 8
@@ -185,8 +188,7 @@ class _Kernel:
                     self.program.address(self.arguments.unsure, slot),
                 )
 
-        with builder.if_then(unsure.any(), likely=False):
-            self._each_lane(unsure, append)
+        self._each_lane(unsure, append)
 
     def _each_lane(self, mask: Mask, body: Callable[[Index], object]) -> None:
         """Run the body for each true lane, by taking the lowest set bit in turn."""

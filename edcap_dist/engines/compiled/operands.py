@@ -58,15 +58,15 @@ class Operands:
         return read
 
     def first_layer(
-        self, layers: Sequence[nodes.Affine], member: Index, logistic: bool
+        self, layers: Sequence[nodes.Affine], member: Index, exponential: bool
     ) -> Callable[[Index], Vector]:
-        """Reads the running member's layer. A logistic one needs no exponential: 2^(a + b) is 2^a 2^b."""
+        """Reads the running member's layer x or, if `exponential`, 1 + 2^x, since 2^(a + b) is 2^a 2^b."""
         start, width = len(self.layout.exponential), layers[0].width
         self.layout.first_layers.extend(layers)
-        self.layout.exponential.extend([logistic] * (width * len(layers)))
+        self.layout.exponential.extend([exponential] * (width * len(layers)))
 
         def read(index: Index) -> Vector:
             row, column = self.read_tables(member * width + index + start)
-            return row.multiply_add(column, 1.0).reciprocal() if logistic else row + column
+            return row.multiply_add(column, 1.0) if exponential else row + column
 
         return read

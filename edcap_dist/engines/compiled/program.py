@@ -21,6 +21,7 @@ class Dialect:
     unrolled: int  # steps of work written out before a loop is worth its overhead
     row_block: int  # rows that are interleaved in the row table
     stripes: int  # copies of each counter, so that threads seldom add to the same one
+    avx512: bool = False
 
 
 class Program:

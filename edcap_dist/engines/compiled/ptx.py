@@ -2,8 +2,9 @@
 
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.device import optimised, target_machine
+from edcap_dist.engines.compiled.device import optimised, target_machine, widest_layer
 from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.graph.nodes import Graph
 
 # The oldest that CUDA 13 supports. The driver compiles the PTX again for the card at hand.
 ARCHITECTURE = "sm_75"
@@ -11,9 +12,11 @@ _REGISTERS_FOR_SUMS = 128
 _WARP = 32
 
 
-def dialect(bits: int, widest: int) -> Dialect:
+def dialect(bits: int, graph: Graph) -> Dialect:
     """A thread labels several cells at once where its registers allow, so that they share each weight's load."""
-    lanes = 1 if bits == 64 else 4 if widest <= 32 else 2
+    widest = widest_layer(graph)
+    # Behind a gate, every lane of a warp waits for the few that pass.
+    lanes = 1 if bits == 64 else 2 if graph.gate or widest > 32 else 4 if widest > 8 else 8
     accumulators = _REGISTERS_FOR_SUMS * 32 // (bits * lanes)
     row_block = _WARP if bits == 32 else 1
     return Dialect(True, bits, lanes, accumulators, unrolled=800, row_block=row_block, stripes=1024)

@@ -7,9 +7,6 @@ import numpy as np
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.folding import fold
 
-# Each factor of an exponential table stays within the range of a float32.
-_LARGEST_EXPONENT = 120
-
 
 @dataclass(frozen=True)
 class Specification:
@@ -25,10 +22,6 @@ class Specification:
         most = 2 * self.drift[node].max(keepdims=True)
         # A model that takes a softmax first cannot tell scores apart that are closer than a roundoff.
         return most + rounding.FLOAT64.roundoff if most else most
-
-    def factorises(self, node: nodes.Activation) -> bool:
-        """Whether 2 to the power of a first layer can be had as a product of two tables."""
-        return node.function == "logistic2" and bool(self.sizes[node.source].max() < _LARGEST_EXPONENT)
 
 
 def specify(

@@ -11,8 +11,6 @@ from edcap_dist.engines.compiled import kernel
 from edcap_dist.engines.compiled.device import COMPILER_LOCK, Device
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.tables import Tables
-from edcap_dist.graph import nodes
-from edcap_dist.graph.folding import reads_input
 
 
 class Outcome(NamedTuple):
@@ -20,18 +18,12 @@ class Outcome(NamedTuple):
     unsure: Any  # the places of the others, on the device; None if there were too many to list
 
 
-def widest_layer(graph: nodes.Graph) -> int:
-    return max(
-        (n.width for n in graph.nodes if isinstance(n, nodes.Affine) and not reads_input(n)), default=1
-    )
-
-
 class Stage:
     def __init__(
         self, specification: Specification, centres: Sequence[np.ndarray], device: Device, listed: bool
     ) -> None:
         self._device, self._graph = device, specification.graph
-        self._dialect = device.dialect(specification.precision.bits, widest_layer(self._graph))
+        self._dialect = device.dialect(specification.precision.bits, self._graph)
         module, layout = kernel.build(specification, self._dialect, listed)
         with COMPILER_LOCK:
             self._launch = device.compile(module)

@@ -28,7 +28,9 @@ class Tables:
         self._exponential = device.upload(np.array(layout.exponential)) if any(layout.exponential) else None
         self._offsets = [device.upload(axis) for axis in offsets]
         # Boxes that follow each other mostly share their trailing axes.
-        self._columns = lru_cache(4)(self._table)
+        self._columns = lru_cache(4)(
+            lambda spans: device.finished(self._table(spans, dialect.lanes, biased=False))
+        )
 
     def split(self, box: Box) -> int | None:
         """How many leading axes had best be the rows, or None if any choice makes the tables too large."""
@@ -46,7 +48,7 @@ class Tables:
     def of(self, box: Box, split: int) -> tuple[Any, Any]:
         spans = tuple(zip(range(len(box.start)), box.start, box.stop, strict=True))
         rows = self._table(spans[:split], self._dialect.row_block, biased=True)
-        return rows, self._columns(spans[split:], self._dialect.lanes, biased=False)
+        return rows, self._columns(spans[split:])
 
     def _table(self, spans: tuple[tuple[int, int, int], ...], block: int, biased: bool) -> Any:
         arrays = self._device.arrays

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
 
 from edcap_dist.engines.compiled.program import I32, Index, Program, as_value
 
@@ -13,8 +15,14 @@ _ORDINARY = ("nnan", "nsz")
 # By float width: the bits of the fraction, and the Taylor degree that is good to three roundoffs.
 _FRACTION_BITS = {32: 23, 64: 52}
 _EXP2_DEGREE = {32: 6, 64: 12}
+# Equal to 2^x at the Chebyshev points, and within two roundoffs of it between them.
+_EXP2_FROM_0_TO_1 = (
+    Chebyshev.interpolate(np.exp2, 5, domain=(0, 1)).convert(kind=Polynomial).coef.real.tolist()
+)
+# AVX-512's codes for "x - floor(x)" and "round as usual".
+_ABOVE_FLOOR, _CURRENT_ROUNDING = 9, 4
 # Beyond 2 to this power, a logistic function is flat to well within one roundoff.
-_SATURATED = 60.0
+SATURATED = 60.0
 
 
 @dataclass(frozen=True)
@@ -104,16 +112,18 @@ class Vector:
         """2 to this power. Past plus or minus 60 the result is only known to be as extreme."""
         if self._has_special_functions:
             return self._special("ex2.approx")
+        if self.program.dialect.avx512 and self.program.dialect.bits == 32:
+            power = self.maximum(-SATURATED)
+            fraction = power._by_register("reduce", I32(_ABOVE_FLOOR))
+            return fraction._polynomial(_EXP2_FROM_0_TO_1)._by_register("scalef", power)
         builder, bits = self.program.builder, self.program.dialect.bits
-        power = self.maximum(-_SATURATED).minimum(_SATURATED)
+        power = self.maximum(-SATURATED).minimum(SATURATED)
         # Adding this leaves the nearest whole number in the low bits of the fraction.
         rounder = 1.5 * 2 ** _FRACTION_BITS[bits]
         shifted = power + rounder
         fraction = power - (shifted - rounder)
         terms = [math.log(2) ** n / math.factorial(n) for n in range(_EXP2_DEGREE[bits] + 1)]
-        series = Vector.of(self.program, terms.pop())
-        for term in reversed(terms):
-            series = series.multiply_add(fraction, term)
+        series = fraction._polynomial(terms)
         integers = ir.VectorType(ir.IntType(bits), self.program.dialect.lanes)
         distance = _Splat(integers, integers.element(_FRACTION_BITS[bits]))
         exponent = builder.shl(builder.bitcast(shifted.value, integers), distance)
@@ -121,7 +131,20 @@ class Vector:
         return self.like(builder.bitcast(scaled, self.program.vector))
 
     def logistic2(self) -> "Vector":
-        return (self.exp2() + 1).reciprocal()
+        return (self.exp2() + 1).inverse(bounded=False)
+
+    def inverse(self, bounded: bool) -> "Vector":
+        """1 over a logistic function's denominator. It is `bounded` if known to stay below 2^SATURATED."""
+        if not self._has_special_functions:
+            return self.reciprocal()
+        # A GPU's reciprocal costs eight multiplications, so two lanes share one: 1/a = b / ab.
+        builder, results = self.program.builder, []
+        capped = self if bounded else self.minimum(2.0**SATURATED)
+        for lane in range(0, self.program.dialect.lanes, 2):
+            first, second = capped.lane(lane), capped.lane(lane + 1)
+            shared = self._instruction("rcp.approx", builder.fmul(first, second))
+            results += [builder.fmul(shared, second), builder.fmul(shared, first)]
+        return Vector.gather(self.program, results)
 
     def total(self) -> ir.Value:
         """The sum over the lanes, in any order."""
@@ -136,13 +159,44 @@ class Vector:
     def _suffix(self) -> str:
         return f"v{self.program.dialect.lanes}f{self.program.dialect.bits}"
 
+    def _polynomial(self, terms: Sequence[float]) -> "Vector":
+        """`terms` start with the constant one."""
+        total = Vector.of(self.program, terms[-1])
+        for term in reversed(terms[:-1]):
+            total = total.multiply_add(self, term)
+        return total
+
+    def _by_register(self, instruction: str, operand: "Vector | ir.Value") -> "Vector":
+        """An AVX-512 instruction, for each register's worth of lanes."""
+        builder, register = self.program.builder, ir.VectorType(self.program.real, 16)
+
+        def lanes(first: ir.Value, second: ir.Value, start: int, count: int) -> ir.Value:
+            return builder.shuffle_vector(
+                first, second, ir.VectorType(I32, count)([*range(start, start + count)])
+            )
+
+        parts = []
+        for start in range(0, self.program.dialect.lanes, 16):
+            part = lanes(self.value, self.value, start, 16)
+            other = lanes(operand.value, operand.value, start, 16) if isinstance(operand, Vector) else operand
+            unmasked = part, ir.IntType(16)(-1), I32(_CURRENT_ROUNDING)
+            parts.append(
+                self.program.call(
+                    f"llvm.x86.avx512.mask.{instruction}.ps.512", register, part, other, *unmasked
+                )
+            )
+        while len(parts) > 1:
+            parts = [lanes(a, b, 0, 2 * a.type.count) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return self.like(parts[0])
+
     def _special(self, instruction: str) -> "Vector":
-        # Inline PTX, since the names of LLVM's intrinsics for these change between versions.
-        real = self.program.real
-        signature, text = ir.FunctionType(real, [real]), f"{instruction}.ftz.f32 $0, $1;"
         lanes = map(self.lane, range(self.program.dialect.lanes))
-        results = [self.program.builder.asm(signature, text, "=f,f", [x], side_effect=False) for x in lanes]
-        return Vector.gather(self.program, results)
+        return Vector.gather(self.program, [self._instruction(instruction, x) for x in lanes])
+
+    def _instruction(self, name: str, x: ir.Value) -> ir.Value:
+        # Inline PTX, since the names of LLVM's intrinsics for these change between versions.
+        signature = ir.FunctionType(self.program.real, [self.program.real])
+        return self.program.builder.asm(signature, f"{name}.ftz.f32 $0, $1;", "=f,f", [x], side_effect=False)
 
     def _value(self, operand: "Operand") -> ir.Value:
         return Vector.of(self.program, operand).value

@@ -1,0 +1,149 @@
+import json
+import os
+import pickle
+import pty
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import skops.io
+from sklearn.datasets import load_iris
+from sklearn.linear_model import RidgeClassifier
+from sklearn.svm import SVC
+
+import edcap_dist as ed
+from edcap_dist.cli.main import main
+from tests.processes import signal_once_under_way
+
+IRIS = load_iris(as_frame=True)
+X, Y = IRIS.data, IRIS.target.map(dict(enumerate(IRIS.target_names))).rename("species")
+RIDGE = RidgeClassifier().fit(X, Y)
+COMMAND = [sys.executable, "-m", "edcap_dist"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    pd.concat([X, Y], axis=1).to_csv("iris.csv", index=False)
+    skops.io.dump(RIDGE, "ridge.skops")
+    (tmp_path / "quick.toml").write_text('kind = "enae"\nepochs = 50\n')
+
+    def run(line, code=0):
+        assert main(line.split()) == code, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+def test_train_scan_and_report(run, tmp_path):
+    run("train iris.csv quick.toml -o enae.safetensors")
+    scanned = run("scan iris.csv enae.safetensors ridge.skops --cells 7 -o s.zarr --test iris.csv")
+    assert all(
+        word in scanned.err
+        for word in ("150 rows", "cells   7^4", "shards", "compiled (cpu)", "disk", "time", "100%")
+    )
+    assert (
+        "versicolor" in scanned.out and "Plan" not in scanned.out and run("report s.zarr").out == scanned.out
+    )
+    enae, ridge = map(json.loads, run("report s.zarr --json").out.splitlines())
+    assert enae["excess"] == ed.scan("enae.safetensors", X, Y, cells=7).excess
+    assert ridge["recall"] == pytest.approx(RIDGE.score(X, Y))
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
+        ["iris.csv", "ridge.skops", "quick.toml", "enae.safetensors", "s.zarr"]
+    )
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(run, tmp_path):
+    shown = run("scan iris.csv ridge.skops --cells 100,200,300,400 -o s.zarr --address local --dry-run")
+    assert "2,400,000,000 cells" in shown.err and "2.4GB" in shown.err and not shown.out
+    assert not (tmp_path / "s.zarr").exists()
+
+
+@pytest.mark.parametrize("saved", ["no header", "other order with extras", "R export"])
+def test_the_table_is_read_as_the_model_expects(saved, run):
+    table = pd.concat([X, Y], axis=1)
+    if saved == "no header":
+        table.to_csv("other.csv", index=False, header=False, sep=";", decimal=",")
+    elif saved == "R export":
+        table.set_axis(range(1, 151)).to_csv("other.csv")
+    else:
+        table.iloc[:, ::-1].assign(price=X.sum(axis=1)).to_csv("other.csv", index=False)
+    target = " --target species" if "extras" in saved else ""
+    result = json.loads(run(f"scan other.csv ridge.skops --step 0.14 --json{target}").out)
+    assert result["excess"] == ed.scan(RIDGE, X, Y, cells=7).excess
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("scan iris.csv ridge.skops", "either cells"),
+        ("scan iris.csv ridge.skops --cells many", "cells"),
+        ("scan missing.csv ridge.skops --cells 3", "no such file"),
+        ("scan iris.csv ridge.skops --cells 3 --features 1,2", "missing petal length"),
+        ("scan iris.csv ridge.skops --cells 3 --workers 2", "needs an address"),
+        ("scan iris.csv ridge.skops --cells 3 -o iris.csv", "not an edcap-dist store"),
+        ("train iris.csv enae -o iris.csv", "--overwrite"),
+        ("train iris.csv forest -o m.safetensors", "built-in names"),
+        ("train iris.csv mlp --unlabelled --features 1,2 -o m.safetensors", "needs labels"),
+        ("report nowhere", "no scan"),
+        ("run iris.csv", "not valid TOML"),
+    ],
+)
+def test_bad_input_exits_with_2(line, message, run):
+    assert message in run(line, code=2).err
+
+
+def test_pickles_need_trust(run, tmp_path):
+    (tmp_path / "m.pkl").write_bytes(pickle.dumps(RIDGE))
+    assert "--trust" in run("scan iris.csv m.pkl --cells 3", code=2).err
+    assert "setosa" in run("scan iris.csv m.pkl --cells 3 --trust").out
+
+
+def test_a_failed_run_exits_with_3(run):
+    assert "Could not write" in run("scan iris.csv ridge.skops --cells 3 -o iris.csv/s.zarr", code=3).err
+
+
+@pytest.mark.parametrize("workers", ["", " --address local --workers 2"])
+def test_ctrl_c_then_the_same_command(workers, run, tmp_path):
+    skops.io.dump(svm := SVC().fit(X, Y), "svm.skops")
+    line = "scan iris.csv svm.skops --cells 40 -o s.zarr --shard-cells 20000 --json"
+    code, errors = signal_once_under_way(
+        [*COMMAND, *(line + workers).split()], tmp_path / "s.zarr/records/ledger.txt", signal.SIGINT
+    )
+    assert code == 130 and "Run the same command to continue" in errors and "Traceback" not in errors
+    assert "Unfinished" in run("report s.zarr").out
+    resumed = run(line)
+    assert "already finished" in resumed.err
+    assert json.loads(resumed.out)["excess"] == ed.scan(svm, X, Y, cells=40).excess
+
+
+def test_a_terminal_gets_a_bar(run):
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "scan", "iris.csv", "ridge.skops", "--cells", "9"]
+    subprocess.run(
+        command, stderr=theirs, stdout=subprocess.DEVNULL, check=True, env=os.environ | {"TERM": "xterm"}
+    )
+    shown = os.read(ours, 1 << 16).decode()
+    assert "━" in shown and "cells/s" in shown
+
+
+TABLES = {
+    "seeds_dataset.txt": (7, ""),
+    "banknote_authentication.csv": (4, ""),
+    "pima-indians-diabetes.csv": (8, ""),
+    "glass.data": (9, ""),
+    "haberman.csv": (3, ""),
+    "winequality-red.csv": (11, ""),
+    "pendigits.tes": (16, ""),
+    "penguins.csv": (7, "--target species --drop-missing"),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_real_tables_train_and_scan(name, shared, run):
+    table, (features, flags) = shared / "tables" / name, TABLES[name]
+    run(f"train {table} quick.toml -o m.safetensors {flags}")
+    result = json.loads(run(f"scan {table} m.safetensors --cells 2 --json {flags}").out)
+    assert len(result["grid"]) == features and result["engine"].startswith("compiled")

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edcap_dist.box import Box
+from edcap_dist.engines.compiled import cpu, ptx
+from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
+from edcap_dist.graph import nodes
+from tests.random_graphs import FUNCTIONS, KINDS, assert_matches_reference, build, cases
+
+CPU = device_named("cpu")
+TANH = ("tanh", ())
+
+
+class Narrow(cpu.Cpu):
+    """This processor without its widest vectors, as most laptops are."""
+
+    def __init__(self):
+        super().__init__()
+        self._features.update(
+            {name: False for name in self._features if name.startswith(("avx512", "avx10"))}
+        )
+
+
+class GpuShaped(cpu.Cpu):
+    """The GPU's lanes, tables, counters and limits, run by the CPU."""
+
+    most_unsure, most_table_entries = 100, 20_000
+
+    def dialect(self, bits, graph):
+        return ptx.Dialect(**vars(ptx.dialect(bits, graph)) | {"gpu": False})
+
+    def segment(self, dialect, units, cells):
+        return 6
+
+
+@settings(max_examples=120)
+@given(cases, st.sampled_from([None, 700]))
+def test_kernel_gives_the_reference_label_at_every_cell(case, most_cells):
+    assert_matches_reference(*case, CPU, most_cells)
+
+
+@pytest.mark.parametrize("device", [Narrow(), GpuShaped()], ids=["narrow", "gpu-shaped"])
+@given(case=cases)
+def test_other_hardware_gives_the_same_labels(device, case):
+    assert_matches_reference(*case, device)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function[0])
+@pytest.mark.parametrize("device", [CPU, Narrow()], ids=["native", "narrow"])
+def test_cells_closer_to_a_boundary_than_float32_can_tell(function, device):
+    """Zooms in on a point where the label changes, while the far ends keep the margins those of the whole box."""
+    graph, (line,) = build("mlp", 3, [1000], [8, 8], 5, function, gain=3.0)
+    labels = assert_matches_reference(graph, [line], device)
+    for _ in range(3):
+        edge = np.flatnonzero(np.diff(labels))[0]
+        line = np.array([0, *np.linspace(line[edge], line[edge + 1], 1000), 1])
+        labels = assert_matches_reference(graph, [line], device)[1:-1]
+        line = line[1:-1]
+    assert len(set(labels)) == 2 and line[-1] - line[0] < 2e-9
+
+
+def test_a_model_whose_scores_always_tie_gives_its_first_class():
+    same = nodes.Affine(nodes.Input(2), np.array([[0.1, 0.1, 0.1], [0.7, 0.7, 0.7]]), np.zeros(3))
+    centres = [np.linspace(0, 1, 40), np.linspace(0, 1, 50)]
+    for device in (CPU, GpuShaped()):
+        assert set(assert_matches_reference(nodes.Graph(same, 3), centres, device)) == {0}
+
+
+def test_values_too_large_for_float32_use_float64_alone():
+    scores = nodes.Affine(nodes.Input(2), np.array([[1e60, 0], [0, 1e60]]), np.zeros(2))
+    labels = assert_matches_reference(
+        nodes.Graph(scores, 2), [np.linspace(0, 1, 30), np.linspace(0, 1, 31)], CPU
+    )
+    assert set(labels) == {0, 1}
+
+
+def test_more_than_255_classes():
+    angles = np.linspace(0, 2 * np.pi, 300, endpoint=False)
+    scores = nodes.Affine(nodes.Input(2), np.array([np.cos(angles), np.sin(angles)]), np.zeros(300))
+    labels = assert_matches_reference(nodes.Graph(scores, 300), [np.linspace(-1, 1, 200)] * 2, CPU)
+    assert len(set(labels)) == 300
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_kernels_settle_nearly_every_cell_themselves(kind):
+    class Counting:
+        classes, batch_cells, asked = 3, 1000, 0
+
+        def label_cells(self, indices):
+            self.asked += len(indices)
+            return np.zeros(len(indices), int)
+
+    graph, centres = build(kind, 1, [20] * 4, [8], 3, TANH, members=8)
+    labeller = Counting()
+    CompiledEngine(graph, centres, labeller, CPU).label(Box.whole([20] * 4), keep_labels=False)
+    assert labeller.asked <= 64

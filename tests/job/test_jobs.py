@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import edcap_dist as ed
+from edcap_dist.cli.main import main
+from edcap_dist.files.recipes import build_estimator
+from edcap_dist.job.definition import load_job
+from tests.oracles import files_in
+
+JOBS = Path(__file__).parents[2] / "jobs"
+JOB = """
+data = "sklearn:iris"
+output = "results"
+[models.enae]
+recipe = { kind = "enae", epochs = 30 }
+[scan]
+cells = 5
+"""
+
+
+@pytest.mark.parametrize("path", sorted(JOBS.glob("*.toml")), ids=lambda path: path.stem)
+def test_every_job_loads_with_its_recipes(path):
+    assert all(build_estimator(entry.recipe).kind for entry in load_job(path).models.values())
+
+
+def run(capsys, *arguments):
+    code = main(["run", *map(str, arguments), "--json"])
+    captured = capsys.readouterr()
+    return code, [json.loads(line) for line in captured.out.splitlines()], captured.err
+
+
+@pytest.mark.parametrize("name", ["wine", "seeds"])
+def test_the_demo_jobs_compare_their_models_on_ray(name, request, capsys, tmp_path):
+    data = (
+        ["--data", request.getfixturevalue("shared") / "tables/seeds_dataset.txt"] if name == "seeds" else []
+    )
+    code, (enae, mlp, *others), shown = run(capsys, JOBS / f"{name}.toml", "-o", tmp_path, *data)
+    assert code == 0 and "Ray actors" in shown
+    assert {(each["cells"], each["engine"][:8]) for each in (enae, mlp, *others)} == {(12**7, "compiled")}
+    assert enae["excess"] < mlp["excess"] / 10 and mlp["recall"] > 0.8 and enae["recall"] > 0.6
+    assert ed.open_scan(tmp_path / "scan.zarr")["enae"].excess == enae["excess"]
+
+
+def test_a_job_continues_and_never_takes_up_a_stale_model(capsys, tmp_path):
+    (job := tmp_path / "job.toml").write_text(JOB)
+    assert "not trained yet" in run(capsys, job, "--dry-run")[2] and list(tmp_path.iterdir()) == [job]
+    _, [first], _ = run(capsys, job)
+    before = files_in(tmp_path / "results")
+    _, [again], shown = run(capsys, job)
+    assert again["per_class"] == first["per_class"] and "Training" not in shown
+    job.write_text(JOB.replace("30", "31"))
+    code, _, shown = run(capsys, job)
+    assert code == 2 and "another recipe" in shown and files_in(tmp_path / "results") == before
+
+
+def test_flags_override_the_file(capsys, tmp_path):
+    (job := tmp_path / "job.toml").write_text(JOB, encoding="utf-16")
+    assert run(capsys, job, "--step", "0.5", "--features", "1,3")[1][0]["cells"] == 4
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("cells = 5", "cell = 5", "unknown field `cell` - at `scan`"),
+        ("cells = 5", 'cells = "5"', "scan.cells"),
+        ("epochs", "epoch", "epoch"),
+        ('output = "results"', "", "`output`"),
+        ("[scan]", 'file = "m.skops"\n[scan]', "either `recipe` or `file`"),
+    ],
+)
+def test_a_wrong_key_is_named_before_any_work(old, new, message, capsys, tmp_path):
+    (job := tmp_path / "job.toml").write_text(JOB.replace(old, new))
+    code, _, shown = run(capsys, job)
+    assert code == 2 and message in shown and list(tmp_path.iterdir()) == [job]

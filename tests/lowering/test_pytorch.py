@@ -1,0 +1,171 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import edcap_dist as ed
+from edcap_dist.box import Box
+from edcap_dist.lowering.subject import prepare
+from edcap_dist.options import ScanOptions
+from tests import oracles
+
+BOUNDS, CELLS = [(-4, 4)] * 3, [11, 12, 13]
+GRID = ed.Grid(BOUNDS, CELLS)
+
+
+class Custom(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.a, self.b, self.c, self.steps = nn.Linear(3, 8), nn.Linear(8, 8), nn.Linear(8, 3), forward
+        self.register_buffer("mean", torch.tensor([0.5, -1.0, 2.0]))
+
+    def forward(self, x):
+        return self.steps(self, x)
+
+
+def in_place(m, x):
+    hidden = m.a(x)
+    view = hidden.view(len(x), -1)
+    hidden.relu_()
+    hidden += m.b(hidden)
+    hidden *= 2
+    return m.c(view)
+
+
+def hooked():
+    module = nn.Sequential(nn.Linear(3, 3))
+    module[0].register_forward_hook(lambda _, __, output: -output)
+    return module
+
+
+def normalised():
+    module = nn.Sequential(nn.Linear(3, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Dropout(), nn.Linear(9, 3))
+    module(torch.randn(50, 3) * 3)
+    return module
+
+
+ACTIVATIONS = [
+    nn.ReLU(True),
+    nn.Tanh(),
+    nn.Sigmoid(),
+    nn.ELU(),
+    nn.SiLU(),
+    nn.LeakyReLU(0.2),
+    nn.ReLU6(),
+    nn.Hardtanh(),
+]
+COMPILED = {
+    type(a).__name__: lambda a=a: nn.Sequential(nn.Linear(3, 9), a, nn.Linear(9, 3, False))
+    for a in ACTIVATIONS
+}
+COMPILED |= {
+    "wide": lambda: nn.Sequential(
+        nn.Linear(3, 130), nn.ReLU(), nn.Linear(130, 70), nn.Tanh(), nn.Linear(70, 3)
+    ),
+    "softmax": lambda: nn.Sequential(nn.Flatten(), nn.Linear(3, 3), nn.Identity(), nn.Softmax(1)),
+    "log softmax": lambda: nn.Sequential(nn.Linear(3, 3), nn.LogSoftmax(-1)),
+    "left in training mode": normalised,
+    "hooked": hooked,
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
+    "scaled input": lambda: Custom(lambda m, x: m.c(torch.tanh(m.a((x - m.mean) / 2)))),
+    "residual": lambda: Custom(lambda m, x: m.c((h := m.a(x)) + functional.relu(m.b(h))) - x * 0.1),
+    "in place": lambda: Custom(in_place),
+    "reversed operands": lambda: Custom(lambda m, x: 1 - m.c(m.a(m.mean - 2 * x).sigmoid() @ m.b.weight) - x),
+    "joined": lambda: Custom(lambda m, x: torch.cat([x, m.c(m.a(x).relu())], dim=1) @ m.c.weight.T[:6]),
+}
+BLACK_BOXES = {
+    "gelu": lambda: nn.Sequential(nn.Linear(3, 9), nn.GELU(), nn.Linear(9, 3)),
+    "layer norm": lambda: nn.Sequential(nn.Linear(3, 9), nn.LayerNorm(9), nn.Linear(9, 3)),
+    "product": lambda: Custom(lambda m, x: m.c(m.a(x) * m.a(x))),
+    "branch on values": lambda: Custom(lambda m, x: m.c(m.a(x)) if x.max() < 100 else x),
+    "scripted": lambda: torch.jit.script(nn.Linear(3, 3)),
+}
+
+
+def labels_of(module, tmp_path, grid=GRID, **options):
+    report = ed.scan(module, grid=grid, store=tmp_path / "s", **options)
+    return report, oracles.stored_labels(tmp_path / "s")
+
+
+def float64_scores(module, bounds=BOUNDS):
+    with torch.no_grad():
+        return copy.deepcopy(module).double().eval()(torch.tensor(oracles.centres(bounds, CELLS))).numpy()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", [*COMPILED, *BLACK_BOXES])
+def test_labels_are_those_of_the_module_in_float64(name, tmp_path):
+    torch.manual_seed(1)
+    module = (COMPILED | BLACK_BOXES)[name]()
+    report, labels = labels_of(module if name in COMPILED else module.double(), tmp_path)
+    assert report.engine.startswith("compiled" if name in COMPILED else "black box"), report.notes
+    np.testing.assert_array_equal(labels, float64_scores(module).argmax(1))
+    assert module.training and len(set(labels)) > 1
+
+
+def test_a_float32_module_loses_nothing_near_1e9(tmp_path):
+    torch.manual_seed(0)
+    module = Custom(lambda m, x: m.c(m.a(x - m.mean).tanh()))
+    module.mean[:] = 1e9
+    bounds = [(1e9 - 4, 1e9 + 4)] * 3
+    _, labels = labels_of(module, tmp_path, ed.Grid(bounds, CELLS))
+    np.testing.assert_array_equal(labels, float64_scores(module, bounds).argmax(1))
+    assert len(set(labels)) == 3
+
+
+@pytest.mark.parametrize("engine", ["auto", "black-box"])
+@pytest.mark.parametrize(
+    ("options", "below", "above"),
+    [({}, 0, 1), ({"classes": ["ok"]}, 1, 0), ({"classes": ["ok", "odd"], "reject_label": "odd"}, 0, 1)],
+)
+def test_a_single_output_is_cut_at_the_threshold(engine, options, below, above, tmp_path):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid(), nn.Flatten(0)).double()
+    with pytest.raises(ed.InputError, match="threshold"):
+        labels_of(module, tmp_path, engine=engine)
+    _, labels = labels_of(module, tmp_path, threshold=0.7, engine=engine, **options)
+    np.testing.assert_array_equal(labels, np.where(float64_scores(module) > 0.7, above, below))
+
+
+@pytest.mark.parametrize("engine", ["auto", "black-box"])
+def test_scores_map_to_classes_in_their_order_ties_included(engine, tmp_path):
+    report, labels = labels_of(
+        nn.Identity(),
+        tmp_path,
+        ed.Grid(BOUNDS, 4),
+        classes=["z", "none", "a"],
+        reject_label="none",
+        engine=engine,
+    )
+    np.testing.assert_array_equal(labels, np.array([0, 2, 1])[oracles.centres(BOUNDS, [4] * 3).argmax(1)])
+    assert report.classes == ["z", "a"]
+
+
+def test_scores_must_be_as_many_as_the_classes():
+    with pytest.raises(ed.InputError, match="3 scores, but there are 2 classes"):
+        ed.scan(nn.Linear(3, 3), np.eye(3) / 2, [0, 1, 1], cells=2)
+
+
+def test_a_module_that_adds_noise_is_an_error():
+    with pytest.raises(ed.InputError, match="asked twice"):
+        ed.scan(Custom(lambda m, x: x + torch.randn(3)), grid=GRID)
+
+
+def test_nan_weights_are_an_error():
+    module = nn.Linear(3, 3)
+    nn.init.constant_(module.bias, float("nan"))
+    with pytest.raises(ed.InputError, match="NaN"):
+        ed.scan(module, grid=GRID)
+
+
+def test_the_resident_path_labels_as_the_host_path_does():
+    options = ScanOptions(classes=[5, 0, 9], reject_label=0)
+    labeller = prepare(BLACK_BOXES["gelu"](), GRID, None, None, options)[0].labeller
+    box = Box((2, 0, 0), (9, 12, 13))
+    for resident, host in zip(
+        labeller.label_box_in_place(box, True), labeller.label_box(box, True), strict=True
+    ):
+        np.testing.assert_array_equal(resident, host)

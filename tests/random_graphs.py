@@ -1,0 +1,102 @@
+"""Random classifiers of every shape that a kernel can have, and the check that an engine matches the reference."""
+
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import strategies as st
+
+from edcap_dist.box import Box
+from edcap_dist.engines.compiled.engine import CompiledEngine
+from edcap_dist.graph import nodes, reference
+from edcap_dist.lowering.inputs import Feed
+from edcap_dist.lowering.labellers import graph_labeller
+
+FUNCTIONS = [("relu", ()), ("tanh", ()), ("sigmoid", ()), ("elu", ()), ("silu", ()), ("leaky_relu", (-0.3,))]
+FUNCTIONS += [("clip", (-0.4, 0.7))]
+KINDS = ["mlp", "residual", "enae", "bits", "votes", "confident"]
+
+
+def network(random, x, widths, function, gain, coarse):
+    """Coarse weights are small whole numbers, which make exact ties common."""
+    for depth, width in enumerate(widths):
+        x = nodes.Activation(x, *function) if depth else x
+        weights, bias = (
+            random.normal(size=(x.width, width)) * gain / np.sqrt(x.width),
+            random.normal(size=width) / 2,
+        )
+        x = nodes.Affine(x, *((weights.round(), bias.round()) if coarse else (weights, bias)))
+    return x
+
+
+def build(kind, seed, shape, hidden, classes, function, members=3, gain=2.0, offset=0.0, coarse=False):
+    """A graph, and the centres on each of its axes."""
+    random = np.random.default_rng(seed)
+    centres = [offset + (np.arange(cells) + 0.5) / cells for cells in shape]
+    sample = offset + random.random((64, len(shape)))
+    x = nodes.Rescale(nodes.Input(len(shape)), np.full(len(shape), offset + 0.5), np.full(len(shape), 2.0))
+
+    def member(outputs, source=x):
+        node = network(random, source, [*hidden, outputs], function, gain, coarse)
+        # Centred outputs make every label occur.
+        mean = reference.evaluate(sample, node)[0].mean(axis=0)
+        return node if coarse else replace(node, bias=node.bias - mean)
+
+    def or_reject(scores, limit):
+        return nodes.Concat((*scores, nodes.Constant(np.array([limit]))))
+
+    if kind == "mlp":
+        return nodes.Graph(member(classes), classes), centres
+    if kind == "residual":
+        return nodes.Graph(
+            member(classes, nodes.Concat((nodes.Sum((x, member(x.width))), x))), classes
+        ), centres
+    if kind == "confident":
+        return nodes.Graph(or_reject([nodes.Softmax(member(classes))], 0.6), classes), centres
+    if kind == "votes":
+        votes = nodes.Sum(tuple(nodes.Vote(member(classes)) for _ in range(members)))
+        return nodes.Graph(or_reject([votes], members // 2 - 0.5), classes), centres
+    if kind == "bits":
+        words = random.integers(2, size=(members, classes)).astype(float)
+        agreement = nodes.Sum(tuple(nodes.Affine(nodes.Step(member(1)), 2 * w[None] - 1, -w) for w in words))
+        return nodes.Graph(or_reject([agreement], -(members // 3) - 0.5), classes), centres
+    errors = [nodes.Norm(nodes.Sum((member(x.width), x))) for _ in range(classes + 1)]
+    limits = [np.median(values) + 1e-3 for values in reference.evaluate(sample, *errors)]
+    scores = [
+        nodes.Affine(e, np.array([[-1 / t]]), np.zeros(1))
+        for e, t in zip(errors[1:], limits[1:], strict=True)
+    ]
+    gate = nodes.Affine(errors[0], np.array([[1 / limits[0]]]), -np.ones(1))
+    return nodes.Graph(or_reject(scores, -1.0), classes, gate), centres
+
+
+cases = st.builds(
+    build,
+    kind=st.sampled_from(KINDS),
+    seed=st.integers(0, 2**16),
+    shape=st.lists(st.sampled_from([1, 2, 5, 8, 13]), min_size=1, max_size=4),
+    hidden=st.lists(st.sampled_from([1, 3, 8, 19, 70]), max_size=2),
+    classes=st.sampled_from([2, 3, 5, 17]),
+    function=st.sampled_from(FUNCTIONS),
+    members=st.sampled_from([2, 9]),
+    gain=st.sampled_from([1.0, 3.0, 40.0]),
+    offset=st.sampled_from([0.0, 1e9]),
+    coarse=st.booleans(),
+)
+
+
+def engine_for(graph, centres, device):
+    return CompiledEngine(
+        graph, centres, graph_labeller(graph, Feed(centres, list(range(len(centres))), None)), device
+    )
+
+
+def assert_matches_reference(graph, centres, device, most_cells=None):
+    points = np.stack(np.meshgrid(*centres, indexing="ij"), -1).reshape(-1, len(centres))
+    expected, engine = reference.labels(graph, points), engine_for(graph, centres, device)
+    for box, place in Box.whole([len(axis) for axis in centres]).slabs(most_cells or len(points)):
+        kept = engine.label(box, keep_labels=True)
+        np.testing.assert_array_equal(kept.labels, expected[place])
+        counts = np.bincount(expected[place], minlength=graph.classes + 1)
+        np.testing.assert_array_equal(kept.counts, counts)
+        np.testing.assert_array_equal(engine.label(box, keep_labels=False).counts, counts)
+    return expected

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edcap_dist.box import Box, slab_shape
+from edcap_dist.errors import RunError
+from edcap_dist.scanning.partition import Partition
+from edcap_dist.scanning.reducer import FinishedShard, Reducer
+
+
+def finished(box):
+    return FinishedShard(box, (box.cells, 0), "test")
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 60), st.randoms())
+def test_runs_with_any_shard_sizes_cover_each_cell_once_in_whole_chunks(shape, chunk_cells, random):
+    partition = Partition(tuple(shape), slab_shape(shape, chunk_cells))
+    done, visits = Reducer(tuple(shape), 1), np.zeros(shape, int)
+    for last_run in (False, False, True):
+        size = random.choice([1, 30, 200, 10_000])
+        shards = list(partition.shards(size, done))
+        assert len(shards) == partition.count(size, done)
+        for shard in random.sample(shards, len(shards) if last_run else len(shards) // 2):
+            assert not done.finished
+            assert all(start % side == 0 for start, side in zip(shard.start, partition.chunk, strict=True))
+            done.add(finished(shard))
+            visits[shard.slices] += 1
+    assert done.finished and (visits == 1).all() and done.counts == [visits.size, 0]
+
+
+def test_a_huge_grid_is_never_listed():
+    partition, done = Partition((100,) * 9, (1,) * 6 + (100,) * 3), Reducer((100,) * 9, 1)
+    assert partition.count(10**6, done) == 10**12
+    assert next(partition.shards(10**6, done)).shape == partition.chunk
+
+
+def test_the_reducer_refuses_overlaps_and_wrong_sums():
+    done = Reducer((4, 4), 1)
+    done.add(finished(Box((0, 0), (2, 4))))
+    with pytest.raises(RunError, match="overlaps"):
+        done.add(finished(Box((1, 0), (2, 4))))
+    with pytest.raises(RunError, match="do not add up"):
+        done.add(FinishedShard(Box((2, 0), (4, 4)), (7, 0), "test"))

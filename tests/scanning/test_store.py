@@ -1,0 +1,155 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray
+import zarr
+from sklearn.datasets import load_iris, load_wine
+from sklearn.linear_model import RidgeClassifier
+from sklearn.svm import SVC
+
+import edcap_dist as ed
+from tests.oracles import files_in
+
+X, Y = load_iris(return_X_y=True)
+RIDGE = RidgeClassifier().fit(X, Y)
+
+
+@pytest.mark.filterwarnings("error")
+def test_xarray_sees_feature_names_and_the_users_units(tmp_path):
+    table, y = load_wine(return_X_y=True, as_frame=True)
+    table = table[["alcohol", "od280/od315_of_diluted_wines", "proline"]]
+    model = RidgeClassifier().fit(table, y.map({0: "barolo", 1: "grignolino", 2: "barbera"}))
+    ed.scan(model, table, model.predict(table), cells=[4, 5, 6], store=tmp_path / "s", shard_cells=7)
+    store = xarray.open_zarr(tmp_path / "s")
+    assert store.labels.dims == ("alcohol", "od280_od315_of_diluted_wines", "proline")
+    assert [store[name].long_name for name in store.labels.dims] == list(table)
+    np.testing.assert_allclose(store.alcohol, [11.505, 12.455, 13.405, 14.355])
+    cells = store.labels.to_dataframe().reset_index()
+    predicted = model.predict(cells.iloc[:, :3].set_axis(list(table), axis=1))
+    assert [store.classes[label] for label in cells.labels] == predicted.tolist()
+    assert store.format_version == 1
+    labels = zarr.open_array(tmp_path / "s" / "labels", mode="r")
+    assert labels.fill_value == 255 and [type(c).__name__ for c in labels.compressors] == [
+        "ZstdCodec",
+        "Crc32cCodec",
+    ]
+
+
+def test_awkward_names_stay_inside_the_store(tmp_path):
+    names = ["../up", "labels", "a", "A", "zarr.json", "", "温度\n[red]", "x" * 400]
+    models = dict.fromkeys(["../m", "m", "M"], lambda x: (x[:, 0] > 0.5) * 1)
+    ed.compare(models, grid=ed.Grid([(0, 1)] * 8, 2, names=names), store=tmp_path / "s")
+    assert [path.name for path in tmp_path.iterdir()] == ["s"]
+    store = xarray.open_zarr(tmp_path / "s", group="M_3", consolidated=False)
+    assert [store[name].long_name for name in store.labels.dims] == names
+    assert list(ed.open_scan(tmp_path / "s")) == list(models)
+
+
+def test_a_store_gives_the_report_back_without_model_or_data(tmp_path):
+    report = ed.scan(RIDGE, X, Y, cells=7, test=(X, Y), store=tmp_path / "s")
+    opened = ed.open_scan(tmp_path / "s")
+    assert opened.to_dict() == report.to_dict() | {"seconds": None, "compile_seconds": None}
+    results = pd.read_parquet(tmp_path / "s" / "records" / "results.parquet").set_index("class")
+    pd.testing.assert_frame_equal(results, report.per_class)
+
+
+def test_past_the_disk_budget_counts_alone_are_kept(tmp_path):
+    report = ed.scan(RIDGE, X, Y, cells=7, store=tmp_path / "s", disk_budget_gb=1e-6)
+    assert "disk budget" in report.notes[0] and not (tmp_path / "s" / "labels").exists()
+    assert ed.open_scan(tmp_path / "s").excess == ed.scan(RIDGE, X, Y, cells=7).excess
+
+
+def test_more_axes_than_zarr_can_store(tmp_path):
+    grid = ed.Grid([(0, 1)] * 70, [4] + [1] * 69)
+    report = ed.scan(lambda x: x[:, 0] > 0.3, grid=grid, store=tmp_path / "s")
+    assert report.per_class.region_cells.tolist() == [1, 3]
+
+
+def test_300_classes_are_stored_in_16_bits(tmp_path):
+    ed.scan(
+        lambda x: x[:, 0].astype(int), grid=ed.Grid([(0, 300)], 300), classes=range(300), store=tmp_path / "s"
+    )
+    assert xarray.open_zarr(tmp_path / "s").labels.values.tolist() == list(range(300))
+
+
+NUDGED = X.copy()
+NUDGED[5, 0] += 1e-6
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": RidgeClassifier(alpha=1.001).fit(X, Y)}, "another model"),
+        ({"model": SVC().fit(X, Y)}, "another model"),
+        ({"X": NUDGED}, "other data"),
+        ({"y": np.roll(Y, 1)}, "other data"),
+        ({"cells": 8}, r"another grid \(7\^4 = 2,401 cells there, 8\^4"),
+        ({"X": X * [1, 2, 1, 1]}, "x2 from 2.0 to 4.4 there, x2 from 4.0 to 8.8 here"),
+        ({"reject_label": 2}, "other classes"),
+    ],
+)
+def test_a_store_of_something_else_is_refused_and_untouched(change, message, tmp_path):
+    arguments = {"model": RIDGE, "X": X, "y": Y, "cells": 7, "store": tmp_path / "s"}
+    ed.scan(**arguments)
+    before = files_in(tmp_path)
+    with pytest.raises(ed.InputError, match=message):
+        ed.scan(**arguments | change)
+    assert files_in(tmp_path) == before
+
+
+def test_black_boxes_that_agree_on_every_probe_differ_by_their_parameters(tmp_path):
+    ed.scan(SVC(C=1).fit(X, Y), X, Y, cells=2, store=tmp_path / "s")
+    ed.scan(SVC(C=1).fit(X, Y), X, Y, cells=2, store=tmp_path / "s")
+    with pytest.raises(ed.InputError, match="another model"):
+        ed.scan(SVC(C=1.0001).fit(X, Y), X, Y, cells=2, store=tmp_path / "s")
+
+
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_function_that_changed_in_one_cell_is_caught_by_labelling_again(budget, tmp_path):
+    def island(size):
+        return lambda x: (x.max(axis=1) < size) * 1
+
+    options = {"grid": ed.Grid([(0, 1)] * 3, 100), "classes": [0, 1], "store": tmp_path / "s"}
+    ed.scan(island(0.01), **options, disk_budget_gb=budget, shard_cells=500_000)
+    before = files_in(tmp_path)
+    with pytest.raises(ed.InputError, match="other labels"):
+        ed.scan(island(0), **options)
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("kind", ["folder", "file", "zarr", "newer", "comparison"])
+def test_what_is_not_this_store_is_left_alone(kind, tmp_path):
+    path = tmp_path / "s"
+    if kind == "folder":
+        path.mkdir()
+        (path / "thesis.tex").write_text("years of work")
+    elif kind == "file":
+        path.write_text("years of work")
+    elif kind == "zarr":
+        zarr.create_group(path, attributes={"format_version": 1})
+    elif kind == "comparison":
+        ed.compare({"ridge": RIDGE}, X, Y, cells=3, store=path)
+    else:
+        ed.scan(RIDGE, X, Y, cells=3, store=path)
+        metadata = json.loads((path / "zarr.json").read_text())
+        metadata["attributes"]["format_version"] = 2
+        (path / "zarr.json").write_text(json.dumps(metadata))
+    before = files_in(tmp_path)
+    with pytest.raises(ed.InputError, match=r"not an edcap-dist store|newer edcap-dist|several models"):
+        ed.scan(RIDGE, X, Y, cells=3, store=path)
+    assert files_in(tmp_path) == before
+
+
+def test_opening_a_mistyped_path_makes_nothing(tmp_path):
+    with pytest.raises(ed.InputError, match="no scan"):
+        ed.open_scan(tmp_path / "typo")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_comparison_can_gain_a_model(tmp_path):
+    first = ed.compare({"ridge": RIDGE}, X, Y, cells=5, store=tmp_path / "s")
+    ed.compare({"svm": SVC().fit(X, Y)}, X, Y, cells=5, store=tmp_path / "s")
+    table = ed.open_scan(tmp_path / "s").table
+    assert table.index.tolist() == ["ridge", "svm"] and table.excess["ridge"] == first["ridge"].excess
