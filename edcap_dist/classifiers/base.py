@@ -1,4 +1,4 @@
-"""What all the classifiers share: reading rows, training members, and predicting through the graph."""
+"""What all the classifiers share: training members and predicting through the graph."""
 
 import zlib
 from abc import abstractmethod
@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.base import ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers import features
 from edcap_dist.classifiers.labels import stratified_holdout
 from edcap_dist.classifiers.parameters import Count, Positive, ShareBelowOne, Whole, check_parameters, checked
+from edcap_dist.classifiers.rows import RowReader
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.protocol import GraphClassifier
 from edcap_dist.members.plan import (
     ACTIVATION_ARGUMENTS,
     Decay,
@@ -36,7 +35,7 @@ _FEWEST_DEFAULT_EPOCHS = 10
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class MemberClassifier(ClassifierMixin, BaseEstimator, GraphClassifier):
+class MemberClassifier(ClassifierMixin, RowReader):
     """Networks trained apart, and a rule that turns their outputs into a label.
 
     epochs: by default, as many as give the classifier's usual number of steps.
@@ -59,7 +58,6 @@ class MemberClassifier(ClassifierMixin, BaseEstimator, GraphClassifier):
     fitted_arrays: ClassVar[tuple[str, ...]] = ("shift_", "scale_")
     _loss: ClassVar[LossName]
     _default_steps: ClassVar[int] = 2000
-    _fewest_classes: ClassVar[int] = 2
 
     @abstractmethod
     def _plan_members(self, seed: int) -> Sequence[Member]: ...
@@ -157,9 +155,6 @@ class MemberClassifier(ClassifierMixin, BaseEstimator, GraphClassifier):
     def _calibrate(self, points: np.ndarray, labels: np.ndarray) -> None:
         """Sets whatever depends on the trained members."""
 
-    def _unit_node(self) -> nodes.Node:
-        return features.unit_node(self.shift_, self.scale_, self.feature_levels_)
-
     def _seed(self, checkpoints: str | Path | None) -> int:
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             return int.from_bytes(self.random_state.bytes(4))
@@ -167,41 +162,6 @@ class MemberClassifier(ClassifierMixin, BaseEstimator, GraphClassifier):
             # A fresh seed would never find its checkpoints again.
             return zlib.crc32(bytes(Path(checkpoints).absolute()))
         return int(np.random.SeedSequence(self.random_state).generate_state(1)[0])
-
-    def _read_training_rows(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        self.feature_levels_ = features.find_levels(X)
-        with features.as_input_errors():
-            rows, y = validate_data(self, features.index_levels(X, self.feature_levels_), y, **_ROWS)
-            check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
-        if len(self.classes_) < self._fewest_classes:
-            raise InputError(
-                f"{type(self).__name__} needs two classes or more, and y has one class. EnAE takes one."
-            )
-        points = rows.reshape(len(rows), -1)
-        features.check_finite(points, getattr(self, "feature_names_in_", None))
-        self.input_shape_ = self._input_shape(rows.shape[1:])
-        self.n_features_in_ = points.shape[1]
-        self.shift_, self.scale_ = features.unit_map(points, pixels=len(self.input_shape_) > 1)
-        return points, labels
-
-    def _input_shape(self, row_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """A grey image gets its axis of channels."""
-        return (1, *row_shape) if len(row_shape) == 2 else row_shape
-
-    def _points(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        with features.as_input_errors():
-            if len(self.input_shape_) > 1 and np.ndim(X) > 2:
-                if np.shape(X)[1:] not in (self.input_shape_, self.input_shape_[1:]):
-                    raise InputError(
-                        f"The images have shape {np.shape(X)[1:]}; the model takes {self.input_shape_}."
-                    )
-                X = np.asarray(X).reshape(len(X), -1)
-            X = features.index_levels(X, self.feature_levels_)
-            points = validate_data(self, X, reset=False, **_ROWS | {"allow_nd": False})
-        features.check_finite(points, getattr(self, "feature_names_in_", None))
-        return points
 
     def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
         members = tuple(self._plan_members(seed))
@@ -222,9 +182,6 @@ class MemberClassifier(ClassifierMixin, BaseEstimator, GraphClassifier):
             decay=self.decay,
             seed=seed,
         )
-
-
-_ROWS: dict[str, Any] = {"dtype": (np.float64, np.float32), "allow_nd": True, "ensure_all_finite": False}
 
 
 def dense_node(member: FittedMember, unit: nodes.Node) -> nodes.Node:

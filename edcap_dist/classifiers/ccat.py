@@ -23,13 +23,17 @@ class CCAT(ThresholdedClassifier):
     """
 
     confidence: Share = 0.7
-    epsilon: Positive = 0.03
+    epsilon: Positive = 0.1
     attack_steps: Count = 10
     attack_step_size: Positive | None = None
 
     kind: ClassVar[str] = "ccat"
     threshold_name: ClassVar[str] = "confidence"
     _loss: ClassVar[LossName] = "calibrated"
+
+    def _default_layers(self) -> tuple[int, ...]:
+        # With one small layer the network cannot be sure of a row and unsure just beside it.
+        return (max(32, 2 * len(self.classes_)),) * 2
 
     def _plan_members(self, seed: int) -> Sequence[Member]:
         return [self._full_classifier()]

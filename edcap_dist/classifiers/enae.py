@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils import Tags
-from sklearn.utils.validation import _num_samples
 
 from edcap_dist.classifiers.base import dense_node
 from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
@@ -42,7 +41,7 @@ class EnAE(RejectingClassifier):
 
     def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
         """Without `y`, all rows have the class 1. See `MemberClassifier.fit` for the options."""
-        return super().fit(X, np.ones(_num_samples(X), int) if y is None else y, **options)
+        return super().fit(X, np.ones(np.shape(X)[:1], int) if y is None else y, **options)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -89,7 +88,7 @@ class EnAE(RejectingClassifier):
 
 
 def _default_layers(features: int) -> tuple[int, ...]:
-    """For four features, the paper's Iris network."""
-    wide, narrow = min(max(features, 4), 128), min(max(features // 2, 1), 32)
+    """For four features, the paper's Iris network. A one-unit neck would cut through other classes."""
+    wide, narrow = min(max(features, 4), 128), min(max(features // 2, 2), features, 32)
     middle = (wide + narrow + 1) // 2
     return wide, middle, narrow, middle, wide

@@ -4,8 +4,19 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from edcap_dist.errors import InputError
+
+
+def check_labels(y: Any) -> None:
+    """Refuses labels that cannot be sorted, which scikit-learn reports as a failed comparison."""
+    labels = np.asarray(y)
+    if labels.dtype == object and labels.ndim:
+        for row in np.argwhere(pd.isna(labels))[:, 0]:
+            raise InputError(f"The label of row {row} is missing.")
+        if len({isinstance(label, str) for label in labels.flat}) > 1:
+            raise InputError("The labels are a mix of text and other values.")
 
 
 def reject_label_for(classes: np.ndarray, wanted: Any) -> Any:

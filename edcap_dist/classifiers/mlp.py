@@ -24,8 +24,11 @@ class DenseClassifier(MemberClassifier):
     activation: ActivationName = "relu"
     dropout: ShareBelowOne = 0.0
 
+    def _default_layers(self) -> tuple[int, ...]:
+        return (max(8, 2 * len(self.classes_)),)
+
     def _network(self, outputs: int) -> Network:
-        hidden = (max(8, 2 * len(self.classes_)),) if self.layers is None else tuple(map(int, self.layers))
+        hidden = self._default_layers() if self.layers is None else tuple(map(int, self.layers))
         return Network(
             "dense", (self._unit_node().width,), outputs, hidden, self.activation, float(self.dropout)
         )

@@ -50,7 +50,7 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
             answers = model._decide(outputs)
             correct, rejected = answers == truth, answers == len(self.classes_)
             shares[threshold] = correct.mean(), rejected.mean(), (~correct & ~rejected).mean()
-        index = pd.Index(list(shares), name=self.threshold_name)
+        index = pd.Index(list(shares), name="threshold")
         return pd.DataFrame(list(shares.values()), index, columns=["correct", "rejected", "incorrect"])
 
     def check_parameters(self) -> None:

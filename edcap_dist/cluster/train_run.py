@@ -15,10 +15,11 @@ import ray.train
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.execution.controller.controller import TrainController
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from edcap_dist.cluster.connection import Cluster
-from edcap_dist.errors import EdcapError, RunError
+from edcap_dist.errors import EdcapError, InputError, RunError
 from edcap_dist.members.keeper import Keeper
 from edcap_dist.members.plan import Device, Snapshot, Training
 
@@ -37,7 +38,7 @@ def run_on_workers(
     report: Callable[[int], None],
 ) -> None:
     """Leaves every member finished in `folder`."""
-    scaling = _scaling(training, device, cluster.workers)
+    scaling = _scaling(training, device, cluster)
     attempts = max(1, ceil(cluster.start_timeout / _ATTEMPT_SECONDS))
     keeper = _on_this_node(_KeeperActor).remote(folder)
 
@@ -55,12 +56,10 @@ def run_on_workers(
             "device": "cuda" if scaling.use_gpu else "cpu",
         },
         scaling_config=scaling,
-        run_config=ray.train.RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]
             name=folder.name,
             storage_path=str(scratch / "run"),
-            failure_config=ray.train.FailureConfig(
-                max_failures=_RESTARTS, controller_failure_limit=attempts - 1
-            ),
+            failure_config=FailureConfig(max_failures=_RESTARTS, controller_failure_limit=attempts - 1),
         ),
     )
     trainer.poll, trainer.attempt_seconds = poll, cluster.start_timeout / attempts
@@ -82,13 +81,15 @@ def run_on_workers(
         ray.kill(keeper)
 
 
-def _scaling(training: Training, device: Device, workers: int | None) -> ray.train.ScalingConfig:
+def _scaling(training: Training, device: Device, cluster: Cluster) -> ScalingConfig:
     """By default a worker for each GPU, on which its members run side by side, or else for each free core."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    if device == "cuda" and not gpus and cluster.address == "local":  # Any other cluster may still grow.
+        raise InputError("device is 'cuda', but Ray finds no GPU on this machine.")
     use_gpu = device == "cuda" or (device == "auto" and gpus > 0 and training.suits_a_gpu())
     free_cores = int(ray.available_resources().get("CPU", 0))
-    workers = min(workers or (gpus if use_gpu else free_cores) or 1, len(training.members))
+    workers = min(cluster.workers or (gpus if use_gpu else free_cores) or 1, len(training.members))
     resources: dict[str, float] = {"CPU": 1}
     if use_gpu:
         resources["GPU"] = floor(1000 / ceil(workers / gpus)) / 1000 if gpus else 1
@@ -97,7 +98,7 @@ def _scaling(training: Training, device: Device, workers: int | None) -> ray.tra
         shares = range(1, free_cores // workers + 1)
         fitting = [cores for cores in shares if sum(node.get("CPU", 0) // cores for node in nodes) >= workers]
         resources["CPU"] = max(fitting, default=1)
-    return ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources)
+    return ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources)
 
 
 def _on_this_node(actor_class: type, **options: Any) -> Any:

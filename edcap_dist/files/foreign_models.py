@@ -1,6 +1,6 @@
 """Model files of other libraries: skops through an allow-list, and pickles where the user trusts them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,7 @@ def _parts(value: Any, features: int, seen: set[int]) -> Iterator[tuple[Any, int
     seen.add(id(value))
     features = getattr(value, "__dict__", {}).get("n_features_in_", features)
     yield value, features
+    inner: Iterable[Any]
     if isinstance(value, np.ndarray):
         inner = value.flat if value.dtype == object else ()
     elif isinstance(value, list | tuple | set):

@@ -145,7 +145,7 @@ def _assemble(header: _Header, arrays: Arrays) -> MemberClassifier:
         "input_shape_": header.input_shape,
         "n_features_in_": len(arrays["shift_"]),
     }
-    vars(model).update({name: value for name, value in fitted.items() if value is not None})
+    model.__dict__.update({name: value for name, value in fitted.items() if value is not None})
     return model
 
 

@@ -56,6 +56,8 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
         source.open("rb").close()
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}.") from error
+    if source.suffix.lower() == ".toml":
+        raise InputError(f"{path} is a recipe, not a trained model. Run `edcap-dist train` with it first.")
     if source.suffix.lower() in foreign_models.SUFFIXES:
         return foreign_models.load(source, trust)
     try:

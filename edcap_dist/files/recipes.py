@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.classifiers.parameters import check_parameters
@@ -22,13 +20,15 @@ def build_estimator(recipe: str | Path | Mapping[str, Any]) -> MemberClassifier:
     if str(recipe).lower() in KINDS and not Path(recipe).is_file():
         return _from_keys({"kind": str(recipe)})
     try:
-        return _from_keys(tomllib.loads(str(from_bytes(Path(recipe).expanduser().read_bytes()).best() or "")))
+        return _from_keys(tomllib.loads(Path(recipe).expanduser().read_text("utf-8-sig")))
     except FileNotFoundError:
         raise InputError(
             f"{recipe} is neither a recipe file nor one of the built-in names: {_NAMES}."
         ) from None
     except OSError as error:
         raise InputError(f"Cannot read the recipe {recipe}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"The recipe {recipe} is not UTF-8 text, which TOML requires.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"The recipe {recipe} is not valid TOML: {error}.") from error
     except InputError as error:

@@ -13,6 +13,7 @@ LARGEST_M = 10
 _CANDIDATES = 4096
 # With more classes than this there is little distance to gain, and the search is slow.
 _FEW_CLASSES = 64
+_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -82,37 +83,44 @@ class ReedMuller:
         messages = random.permutation(1 << (needed - 1))[:, None] >> np.arange(needed - 1) & 1
         halves = messages @ generator[1:needed] % 2
         subcode = np.stack([halves, 1 - halves], 1).reshape(-1, self.length)
-        others = (
-            random.integers(2, size=(_CANDIDATES, self.dimension)).astype(np.float32)
-            @ generator.astype(np.float32)
-            % 2
-        )
+        others = random.integers(2, size=(_CANDIDATES, self.dimension)).astype(float) @ generator % 2
         chosen = subcode[:classes]
         if classes <= _FEW_CLASSES:
-            chosen = _spread(chosen, np.vstack([subcode, others]))
+            # One search can end short of the best distance, so the fewer the classes, the more starts.
+            starts = [chosen, *(random.choice(others, classes) for _ in range(_FEW_CLASSES // classes - 1))]
+            candidates = np.unique(np.vstack([subcode, others]).astype(bool), axis=0)
+            chosen = max((_spread(start, candidates) for start in starts), key=_merit)
         # Adding one word to all keeps their distances, and takes them out of the subcode.
         return (random.permutation(chosen) != others[0]).astype(np.uint8)
 
 
-def _spread(words: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    """Swaps each word in turn for the candidate furthest from the others, until no swap helps."""
+def _merit(words: np.ndarray) -> tuple[bool, int, int]:
+    """No constant bit; then the least distance; then how many different tasks the members get."""
+    no_constant_bit = (words.min(axis=0) != words.max(axis=0)).all()
+    distance = min(np.count_nonzero(one != other) for one, other in combinations(words, 2))
+    return no_constant_bit, int(distance), _tasks(words).max()
+
+
+def _tasks(words: np.ndarray) -> np.ndarray:
+    """A number for each bit, the same for bits that split the classes in the same way."""
+    return np.unique(words != words[0], axis=1, return_inverse=True)[1].ravel()
+
+
+def _spread(start: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Swaps each word in turn for the candidate that goes best with the others."""
     # As signs, the product of two words is their length minus twice their distance.
-    pool = np.vstack([words, candidates]).astype(np.float32) * 2 - 1
-    chosen = np.arange(len(words))
-    likeness = pool @ pool[chosen].T
-    improved = True
-    while improved:
-        improved = False
-        for position in range(len(chosen)):
-            to_others = np.delete(likeness, position, axis=1)
-            total = pool[np.delete(chosen, position)].sum(axis=0)
-            agreed = np.where(np.abs(total) == len(chosen) - 1, np.sign(total), 0)
-            nearest = to_others.max(axis=1)
-            # In order of importance: constant bits, the nearest word, how many are that near, all words.
-            faults = np.stack(
-                [pool @ agreed, nearest, (to_others == nearest[:, None]).sum(axis=1), pool @ total]
-            )
-            best = np.lexsort(faults[::-1])[0]
-            if faults[:, best].tolist() < faults[:, chosen[position]].tolist():
-                chosen[position], likeness[:, position], improved = best, pool @ pool[best], True
-    return pool[chosen] > 0
+    words, pool = (each.astype(np.float32) * 2 - 1 for each in (start, np.vstack([start, candidates])))
+    for position in list(range(len(words))) * _PASSES:
+        others = np.delete(words, position, axis=0)
+        best = _least(pool, pool @ np.trunc(others.mean(axis=0)))  # Constant bits.
+        best = _least(best, (best @ others.T).max(axis=1))  # The nearest word.
+        tasks = _tasks(others)
+        by_task = (tasks[:, None] == np.arange(tasks.max() + 1)).astype(np.float32)
+        unsplit = np.abs(best * others[0] @ by_task) == by_task.sum(axis=0)
+        best = _least(best, unsplit.sum(axis=1))  # Members with the same task.
+        words[position] = _least(best, best @ others.sum(axis=0))[0]  # Lopsided tasks.
+    return words > 0
+
+
+def _least(words: np.ndarray, faults: np.ndarray) -> np.ndarray:
+    return words[faults == faults.min()]

@@ -1,6 +1,7 @@
 """Members that train as one computation: their weights, their optimiser and their best checkpoint."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +15,10 @@ from edcap_dist.members.plan import Arrays, Snapshot, Training
 from edcap_dist.members.stacks import DenseStack, Single, Stack
 from edcap_dist.members.tensor_file import prefixed
 
-_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+# The functional form: the class takes a second to import, and adds overhead to every small step.
+_adam = partial(
+    adam, fused=True, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
+)
 
 
 class Cohort:
@@ -69,18 +73,7 @@ class Cohort:
         raw = torch.autograd.grad(losses, self._parameters, row_weights, materialize_grads=True)
         gradients = [_laid_out_like(*pair) for pair in zip(raw, self._parameters, strict=True)]
         with torch.no_grad():
-            # The functional form: the class costs a second to import and a third of a small step.
-            adam(
-                self._parameters,
-                gradients,
-                self._means,
-                self._squares,
-                [],
-                self._steps,
-                fused=True,
-                lr=self._rate,
-                **_ADAM,
-            )  # type: ignore[arg-type]
+            _adam(self._parameters, gradients, self._means, self._squares, [], self._steps, lr=self._rate)
 
     def rehearse(self) -> None:
         """A step that leaves no trace, so that libraries choose their kernels before one is recorded."""
@@ -104,10 +97,10 @@ class Cohort:
         losses, largest = (
             torch.stack([torch.stack(parts).sum(0), torch.stack(extremes).amax(0)]).cpu().numpy()
         )
-        for position in np.flatnonzero(~np.isfinite(losses) | ~np.isfinite(largest)):
+        if not (sound := np.isfinite(losses) & np.isfinite(largest)).all():
             raise RunError(
-                f"Member {self.indices[position]} diverged by epoch {self.epoch}:"
-                f" its loss or weights are not finite. Try a learning_rate below {self.training.learning_rate:g}."
+                f"Member {self.indices[sound.argmin()]} diverged by epoch {self.epoch}: its loss or weights"
+                f" are not finite. Try a learning_rate below {self.training.learning_rate:g}."
             )
         better = np.flatnonzero((losses < self._best_loss) | (not self._validates))
         self._best_loss[better], self._best_epoch[better] = losses[better], self.epoch

@@ -29,6 +29,7 @@ def torch_settings(training: Training, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         if device.type == "cuda":
             torch.cuda.manual_seed(training.seed)
+            stack.callback(torch.cuda.synchronize)
         if device.type == "cuda" or not training.suits_a_gpu():
             # Operations this small lose more in waking threads than they gain, above all on a busy machine.
             stack.callback(torch.set_num_threads, torch.get_num_threads())

@@ -7,19 +7,37 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
 from edcap_dist.errors import InputError
 from edcap_dist.members.plan import Network
 from edcap_dist.members.tensor_file import checksum
 
 Shape = tuple[int, ...]
+_ALIGNMENT = 8
+
+
+class _FirstConvolution(nn.Conv2d):
+    """cuDNN has no fast half-precision kernel for one channel, so there it is a product with the patches."""
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if self.in_channels > 1 or not torch.is_autocast_enabled(images.device.type):
+            return super().forward(images)
+        size = self.kernel_size[0]
+        # Tensor cores want rows of a multiple of 8. The patches' spare columns meet zero weights.
+        margin, spare = size // 2, -size % _ALIGNMENT
+        padded = functional.pad(images[:, 0], (margin, margin + spare, margin, margin))
+        patches = padded.unfold(1, size, 1).unfold(2, size + spare, 1)
+        rows = patches.to(torch.bfloat16, memory_format=torch.contiguous_format).flatten(3)
+        weights = functional.pad(self.weight[:, 0], (0, spare)).flatten(1)
+        return functional.linear(rows, weights, self.bias).permute(0, 3, 1, 2)
 
 
 def mnist(shape: Shape, outputs: int) -> nn.Module:
     channels, height, width = shape
     # Pooling before the ReLU gives the same values for a quarter of the ReLU's work.
     return nn.Sequential(
-        *(nn.Conv2d(channels, 32, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
+        *(_FirstConvolution(channels, 32, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Conv2d(32, 64, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(64 * (height // 4) * (width // 4), 1024), nn.ReLU()),
         nn.Linear(1024, outputs),
@@ -92,7 +110,10 @@ def build(network: Network, seed: int) -> nn.Module:
                     layer.reset_parameters()  # type: ignore[operator]
         else:
             builder = _BUILT_IN[network.kind] if network.is_built_in else network.kind
-            module = builder(network.input_shape, network.outputs)
+            try:
+                module = builder(network.input_shape, network.outputs)
+            except TypeError as error:
+                raise InputError(f"network is called with (input_shape, outputs): {error}") from error
             if not isinstance(module, nn.Module):
                 raise InputError(f"network gave a {type(module).__name__}, not a torch module.")
         module = module.cpu().float().eval()

@@ -14,6 +14,7 @@ Device = Literal["auto", "cpu", "cuda"]
 Arrays = dict[str, np.ndarray]
 
 ACTIVATION_ARGUMENTS: dict[str, tuple[float, ...]] = {"leaky_relu": (0.01,)}
+_STAND_IN_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,11 @@ class Training:
         return int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0])
 
     def rows_of(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """A member's training and validation rows. Without validation rows it is checked on the former."""
+        """A member's training and validation rows. Without the latter, a few of the former stand in."""
         only_class = self.members[index].only_class
         seen = np.full(len(self.labels), True) if only_class is None else self.labels == only_class
         training, validation = np.flatnonzero(seen & ~self.held_out), np.flatnonzero(seen & self.held_out)
-        return training, validation if len(validation) else training
+        return training, validation if len(validation) else training[:: ceil(len(training) / _STAND_IN_ROWS)]
 
     def suits_a_gpu(self) -> bool:
         """Small dense members finish on the CPU before CUDA has started."""

@@ -62,13 +62,13 @@ class Single(nn.Module):
         self.module = build(network, seed)
         # A user's module may view its tensors in ways that only the usual layout and precision allow.
         self.layout = torch.channels_last if network.is_built_in else torch.contiguous_format
-        self.bfloat16 = network.is_built_in and bfloat16
+        self.mixed_precision = network.is_built_in and bfloat16
         if network.is_built_in:
             self.module.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.squeeze(0).contiguous(memory_format=self.layout)
-        with torch.autocast(rows.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
+        with torch.autocast(rows.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False):
             return self.module(rows).float().reshape(1, len(rows), -1)
 
     def by_member(self, tensor: Tensor) -> Tensor:

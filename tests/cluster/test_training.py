@@ -1,0 +1,139 @@
+"""Ray Train on a real private Ray with two workers."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from sklearn.datasets import load_wine
+from torch import nn
+
+import edcap_dist as ed
+from edcap_dist.members.tensor_file import read_tensors
+
+X, Y = load_wine(return_X_y=True)
+# Long enough to pass a checkpoint, which is saved every two seconds.
+LONG = {"epochs": 10_000, "activation": "tanh"}
+
+
+def workers():
+    """The Ray Train workers of the Ray that this process started."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        try:
+            found += [process] if " ".join(process.cmdline()).startswith("ray::RayTrainWorker") else []
+        except psutil.Error:
+            continue
+    return found
+
+
+def assert_same_members(model, other):
+    np.testing.assert_allclose(model.member_outputs(X), other.member_outputs(X), atol=1e-3)
+
+
+class Watcher:
+    """Records progress, and acts once, as soon as every member has a checkpoint."""
+
+    def __init__(self, folder, members, action):
+        self.folder, self.members, self.action = folder, members, action
+        self.saved_epochs, self.later = None, []
+
+    def __call__(self, done, total):
+        if self.saved_epochs is not None:
+            self.later.append(done)
+        elif len(files := list(self.folder.rglob("member-*"))) == self.members:
+            self.saved_epochs = sum(read_tensors(file)[0]["epoch"] for file in files)
+            assert self.saved_epochs < total
+            self.action()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [ed.Ensemble(n_members=5, epochs=50, dropout=0.2, validation_fraction=0.2), ed.EnAE(epochs=100)],
+    ids=["ensemble", "enae"],
+)
+def test_workers_give_the_members_that_this_process_gives(model, cluster):
+    alone = model.fit(X, Y).member_outputs(X)
+    np.testing.assert_allclose(model.fit(X, Y, cluster=cluster).member_outputs(X), alone, atol=1e-3)
+
+
+def test_a_killed_worker_costs_only_the_time_since_its_checkpoint(cluster, tmp_path):
+    killed = []
+
+    def kill():
+        killed.extend(workers())
+        killed[0].kill()
+
+    watcher = Watcher(tmp_path, 16, kill)
+    model = ed.RMAggNet(**LONG).fit(X, Y, cluster=cluster, checkpoints=tmp_path, progress=watcher)
+    assert len(killed) == 2
+    assert min(watcher.later) >= watcher.saved_epochs
+    assert watcher.later[-1] == 16 * LONG["epochs"]
+    assert_same_members(model, ed.RMAggNet(**LONG).fit(X, Y))
+
+
+def test_an_interrupt_frees_the_workers_and_this_process_can_continue(cluster, tmp_path):
+    handler = signal.getsignal(signal.SIGINT)
+    interrupt = Watcher(tmp_path, 16, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        ed.Ensemble(**LONG).fit(X, Y, cluster=cluster, checkpoints=tmp_path, progress=interrupt)
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert not psutil.wait_procs(workers(), timeout=10)[1]
+
+    seen = []
+    resumed = ed.Ensemble(**LONG).fit(X, Y, checkpoints=tmp_path, progress=lambda done, _: seen.append(done))
+    assert interrupt.saved_epochs <= seen[15] < 16 * LONG["epochs"]
+    # With nothing left to train, no Ray is asked for.
+    assert_same_members(
+        resumed, ed.Ensemble(**LONG).fit(X, Y, cluster=ed.Cluster("local", 9), checkpoints=tmp_path)
+    )
+
+
+def test_a_diverged_member_is_reported_as_it_is_in_this_process(cluster):
+    with pytest.raises(ed.RunError, match=r"^Member \d diverged"):
+        ed.Ensemble(learning_rate=1e30).fit(X, Y, cluster=cluster)
+
+
+def test_a_module_that_always_fails_gives_its_error(cluster, monkeypatch):
+    from edcap_dist.cluster import train_run
+
+    class Broken(nn.Linear):
+        def forward(self, rows):
+            if "RayTrainWorker" in " ".join(psutil.Process().cmdline()):
+                raise OSError("only works at home")
+            return super().forward(rows)
+
+    monkeypatch.setattr(train_run, "_RESTARTS", 1)
+    with pytest.raises(ed.RunError, match=r"(?s)failed 2 times.*only works at home"):
+        ed.CCAT(network=Broken(13, 3)).fit(X, Y, cluster=cluster)
+
+
+def test_workers_that_never_come_are_an_error(cluster):
+    too_many = ed.Cluster("local", workers=psutil.cpu_count() + 2, start_timeout=2)
+    with pytest.raises(ed.RunError, match="did not start within 2 s"):
+        ed.Ensemble(n_members=too_many.workers).fit(X, Y, cluster=too_many)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_gpu_that_this_machine_lacks_is_not_waited_for(cluster):
+    with pytest.raises(ed.InputError, match="no GPU on this machine"):
+        ed.Ensemble(device="cuda").fit(X, Y, cluster=cluster)
+
+
+def test_a_fit_that_starts_its_own_ray_prints_nothing_and_leaves_nothing(tmp_path):
+    script = (
+        "import edcap_dist as ed;"
+        "ed.Ensemble(epochs=5).fit([[0], [1]], [0, 1], cluster=ed.Cluster('local', workers=2))"
+    )
+    environment = os.environ | {"HOME": str(tmp_path)}
+    run = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    # Ray says so when it makes a user's first token.
+    complaints = [line for line in run.stderr.splitlines() if "authentication token" not in line]
+    assert (run.returncode, run.stdout, complaints) == (0, "", [])
+    assert not (tmp_path / "ray_results").exists()
