@@ -118,7 +118,7 @@ class Loop:
 
 def _count(answers, labels):
     if answers.is_cuda:
-        return torch.histc(answers, labels, 0, labels).long()
+        return torch.histc(answers.int(), labels, 0, labels)
     values = answers.numpy()
     return torch.tensor([np.count_nonzero(values == label) for label in range(labels)])
 

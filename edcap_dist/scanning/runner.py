@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # The CPU does this much arithmetic in less time than a GPU takes to start.
 _WORTH_A_GPU = 10**11
 # Without labels to compress, more threads than this only queue for the GPU.
-THREADS_A_GPU = 3
+_THREADS_A_GPU = 2
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class LocalRunner(Runner):
         engine = self._worker.engine
         if not engine.thread_safe:
             return 1
-        return min(self._threads, THREADS_A_GPU) if engine.device == "cuda" and not storing else self._threads
+        return min(self._threads, _THREADS_A_GPU) if engine.device == "cuda" and not storing else self._threads
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from edcap_dist.errors import RunError
 from edcap_dist.graph.nodes import Graph
 
 _THREADS_A_BLOCK = 128
+# One thread prepares a launch while another's runs. More would only fight over Python's lock.
+_STREAMS = 2
 # Enough tasks to fill the largest cards several times over, so that the last wave is short.
 _TASKS = 1 << 21
 
@@ -31,7 +34,9 @@ class Cuda(Device):
 
     def __init__(self, index: int) -> None:
         self.place = f"cuda:{index}"
-        self._idle_streams: list[torch.cuda.Stream] = []
+        self._idle_streams: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
+        for _ in range(_STREAMS):
+            self._idle_streams.put(torch.cuda.Stream(self.place))
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
 
@@ -63,16 +68,12 @@ class Cuda(Device):
 
     @contextmanager
     def queue(self) -> Iterator[None]:
-        # Streams are used again, since torch keeps a separate pool of memory for each.
-        try:
-            stream = self._idle_streams.pop()
-        except IndexError:
-            stream = torch.cuda.Stream(self.place)
+        stream = self._idle_streams.get()
         try:
             with torch.cuda.stream(stream):
                 yield
         finally:
-            self._idle_streams.append(stream)
+            self._idle_streams.put(stream)
 
     def finished(self, array: Any) -> Any:
         torch.cuda.current_stream(self.place).synchronize()

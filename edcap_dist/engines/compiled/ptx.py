@@ -16,7 +16,7 @@ def dialect(bits: int, graph: Graph) -> Dialect:
     """A thread labels several cells at once where its registers allow, so that they share each weight's load."""
     widest = widest_layer(graph)
     # Behind a gate, every lane of a warp waits for the few that pass.
-    lanes = 1 if bits == 64 else 2 if graph.gate or widest > 32 else 4 if widest > 8 else 8
+    lanes = 1 if bits == 64 else 2 if graph.gate or widest > 32 else 4
     accumulators = _REGISTERS_FOR_SUMS * 32 // (bits * lanes)
     row_block = _WARP if bits == 32 else 1
     return Dialect(True, bits, lanes, accumulators, unrolled=800, row_block=row_block, stripes=1024)
