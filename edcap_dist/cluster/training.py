@@ -1,5 +1,6 @@
 """Fitting members in the calling process, or spread over Ray Train workers."""
 
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,6 +20,7 @@ def fit_members(
     if not isinstance(cluster, Cluster | None):
         raise InputError(f"cluster must be a Cluster, such as Cluster('local', workers=2), not {cluster!r}.")
 
+    @lru_cache(maxsize=1)  # The caller hears of changes only.
     def report(done: int) -> None:
         if progress is not None:
             progress(done, training.member_epochs)
