@@ -19,7 +19,7 @@ from edcap_dist.lowering.inputs import difference
 from edcap_dist.lowering.outputs import Decoder, in_order
 from edcap_dist.lowering.subject import INLIER, OUTLIER, Subject, is_outlier_detector, prepare
 from edcap_dist.options import ScanOptions
-from edcap_dist.report.progress import ShownScan
+from edcap_dist.report.progress import ShownScan, say
 from edcap_dist.report.report import Report
 from edcap_dist.scanning.driver import Observer, drive
 from edcap_dist.scanning.evidence import Evidence, Rows, data_fingerprint, gather
@@ -60,6 +60,8 @@ class Audit:
                 opened = store_keepers(self.store, prepared, data, self.options, subgroups, self.dry_run)
                 keepers = stack.enter_context(opened)
             cluster = None if self.dry_run else self.cluster
+            if self.cluster and self.dry_run:
+                say("A dry run does not start Ray, so its plan and time are those of this process.")
             if cluster and not all(keeper.done.finished for keeper in keepers.values()):
                 stack.enter_context(cluster)
             return [self._scan(name, prepared[name][0], keeper, cluster) for name, keeper in keepers.items()]

@@ -61,7 +61,7 @@ class Cluster:
 def _private(workers: int | None) -> Iterator[None]:
     # Workers must import whatever this process can, the user's own model classes included.
     search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    with mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT, PYTHONPATH=search_path):
+    with _environment(_PRIVATE_ENVIRONMENT | {"PYTHONPATH": search_path}):
         from ray._private import node, ray_constants, utils
 
         cores = max(workers or 0, utils.get_num_cpus())
@@ -73,6 +73,19 @@ def _private(workers: int | None) -> Iterator[None]:
             _session("local", num_cpus=cores, include_dashboard=False, object_store_memory=1 << 30),
         ):
             yield
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Afterwards these alone are put back; whatever else the caller sets meanwhile stays."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager

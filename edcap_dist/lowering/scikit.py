@@ -20,6 +20,14 @@ def library_name(model: Any, library: str = "sklearn") -> str | None:
     return kind.__name__ if own else None
 
 
+def is_all_library_code(model: Any) -> bool:
+    """Whether scikit-learn's own code is all that runs: no step, member or function is the user's."""
+    if library_name(model) is None:
+        return False
+    parts = [part for part in model.get_params().values() if callable(part) or hasattr(part, "get_params")]
+    return all(isinstance(part, type) or library_name(part) for part in parts)
+
+
 def stages(model: Any) -> list[Any]:
     """The transformers and, last, the estimator inside any Pipelines and searches."""
     match library_name(model):

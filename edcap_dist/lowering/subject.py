@@ -106,13 +106,11 @@ def _own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: S
             raise InputError("A torch module takes numbers, but a feature holds text.")
         kind, predict = ReplicaLabeller, Replica(model)
     elif hasattr(model, "predict"):
-        # Nothing says that anyone else's code may be called from several threads.
         predict = model.predict
         if scikit.library_name(model) and np.size(call(predict, feed.at(probes[:2]))) > 2:
             raise InputError("The model predicts several targets; a scan takes one.")
-        thread_safe = all(
-            scikit.library_name(s) not in (None, "FunctionTransformer") for s in scikit.stages(model)
-        )
+        # Nothing says that anyone else's code may be called from several threads.
+        thread_safe = scikit.is_all_library_code(model)
     elif callable(model) and not isinstance(model, type):
         predict = model
     else:

@@ -9,8 +9,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from threadpoolctl import threadpool_limits
+
 from edcap_dist.box import Box
 from edcap_dist.engines import hardware
+from edcap_dist.engines.black_box import BlackBoxEngine
 from edcap_dist.errors import InputError
 from edcap_dist.graph import members
 from edcap_dist.lowering.subject import Subject
@@ -59,7 +62,7 @@ class LocalRunner(Runner):
             yield from (self._worker.run(shard, labels) for shard in shards)
             return
         running: set[Future[FinishedShard]] = set()
-        with ThreadPoolExecutor(slots) as pool:
+        with ThreadPoolExecutor(slots, initializer=self._start_thread) as pool:
             try:
                 while True:
                     waiting = itertools.islice(shards, 2 * slots - len(running))
@@ -72,11 +75,18 @@ class LocalRunner(Runner):
                 if running:
                     self._worker.stopped.set()
 
+    def _start_thread(self) -> None:
+        # OpenMP's limit holds only in the thread that sets it.
+        if isinstance(self._worker.engine, BlackBoxEngine):
+            threadpool_limits(1, "openmp")
+
     def _slots(self, storing: bool) -> int:
         engine = self._worker.engine
         if not engine.thread_safe:
             return 1
-        return min(self._threads, _THREADS_A_GPU) if engine.device == "cuda" and not storing else self._threads
+        return (
+            min(self._threads, _THREADS_A_GPU) if engine.device == "cuda" and not storing else self._threads
+        )
 
 
 @contextmanager
@@ -100,8 +110,6 @@ def _use_gpu(subject: Subject, device: str) -> bool:
 @contextmanager
 def _library_threads(threads: int) -> Iterator[None]:
     """Limit the threads that a black box's own libraries start."""
-    from threadpoolctl import threadpool_limits
-
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())

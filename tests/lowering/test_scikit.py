@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +12,14 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, OneHotEncoder, RobustScaler, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MaxAbsScaler,
+    MinMaxScaler,
+    OneHotEncoder,
+    RobustScaler,
+    StandardScaler,
+)
 from sklearn.svm import SVC, LinearSVC
 
 import edcap_dist as ed
@@ -70,6 +79,18 @@ def test_other_models_are_black_boxes(model, threads, tmp_path):
         model.fit(X, Y), X, Y, tmp_path / "s", "black box", threads=threads, shard_cells=400
     )
     assert f"{type(model).__name__} has no compiled form" in report.notes[0]
+
+
+def test_the_users_own_code_is_called_from_one_thread():
+    callers = set()
+
+    def step(rows):
+        callers.add(threading.get_ident())
+        return rows
+
+    nested = make_column_transformer((FunctionTransformer(step), [0]), remainder="passthrough")
+    ed.scan(make_pipeline(nested, SVC()).fit(X, Y), X, Y, cells=8, threads=4, shard_cells=100)
+    assert callers == {threading.get_ident()}
 
 
 def test_tied_scores_go_to_the_models_own_choice(tmp_path):
