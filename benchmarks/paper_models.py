@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import edcap_dist as ed
-from edcap_dist.members.plan import FittedMember, Network
 
 ACTIVATIONS = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 
@@ -97,21 +97,33 @@ def load_seeds_model(path: Path) -> Case:
     constants = {"thresholds": stored["thresholds"]} if kind == "enae" else {}
     paper = PaperModel(kind, weights, biases, str(stored["activation"]), low, span, constants)
     X, y = stored["X_raw"][stored["train_idx"]], stored["y"][stored["train_idx"]]
-    return Case(as_estimator(paper, np.unique(y)), paper, X, y)
+    return Case(as_users_model(paper, np.unique(y)), paper, X, y)
 
 
-def as_estimator(paper, classes):
-    """The package's EnAE or MLP with these weights."""
-    features, hidden = len(paper.low), tuple(each.shape[2] for each in paper.weights[:-1])
-    model = {"enae": ed.EnAE, "mlp": ed.MLP}[paper.kind](layers=hidden, activation=paper.activation)
-    network = Network("dense", (features,), paper.weights[-1].shape[2], hidden, paper.activation)
-    model.members_ = []
-    for member in range(len(paper.weights[0])):
-        arrays = {f"weights{n}": each[member].T for n, each in enumerate(paper.weights)}
-        arrays |= {f"bias{n}": each[member][:, None] for n, each in enumerate(paper.biases)}
-        model.members_.append(FittedMember(network, arrays, epoch=0, loss=math.nan))
-    model.classes_, model.shift_, model.scale_ = classes, paper.low, 1 / paper.span
-    model.n_features_in_, model.input_shape_, model.feature_levels_ = features, (features,), {}
+def as_users_model(paper, classes):
+    """An EnAE, or a float64 torch module, with these weights."""
+    members = [
+        [(weights[index], biases[index]) for weights, biases in zip(paper.weights, paper.biases, strict=True)]
+        for index in range(len(paper.weights[0]))
+    ]
     if paper.kind == "enae":
-        model.thresholds_, model.reject_label_ = paper.constants["thresholds"], -1
-    return model
+        bounds = np.column_stack([paper.low, paper.low + paper.span])
+        return ed.EnAE.from_weights(members, paper.constants["thresholds"], bounds, classes, paper.activation)
+    return Perceptron(members[0], paper)
+
+
+class Perceptron(torch.nn.Module):
+    def __init__(self, layers, paper):
+        super().__init__()
+        self.activation = getattr(torch, paper.activation)
+        self.register_buffer("low", torch.tensor(paper.low))
+        self.register_buffer("span", torch.tensor(paper.span))
+        self.weights, self.biases = (
+            torch.nn.ParameterList(map(torch.tensor, each)) for each in zip(*layers, strict=True)
+        )
+
+    def forward(self, points):
+        values = (points - self.low) / self.span
+        for depth, (weights, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            values = (self.activation(values) if depth else values) @ weights + bias
+        return values

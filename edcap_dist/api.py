@@ -6,13 +6,13 @@ from typing import Any
 
 from edcap_dist.audit import Audit
 from edcap_dist.cluster.connection import Cluster
+from edcap_dist.durable import store_path
 from edcap_dist.errors import InputError
 from edcap_dist.files.tables import as_table
 from edcap_dist.grid import Grid
 from edcap_dist.options import ScanOptions, checked
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.report import Report
-from edcap_dist.scanning.durable import store_path
 
 PathLike = str | os.PathLike[str]
 

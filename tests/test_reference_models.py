@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 
+import numpy as np
 import pytest
 
 import edcap_dist as ed
@@ -42,6 +43,16 @@ def test_exact_results(folder, name, black_box, on_ray, cluster):
     report = scan(folder, name, black_box, cluster=cluster if on_ray else None)
     assert report.engine.startswith("black box" if black_box else "compiled")
     assert_is_reference(report, folder, name)
+
+
+def test_an_enae_from_weights_is_checked_and_can_be_saved(folder, tmp_path):
+    case = load_seeds_model(folder / "seeds_enae_tanh.npz")
+    ed.save_model(case.model, tmp_path / "m.safetensors")
+    report = ed.scan(tmp_path / "m.safetensors", case.X, case.y, grid=case.grid(12))
+    assert_is_reference(report, folder, "seeds_enae_tanh")
+    narrowing = [(np.ones((2, 3)), np.ones(3)), (np.ones((3, 1)), np.ones(1))]
+    with pytest.raises(ed.InputError, match="member 0 do not lead from 2 features back"):
+        ed.EnAE.from_weights([narrowing] * 2, [1, 1], [(0, 1)] * 2, ["a"])
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -8,11 +8,13 @@ import numpy as np
 from sklearn.utils import Tags
 
 from edcap_dist.classifiers.base import dense_node
+from edcap_dist.classifiers.features import unit_map
+from edcap_dist.classifiers.labels import reject_label_for
 from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
 from edcap_dist.classifiers.rejecting import RejectingClassifier
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
-from edcap_dist.members.plan import ActivationName, LossName, Member, Network
+from edcap_dist.members.plan import ActivationName, FittedMember, LossName, Member, Network
 
 # A member's worst training row lies on its threshold, and must stay inside however sums are rounded.
 _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-9, 1e-12
@@ -42,6 +44,44 @@ class EnAE(RejectingClassifier):
     def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
         """Without `y`, all rows have the class 1. See `MemberClassifier.fit` for the options."""
         return super().fit(X, np.ones(np.shape(X)[:1], int) if y is None else y, **options)
+
+    @classmethod
+    def from_weights(
+        cls,
+        members: Sequence[Sequence[tuple[Any, Any]]],
+        thresholds: Sequence[float],
+        bounds: Sequence[tuple[float, float]],
+        classes: Sequence[Any],
+        activation: ActivationName = "tanh",
+    ) -> Self:
+        """A fitted EnAE from auto-encoders trained elsewhere: the common one, then one for each class.
+
+        members: for each, the `(weights, bias)` of every layer `h @ weights + bias`; the last is linear.
+        bounds: each feature's (low, high), which the members see as 0 and 1.
+        """
+        if not len(members) == len(thresholds) == len(classes) + 1 or not np.all(np.array(thresholds) > 0):
+            raise InputError(
+                "There must be a member and a positive threshold for all rows, then for each class."
+            )
+        layers = tuple(tuple(len(bias) for _, bias in member[:-1]) for member in members)
+        model, width = cls(layers=layers, activation=activation), len(bounds)
+        model.classes_, model.thresholds_ = np.array(classes), np.array(thresholds, np.float64)
+        model.reject_label_ = reject_label_for(model.classes_, None)
+        model.shift_, model.scale_ = unit_map(np.array(bounds, np.float64).T, pixels=False)
+        model.n_features_in_, model.input_shape_, model.feature_levels_ = width, (width,), {}
+        model.check_parameters()
+        model.members_ = []
+        for index, (member, planned) in enumerate(zip(members, model._plan_members(0), strict=True)):
+            arrays = {}
+            for depth, (weights, bias) in enumerate(member):
+                arrays[f"weights{depth}"] = np.array(weights, np.float64).T
+                arrays[f"bias{depth}"] = np.array(bias, np.float64)[:, None]
+            if {name: array.shape for name, array in arrays.items()} != planned.network.weight_shapes:
+                raise InputError(
+                    f"The layers of member {index} do not lead from {width} features back to {width}."
+                )
+            model.members_.append(FittedMember(planned.network, arrays, epoch=0, loss=0.0))
+        return model
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,4 +1,4 @@
-"""One function for each command. Results go to standard output, and everything else to standard error."""
+"""One function for each command. Each returns the reports to print, if it has any."""
 
 import json
 from argparse import Namespace
@@ -9,15 +9,15 @@ from msgspec import structs
 from edcap_dist.api import open_scan
 from edcap_dist.audit import Audit
 from edcap_dist.cli.flags import options_from
+from edcap_dist.durable import store_path
 from edcap_dist.files.images import is_image_source, load_images
 from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
-from edcap_dist.scanning.durable import store_path
 
 
-def scan(arguments: Namespace) -> None:
+def scan(arguments: Namespace) -> list[Report]:
     from edcap_dist.files.models import load_model
     from edcap_dist.job.steps import cluster_from, read_rows
 
@@ -37,7 +37,7 @@ def scan(arguments: Namespace) -> None:
         progress=True,
         dry_run=arguments.dry_run,
     )
-    _show(audit.run(models, subgroups=len(models) > 1), arguments)
+    return audit.run(models, subgroups=len(models) > 1)
 
 
 def train(arguments: Namespace) -> None:
@@ -60,12 +60,12 @@ def train(arguments: Namespace) -> None:
     say(f"Saved {arguments.output}.")
 
 
-def report(arguments: Namespace) -> None:
+def report(arguments: Namespace) -> list[Report]:
     stored = open_scan(arguments.store)
-    _show([stored] if isinstance(stored, Report) else list(stored.values()), arguments)
+    return [stored] if isinstance(stored, Report) else list(stored.values())
 
 
-def run(arguments: Namespace) -> None:
+def run(arguments: Namespace) -> list[Report]:
     from edcap_dist.job.definition import load_job
     from edcap_dist.job.experiment import run_job
 
@@ -81,11 +81,10 @@ def run(arguments: Namespace) -> None:
         ),
         cluster=options_from(arguments, ClusterOptions, job.cluster),
     )
-    _show(run_job(job, arguments.trust, arguments.dry_run), arguments)
+    return run_job(job, arguments.trust, arguments.dry_run)
 
 
-def _show(reports: list[Report], arguments: Namespace) -> None:
-    if getattr(arguments, "dry_run", False):
-        return
-    lines = [json.dumps(each.to_dict(), allow_nan=False) for each in reports]
-    print("\n".join(lines) if arguments.json else Comparison(reports))
+def render(reports: list[Report], as_json: bool) -> str:
+    if as_json:
+        return "\n".join(json.dumps(each.to_dict(), allow_nan=False) for each in reports)
+    return repr(Comparison(reports))

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 from edcap_dist.cli.flags import add_flags
 from edcap_dist.errors import EdcapError, InputError
@@ -18,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported late, so that --help does not wait for the libraries.
         from edcap_dist.cli import commands
 
-        getattr(commands, arguments.command)(arguments)
+        # Ray's warnings, and whatever a model prints, must not end up among the results.
+        with redirect_stdout(sys.stderr):
+            reports = getattr(commands, arguments.command)(arguments)
+        if reports and not getattr(arguments, "dry_run", False):
+            print(commands.render(reports, arguments.json))
     except EdcapError as error:
         from edcap_dist.report.progress import say
 

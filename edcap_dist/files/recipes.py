@@ -1,6 +1,5 @@
 """A recipe names a kind of classifier and gives its constructor's parameters."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.classifiers.parameters import check_parameters
 from edcap_dist.errors import InputError
+from edcap_dist.files.toml_file import read_toml
 
 _NAMES = ", ".join(KINDS)
 
@@ -19,18 +19,11 @@ def build_estimator(recipe: str | Path | Mapping[str, Any]) -> MemberClassifier:
         return _from_keys(recipe)
     if str(recipe).lower() in KINDS and not Path(recipe).is_file():
         return _from_keys({"kind": str(recipe)})
+    if not Path(recipe).expanduser().exists():
+        raise InputError(f"{recipe} is neither a recipe file nor one of the built-in names: {_NAMES}.")
+    keys = read_toml(Path(recipe))
     try:
-        return _from_keys(tomllib.loads(Path(recipe).expanduser().read_text("utf-8-sig")))
-    except FileNotFoundError:
-        raise InputError(
-            f"{recipe} is neither a recipe file nor one of the built-in names: {_NAMES}."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read the recipe {recipe}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"The recipe {recipe} is not UTF-8 text, which TOML requires.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"The recipe {recipe} is not valid TOML: {error}.") from error
+        return _from_keys(keys)
     except InputError as error:
         raise InputError(f"{recipe}: {error}") from error
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import train_test_split
 
+from edcap_dist import durable
 from edcap_dist.audit import Audit
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.errors import InputError
@@ -19,7 +20,6 @@ from edcap_dist.job.definition import Job
 from edcap_dist.job.steps import cluster_from, read_rows, train_into
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
-from edcap_dist.scanning import durable
 from edcap_dist.scanning.evidence import data_fingerprint
 from edcap_dist.scanning.plan import refuse_the_impossible
 from edcap_dist.scanning.store import safe_names

@@ -41,6 +41,9 @@ def _arrays(value: Any, seen: set[int]) -> Iterator[np.ndarray]:
     elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
         for item in np.ravel(value) if isinstance(value, np.ndarray) else value:
             yield from _arrays(item, seen)
+    elif isinstance(value, dict):
+        # A search's results hold how long each fit took.
+        yield from _arrays([value[key] for key in sorted(value, key=str) if key != "cv_results_"], seen)
     elif is_torch_module(value):
         yield from (
             tensor.detach().cpu().double().numpy() for tensor in (*value.parameters(), *value.buffers())
@@ -49,5 +52,4 @@ def _arrays(value: Any, seen: set[int]) -> Iterator[np.ndarray]:
         yield from (value.feature, value.threshold, value.value)
     elif type(value).__module__.partition(".")[0] in ("sklearn", "edcap_dist") and hasattr(value, "__dict__"):
         seen.add(id(value))
-        for _, part in sorted(vars(value).items()):
-            yield from _arrays(part, seen)
+        yield from _arrays(vars(value), seen)

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from edcap_dist import durable
 from edcap_dist.errors import InputError
 from edcap_dist.members.plan import Arrays
 
@@ -21,21 +20,8 @@ def write_tensors(path: Path, header: dict[str, Any], arrays: Arrays) -> None:
     text = json.dumps(header)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     contents = safetensors.numpy.save(arrays, {_HEADER: text, _CHECKSUM: checksum(text, arrays)})
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    durable.place(path, contents)
+    durable.flush(path.parent)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Any], Arrays]:

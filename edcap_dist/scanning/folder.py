@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from edcap_dist import durable
 from edcap_dist.criterion import TrainingCells
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Grid
-from edcap_dist.scanning import durable, identity, ledger, store
+from edcap_dist.scanning import identity, ledger, store
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.identity import Attributes
@@ -88,7 +89,7 @@ class ScanFolder(Folder):
     def refresh(self, evidence: Evidence) -> None:
         """Tidy up after an interrupted run, and take this run's test scores and notes."""
         with durable.writing(self.path):
-            for leftover in self.path.glob(f"**/*{durable.PARTIAL}"):
+            for leftover in self.path.rglob(durable.PARTIAL):
                 leftover.unlink(missing_ok=True)
             durable.replace(self._context, _context(evidence))
 

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from edcap_dist import durable
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Axis, Grid
-from edcap_dist.scanning import durable
 from edcap_dist.scanning.store import METADATA
 
 FORMAT, FORMAT_VERSION = "edcap-dist", 1
@@ -24,7 +24,7 @@ def read_attributes(folder: Path) -> Attributes | None:
         return None
     try:
         # A process killed during the very first write leaves only this.
-        if all(path.match(f"{METADATA}.*{durable.PARTIAL}") for path in folder.iterdir()):
+        if all(path.match(durable.PARTIAL) for path in folder.iterdir()):
             return None
         attributes = json.loads((folder / METADATA).read_bytes())["attributes"]
         version = attributes["format_version"] if attributes["format"] == FORMAT else None

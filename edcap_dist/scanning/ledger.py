@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from edcap_dist import durable
 from edcap_dist.box import Box
-from edcap_dist.scanning import durable
 from edcap_dist.scanning.reducer import FinishedShard
 
 

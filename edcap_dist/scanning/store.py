@@ -15,11 +15,11 @@ from numcodecs import CRC32C, Zstd
 from zarr.codecs import Crc32cCodec, ZstdCodec
 from zarr.storage import LocalStore
 
+from edcap_dist import durable
 from edcap_dist.box import Box
 from edcap_dist.engines.base import label_type
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.grid import Axis, Grid
-from edcap_dist.scanning import durable
 
 LABELS, RECORDS, METADATA = "labels", "records", "zarr.json"
 _RESERVED = (LABELS, RECORDS, METADATA, "audit")

@@ -101,6 +101,18 @@ def test_pickles_need_trust(run, tmp_path):
     assert "setosa" in run("scan iris.csv m.pkl --cells 3 --trust").out
 
 
+class Talkative(RidgeClassifier):
+    def predict(self, X):
+        print("thinking")
+        return super().predict(X)
+
+
+def test_results_alone_reach_standard_output(run, monkeypatch):
+    monkeypatch.setattr("edcap_dist.files.models.load_model", lambda *_: Talkative().fit(X, Y))
+    shown = run("scan iris.csv talkative.pkl --cells 3 --json")
+    assert json.loads(shown.out)["cells"] == 81 and "thinking" in shown.err
+
+
 def test_a_failed_run_exits_with_3(run):
     assert "Could not write" in run("scan iris.csv ridge.skops --cells 3 -o iris.csv/s.zarr", code=3).err
 

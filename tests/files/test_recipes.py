@@ -62,7 +62,7 @@ def test_a_file_and_a_mapping_say_the_same(tmp_path, encoding, newline):
         (b'kind = "rmaggnet"\nm = 4\ncorrect = 4', "correct is 4"),
         (b'kind = "ccat"\nnetwork = 3', "network cannot be 3"),
         (b'kind = "ccat"\nconfidence = 0,7', "not valid TOML.*line 2"),
-        ('kind = "ccat"'.encode("utf-16"), "not UTF-8"),
+        ('kind = "cat"'.encode("utf-16"), "kind cannot be 'cat'"),
     ],
 )
 def test_a_wrong_recipe_is_refused_with_the_file_and_the_key(tmp_path, contents, message):

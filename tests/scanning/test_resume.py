@@ -92,7 +92,7 @@ def test_what_a_crash_leaves_behind_is_mended(damage, tmp_path):
     elif damage == "no ledger":
         ledger.unlink()
     else:
-        (tmp_path / "s/labels/c.29.0.0.abc.partial").write_bytes(b"half")
+        (tmp_path / "s/labels/.edcap-abc.partial").write_bytes(b"half")
     assert_complete(ed.scan(Stripes(), grid=GRID, store=tmp_path / "s"), tmp_path / "s")
     assert ed.open_scan(tmp_path / "s").finished and not list(tmp_path.rglob("*.partial"))
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from edcap_dist.errors import InputError, RunError
 
-PARTIAL = ".partial"
+# The names of files that are still being written.
+PARTIAL = ".edcap-*.partial"
 
 
 def store_path(store: str | os.PathLike[str]) -> Path:
@@ -26,7 +27,7 @@ def writing(place: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"Could not write to {place}: {error.strerror or error}. "
-            "Finished shards are kept; once that is mended, the same call continues."
+            "Finished work is kept; once that is mended, the same call continues."
         ) from error
 
 
@@ -43,7 +44,7 @@ def flush(*paths: Path) -> None:
 def place(path: Path, content: bytes) -> None:
     """Afterwards the file holds its old content or all of the new. Flushing its folder makes that last."""
     # A worker that was given up on may still be writing the same file.
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(8)))
     try:
         partial.write_bytes(content)
         flush(partial)
