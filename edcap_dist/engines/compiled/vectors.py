@@ -108,16 +108,16 @@ class Vector:
             return self._special("rcp.approx")
         return Vector.of(self.program, 1)._binary(self.program.builder.fdiv, self)
 
-    def exp2(self) -> "Vector":
-        """2 to this power. Past plus or minus 60 the result is only known to be as extreme."""
+    def exp2(self, bounded: bool = False) -> "Vector":
+        """2 to this power. Past SATURATED either way, which `bounded` rules out, it is only as extreme."""
         if self._has_special_functions:
             return self._special("ex2.approx")
         if self.program.dialect.avx512 and self.program.dialect.bits == 32:
-            power = self.maximum(-SATURATED)
+            power = self if bounded else self.maximum(-SATURATED)
             fraction = power._by_register("reduce", I32(_ABOVE_FLOOR))
             return fraction._polynomial(_EXP2_FROM_0_TO_1)._by_register("scalef", power)
         builder, bits = self.program.builder, self.program.dialect.bits
-        power = self.maximum(-SATURATED).minimum(SATURATED)
+        power = self if bounded else self.maximum(-SATURATED).minimum(SATURATED)
         # Adding this leaves the nearest whole number in the low bits of the fraction.
         rounder = 1.5 * 2 ** _FRACTION_BITS[bits]
         shifted = power + rounder
