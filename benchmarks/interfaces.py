@@ -1,10 +1,11 @@
 """Times one scan through each interface, each in a fresh process, start-up included.
 
 python -m benchmarks.interfaces            # Python, the command, Ray and a job, on a small and a large grid
-python -m benchmarks.interfaces --actors   # a module that does not compile, with one to three actors a GPU
+python -m benchmarks.interfaces --actors   # a module that does not compile, with one or two actors a GPU
 """
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -67,14 +68,13 @@ def actors_a_gpu():
     from torch import nn
 
     module = nn.Sequential(nn.Linear(7, 64), nn.GELU(), nn.Linear(64, 3))
-    grid = ed.Grid([(-3, 3)] * 7, 26)
-    with ed.Cluster("local", workers=3):
-        for workers in (1, 2, 3):
-            report = ed.scan(module, grid=grid, device="cuda", cluster=ed.Cluster("local", workers=workers))
-            print(
-                f"{workers} actor(s), {report.engine}: {grid.cells / report.seconds / 1e6:,.0f} M cells/s",
-                flush=True,
-            )
+    grid = ed.Grid([(-3, 3)] * 7, 22)
+    with ed.Cluster("local", workers=2), tempfile.TemporaryDirectory() as folder:
+        for workers, stored in itertools.product((1, 2), (False, True)):
+            store, cluster = Path(folder, str(workers)) if stored else None, ed.Cluster("local", workers)
+            report = ed.scan(module, grid=grid, device="cuda", store=store, cluster=cluster)
+            rate = grid.cells / report.seconds / 1e6
+            print(f"{workers} actor(s), {stored=}, {report.engine}: {rate:,.0f} M cells/s", flush=True)
 
 
 if __name__ == "__main__":

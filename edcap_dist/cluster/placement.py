@@ -8,7 +8,8 @@ from edcap_dist.errors import InputError
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
 
-# A module's Python code leaves gaps on the GPU that a second actor fills. A kernel leaves none.
+# A module runs in one thread, so the GPU idles while its labels are compressed; a second actor fills
+# that gap. Without labels there is no gap, and sharing only costs.
 _MODULES_A_GPU = 2
 # These compress labels while the GPU works.
 _THREADS_A_GPU = 16
@@ -29,6 +30,7 @@ class Placement:
 def place(
     subject: Subject,
     options: ScanOptions,
+    storing: bool,
     workers: int | None,
     resources: Mapping[str, float],
     can_grow: bool,
@@ -43,7 +45,7 @@ def place(
         if threads > cores and not can_grow:
             raise InputError(f"threads is {threads} for each actor, but Ray has only {cores} cores.")
         return Placement(workers or max(1, cores // threads), threads, threads if threaded else 1, 0.0)
-    actors = workers or max(1, gpus) * (1 if threaded else _MODULES_A_GPU)
+    actors = workers or max(1, gpus) * (_MODULES_A_GPU if storing and not threaded else 1)
     sharing = math.ceil(actors / gpus) if gpus else 1
     threads = options.threads or max(1, min(_THREADS_A_GPU // sharing, cores // actors) if threaded else 1)
     # Ray counts a GPU in ten-thousandths.

@@ -28,12 +28,12 @@ _POLL_SECONDS = 0.5
 
 
 @contextmanager
-def ray_runner(cluster: Cluster, subject: Subject, options: ScanOptions) -> Iterator[Runner]:
+def ray_runner(cluster: Cluster, subject: Subject, options: ScanOptions, storing: bool) -> Iterator[Runner]:
     with cluster:
         import ray
 
         placement = place(
-            subject, options, cluster.workers, ray.cluster_resources(), cluster.address != "local"
+            subject, options, storing, cluster.workers, ray.cluster_resources(), cluster.address != "local"
         )
         runner = _RayRunner(ray, subject, placement, cluster.start_timeout)
         try:
@@ -63,7 +63,7 @@ class _RayRunner(Runner):
         self._attempts: Counter[Box] = Counter()
         self._last_ready = time.monotonic()
 
-    def measure(self, storing: bool) -> Capacity:
+    def measure(self) -> Capacity:
         self._fill()
         while not (speeds := [actor.speed for actor in self._actors if actor.speed]):
             self._collect()

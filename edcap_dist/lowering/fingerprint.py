@@ -1,4 +1,4 @@
-"""Hashes that tell one black box from another, and stay the same in another process or after a reload."""
+"""What a black box shows of itself: a hash that is the same in any process, and its rough width."""
 
 import hashlib
 import inspect
@@ -15,6 +15,11 @@ def fingerprint(model: Any, probe_labels: np.ndarray) -> str:
     for array in _arrays(model, set()):
         digest.update(np.ascontiguousarray(array).tobytes())
     return digest.hexdigest()
+
+
+def widest_matrix(model: Any) -> int:
+    """The longest side of a fitted matrix, as a guess at the numbers that the model holds for each row."""
+    return max((max(array.shape) for array in _arrays(model, set()) if array.ndim > 1), default=1)
 
 
 def is_torch_module(model: Any) -> bool:
@@ -49,7 +54,7 @@ def _arrays(value: Any, seen: set[int]) -> Iterator[np.ndarray]:
             tensor.detach().cpu().double().numpy() for tensor in (*value.parameters(), *value.buffers())
         )
     elif type(value).__module__ == "sklearn.tree._tree":
-        yield from (value.feature, value.threshold, value.value)
+        yield from (value.feature, value.threshold, value.value.ravel())
     elif type(value).__module__.partition(".")[0] in ("sklearn", "edcap_dist") and hasattr(value, "__dict__"):
         seen.add(id(value))
         yield from _arrays(vars(value), seen)

@@ -15,8 +15,8 @@ from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.outputs import Decoder
 
-# Values in one batch: enough to hide the cost of a call, few enough that a model's own arrays stay small.
-_BATCH_VALUES, _BATCH_CELLS = 1 << 21, 1 << 15
+# A batch is large enough to hide the cost of a call, and small enough that the model's arrays stay small.
+_BATCH_VALUES, _MOST_BATCH_CELLS, _FEWEST_BATCH_CELLS = 1 << 22, 1 << 15, 1 << 9
 
 
 def call(model: Callable[[Any], Any], points: Any) -> Any:
@@ -34,10 +34,12 @@ class ModelLabeller(Labeller):
     feed: Feed
     decoder: Decoder
     thread_safe: bool
+    widest: int = 1  # about how many numbers the model holds for each row
 
     def __post_init__(self) -> None:
         self.classes = len(self.decoder.classes)
-        self.batch_cells = max(1, min(_BATCH_CELLS, _BATCH_VALUES // max(len(self.feed.order), self.classes)))
+        fitting = _BATCH_VALUES // max(len(self.feed.order), self.classes, self.widest)
+        self.batch_cells = min(_MOST_BATCH_CELLS, max(_FEWEST_BATCH_CELLS, fitting))
 
     def on(self, device: str) -> Self:
         """The labeller with its model resident on that device, if it can move."""

@@ -25,7 +25,6 @@ class Replica:
             self.module, self.device = call(copy.deepcopy, module).to(device).eval(), device
         tensors = [*self.module.parameters(), *self.module.buffers()]
         self.dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
-        self.widest = max([_LEAST_WIDTH, *(length for tensor in tensors for length in tensor.shape)])
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         scores = self.scores(torch.tensor(points, dtype=self.dtype, device=self.device))
@@ -51,7 +50,9 @@ class ReplicaLabeller(ModelLabeller):
         ]
         self._score_labels = torch.tensor(self.decoder.score_labels, device=replica.device)
         if replica.device != "cpu":
-            self.batch_cells = max(1, _GPU_BATCH_BYTES // (replica.widest * replica.dtype.itemsize))
+            self.batch_cells = max(
+                1, _GPU_BATCH_BYTES // (max(_LEAST_WIDTH, self.widest) * replica.dtype.itemsize)
+            )
 
     def on(self, device: str) -> Self:
         return self if device == "cpu" else replace(self, predict=Replica(self.predict.module, device))

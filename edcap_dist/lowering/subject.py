@@ -14,7 +14,7 @@ from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.grid import Grid
 from edcap_dist.lowering import scikit
-from edcap_dist.lowering.fingerprint import fingerprint, is_torch_module
+from edcap_dist.lowering.fingerprint import fingerprint, is_torch_module, widest_matrix
 from edcap_dist.lowering.inputs import Feed, feed_for
 from edcap_dist.lowering.labellers import ModelLabeller, call
 from edcap_dist.lowering.lower import Lowered, lower
@@ -117,9 +117,8 @@ def _own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: S
         raise InputError(
             f"A model is an estimator, a torch module or a function, not a {type(model).__name__}."
         )
-    return kind(
-        predict, feed, _decoder(model, partial(call, predict, feed.at(probes)), y, options), thread_safe
-    )
+    decoder = _decoder(model, partial(call, predict, feed.at(probes)), y, options)
+    return kind(predict, feed, decoder, thread_safe, widest_matrix(model))
 
 
 def _decoder(model: Any, sample: Any, y: Any, options: ScanOptions) -> Decoder:

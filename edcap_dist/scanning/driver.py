@@ -13,7 +13,8 @@ from edcap_dist.scanning.plan import Plan, make_plan
 from edcap_dist.scanning.reducer import Reducer
 from edcap_dist.scanning.runner import Runner
 
-OpenRunner = Callable[[Subject, ScanOptions], AbstractContextManager[Runner]]
+# Takes whether labels will be stored, too.
+OpenRunner = Callable[[Subject, ScanOptions, bool], AbstractContextManager[Runner]]
 
 
 class Observer:
@@ -49,10 +50,10 @@ def drive(
     if done.finished and not keeper.needs_recount and not dry_run:
         keeper.start(keeper.chunk)
         return Outcome(keeper.evidence, done)
-    with open_runner(subject, options) as runner:
+    with open_runner(subject, options, keeper.has_labels) as runner:
         if keeper.needs_recount:
             keeper.recount(runner)
-        capacity = runner.measure(keeper.has_labels)
+        capacity = runner.measure()
         plan = make_plan(subject.grid, capacity, done, keeper.chunk, keeper.has_labels, options)
         observer.planned(plan, keeper.evidence.notes)
         if dry_run:

@@ -40,7 +40,7 @@ class Capacity:
 
 class Runner(ABC):
     @abstractmethod
-    def measure(self, storing: bool) -> Capacity: ...
+    def measure(self) -> Capacity: ...
 
     @abstractmethod
     def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
@@ -48,16 +48,18 @@ class Runner(ABC):
 
 
 class LocalRunner(Runner):
-    def __init__(self, worker: Worker, threads: int) -> None:
+    def __init__(self, worker: Worker, threads: int, storing: bool) -> None:
         self._worker, self._threads = worker, threads
+        useful = _THREADS_A_GPU if worker.engine.device == "cuda" and not storing else threads
+        self._slots = min(threads, useful) if worker.engine.thread_safe else 1
 
-    def measure(self, storing: bool) -> Capacity:
-        speed, slots = self._worker.measure(), self._slots(storing)
+    def measure(self) -> Capacity:
+        speed, slots = self._worker.measure(), self._slots
         place = "one GPU" if speed.on_gpu else f"{self._threads} thread{'s' * (self._threads > 1)}"
         return Capacity(speed, slots, 1 if speed.on_gpu else slots, f"this process, {place}")
 
     def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
-        slots = self._slots(storing=labels is not None)
+        slots = self._slots
         if slots == 1:
             yield from (self._worker.run(shard, labels) for shard in shards)
             return
@@ -80,22 +82,14 @@ class LocalRunner(Runner):
         if isinstance(self._worker.engine, BlackBoxEngine):
             threadpool_limits(1, "openmp")
 
-    def _slots(self, storing: bool) -> int:
-        engine = self._worker.engine
-        if not engine.thread_safe:
-            return 1
-        return (
-            min(self._threads, _THREADS_A_GPU) if engine.device == "cuda" and not storing else self._threads
-        )
-
 
 @contextmanager
-def local_runner(subject: Subject, options: ScanOptions) -> Iterator[Runner]:
+def local_runner(subject: Subject, options: ScanOptions, storing: bool) -> Iterator[Runner]:
     worker, threads = Worker(subject, _use_gpu(subject, options.device)), options.threads or hardware.cores()
     with ExitStack() as stack:
         if subject.lowered is None:
             stack.enter_context(_library_threads(1 if worker.engine.thread_safe else threads))
-        yield LocalRunner(worker, threads)
+        yield LocalRunner(worker, threads, storing)
 
 
 def _use_gpu(subject: Subject, device: str) -> bool:

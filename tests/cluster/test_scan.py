@@ -86,19 +86,20 @@ def test_a_model_that_cannot_travel_is_named(cluster):
 
 
 @pytest.mark.parametrize(
-    ("engine", "workers", "expected"),
+    ("engine", "storing", "workers", "expected"),
     [
-        ("auto", None, Placement(actors=2, threads=12, concurrency=12, gpu_share=1)),
-        ("auto", 6, Placement(actors=6, threads=4, concurrency=4, gpu_share=0.3333)),
-        ("black-box", None, Placement(actors=4, threads=1, concurrency=1, gpu_share=0.5)),
+        ("auto", True, None, Placement(actors=2, threads=12, concurrency=12, gpu_share=1)),
+        ("auto", True, 6, Placement(actors=6, threads=4, concurrency=4, gpu_share=0.3333)),
+        ("black-box", False, None, Placement(actors=2, threads=1, concurrency=1, gpu_share=1)),
+        ("black-box", True, None, Placement(actors=4, threads=1, concurrency=1, gpu_share=0.5)),
     ],
 )
-def test_actors_share_gpus(engine, workers, expected):
+def test_actors_share_gpus(engine, storing, workers, expected):
     import torch
 
     options = ScanOptions(engine=engine)
     subject, _ = prepare(torch.nn.Linear(3, 3), GRID, None, None, options)
-    assert place(subject, options, workers, {"CPU": 24, "GPU": 2}, can_grow=False) == expected
+    assert place(subject, options, storing, workers, {"CPU": 24, "GPU": 2}, can_grow=False) == expected
 
 
 def test_a_private_cluster_stays_on_loopback(tmp_path):

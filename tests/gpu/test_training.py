@@ -22,7 +22,7 @@ def test_recorded_steps_give_the_members_that_the_cpu_gives(kind):
     "model",
     [
         ed.RMAggNet(network="mnist", m=5, epochs=8),
-        ed.Ensemble(network="cifar10", n_members=2, agreement=0, epochs=150),
+        ed.Ensemble(network="cifar10", n_members=3, agreement=0, epochs=400),
         ed.Ensemble(network="resnet18", n_members=2, agreement=0, epochs=20, augment=True),
         ed.CCAT(network="mnist", confidence=0, epochs=10, validation_fraction=0.1),
         ed.CCAT(confidence=0, epochs=20, dropout=0.1, device="cuda"),
