@@ -64,7 +64,7 @@ ACTIVATIONS = {
     ),
     "silu": Function(
         lambda x: x * _sigmoid(x),
-        lambda x: x * (x * -LOG2_E).logistic2(),
+        lambda x: x.maximum(-60) * (x * -LOG2_E).logistic2(),
         lambda: 1.1,
         roundoffs=12,
         lowest_at=-1.2784645427610738,

@@ -29,7 +29,9 @@ class Cpu(Device):
         register_bits = 512 if avx512 else 256 if self._features.get("avx") else 128
         sums = 12 if self._features.get("sse2") and not avx512 else 24
         # Several registers a value hide the latency of each instruction, and share each weight's load.
-        registers = 4 if sums == 24 and (bits == 32 or widest_layer(graph) > 16) else 2
+        # Fewer suit the narrow layers behind a gate, or in float64.
+        narrow = widest_layer(graph) <= 12 and (graph.gate is not None or bits == 64)
+        registers = 4 if sums == 24 and not narrow else 2
         lanes = registers * register_bits // bits
         return Dialect(
             False, bits, lanes, sums // registers, unrolled=256, row_block=1, stripes=1, avx512=avx512

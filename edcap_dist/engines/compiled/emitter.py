@@ -163,7 +163,7 @@ class _Walk:
             denominators = self.operands.first_layer(source, self.member, exponential=True)
             return lambda index: denominators(index).inverse(bounded)
         x = self.units(source)
-        return lambda index: (x(index).exp2(bounded) + 1).inverse(bounded)
+        return lambda index: x(index).logistic2(bounded)
 
     def _softmax(self, x: Units, width: int) -> Units:
         largest = self._fold(x, width, -self.specification.precision.largest, Vector.maximum)

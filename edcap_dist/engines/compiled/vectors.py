@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from llvmlite import ir
-from numpy.polynomial import Chebyshev, Polynomial
 
 from edcap_dist.engines.compiled.program import I32, Index, Program, as_value
 
@@ -15,14 +15,17 @@ _ORDINARY = ("nnan", "nsz")
 # By float width: the bits of the fraction, and the Taylor degree that is good to three roundoffs.
 _FRACTION_BITS = {32: 23, 64: 52}
 _EXP2_DEGREE = {32: 6, 64: 12}
-# Equal to 2^x at the Chebyshev points, and within two roundoffs of it between them.
-_EXP2_FROM_0_TO_1 = (
-    Chebyshev.interpolate(np.exp2, 5, domain=(0, 1)).convert(kind=Polynomial).coef.real.tolist()
-)
 # AVX-512's codes for "x - floor(x)" and "round as usual".
 _ABOVE_FLOOR, _CURRENT_ROUNDING = 9, 4
 # Beyond 2 to this power, a logistic function is flat to well within one roundoff.
 SATURATED = 60.0
+
+
+@cache
+def _exp2_quotient() -> list[float]:
+    """p0, p1, p2, q0, q1, with (p0 + p1 x + p2 x^2) / (q0 + q1 x + x^2) within 8 roundoffs of 2^x from 0 to 1."""
+    x = (1 + np.polynomial.chebyshev.chebpts1(5)) / 2
+    return np.linalg.solve(np.array([x**0, x, x**2, -(2**x), -x * 2**x]).T, x**2 * 2**x).tolist()
 
 
 @dataclass(frozen=True)
@@ -112,10 +115,6 @@ class Vector:
         """2 to this power. Past SATURATED either way, which `bounded` rules out, it is only as extreme."""
         if self._has_special_functions:
             return self._special("ex2.approx")
-        if self.program.dialect.avx512 and self.program.dialect.bits == 32:
-            power = self if bounded else self.maximum(-SATURATED)
-            fraction = power._by_register("reduce", I32(_ABOVE_FLOOR))
-            return fraction._polynomial(_EXP2_FROM_0_TO_1)._by_register("scalef", power)
         builder, bits = self.program.builder, self.program.dialect.bits
         power = self if bounded else self.maximum(-SATURATED).minimum(SATURATED)
         # Adding this leaves the nearest whole number in the low bits of the fraction.
@@ -130,8 +129,18 @@ class Vector:
         scaled = builder.add(builder.bitcast(series.value, integers), exponent)
         return self.like(builder.bitcast(scaled, self.program.vector))
 
-    def logistic2(self) -> "Vector":
-        return (self.exp2() + 1).inverse(bounded=False)
+    def logistic2(self, bounded: bool = False) -> "Vector":
+        """1 / (1 + 2^x). It is `bounded` if x is known to stay within SATURATED either way."""
+        if not (self.program.dialect.avx512 and self.program.dialect.bits == 32):
+            return (self.exp2(bounded) + 1).inverse(bounded)
+        # With 2^x = 2^n p / q, this is q / (q + 2^n p): the one division serves the fraction too.
+        power = self if bounded else self.maximum(-SATURATED)
+        fraction = power._by_register("reduce", I32(_ABOVE_FLOOR))
+        *numerator, q0, q1 = _exp2_quotient()
+        q = (fraction + q1).multiply_add(fraction, q0)
+        return q._binary(
+            self.program.builder.fdiv, q + fraction._polynomial(numerator)._by_register("scalef", power)
+        )
 
     def inverse(self, bounded: bool) -> "Vector":
         """1 over a logistic function's denominator. It is `bounded` if known to stay below 2^SATURATED."""
