@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_iris
 from sklearn.linear_model import RidgeClassifier
+from sklearn.svm import OneClassSVM
 
 import edcap_dist as ed
 from edcap_dist.box import Box
@@ -42,6 +43,8 @@ WITH_NAN[3, 2] = np.nan
         ({"cells": 10**6}, "cannot be scanned"),
         ({"cells": 40_000}, "would take about .* days"),
         ({"grid": ed.Grid([(0, 1)] * 4, 2)}, "in place of cells"),
+        ({"threshold": 0.9}, "this one predicts labels"),
+        ({"model": OneClassSVM().fit(X), "reject_label": 1}, "the model's own is -1"),
         ({"cell": 3}, "unknown field `cell`"),
         ({"device": "gpu"}, "device"),
         ({"threads": 0}, "threads"),

@@ -122,21 +122,26 @@ def _own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: S
 
 
 def _decoder(model: Any, sample: Any, y: Any, options: ScanOptions) -> Decoder:
-    reject_label = plain(getattr(scikit.stages(model)[-1], "reject_label_", None))
-    if options.reject_label is not None and reject_label not in (None, options.reject_label):
-        raise InputError(
-            f"reject_label is {options.reject_label!r}, but the model's own is {reject_label!r}."
-        )
-    reject_label = reject_label if options.reject_label is None else options.reject_label
-    if is_outlier_detector(model):
-        return Decoder((INLIER,), OUTLIER)
-    outputs = (
-        stated_classes(model)
-        or options.classes
-        or guess_outputs(sample(), y, reject_label, options.threshold)
+    stated, own_reject = (
+        stated_classes(model),
+        plain(getattr(scikit.stages(model)[-1], "reject_label_", None)),
     )
+    if is_outlier_detector(model):
+        stated, own_reject = [INLIER], OUTLIER
+    if stated and options.threshold is not None and hasattr(model, "predict"):
+        raise InputError("threshold is for a model that gives a single score, but this one predicts labels.")
+    outputs = stated or options.classes or guess_outputs(sample(), y, options.reject_label, options.threshold)
     # A command line cannot tell the label -1 from the label "-1".
-    reject_label = next((label for label in outputs if str(label) == str(reject_label)), reject_label)
-    # The threshold is for models that give a single score, so it passes over those that state their classes.
-    threshold = None if hasattr(model, "predict") and stated_classes(model) else options.threshold
-    return Decoder(tuple(outputs), reject_label, threshold)
+    given = next(
+        (label for label in outputs if str(label) == str(options.reject_label)), options.reject_label
+    )
+    # One that is none of this model's classes may be meant for another model of a comparison.
+    if (
+        own_reject is not None
+        and options.reject_label is not None
+        and given in outputs
+        and given != own_reject
+    ):
+        raise InputError(f"reject_label is {given!r}, but the model's own is {own_reject!r}.")
+    reject_label = own_reject if own_reject is not None or options.reject_label is None else given
+    return Decoder(tuple(outputs), reject_label, options.threshold)

@@ -118,13 +118,15 @@ def test_a_failed_run_exits_with_3(run):
 
 
 @pytest.mark.parametrize("workers", ["", " --address local --workers 2"])
-def test_ctrl_c_then_the_same_command(workers, run, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill -9"])
+def test_stopped_then_the_same_command(workers, stop, run, tmp_path):
     skops.io.dump(svm := SVC().fit(X, Y), "svm.skops")
     line = "scan iris.csv svm.skops --cells 40 -o s.zarr --shard-cells 20000 --json"
     code, errors = signal_once_under_way(
-        [*COMMAND, *(line + workers).split()], tmp_path / "s.zarr/records/ledger.txt", signal.SIGINT
+        [*COMMAND, *(line + workers).split()], tmp_path / "s.zarr/records/ledger.txt", stop
     )
-    assert code == 130 and "Run the same command to continue" in errors and "Traceback" not in errors
+    if stop == signal.SIGINT:
+        assert code == 130 and "Run the same command to continue" in errors and "Traceback" not in errors
     assert "Unfinished" in run("report s.zarr").out
     resumed = run(line)
     assert "already finished" in resumed.err
