@@ -54,7 +54,9 @@ def test_test_rows_score_as_in_scikit_learn_with_rejections_as_misses():
     X, y = load_iris(return_X_y=True)
     predict = nearest_within(X[::2], y[::2], 0.4, -1)
     report = ed.scan(predict, X[::2], y[::2], cells=3, reject_label=-1, test=(X[1::2], y[1::2]))
-    expected = np.array(precision_recall_fscore_support(y[1::2], predict(X[1::2]), labels=[0, 1, 2])[:3])
+    expected = np.array(
+        precision_recall_fscore_support(y[1::2], predict(X[1::2]), labels=[0, 1, 2], average=None)[:3]
+    )
     np.testing.assert_allclose(report.per_class[["precision", "recall", "f_score"]].T, expected)
     assert [report.precision, report.recall, report.f_score] == pytest.approx(expected.mean(axis=1))
     assert report.recall < 0.9

@@ -157,7 +157,7 @@ def with_one_spelling(column: Column) -> tuple[Column, list[str]]:
     counts = np.bincount(codes[codes >= 0], minlength=len(levels))
     commonest: dict[str, int] = {}
     merged = np.arange(len(levels))
-    for level in np.argsort(-counts, kind="stable"):
+    for level in np.argsort(-counts, kind="stable").tolist():
         word = folded(levels[level])
         # Case tells short codes apart: the letters a and A, the genotypes AA and Aa.
         if len(word) > 2 or word == "no":

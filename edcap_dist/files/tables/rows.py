@@ -159,7 +159,7 @@ def _rows_without_data(cells: list[pa.Array], layout: Layout) -> tuple[np.ndarra
     """Masks of the empty rows, and of comments and of the totals and footnotes at the end."""
     shape = layout.shape
     filled = sum((pc.binary_length(cells[index]).to_numpy() > 0).astype(int) for index in range(len(cells)))
-    blank = np.equal(filled, 0)
+    blank = np.asarray(filled) == 0
     aside = matches(cells[0], r"^#(\s|$)")
     if aside.mean() > 0.5:
         aside[:] = False

@@ -127,7 +127,7 @@ def usable_rows(
             f"{_fault(first, int(rows[0]), row_name)}.{extent} "
             "Correct it, or drop such rows with --drop-missing (drop_missing=True)"
         )
-    where = listed(map(row_name, rows[:6]), total=len(rows))
+    where = listed(map(row_name, rows[:6].tolist()), total=len(rows))
     return ~unusable, [
         f"Dropped {counted(len(rows), 'row')} with missing or unusable values ({counts}): {where}."
     ]
