@@ -16,7 +16,7 @@ from edcap_dist.errors import InputError
 from edcap_dist.files.tables import Table
 from edcap_dist.grid import Grid, default_names
 from edcap_dist.lowering.inputs import difference
-from edcap_dist.lowering.outputs import Decoder, in_order
+from edcap_dist.lowering.outputs import Decoder
 from edcap_dist.lowering.subject import INLIER, OUTLIER, Subject, is_outlier_detector, prepare
 from edcap_dist.options import ScanOptions
 from edcap_dist.report.progress import ShownScan, say
@@ -26,6 +26,7 @@ from edcap_dist.scanning.evidence import Evidence, Rows, data_fingerprint, gathe
 from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.plan import refuse_the_impossible
 from edcap_dist.scanning.runner import local_runner
+from edcap_dist.values import in_order
 
 
 @dataclass(frozen=True)

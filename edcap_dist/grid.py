@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from edcap_dist.errors import InputError
+from edcap_dist.values import in_order, plain
 
 MOST_CELLS_PER_AXIS = 1_000_000
 # A column of whole numbers with up to this many values is scanned at them, however coarse the grid.
@@ -40,7 +41,7 @@ class Axis:
 
     @staticmethod
     def at(name: str, levels: Sequence[Any]) -> "Axis":
-        levels = tuple(level.item() if isinstance(level, np.generic) else level for level in levels)
+        levels = tuple(map(plain, levels))
         if not 0 < len(set(levels)) == len(levels):
             raise InputError(f"The levels of {name} must be one or more different values.")
         return Axis(name, len(levels), levels=levels)
@@ -218,7 +219,7 @@ def _columns(X: Any) -> list[tuple[str, np.ndarray, bool]]:
 
 def _axis_over(name: str, column: np.ndarray, categorical: bool, cells: int) -> Axis:
     if categorical or column.dtype.kind not in "iuf":
-        return Axis.at(name, sorted(set(column.tolist()), key=lambda level: (isinstance(level, str), level)))
+        return Axis.at(name, in_order(column))
     values = np.unique(column)
     whole = bool(np.all(values == np.round(values)))
     few = len(values) <= (max(cells, FEW_VALUES) if whole else 2)

@@ -17,8 +17,7 @@ def about(text: str) -> Meta:
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    def as_keywords(self) -> dict[str, Any]:
-        return msgspec.structs.asdict(self)
+    pass
 
 
 class TableOptions(Options, frozen=True, kw_only=True):
@@ -67,8 +66,7 @@ Checked = TypeVar("Checked", bound=Options)
 def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The options") -> Checked:
     """The options, or an error that names the wrong key. Arrays and numpy numbers count as plain ones."""
     try:
-        plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in given.items()}
-        return msgspec.convert(msgspec.to_builtins(plain, enc_hook=_plain), kind)
+        return msgspec.convert(msgspec.to_builtins(dict(given), enc_hook=_plain), kind)
     except (msgspec.ValidationError, TypeError) as error:
         raise InputError(f"{source}: {str(error).replace('$.', '')}.") from None
 

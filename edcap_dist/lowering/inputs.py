@@ -9,6 +9,7 @@ import pandas as pd
 from edcap_dist.box import Box
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Axis, Grid, default_names
+from edcap_dist.values import abridged
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         order = [grid.names.index(name) for name in names]
     elif expected is not None and expected != len(grid.axes):
         raise InputError(
-            f"The model takes {expected} features, but there are {len(grid.axes)}: {_listed(grid.names)}."
+            f"The model takes {expected} features, but there are {len(grid.axes)}: {abridged(grid.names)}."
         )
     elif expected is None and has_header and hasattr(model, "predict"):
         names = grid.names
@@ -71,13 +72,9 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
 def difference(expected: list[str], given: list[str]) -> str:
     missing, extra = [n for n in expected if n not in given], [n for n in given if n not in expected]
     parts = [
-        f"{verb} {_listed(names)}" for verb, names in (("missing", missing), ("unexpected", extra)) if names
+        f"{verb} {abridged(names)}" for verb, names in (("missing", missing), ("unexpected", extra)) if names
     ]
     return "; ".join(parts) or "a name is repeated"
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
 
 
 def _typed(axis: Axis, kind: Any) -> Any:

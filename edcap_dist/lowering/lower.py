@@ -53,13 +53,13 @@ def lower(
     else:
         if not hasattr(model, "predict"):
             raise NotLowered("it is a function")
-        expected = np.concatenate([own.label_cells(probes), [] if rows is None else own.label_rows(rows)])
         x = _in_model_order(own.feed.order)
         for transformer in transformers:
             x = scikit.lower_stage(transformer, x)
         graph = (
             _reading(estimator.to_graph(), x) if ours else own.decoder.graph(scikit.lower_stage(estimator, x))
         )
+        expected = np.concatenate([own.label_cells(probes), [] if rows is None else own.label_rows(rows)])
         labeller = graph_labeller(graph, numeric) if ours and not transformers else own
     if reason := obstacle(graph, centres):
         raise NotLowered(reason)

@@ -11,17 +11,7 @@ import pandas as pd
 from edcap_dist.engines.base import MOST_CLASSES
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
-
-
-def plain(label: Any) -> Any:
-    return label.item() if isinstance(label, np.generic) else label
-
-
-def in_order(labels: Any) -> list[Any]:
-    """The distinct labels, sorted."""
-    return sorted(
-        map(plain, pd.unique(np.asarray(labels))), key=lambda label: (isinstance(label, str), label)
-    )
+from edcap_dist.values import abridged, in_order, plain
 
 
 @dataclass(frozen=True)
@@ -76,7 +66,7 @@ class Decoder:
         codes, distinct = pd.factorize(labels, use_na_sentinel=False)
         for label in map(plain, distinct):
             if label not in self.index_of:
-                shown = ", ".join(map(repr, self.classes[:12])) + (", ..." if len(self.classes) > 12 else "")
+                shown = abridged([repr(each) for each in self.classes])
                 raise InputError(
                     f"{source} {label!r}, which is not one of the classes ({shown}). "
                     "If it means 'no class', give it as reject_label; to list the classes, give classes."

@@ -18,9 +18,10 @@ from edcap_dist.lowering.fingerprint import fingerprint, is_torch_module, widest
 from edcap_dist.lowering.inputs import Feed, feed_for
 from edcap_dist.lowering.labellers import ModelLabeller, call
 from edcap_dist.lowering.lower import Lowered, lower
-from edcap_dist.lowering.outputs import Decoder, guess_outputs, plain
+from edcap_dist.lowering.outputs import Decoder, guess_outputs
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.options import ScanOptions
+from edcap_dist.values import plain
 
 PROBE_CELLS = 1024
 # What scikit-learn's outlier detectors predict.

@@ -39,7 +39,7 @@ def store_keepers(
     root, of_root = ComparisonFolder(path), identity.attributes_of(**common, models={})
     with ExitStack() as stack:
         if not read_only:
-            identity.read_attributes(path)
+            identity.read_attributes(path)  # Refuses what is not a store before it is locked.
             stack.enter_context(root.locked())
         folders = root.subgroups(of_root, list(models)) if subgroups else dict.fromkeys(models, "")
         keepers: dict[str, Keeper] = {}
@@ -102,9 +102,10 @@ class StoreKeeper(Keeper):
         if self.evidence.test_counts is None:
             self.evidence = replace(self.evidence, test_counts=earlier.test_counts)
         if self.has_labels and self.chunk:
+            labels = Labels(self._folder.path, self.chunk)
             stride = max(1, -(-self.done.shards // _SAMPLED_SHARDS))
             for shard in itertools.islice(self._folder.finished_shards(), 0, None, stride):
-                self._relabel_sample(shard, Labels(self._folder.path, self.chunk))
+                self._relabel_sample(shard, labels)
         # A lowered model's fingerprint covers all that it does.
         self.needs_recount = not self.has_labels and self._subject.lowered is None and self.done.shards > 0
 

@@ -1,6 +1,5 @@
 """What the compiled engine needs from the hardware that it runs on."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,8 +15,6 @@ from edcap_dist.graph import nodes
 from edcap_dist.graph.folding import reads_input
 
 Launch = Callable[[Arguments], None]
-# LLVM's context is shared by the process, and is not thread-safe.
-COMPILER_LOCK = threading.RLock()
 
 
 class Device(ABC):

@@ -1,5 +1,6 @@
 """The compiled engine: float32 for most cells, float64 for those near a tie, the reference for the rest."""
 
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import numpy as np
 
 from edcap_dist.box import Box
 from edcap_dist.engines.base import Engine, Labelled, Labeller, label_type
-from edcap_dist.engines.compiled.device import COMPILER_LOCK, Device
+from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.specification import specify
 from edcap_dist.engines.compiled.stage import Stage
 from edcap_dist.graph import members, rounding
@@ -22,6 +23,8 @@ MOST_WORKING_UNITS = 8192
 _FEW_CELLS = 64
 # Past this share of near-ties, the float32 pass saves nothing.
 _HOPELESS_SHARE = 0.6
+# LLVM's context is shared by the process, and is not thread-safe.
+_COMPILER_LOCK = threading.Lock()
 
 
 class CompiledEngine(Engine):
@@ -36,7 +39,7 @@ class CompiledEngine(Engine):
         self._label_type = label_type(graph.classes).name.replace("uint16", "int16")
         started = time.perf_counter()
         identity = graph.fingerprint, tuple(axis.tobytes() for axis in centres), device
-        with COMPILER_LOCK:
+        with _COMPILER_LOCK:
             self._fast, self._precise = _stages(_Request(identity, graph, centres, device))
         self.compile_seconds = time.perf_counter() - started
 

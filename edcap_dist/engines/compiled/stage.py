@@ -8,7 +8,7 @@ import numpy as np
 
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled import kernel
-from edcap_dist.engines.compiled.device import COMPILER_LOCK, Device
+from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.tables import Tables
 
@@ -25,8 +25,7 @@ class Stage:
         self._device, self._graph = device, specification.graph
         self._dialect = device.dialect(specification.precision.bits, self._graph)
         module, layout = kernel.build(specification, self._dialect, listed)
-        with COMPILER_LOCK:
-            self._launch = device.compile(module)
+        self._launch = device.compile(module)
         self._pool = device.upload(np.concatenate([*layout.pool, [0.0]]).astype(f"float{self._dialect.bits}"))
         offsets = [axis - origin for axis, origin in zip(centres, specification.origin, strict=True)]
         self.tables = Tables(layout, offsets, self._dialect, device)

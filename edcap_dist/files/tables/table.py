@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from edcap_dist.errors import InputError
 from edcap_dist.files.tables.words import MISSING
+from edcap_dist.values import plain
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 200_000_000
@@ -145,7 +146,7 @@ def _fault(column: Column, row: int, row_name: RowNamer) -> str:
 
 
 def quoted(value: object) -> str:
-    text = repr(value.item() if isinstance(value, np.generic) else value)
+    text = repr(plain(value))
     return text if len(text) <= 60 else f"{text[:56]}...{text[-1]}"
 
 
