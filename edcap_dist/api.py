@@ -30,7 +30,7 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
     drop_missing: leave out rows with a missing value, instead of refusing them.
 
     The other keywords are those of `edcap_dist.options.ScanOptions`: classes, reject_label, threshold,
-    device, threads, engine, disk_budget_gb and shard_cells.
+    confidence, device, threads, engine, prune, disk_budget_gb and shard_cells.
     """
     model = _loaded(model)
     name = getattr(model, "__name__", type(model).__name__)

@@ -9,6 +9,7 @@ from msgspec import Meta
 from edcap_dist.errors import InputError
 
 Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Label = bool | int | float | str
 
 
@@ -42,11 +43,15 @@ class ScanOptions(Options, frozen=True, kw_only=True):
     threshold: Annotated[float | None, about("a model's single output means its last class above this")] = (
         None
     )
+    confidence: Annotated[
+        Share | None, about("reject where the model's largest probability is below this")
+    ] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], about("where the model runs")] = "auto"
     threads: Annotated[Count | None, about("threads of the process, or of each actor on a cluster")] = None
     engine: Annotated[
         Literal["auto", "black-box"], about("black-box calls the model itself for every cell")
     ] = "auto"
+    prune: Annotated[bool, about("label whole boxes from sound bounds, where that pays")] = True
     disk_budget_gb: Annotated[
         float, Meta(ge=0), about("past this many GB of raw labels, store counts alone")
     ] = 50.0
