@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,9 @@ class Box:
     def whole(shape: Sequence[int]) -> "Box":
         return Box((0,) * len(shape), tuple(shape))
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(stop - start for start, stop in zip(self.start, self.stop, strict=True))
+        return tuple(map(operator.sub, self.stop, self.start))
 
     @property
     def cells(self) -> int:
@@ -69,11 +71,3 @@ def slab_shape(shape: Sequence[int], most_cells: int) -> tuple[int, ...]:
         slab.append(-(-length // parts))
         most_cells = most_cells // length if parts == 1 else 1
     return tuple(reversed(slab))
-
-
-def rank(index: Sequence[int], shape: Sequence[int]) -> int:
-    """A cell's place in C order, exact at any size."""
-    place = 0
-    for position, length in zip(index, shape, strict=True):
-        place = place * length + position
-    return place

@@ -83,7 +83,7 @@ def test_a_model_cannot_change_the_grid_by_writing_to_its_input():
 def test_counts_past_2_to_the_53_are_decimal_strings():
     grid = ed.Grid([(0, 1)] * 9, 100)
     done = Reducer(grid.shape, 2)
-    done.add(FinishedShard(Box.whole(grid.shape), (10**18 - 8, 3, 5), "test"))
+    done.add(FinishedShard(Box.whole(grid.shape), (10**18 - 8, 3, 5), "test", 0))
     report = Report("huge", Outcome(Evidence(grid, ("a", "b"), None, None, None, ()), done))
     assert report.to_dict()["cells"] == "1" + "0" * 18 and report.to_dict()["rejected_cells"] == 5
     assert report.columns()["region_cells"] == ["999999999999999992", "3"]

@@ -1,10 +1,9 @@
 """The Ray actor: a worker with one replica of the model."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from edcap_dist.box import Box
 from edcap_dist.lowering.subject import Subject
-from edcap_dist.scanning.reducer import FinishedShard
+from edcap_dist.scanning.runner import Task
 from edcap_dist.scanning.worker import Speed, Worker
 
 if TYPE_CHECKING:
@@ -20,6 +19,6 @@ class ScanActor:
         self._worker = Worker(subject, on_gpu)
         return self._worker.measure()
 
-    def run(self, shard: Box, labels: "Labels | None") -> FinishedShard:
+    def run(self, task: Task, labels: "Labels | None") -> Any:
         # The first copy to arrive is kept, with its array open.
-        return self._worker.run(shard, self._labels.setdefault(labels, labels))
+        return task(self._worker, self._labels.setdefault(labels, labels))

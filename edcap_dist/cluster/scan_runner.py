@@ -5,18 +5,15 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from edcap_dist.box import Box
 from edcap_dist.cluster.actor import ScanActor
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.cluster.placement import Placement, place
 from edcap_dist.errors import EdcapError, InputError, RunError
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.reducer import FinishedShard
-from edcap_dist.scanning.runner import Capacity, Runner
+from edcap_dist.scanning.runner import Capacity, Runner, Take, Task
 from edcap_dist.scanning.worker import Speed
 
 if TYPE_CHECKING:
@@ -58,9 +55,9 @@ class _RayRunner(Runner):
         except Exception as error:
             raise InputError(f"The model cannot be sent to Ray's workers: {error}") from error
         self._actors: list[_Actor] = []
-        self._calls: dict[Any, tuple[_Actor, Box | None]] = {}
-        self._queue: deque[Box] = deque()  # the next shard, and those to try again
-        self._attempts: Counter[Box] = Counter()
+        self._calls: dict[Any, tuple[_Actor, Task | None]] = {}
+        self._queue: deque[Task] = deque()  # the next shard, and those to try again
+        self._attempts: Counter[int] = Counter()
         self._last_ready = time.monotonic()
 
     def measure(self) -> Capacity:
@@ -73,24 +70,27 @@ class _RayRunner(Runner):
         description = f"{placement.actors} Ray actor{'s' * (placement.actors > 1)} {place}"
         return Capacity(speeds[0], slots, placement.gpus or slots, description)
 
-    def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
+    def perform(self, take: Take, labels: "Labels | None") -> Generator[Any]:
         labels = labels and labels.with_fresh_token()
         self._fill()
-        self._queue.extend(islice(shards, 1))
-        while self._queue or any(actor.running for actor in self._actors):
+        while self._has_work(take) or any(actor.running for actor in self._actors):
             # One call beyond what an actor runs at once waits there, so that it never idles between two.
             for depth in range(1, self._placement.concurrency + 2):
                 for actor in self._actors:
-                    if actor.speed and actor.running < depth and self._queue:
-                        shard = self._queue.popleft()
-                        self._calls[actor.handle.run.remote(shard, labels)] = actor, shard
+                    if actor.speed and actor.running < depth and self._has_work(take):
+                        task = self._queue.popleft()
+                        self._calls[actor.handle.run.remote(task, labels)] = actor, task
                         actor.running += 1
-                        self._queue.extend(islice(shards, not self._queue))
             yield from self._collect()
 
     def release(self) -> None:
         for actor in self._actors:
             self._ray.kill(actor.handle)
+
+    def _has_work(self, take: Take) -> bool:
+        if not self._queue and (task := take()):
+            self._queue.append(task)
+        return bool(self._queue)
 
     def _fill(self) -> None:
         while len(self._actors) < self._placement.actors:
@@ -111,7 +111,7 @@ class _RayRunner(Runner):
         self._actors.append(actor)
         self._calls[handle.load.remote(self._subject, placement.gpu_share > 0)] = actor, None
 
-    def _collect(self) -> list[FinishedShard]:
+    def _collect(self) -> list[Any]:
         """Wait a moment for one answer, and deal with it."""
         exceptions = self._ray.exceptions
         if any(actor.speed for actor in self._actors):
@@ -140,15 +140,15 @@ class _RayRunner(Runner):
                 actor.speed = answer
         return []
 
-    def _replace(self, actor: _Actor, shard: Box | None, error: Exception) -> None:
+    def _replace(self, actor: _Actor, shard: Task | None, error: Exception) -> None:
         lost = [box for owner, box in [(actor, shard), *self._calls.values()] if owner is actor and box]
         self._calls = {call: work for call, work in self._calls.items() if work[0] is not actor}
         self._ray.kill(actor.handle)
         self._actors.remove(actor)
         self._queue.extend(lost)
-        self._attempts.update(lost)
+        self._attempts.update(map(id, lost))
         failed_starts = 0 if actor.speed else actor.failed_starts + 1
-        if max([failed_starts, *(self._attempts[box] for box in lost)]) >= _MOST_ATTEMPTS:
+        if max([failed_starts, *(self._attempts[id(box)] for box in lost)]) >= _MOST_ATTEMPTS:
             raise RunError(
                 f"Ray actors died {_MOST_ATTEMPTS} times on the same work. The last: {error}"
             ) from error

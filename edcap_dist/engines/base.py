@@ -30,6 +30,10 @@ class Engine(ABC):
     @abstractmethod
     def label(self, box: Box, keep_labels: bool) -> Labelled: ...
 
+    @abstractmethod
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        """The `(n,)` labels of the cells at the `(n, axes)` indices."""
+
 
 class Labeller(ABC):
     """A model on a grid, as the definition of each cell's label: a class index, or `classes` for "rejected"."""

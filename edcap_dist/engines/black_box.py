@@ -1,5 +1,7 @@
 """The engine for any model at all: call it on batches of cells."""
 
+import numpy as np
+
 from edcap_dist.box import Box
 from edcap_dist.engines.base import Engine, Labelled, Labeller
 
@@ -12,3 +14,6 @@ class BlackBoxEngine(Engine):
 
     def label(self, box: Box, keep_labels: bool) -> Labelled:
         return self._labeller.label_box(box, keep_labels)
+
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        return self._labeller.label_cells(indices)

@@ -19,7 +19,7 @@ def read(path: Path) -> Iterator[FinishedShard]:
             if entry and checksum == _checksum(entry):
                 fields = json.loads(entry)
                 box = Box(tuple(fields["start"]), tuple(fields["stop"]))
-                yield FinishedShard(box, tuple(fields["counts"]), fields["engine"])
+                yield FinishedShard(box, tuple(fields["counts"]), fields["engine"], fields["first"])
 
 
 def append(path: Path, shard: FinishedShard) -> None:
@@ -28,6 +28,7 @@ def append(path: Path, shard: FinishedShard) -> None:
         "stop": shard.box.stop,
         "counts": shard.counts,
         "engine": shard.engine,
+        "first": shard.first,
     }
     entry = json.dumps(fields, separators=(",", ":")).encode()
     with durable.writing(path), path.open("ab") as ledger:

@@ -9,49 +9,59 @@ from edcap_dist.scanning.reducer import Reducer
 
 
 @dataclass(frozen=True)
+class Shard:
+    box: Box
+    first: int  # how many cells come before it, with each box's lower half taken before its upper one
+
+
+@dataclass(frozen=True)
 class Partition:
-    """The grid, halved again and again along its first axis that spans several chunks."""
+    """The grid, halved again and again between chunks. Cutting the longest side keeps shards compact."""
 
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
 
-    def shards(self, most_cells: int, done: Reducer) -> Iterator[Box]:
-        """The boxes still to scan, in order, each as large as `most_cells` and whole chunks allow."""
-        for box in self._untouched(Box.whole(self.shape), done):
-            yield from self._within(box, most_cells)
+    def shards(self, most_cells: int, done: Reducer) -> Iterator[Shard]:
+        """The shards still to scan, in order, each as large as `most_cells` and whole chunks allow."""
+        for shard in self.untouched(done):
+            yield from self.within(shard, most_cells)
 
     def count(self, most_cells: int, done: Reducer) -> int:
         """How many `shards` gives, without listing them."""
 
         @cache
         def within(shape: tuple[int, ...]) -> int:
-            box = Box.whole(shape)
-            halves = self._halves(box) if box.cells > most_cells else ()
-            return sum(within(half.shape) for half in halves) or 1
+            shard = Shard(Box.whole(shape), 0)
+            halves = self.halves(shard) if shard.box.cells > most_cells else ()
+            return sum(within(half.box.shape) for half in halves) or 1
 
-        return sum(within(box.shape) for box in self._untouched(Box.whole(self.shape), done))
+        return sum(within(shard.box.shape) for shard in self.untouched(done))
 
-    def _untouched(self, box: Box, done: Reducer) -> Iterator[Box]:
-        scanned = done.scanned_within(box)
-        if not scanned:
-            yield box
-        elif scanned < box.cells:
-            for half in self._halves(box):
-                yield from self._untouched(half, done)
+    def untouched(self, done: Reducer) -> Iterator[Shard]:
+        """The largest shards with no scanned cell."""
+        pending = [Shard(Box.whole(self.shape), 0)]
+        while pending:
+            shard = pending.pop()
+            if not done.touches(shard.first, shard.box.cells):
+                yield shard
+            elif not done.covers(shard.first, shard.box.cells):
+                pending += reversed(self.halves(shard))
 
-    def _within(self, box: Box, most_cells: int) -> Iterator[Box]:
-        halves = self._halves(box) if box.cells > most_cells else ()
+    def within(self, shard: Shard, most_cells: int) -> Iterator[Shard]:
+        halves = self.halves(shard) if shard.box.cells > most_cells else ()
         for half in halves:
-            yield from self._within(half, most_cells)
+            yield from self.within(half, most_cells)
         if not halves:
-            yield box
+            yield shard
 
-    def _halves(self, box: Box) -> tuple[Box, ...]:
-        for axis, (length, side) in enumerate(zip(box.shape, self.chunk, strict=True)):
-            if length > side:
-                middle = box.start[axis] + -(-length // (2 * side)) * side
-                return (
-                    Box(box.start, (*box.stop[:axis], middle, *box.stop[axis + 1 :])),
-                    Box((*box.start[:axis], middle, *box.start[axis + 1 :]), box.stop),
-                )
-        return ()
+    def halves(self, shard: Shard) -> tuple[Shard, ...]:
+        """None for a single chunk."""
+        box = shard.box
+        lengths = [length * (length > side) for length, side in zip(box.shape, self.chunk, strict=True)]
+        if not any(lengths):
+            return ()
+        axis = lengths.index(max(lengths))
+        middle = box.start[axis] + -(-lengths[axis] // (2 * self.chunk[axis])) * self.chunk[axis]
+        lower = Box(box.start, (*box.stop[:axis], middle, *box.stop[axis + 1 :]))
+        upper = Box((*box.start[:axis], middle, *box.start[axis + 1 :]), box.stop)
+        return Shard(lower, shard.first), Shard(upper, shard.first + lower.cells)

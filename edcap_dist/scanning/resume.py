@@ -16,6 +16,7 @@ from edcap_dist.scanning import identity
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.folder import ComparisonFolder, ScanFolder
 from edcap_dist.scanning.keeper import Keeper
+from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.plan import why_counts_alone
 from edcap_dist.scanning.reducer import FinishedShard
 from edcap_dist.scanning.runner import Runner
@@ -79,7 +80,10 @@ class StoreKeeper(Keeper):
 
     def recount(self, runner: Runner) -> None:
         stored = min(self._folder.finished_shards(), key=lambda shard: shard.box.cells)
-        self._require([shard.counts for shard in runner.run(iter([stored.box]), None)] == [stored.counts])
+        self._require(
+            [shard.counts for shard in runner.run(iter([Shard(stored.box, stored.first)]), None)]
+            == [stored.counts]
+        )
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
         if self.chunk is None:

@@ -3,26 +3,31 @@
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
 
-from edcap_dist.box import Box
 from edcap_dist.engines import hardware
 from edcap_dist.engines.black_box import BlackBoxEngine
 from edcap_dist.errors import InputError
 from edcap_dist.graph import members
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
+from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.reducer import FinishedShard
-from edcap_dist.scanning.worker import Speed, Worker
+from edcap_dist.scanning.worker import ScanShard, Speed, Worker
 
 if TYPE_CHECKING:
     from edcap_dist.scanning.store import Labels
+
+# Work for one worker. It can be pickled, and doing it twice does no harm.
+Task = Callable[[Worker, "Labels | None"], Any]
+# Gives the next task, or None if there is none for now: a result may lead to more.
+Take = Callable[[], Task | None]
 
 # The CPU does this much arithmetic in less time than a GPU takes to start.
 _WORTH_A_GPU = 10**11
@@ -43,8 +48,15 @@ class Runner(ABC):
     def measure(self) -> Capacity: ...
 
     @abstractmethod
-    def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
-        """Each shard exactly once, in any order. Closing the generator stops the work."""
+    def perform(self, take: Take, labels: "Labels | None") -> Generator[Any]:
+        """Each task's result exactly once, in any order, until none is running and `take` has none.
+
+        Closing the generator stops the work.
+        """
+
+    def run(self, shards: Iterator[Shard], labels: "Labels | None") -> Generator[FinishedShard]:
+        tasks = map(ScanShard, shards)
+        return self.perform(lambda: next(tasks, None), labels)
 
 
 class LocalRunner(Runner):
@@ -58,17 +70,17 @@ class LocalRunner(Runner):
         place = "one GPU" if speed.on_gpu else f"{self._threads} thread{'s' * (self._threads > 1)}"
         return Capacity(speed, slots, 1 if speed.on_gpu else slots, f"this process, {place}")
 
-    def run(self, shards: Iterator[Box], labels: "Labels | None") -> Generator[FinishedShard]:
+    def perform(self, take: Take, labels: "Labels | None") -> Generator[Any]:
         slots = self._slots
         if slots == 1:
-            yield from (self._worker.run(shard, labels) for shard in shards)
+            yield from (task(self._worker, labels) for task in iter(take, None))
             return
-        running: set[Future[FinishedShard]] = set()
+        running: set[Future[Any]] = set()
         with ThreadPoolExecutor(slots, initializer=self._start_thread) as pool:
             try:
                 while True:
-                    waiting = itertools.islice(shards, 2 * slots - len(running))
-                    running |= {pool.submit(self._worker.run, shard, labels) for shard in waiting}
+                    waiting = itertools.islice(iter(take, None), 2 * slots - len(running))
+                    running |= {pool.submit(task, self._worker, labels) for task in waiting}
                     if not running:
                         return
                     done, running = wait(running, return_when=FIRST_COMPLETED)

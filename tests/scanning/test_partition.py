@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 from edcap_dist.box import Box, slab_shape
 from edcap_dist.errors import RunError
-from edcap_dist.scanning.partition import Partition
+from edcap_dist.scanning.partition import Partition, Shard
 from edcap_dist.scanning.reducer import FinishedShard, Reducer
 
 
-def finished(box):
-    return FinishedShard(box, (box.cells, 0), "test")
+def finished(shard):
+    return FinishedShard(shard.box, (shard.box.cells, 0), "test", shard.first)
 
 
 @settings(max_examples=100)
@@ -24,22 +24,24 @@ def test_runs_with_any_shard_sizes_cover_each_cell_once_in_whole_chunks(shape, c
         assert len(shards) == partition.count(size, done)
         for shard in random.sample(shards, len(shards) if last_run else len(shards) // 2):
             assert not done.finished
-            assert all(start % side == 0 for start, side in zip(shard.start, partition.chunk, strict=True))
+            assert all(
+                start % side == 0 for start, side in zip(shard.box.start, partition.chunk, strict=True)
+            )
             done.add(finished(shard))
-            visits[shard.slices] += 1
+            visits[shard.box.slices] += 1
     assert done.finished and (visits == 1).all() and done.counts == [visits.size, 0]
 
 
 def test_a_huge_grid_is_never_listed():
     partition, done = Partition((100,) * 9, (1,) * 6 + (100,) * 3), Reducer((100,) * 9, 1)
     assert partition.count(10**6, done) == 10**12
-    assert next(partition.shards(10**6, done)).shape == partition.chunk
+    assert next(partition.shards(10**6, done)).box.shape == partition.chunk
 
 
 def test_the_reducer_refuses_overlaps_and_wrong_sums():
     done = Reducer((4, 4), 1)
-    done.add(finished(Box((0, 0), (2, 4))))
+    done.add(finished(Shard(Box((0, 0), (2, 4)), 0)))
     with pytest.raises(RunError, match="overlaps"):
-        done.add(finished(Box((1, 0), (2, 4))))
+        done.add(finished(Shard(Box((0, 2), (2, 4)), 4)))
     with pytest.raises(RunError, match="do not add up"):
-        done.add(FinishedShard(Box((2, 0), (4, 4)), (7, 0), "test"))
+        done.add(FinishedShard(Box((2, 0), (4, 4)), (7, 0), "test", 8))

@@ -49,6 +49,9 @@ class CompiledEngine(Engine):
             counts = self._label_into(labels, box)
             return Labelled(counts, None if labels is None else self._device.to_host(labels))
 
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        return self._labeller.label_cells(indices)
+
     def _label_into(self, labels: Any, box: Box) -> np.ndarray:
         fast, device = self._fast, self._device
         splits = [stage.tables.split(box) for stage in (fast or self._precise, self._precise)]
