@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.graph import nodes, reference
+from edcap_dist.graph.features import Features
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import graph_labeller
 
@@ -86,7 +87,10 @@ cases = st.builds(
 
 def engine_for(graph, centres, device):
     return CompiledEngine(
-        graph, centres, graph_labeller(graph, Feed(centres, list(range(len(centres))), None)), device
+        graph,
+        Features.of(centres),
+        graph_labeller(graph, Feed(centres, list(range(len(centres))), None)),
+        device,
     )
 
 

@@ -53,7 +53,7 @@ class Variadic(Node):
 
 @dataclass(frozen=True, eq=False)
 class Input(Node):
-    """The point, in the user's units."""
+    """The point: see `graph.features`."""
 
     features: int
 
@@ -110,6 +110,13 @@ class Activation(Unary):
 
 
 @dataclass(frozen=True, eq=False)
+class Decay(Unary):
+    """`exp(-rate * source)`, of a source that is never negative. Of `Distances`, it is an RBF kernel."""
+
+    rate: float
+
+
+@dataclass(frozen=True, eq=False)
 class Step(Unary):
     """1 where a unit is above 0, else 0."""
 
@@ -131,6 +138,51 @@ class Norm(Unary):
     @cached_property
     def width(self) -> int:
         return 1
+
+
+@dataclass(frozen=True, eq=False)
+class Distances(Unary):
+    """To each point, the sum of `|source - point| ** power`, where the power is 1 or 2."""
+
+    points: np.ndarray  # (width, source.width)
+    power: int = 2
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.points)
+
+
+@dataclass(frozen=True, eq=False)
+class Nearest(Unary):
+    """For each class, how many of the k nearest points are its own. The source is a `Distances`.
+
+    `by_distance` gives the class's share of the weights 1 / distance instead.
+    """
+
+    k: int
+    owners: np.ndarray  # (source.width,) the class of each point
+    classes: int
+    by_distance: bool = False
+
+    @cached_property
+    def width(self) -> int:
+        return self.classes
+
+
+@dataclass(frozen=True, eq=False)
+class Coupling(Unary):
+    """Class probabilities, from the chance that i beats j for the pairs (0, 1), (0, 2), ... (1, 2), ..."""
+
+    classes: int
+
+    @cached_property
+    def width(self) -> int:
+        return self.classes
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Variadic):
+    """Multiplies vectors of one width, unit by unit."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 
 from edcap_dist.errors import InputError
-from edcap_dist.graph import nodes
+from edcap_dist.graph import coupling, nodes
 from edcap_dist.graph.activations import ACTIVATIONS
 
 # BLAS rounds a row differently in batches of different sizes, which would decide exact ties by
@@ -62,6 +62,8 @@ def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np
             return x @ node.weights + node.bias
         case nodes.Activation(), [x]:
             return ACTIVATIONS[node.function].exact(x, *node.arguments)
+        case nodes.Decay(), [x]:
+            return np.exp(-node.rate * x)
         case nodes.Step(), [x]:
             return np.heaviside(x, 0.0)
         case nodes.Vote(), [x]:
@@ -72,11 +74,48 @@ def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np
             return powers / _total(powers)
         case nodes.Norm(), [x]:
             return np.sqrt(_total(np.square(x)))
+        case nodes.Distances(), [x]:
+            total = np.zeros((len(x), node.width))
+            for column, coordinates in zip(x.T, node.points.T, strict=True):
+                total += abs(column[:, None] - coordinates) ** node.power
+            return total
+        case nodes.Nearest(), [x]:
+            return _nearest(node, x)
+        case nodes.Coupling(), [x]:
+            return _coupled(x, node.classes)
+        case nodes.Product(), _:
+            return reduce(np.multiply, sources)
         case nodes.Sum(), [first, *others]:
             return sum(others, first)
         case nodes.Concat(), _:
             return np.hstack(sources)
     raise TypeError(f"{type(node).__name__} has no reference rule")
+
+
+def _nearest(node: nodes.Nearest, distances: np.ndarray) -> np.ndarray:
+    """Of points equally far, the first is the nearer. Those at distance 0 take all the weight."""
+    chosen = np.argsort(distances, axis=1, kind="stable")[:, : node.k]
+    weights = np.ones(chosen.shape)
+    if node.by_distance:
+        assert isinstance(node.source, nodes.Distances)
+        near = np.take_along_axis(distances, chosen, axis=1) ** (1 / node.source.power)
+        weights = np.where(near[:, :1] == 0, near == 0, 1 / np.where(near == 0, 1, near))
+        weights /= _total(weights)
+    votes = np.zeros((len(chosen), node.classes))
+    for owners, weight in zip(node.owners[chosen].T, weights.T, strict=True):
+        votes[np.arange(len(votes)), owners] += weight
+    return votes
+
+
+def _coupled(pairs: np.ndarray, classes: int) -> np.ndarray:
+    q, shares = coupling.matrix(list(pairs.T), classes), np.full((classes, len(pairs)), 1 / classes)
+    for _ in range(coupling.MOST_SWEEPS):
+        qp, pqp = coupling.slopes(q, list(shares))
+        going = abs(np.array(qp) - pqp).max(axis=0) >= coupling.tolerance(classes)
+        if not going.any():
+            break
+        shares = np.where(going, coupling.sweep(q, list(shares), qp, pqp), shares)
+    return shares.T
 
 
 def _total(x: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import pandas as pd
 from edcap_dist.engines.compiled.engine import obstacle
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
+from edcap_dist.graph.features import Features
 from edcap_dist.grid import Axis, Grid
 from edcap_dist.lowering import scikit
 from edcap_dist.lowering.fingerprint import is_torch_module
@@ -25,7 +26,7 @@ _TIE = 1e-9
 @dataclass(frozen=True)
 class Lowered:
     graph: nodes.Graph
-    centres: list[np.ndarray]  # the graph's input at each cell of each axis
+    features: Features
 
 
 def lower(
@@ -61,10 +62,10 @@ def lower(
         )
         expected = np.concatenate([own.label_cells(probes), [] if rows is None else own.label_rows(rows)])
         labeller = graph_labeller(graph, numeric) if ours and not transformers else own
-    if reason := obstacle(graph, centres):
+    if reason := obstacle(graph, features := Features.of(centres)):
         raise NotLowered(reason)
     _check(graph, points, expected)
-    return Lowered(graph, centres), labeller
+    return Lowered(graph, features), labeller
 
 
 def _numbers(axis: Axis, known_levels: list[Any] | None) -> np.ndarray:

@@ -43,7 +43,7 @@ class Subject:
         device = hardware.current_gpu() if on_gpu else "cpu"
         if self.lowered is None:
             return BlackBoxEngine(self.labeller.on(device), device.partition(":")[0])
-        return CompiledEngine(self.lowered.graph, self.lowered.centres, self.labeller, device_named(device))
+        return CompiledEngine(self.lowered.graph, self.lowered.features, self.labeller, device_named(device))
 
 
 def prepare(

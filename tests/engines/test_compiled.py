@@ -7,6 +7,7 @@ from edcap_dist.box import Box
 from edcap_dist.engines.compiled import cpu, ptx
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.graph import nodes
+from edcap_dist.graph.features import Features
 from tests.random_graphs import FUNCTIONS, KINDS, assert_matches_reference, build, cases
 
 CPU = device_named("cpu")
@@ -94,5 +95,5 @@ def test_the_kernels_settle_nearly_every_cell_themselves(kind):
 
     graph, centres = build(kind, 1, [20] * 4, [8], 3, TANH, members=8)
     labeller = Counting()
-    CompiledEngine(graph, centres, labeller, CPU).label(Box.whole([20] * 4), keep_labels=False)
+    CompiledEngine(graph, Features.of(centres), labeller, CPU).label(Box.whole([20] * 4), keep_labels=False)
     assert labeller.asked <= 64

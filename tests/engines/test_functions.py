@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from edcap_dist.engines.compiled import kernel
-from edcap_dist.engines.compiled.program import I64, Integer, Program
+from edcap_dist.engines.compiled.program import Program
 from edcap_dist.engines.compiled.vectors import Vector
 from edcap_dist.graph import rounding
 from edcap_dist.graph.activations import ACTIVATIONS
@@ -15,20 +14,16 @@ from tests.random_graphs import FUNCTIONS, build
 
 def compiled_values(device, bits, traced, x):
     dialect = device.dialect(bits, build("mlp", 0, [2], [], 2, ("relu", ()))[0])
-    vector = ir.VectorType(ir.FloatType() if bits == 32 else ir.DoubleType(), dialect.lanes)
-    function = ir.Function(
-        ir.Module(), ir.FunctionType(ir.VoidType(), [vector.as_pointer(), I64]), kernel.NAME
-    )
-    program = Program(function, dialect)
-    with program.loop(Integer(program.builder, function.args[1])) as index:
-        address = program.address(function.args[0], index)
+    with Program.kernel("apply", dialect, [ir.VectorType(dialect.real, dialect.lanes)], 1) as (
+        program,
+        given,
+        task,
+    ):
+        address = program.address(given[0], task)
         result = traced(Vector(program, program.builder.load(address, align=4)))
         program.builder.store(result.value, address, align=4)
-    program.builder.ret_void()
     values = x.copy()
-    device.compile(function.module)(
-        [values, len(x) // dialect.lanes, *[0] * (len(kernel.Arguments._fields) - 2)]
-    )
+    device.compile(program.module)([values, len(x) // dialect.lanes])
     return values
 
 

@@ -1,12 +1,12 @@
 """Kernels as machine code for this processor, with a cell in each vector lane."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 
-from edcap_dist.engines.compiled import kernel
 from edcap_dist.engines.compiled.device import Device, Launch, optimised, target_machine, widest_layer
 from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.graph.nodes import Graph
@@ -40,17 +40,17 @@ class Cpu(Device):
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
         return max(256, _FIRST_LEVEL_CACHE // (units * dialect.bits // 8))
 
-    def compile(self, module: ir.Module) -> Launch:
+    def _compile(self, kernel: ir.Function) -> Launch:
         processor = binding.get_process_triple(), binding.get_host_cpu_name(), self._features.flatten()
         machine = target_machine(*processor, jit=True)
         # The usual passes would hoist loads out of loops, only to spill them.
-        jit = binding.create_mcjit_compiler(optimised(module, machine, fully=False), machine)
+        jit = binding.create_mcjit_compiler(optimised(kernel.module, machine, fully=False), machine)
         jit.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(kernel.Arguments._fields))
-        function = signature(jit.get_function_address(kernel.NAME))
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(kernel.args))
+        function = signature(jit.get_function_address(kernel.name))
 
         # The machine code lives as long as its JIT does.
-        def launch(arguments: kernel.Arguments, _jit: object = jit) -> None:
+        def launch(arguments: Sequence[Any], _jit: object = jit) -> None:
             function(*(value if isinstance(value, int) else value.ctypes.data for value in arguments))
 
         return launch

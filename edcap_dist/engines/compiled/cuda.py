@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from cuda.bindings import driver
 from llvmlite import ir
 
-from edcap_dist.engines.compiled import kernel, ptx
+from edcap_dist.engines.compiled import ptx
 from edcap_dist.engines.compiled.device import Device, Launch
 from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.errors import RunError
@@ -46,15 +46,15 @@ class Cuda(Device):
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
         return min(2048, max(16 if dialect.bits == 32 else 1, cells // _TASKS))
 
-    def compile(self, module: ir.Module) -> Launch:
+    def _compile(self, kernel: ir.Function) -> Launch:
         _checked(driver.cuCtxSetCurrent(self._context))
-        loaded = _checked(driver.cuModuleLoadData(ptx.assemble(module).encode() + b"\0"))
-        function = _checked(driver.cuModuleGetFunction(loaded, kernel.NAME.encode()))
-        types = (ctypes.c_longlong,) * len(kernel.Arguments._fields)
+        loaded = _checked(driver.cuModuleLoadData(ptx.assemble(kernel.module).encode() + b"\0"))
+        function = _checked(driver.cuModuleGetFunction(loaded, kernel.name.encode()))
+        types = (ctypes.c_longlong,) * len(kernel.args)
 
-        def launch(arguments: kernel.Arguments) -> None:
+        def launch(arguments: Sequence[Any]) -> None:
             values = tuple(value if isinstance(value, int) else value.data_ptr() for value in arguments)
-            blocks = -(-arguments.tasks // _THREADS_A_BLOCK)
+            blocks = -(-arguments[-1] // _THREADS_A_BLOCK)
             stream = torch.cuda.current_stream(self.place).cuda_stream
             _checked(driver.cuCtxSetCurrent(self._context))
             _checked(

@@ -1,7 +1,8 @@
 """What the compiled engine needs from the hardware that it runs on."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 
-from edcap_dist.engines.compiled.kernel import Arguments
 from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.graph import nodes
 from edcap_dist.graph.folding import reads_input
 
-Launch = Callable[[Arguments], None]
+# Takes the kernel's arguments: arrays on the device, and integers. The last is the number of tasks.
+Launch = Callable[[Sequence[Any]], None]
+# LLVM's context is shared by the process, and is not thread-safe.
+_COMPILER_LOCK = threading.Lock()
 
 
 class Device(ABC):
@@ -36,7 +39,13 @@ class Device(ABC):
         """About how many of a launch's cells one task should take."""
 
     @abstractmethod
-    def compile(self, module: ir.Module) -> Launch: ...
+    def _compile(self, function: ir.Function) -> Launch: ...
+
+    def compile(self, module: ir.Module) -> Launch:
+        """The module's one kernel."""
+        (function,) = (function for function in module.functions if not function.is_declaration)
+        with _COMPILER_LOCK:
+            return self._compile(function)
 
     @abstractmethod
     def to_host(self, array: Any) -> np.ndarray: ...

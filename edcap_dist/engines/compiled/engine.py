@@ -1,8 +1,6 @@
 """The compiled engine: float32 for most cells, float64 for those near a tie, the reference for the rest."""
 
-import threading
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
@@ -15,6 +13,7 @@ from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.specification import specify
 from edcap_dist.engines.compiled.stage import Stage
 from edcap_dist.graph import members, rounding
+from edcap_dist.graph.features import Features
 from edcap_dist.graph.nodes import Graph
 
 # A kernel keeps a cell's units on its stack.
@@ -23,24 +22,19 @@ MOST_WORKING_UNITS = 8192
 _FEW_CELLS = 64
 # Past this share of near-ties, the float32 pass saves nothing.
 _HOPELESS_SHARE = 0.6
-# LLVM's context is shared by the process, and is not thread-safe.
-_COMPILER_LOCK = threading.Lock()
 
 
 class CompiledEngine(Engine):
-    def __init__(
-        self, graph: Graph, centres: Sequence[np.ndarray], labeller: Labeller, device: Device
-    ) -> None:
-        """`centres`: the graph's input at each cell of each axis. `labeller` is the reference."""
+    def __init__(self, graph: Graph, features: Features, labeller: Labeller, device: Device) -> None:
+        """`labeller` is the reference."""
         self.name, self.device, self.thread_safe = "compiled", device.name, True
         self.batch_cells = max(1, min(device.most_cells, device.most_work // members.work(*graph.nodes)))
         self._labeller, self._device = labeller, device
         # torch cannot index unsigned 16-bit arrays, and labels never reach the sign bit.
         self._label_type = label_type(graph.classes).name.replace("uint16", "int16")
         started = time.perf_counter()
-        identity = graph.fingerprint, tuple(axis.tobytes() for axis in centres), device
-        with _COMPILER_LOCK:
-            self._fast, self._precise = _stages(_Request(identity, graph, centres, device))
+        identity = graph.fingerprint, features.fingerprint, device
+        self._fast, self._precise = _stages(_Request(identity, graph, features, device))
         self.compile_seconds = time.perf_counter() - started
 
     def label(self, box: Box, keep_labels: bool) -> Labelled:
@@ -88,11 +82,11 @@ class CompiledEngine(Engine):
         return counts
 
 
-def obstacle(graph: Graph, centres: Sequence[np.ndarray]) -> str | None:
+def obstacle(graph: Graph, features: Features) -> str | None:
     """Why this graph cannot be compiled over this grid, if it cannot."""
     if members.working_units(graph) > MOST_WORKING_UNITS:
         return f"it has more than {MOST_WORKING_UNITS:,} units"
-    if rounding.bounds(graph, *_hull(centres), rounding.FLOAT64) is None:
+    if rounding.bounds(graph, *features.hull, rounding.FLOAT64) is None:
         return "its values are not finite, or could overflow"
     return None
 
@@ -113,20 +107,16 @@ def device_named(name: str) -> Device:
 class _Request:
     identity: tuple[Any, ...]
     graph: Graph = field(compare=False)
-    centres: Sequence[np.ndarray] = field(compare=False)
+    features: Features = field(compare=False)
     device: Device = field(compare=False)
 
 
 @lru_cache(8)
 def _stages(request: _Request) -> tuple[Stage | None, Stage]:
-    graph, centres, device = request.graph, request.centres, request.device
+    graph, features, device = request.graph, request.features, request.device
     fast, precise = (
-        specify(graph, *_hull(centres), precision) for precision in (rounding.FLOAT32, rounding.FLOAT64)
+        specify(graph, *features.hull, precision) for precision in (rounding.FLOAT32, rounding.FLOAT64)
     )
     assert precise is not None, "`obstacle` lets no such graph through"
-    first = None if fast is None else Stage(fast, centres, device, listed=False)
-    return first, Stage(precise, centres, device, listed=True)
-
-
-def _hull(centres: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    return np.array([axis.min() for axis in centres]), np.array([axis.max() for axis in centres])
+    first = None if fast is None else Stage(fast, features, device, listed=False)
+    return first, Stage(precise, features, device, listed=True)

@@ -39,46 +39,23 @@ class Arguments(NamedTuple):
     tasks: Any
 
 
-POINTERS = Arguments._fields.index("capacity")
-
-
 def possible_labels(graph: Graph) -> int:
     return graph.scores.width if graph.gate is None else graph.classes + 1
 
 
 def build(specification: Specification, dialect: Dialect, listed: bool) -> tuple[ir.Module, Layout]:
     """A kernel for every cell of a box or, if `listed`, for a list of its cells."""
-    real = ir.FloatType() if dialect.bits == 32 else ir.DoubleType()
-    label = ir.IntType(8 * label_type(specification.graph.classes).itemsize)
-    pointers = [kind.as_pointer() for kind in (real, real, real, I32, label, I64, I32)]
-    signature = ir.FunctionType(ir.VoidType(), pointers + [I64] * (len(Arguments._fields) - POINTERS))
-    function = ir.Function(ir.Module(), signature, NAME)
-    function.calling_convention = "ptx_kernel" if dialect.gpu else ""
-    for pointer in function.args[:POINTERS]:
-        pointer.add_attribute("noalias")
-    for table in function.args[:3]:
-        table.attributes.align = 16
-    program = Program(function, dialect)
-    integers = (Integer(program.builder, value) for value in function.args[POINTERS:])
-    kernel = _Kernel(
-        program, specification, Arguments(*function.args[:POINTERS], *integers), Layout(), listed
-    )
-    if dialect.gpu:
-        block, width, thread = (
-            Integer(
-                program.builder,
-                program.builder.zext(program.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", I32), I64),
-            )
-            for name in ("ctaid", "ntid", "tid")
-        )
-        task = block * width + thread
-        with program.builder.if_then(task < kernel.arguments.tasks):
-            kernel.emit_task(task)
-    else:
-        with program.loop(kernel.arguments.tasks) as task:
-            kernel.emit_task(task)
-    program.builder.ret_void()
-    return function.module, kernel.layout
+    real, label = dialect.real, ir.IntType(8 * label_type(specification.graph.classes).itemsize)
+    arrays, layout = (real, real, real, I32, label, I64, I32), Layout()
+    with Program.kernel(NAME, dialect, arrays, len(Arguments._fields) - len(arrays)) as (
+        program,
+        given,
+        task,
+    ):
+        for table in given[:3]:
+            table.attributes.align = 16
+        _Kernel(program, specification, Arguments(*given), layout, listed).emit_task(task)
+    return program.module, layout
 
 
 @dataclass(frozen=True)

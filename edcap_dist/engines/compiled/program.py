@@ -23,16 +23,51 @@ class Dialect:
     stripes: int  # copies of each counter, so that threads seldom add to the same one
     avx512: bool = False
 
+    @property
+    def real(self) -> ir.Type:
+        return ir.FloatType() if self.bits == 32 else ir.DoubleType()
+
 
 class Program:
     def __init__(self, function: ir.Function, dialect: Dialect) -> None:
         self.dialect = dialect
         self.module = function.module
-        self.real = ir.FloatType() if dialect.bits == 32 else ir.DoubleType()
+        self.real = dialect.real
         self.vector = ir.VectorType(self.real, dialect.lanes)
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.builder = ir.IRBuilder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.builder.block))
+
+    @staticmethod
+    @contextmanager
+    def kernel(
+        name: str, dialect: Dialect, arrays: Sequence[ir.Type], integers: int
+    ) -> Iterator[tuple["Program", list[Any], "Integer"]]:
+        """A new kernel, its arguments, and the number of the task that the block is to do.
+
+        It takes arrays of these types, which do not overlap, and integers. The last integer counts the
+        tasks, of which a CPU does one after another and a GPU thread does one.
+        """
+        signature = ir.FunctionType(ir.VoidType(), [kind.as_pointer() for kind in arrays] + [I64] * integers)
+        function = ir.Function(ir.Module(), signature, name)
+        function.calling_convention = "ptx_kernel" if dialect.gpu else ""
+        program, pointers = Program(function, dialect), function.args[: len(arrays)]
+        for pointer in pointers:
+            pointer.add_attribute("noalias")
+        builder = program.builder
+        arguments = [*pointers, *(Integer(builder, value) for value in function.args[len(arrays) :])]
+        if dialect.gpu:
+            block, width, thread = (
+                Integer(builder, builder.zext(program.call(f"llvm.nvvm.read.ptx.sreg.{part}.x", I32), I64))
+                for part in ("ctaid", "ntid", "tid")
+            )
+            task = block * width + thread
+            with builder.if_then(task < arguments[-1]):
+                yield program, arguments, task
+        else:
+            with program.loop(arguments[-1]) as task:
+                yield program, arguments, task
+        builder.ret_void()
 
     def allocate(self, kind: ir.Type, count: int = 1) -> ir.Value:
         """Stack memory. LLVM keeps it in registers if it is only ever indexed by constants."""

@@ -1,7 +1,6 @@
 """One compiled kernel with its weights and tables, ready to run on boxes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from edcap_dist.engines.compiled import kernel
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.tables import Tables
+from edcap_dist.graph.features import Features
 
 
 class Outcome(NamedTuple):
@@ -20,14 +20,14 @@ class Outcome(NamedTuple):
 
 class Stage:
     def __init__(
-        self, specification: Specification, centres: Sequence[np.ndarray], device: Device, listed: bool
+        self, specification: Specification, features: Features, device: Device, listed: bool
     ) -> None:
         self._device, self._graph = device, specification.graph
         self._dialect = device.dialect(specification.precision.bits, self._graph)
         module, layout = kernel.build(specification, self._dialect, listed)
         self._launch = device.compile(module)
         self._pool = device.upload(np.concatenate([*layout.pool, [0.0]]).astype(f"float{self._dialect.bits}"))
-        offsets = [axis - origin for axis, origin in zip(centres, specification.origin, strict=True)]
+        offsets = [axis - origin for axis, origin in zip(features.values, specification.origin, strict=True)]
         self.tables = Tables(layout, offsets, self._dialect, device)
 
     def run(self, box: Box, split: int, labels: Any, listed: Any = None) -> Outcome:

@@ -88,6 +88,15 @@ class Vector:
     def __mul__(self, other: "Operand") -> "Vector":
         return self if other == 1 else self._binary(self.program.builder.fmul, other)
 
+    def __rsub__(self, other: float) -> "Vector":
+        return Vector.of(self.program, other) - self
+
+    def __truediv__(self, other: "Operand") -> "Vector":
+        return self._binary(self.program.builder.fdiv, other)
+
+    def __rtruediv__(self, other: float) -> "Vector":
+        return Vector.of(self.program, other) / self
+
     def __abs__(self) -> "Vector":
         return self._intrinsic("fabs")
 
@@ -109,7 +118,7 @@ class Vector:
     def reciprocal(self) -> "Vector":
         if self._has_special_functions:
             return self._special("rcp.approx")
-        return Vector.of(self.program, 1)._binary(self.program.builder.fdiv, self)
+        return 1 / self
 
     def exp2(self, bounded: bool = False) -> "Vector":
         """2 to this power. Past SATURATED either way, which `bounded` rules out, it is only as extreme."""
@@ -138,9 +147,7 @@ class Vector:
         fraction = power._by_register("reduce", I32(_ABOVE_FLOOR))
         *numerator, q0, q1 = _exp2_quotient()
         q = (fraction + q1).multiply_add(fraction, q0)
-        return q._binary(
-            self.program.builder.fdiv, q + fraction._polynomial(numerator)._by_register("scalef", power)
-        )
+        return q / (q + fraction._polynomial(numerator)._by_register("scalef", power))
 
     def inverse(self, bounded: bool) -> "Vector":
         """1 over a logistic function's denominator. It is `bounded` if known to stay below 2^SATURATED."""
@@ -234,6 +241,12 @@ class Mask:
 
     def __and__(self, other: "Mask") -> "Mask":
         return Mask(self.program, self.program.builder.and_(self.value, other.value))
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return Mask(self.program, self.program.builder.or_(self.value, other.value))
+
+    def __invert__(self) -> "Mask":
+        return Mask(self.program, self.program.builder.not_(self.value))
 
     def choose(self, where_true: Operand, where_false: Operand) -> Vector:
         choices = (Vector.of(self.program, choice).value for choice in (where_true, where_false))

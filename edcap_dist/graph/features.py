@@ -1,0 +1,36 @@
+"""A graph's input on a grid. Each feature follows one axis, so a step that works column by column is a table."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Feature j is `values[j][i]` at cell i of axis `axes[j]`. An axis may have any number of features."""
+
+    axes: tuple[int, ...]
+    values: tuple[np.ndarray, ...]  # float64
+
+    @staticmethod
+    def of(centres: Sequence[np.ndarray]) -> "Features":
+        """One feature for each axis."""
+        return Features(tuple(range(len(centres))), tuple(centres))
+
+    def at(self, indices: np.ndarray) -> np.ndarray:
+        """The `(n, features)` points of the cells at the `(n, axes)` indices."""
+        return np.column_stack([v.take(indices[:, a]) for a, v in zip(self.axes, self.values, strict=True)])
+
+    @cached_property
+    def hull(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array([v.min() for v in self.values]), np.array([v.max() for v in self.values])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr([*map(int, self.axes), *map(len, self.values)]).encode())
+        for values in self.values:
+            digest.update(np.asarray(values, "<f8").tobytes())
+        return digest.hexdigest()
