@@ -18,14 +18,14 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Options], title: str) 
             "help": field.type.extra_json_schema["description"],
             "default": argparse.SUPPRESS,
         }
-        if field.default is False:
-            settings["action"] = "store_true"
+        if isinstance(field.default, bool):
+            settings["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
         elif isinstance(types[0], inspect.LiteralType):
             settings["choices"] = types[0].values
         else:
             settings["type"] = _parser(types)
             settings["metavar"] = "A,B,..." if isinstance(types[0], inspect.ListType) else None
-        if field.default:
+        if field.default and field.default is not True:
             settings["help"] += f" (default: {field.default})"
         group.add_argument(f"--{field.name.replace('_', '-')}", **settings)
 
