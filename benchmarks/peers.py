@@ -66,19 +66,19 @@ class Module(torch.nn.Module):
 class Loop:
     """One way to run a peer."""
 
-    predict: object  # from a batch of unit points to uint8 labels
+    predict: object  # from a batch of points to class indices
     batch: int
     callers: int  # Python threads; the library's own make up the rest
     threads: int
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
+    centres: list | None = None  # of each axis; by default, those of the unit cube
 
     def scan(self, shape, labels, store=None, seconds=None):
         """Counts by label. With `seconds`, stops after about that long; with `store`, keeps the labels."""
         slab = slab_shape(shape, self.batch)
-        centres = [
-            ((torch.arange(n, dtype=torch.float64) + 0.5) / n).to(self.device, self.dtype) for n in shape
-        ]
+        axes = self.centres or [(np.arange(n) + 0.5) / n for n in shape]
+        centres = [torch.tensor(axis).to(self.device, self.dtype) for axis in axes]
         leading = sum(side < length for side, length in zip(slab, shape, strict=True))
         chunk = slab if store is None else store.chunks
         # A write of several chunks lets Zarr compress them in parallel.

@@ -1,6 +1,7 @@
 """Users' labels, levels and names as ordinary Python values."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,12 @@ def in_order(values: Any) -> list[Any]:
     """The distinct values, sorted, with numbers before text."""
     distinct = set(np.asarray(values).tolist())
     return sorted(map(plain, distinct), key=lambda value: (isinstance(value, str), value))
+
+
+def unused_label(taken: Sequence[Any]) -> Any:
+    """A label for "no class": -1 among numbers and "rejected" among text, or the like if that is taken."""
+    candidates = ("rejected" + "_" * n for n in count()) if isinstance(taken[0], str) else count(-1, -1)
+    return next(label for label in candidates if label not in taken)
 
 
 def abridged(words: Sequence[str]) -> str:
