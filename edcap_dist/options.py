@@ -36,6 +36,19 @@ class ScanOptions(Options, frozen=True, kw_only=True):
         None
     )
     step: Annotated[float | None, about("a cell's side as a share of the range, in place of cells")] = None
+    estimate: Annotated[bool, about("sample the grid, and give region sizes with 95 percent intervals")] = (
+        False
+    )
+    samples: Annotated[
+        Annotated[int, Meta(ge=1000, le=10**12)], about("the most cells that an estimate evaluates")
+    ] = 1_000_000
+    random_state: Annotated[
+        Annotated[int, Meta(ge=0)] | None, about("the seed of an estimate (default: 0)")
+    ] = 0
+    input_shape: Annotated[
+        list[Count] | None,
+        about("the shape of one row for a module or function (default: that of the images)"),
+    ] = None
     classes: Annotated[list[Label] | None, about("the labels that a model's scores stand for, in order")] = (
         None
     )
