@@ -27,7 +27,7 @@ from edcap_dist.scanning.store import safe_names
 
 def run_job(job: Job, trust: bool, dry_run: bool) -> list[Report]:
     """Running it again continues: trained models and finished shards are kept."""
-    output, cluster = durable.store_path(job.output), cluster_from(job.cluster)
+    output, cluster = Path(job.output).expanduser().resolve(), cluster_from(job.cluster)
     models = {
         name: load_model(entry.file, trust) for name, entry in job.models.items() if entry.file is not None
     }
