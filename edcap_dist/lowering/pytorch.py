@@ -1,186 +1,245 @@
-"""Torch modules as graphs: run the module once in float64, and record what it does to its input."""
+"""Torch modules as graphs: run the module on one point in float64, and record the operations that reach ATen.
 
+At that level eager, scripted and exported modules look alike, and every view is an offset and strides.
+"""
+
+import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from edcap_dist.graph import nodes
+from edcap_dist.lowering import layers, tensors
+from edcap_dist.lowering.networks import check_trace
 from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.tensors import Tensor, multiply, require
 
-# These tell a tensor's shape or type, and nothing about its values.
-_QUESTIONS = {
-    "shape",
-    "size",
-    "dim",
-    "ndim",
-    "dtype",
-    "device",
-    "is_floating_point",
-    "is_cuda",
-    "requires_grad",
-    "__len__",
-}
-_CASTS = {"float", "double", "to", "type", "type_as"}
+# These read a tensor's memory without passing through ATen.
+_ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"}
+# These read a tensor's shape or type, and nothing of its values.
+_BLIND = {"_assert_tensor_metadata", "sym_size", "new_empty", "new_zeros", "new_ones", "new_full"}
+_BLIND |= {"empty_like", "zeros_like", "ones_like", "full_like"}
+# These only move the elements of their first argument.
+_MOVES = {"cat", "stack", "index", "index_select", "gather", "flip", "roll", "repeat", "_unsafe_view"}
+# Past this, torch's softplus is x, which is within 3e-9 of the function.
+_SOFTPLUS_THRESHOLD = 20
 
 
 def trace(module: torch.nn.Module, points: np.ndarray) -> tuple[nodes.Node, np.ndarray]:
-    """The node of the module's scores, and the float64 scores that the module itself gave the points."""
-    scores, output = _record(module, points)
-    # Noise, or the size of the batch, would be recorded as a constant.
-    again, _ = _record(module, points[:7])
-    if nodes.Graph(scores, 0).fingerprint != nodes.Graph(again, 0).fingerprint:
-        raise NotLowered("it does something else on each call")
-    return scores, output
+    from edcap_dist.graph.reference import evaluate
+    from edcap_dist.lowering.networks import ranking
+
+    scores = ranking(scores_of(module, points))
+    return scores, evaluate(points, scores)[0]
 
 
-def _record(module: torch.nn.Module, points: np.ndarray) -> tuple[nodes.Node, np.ndarray]:
-    x = torch.tensor(points, dtype=torch.float64)
-    recorder = _Recorder(x)
+def scores_of(module: torch.nn.Module, points: np.ndarray) -> nodes.Node:
+    """The node of the module's scores, checked at the `(n, ...)` points."""
     try:
-        with torch.no_grad(), recorder:
-            output = module(x)
+        module = copy.deepcopy(module).double()
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            scores, again = _record(module, points[:1]), _record(module, points[-1:])
+            with _Float64():
+                own = module(torch.tensor(points)).reshape(len(points), -1)
     except NotLowered:
         raise
     except Exception as error:
-        raise NotLowered(f"it does not run in float64 ({error})") from error
-    scores = recorder.node(output)
-    if scores is None:
+        raise NotLowered(f"it does not run on one point in float64 ({error})") from error
+    # Noise would be recorded as a constant.
+    if nodes.Graph(scores, 0).fingerprint != nodes.Graph(again, 0).fingerprint:
+        raise NotLowered("it does something else on each call")
+    check_trace(scores, points.reshape(len(points), -1), own.numpy(), np.dtype(np.float64))
+    return scores
+
+
+def widest_tensor(run: Callable[[torch.Tensor], Any], points: torch.Tensor) -> int:
+    """The most numbers that any one operation gives for these points."""
+    with _Measure() as measure:
+        run(points)
+    return measure.widest
+
+
+def _record(module: torch.nn.Module, point: np.ndarray) -> nodes.Node:
+    x, recorder = torch.tensor(point), _Recorder()
+    recorder.write(x, tensors.units(nodes.Input(x.numel()), x.shape))
+    with _NoEscape(recorder), recorder:
+        output = module(x)
+    if not recorder.follows(output):
         raise NotLowered("its output could not be traced")
-    # A last softmax never changes which score is largest.
-    last_softmax = isinstance(scores, nodes.Softmax) and scores.width > 1
-    return scores.sources[0] if last_softmax else scores, output.reshape(len(points), -1).numpy()
+    return tensors.node_of(recorder.read(output), last=True)
 
 
-class _LogSoftmax(nodes.Softmax):
-    """Right as to order only, so nothing may read it."""
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes seconds
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self, x: torch.Tensor) -> None:
-        super().__init__()
-        self._rows = len(x)
-        # By memory, so that a change in place shows through every view. Holding the tensor keeps its address.
-        self._traced = {x.untyped_storage().data_ptr(): (x, nodes.Input(x.shape[1]))}
+class _Measure(_Mode):
+    widest = 1
 
-    def node(self, value: Any) -> nodes.Node | None:
-        known = isinstance(value, torch.Tensor) and self._traced.get(value.untyped_storage().data_ptr())
-        return known[1] if known else None
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        read = [node for value in tree_leaves((args, kwargs)) if (node := self.node(value))]
-        if not read or name in _QUESTIONS:
-            return function(*args, **kwargs)
-        operation = _ALIASES.get(name, name.strip("_"))
-        if name in _CASTS and self.node(args[0]) and function(*args, **kwargs).is_floating_point():
-            return args[0]
-        if operation not in _RULES or any(isinstance(node, _LogSoftmax) for node in read):
-            raise NotLowered(f"torch's {operation} has no compiled form")
-        operands, keywords = tree_map(self._operand, (args, kwargs))
-        try:
-            node = _RULES[operation](*operands, **keywords)
-        except (TypeError, ValueError, AttributeError) as error:
-            raise NotLowered(f"its use of {operation} has no compiled form") from error
-        args, kwargs = tree_map(_promoted, (args, kwargs))
-        result = function(*args, **kwargs)
-        if result.shape not in ((self._rows, node.width), *([(self._rows,)] if node.width == 1 else [])):
-            raise NotLowered(f"its {operation} does not keep one row for each point")
-        self._traced[result.untyped_storage().data_ptr()] = result, node  # type: ignore[assignment]
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        made = [] if operation.is_view else tree_leaves(result)
+        self.widest = max([self.widest, *(each.numel() for each in made if isinstance(each, torch.Tensor))])
         return result
 
-    def _operand(self, value: Any) -> Any:
-        return self.node(value) or (
-            value.detach().double().numpy().copy() if isinstance(value, torch.Tensor) else value
-        )
+
+class _Float64(_Mode):
+    """Runs every operation in float64, whatever casts and constants the module has."""
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten._assert_tensor_metadata.default:
+            return None
+        if operation.is_view:
+            return operation(*args, **(kwargs or {}))
+        written = int(operation._schema.is_mutable)
+        others, keywords = tree_map(_promoted, (args[written:], kwargs or {}))
+        result = operation(*args[:written], *others, **keywords)
+        return result if written else tree_map(_promoted, result)
 
 
 def _promoted(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
     return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
-def _row(x: nodes.Node, constant: Any) -> np.ndarray:
-    return np.broadcast_to(np.asarray(constant, np.float64), (1, x.width))[0].copy()
+class _Recorder(_Float64):
+    def __init__(self) -> None:
+        super().__init__()
+        # What each element of a block of memory stands for, so that a change in place shows through every view.
+        self._shadows: dict[torch.UntypedStorage, Tensor] = {}
+
+    def follows(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.untyped_storage() in self._shadows
+
+    def read(self, tensor: torch.Tensor) -> Tensor:
+        if not self.follows(tensor):
+            return tensor.detach().double().numpy().copy()
+        return self._shadows[tensor.untyped_storage()][self._places(tensor)].reshape(tensor.shape)
+
+    def write(self, tensor: torch.Tensor, value: Tensor) -> None:
+        require(tensor.is_floating_point())
+        memory = tensor.untyped_storage()
+        if memory not in self._shadows:
+            self._shadows[memory] = tensor.new_empty(0).set_(memory).numpy().astype(object)
+        self._shadows[memory][self._places(tensor)] = np.broadcast_to(value, tensor.shape).ravel()
+
+    @staticmethod
+    def _places(tensor: torch.Tensor) -> np.ndarray:
+        every = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize)
+        return every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy().ravel()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
+        run = partial(super().__torch_dispatch__, operation, types, args, kwargs)
+        views = operation.is_view or torch.Tag.inplace_view in operation.tags
+        if views or name in _BLIND or not any(map(self.follows, tree_leaves((args, kwargs)))):
+            return run()
+        name = name.strip("_") if name not in _MOVES else name
+        if name not in _RULES and name not in _MOVES:
+            raise NotLowered(f"torch's {name} has no compiled form")
+        try:
+            value = self._moved(operation, args) if name in _MOVES else self._computed(name, args, kwargs)
+            result = run()
+            self.write(tree_leaves(result)[0], value)
+        except (TypeError, ValueError) as error:
+            raise NotLowered(f"its use of {name} has no compiled form") from error
+        return result
+
+    def _computed(self, name: str, args: Any, kwargs: Any) -> Tensor:
+        operands, keywords = tree_map_only(torch.Tensor, self.read, (args, kwargs))
+        return _RULES[name](*operands, **keywords)
+
+    def _moved(self, operation: Any, args: Any) -> Tensor:
+        def move(*positions: np.ndarray) -> list[np.ndarray]:
+            moving = list(map(torch.tensor, positions))
+            return [operation(moving if isinstance(args[0], list) else moving[0], *args[1:]).numpy()]
+
+        return tensors.rearranged([self.read(each) for each in tree_leaves(args[0])], move)[0]
 
 
-def _scale(x: Any, factor: Any) -> nodes.Node:
-    x, factor = (x, factor) if isinstance(x, nodes.Node) else (factor, x)
-    return nodes.Rescale(x, np.zeros(x.width), _row(x, factor))
+class _NoEscape(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", None) in _ESCAPES and self._recorder.follows(args[0]):
+            raise NotLowered("it takes values out of torch")
+        return function(*args, **(kwargs or {}))
 
 
-def _add(x: Any, other: Any) -> nodes.Node:
-    x, other = (x, other) if isinstance(x, nodes.Node) else (other, x)
-    if isinstance(other, nodes.Node) and other.width == x.width:
-        return nodes.Sum((x, other))
-    return nodes.Rescale(x, -_row(x, other), np.ones(x.width))
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> Tensor:
+    *training, _, epsilon = settings
+    require(not any(training))
+    return layers.batch_norm(x, weight, bias, mean, variance, epsilon)
 
 
-def _subtract(x: Any, other: Any) -> nodes.Node:
-    return _add(x, _scale(other, -1) if isinstance(other, nodes.Node) else -other)
+def _softplus(x: Tensor, beta: float = 1, threshold: float = _SOFTPLUS_THRESHOLD) -> Tensor:
+    require(threshold >= _SOFTPLUS_THRESHOLD)
+    return layers.softplus(x, beta)
 
 
-def _linear(x: nodes.Node, weight: np.ndarray, bias: np.ndarray | None = None) -> nodes.Node:
-    weights = weight.T.reshape(x.width, -1)
-    return nodes.Affine(x, weights, np.zeros(weights.shape[1]) + (0 if bias is None else bias))
+def _rrelu(x: Tensor, _: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:
+    require(not training)
+    return layers.leaky_relu(x, (lower + upper) / 2)
 
 
-def _batch_norm(
-    x: nodes.Node, mean: Any, variance: Any, *, weight: Any, bias: Any, training: bool, eps: float, **_: Any
-) -> nodes.Node:
-    _require(not training)
-    normalised = nodes.Rescale(x, _row(x, mean), 1 / np.sqrt(_row(x, variance) + eps))
-    return _add(_scale(normalised, 1 if weight is None else weight), 0 if bias is None else bias)
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
+    values, gates = np.split(x, 2, dim)
+    return multiply(values, tensors.apply(gates, "sigmoid"))
 
 
-def _require(condition: bool) -> Any:
-    if not condition:
-        raise ValueError
+def _reduction(kind: str) -> Callable[..., Tensor]:
+    return lambda x, dim=None, keepdim=False, dtype=None: tensors.reduced(kind, x, dim, keepdim)
 
 
-def _activation(name: str) -> Callable[..., nodes.Node]:
-    return lambda x, inplace=False: nodes.Activation(x, name)
+def _norm(x: Tensor, order: float = 2, *args: Any, **kwargs: Any) -> Tensor:
+    require(order == 2)
+    return _reduction("norm")(x, *args, **kwargs)
 
 
-def _clip(x: nodes.Node, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> nodes.Node:
-    return nodes.Activation(x, "clip", (float(min_val), float(max_val)))
-
-
-def _across(kind: Callable[[Any], nodes.Node]) -> Callable[..., nodes.Node]:
-    return lambda x, dim=None, _stacklevel=0, dtype=None: _require(dim in (1, -1, None)) or kind(x)
-
-
-_ALIASES = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__radd__": "add", "__rmul__": "mul"}
-_ALIASES |= {"__truediv__": "div", "__itruediv__": "div", "mm": "matmul", "concat": "cat"}
-_RULES: dict[str, Callable[..., nodes.Node]] = {
-    "linear": _linear,
-    "matmul": lambda x, weights: _linear(x, weights.T),
-    "batch_norm": _batch_norm,
-    "add": _add,
-    "sub": _subtract,
-    "rsub": lambda x, other: _subtract(other, x),
-    "mul": _scale,
-    "div": lambda x, divisor: _scale(x, 1 / _row(x, divisor)),
-    "neg": lambda x: _scale(x, -1),
-    "cat": _across(
-        lambda parts: _require(all(isinstance(p, nodes.Node) for p in parts)) or nodes.Concat(tuple(parts))
-    ),
-    "softmax": _across(nodes.Softmax),
-    "log_softmax": _across(_LogSoftmax),
-    "dropout": lambda x, p=0.5, training=True, inplace=False: _require(not training) or x,
-    "elu": lambda x, alpha=1, inplace=False: _require(alpha == 1) or nodes.Activation(x, "elu"),
-    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: nodes.Activation(
-        x, "leaky_relu", (negative_slope,)
-    ),
-    "hardtanh": _clip,
-    "relu6": lambda x, inplace=False: _clip(x, 0, 6),
-    **{name: _activation(name) for name in ("relu", "sigmoid", "tanh", "silu")},
-    # The check on the result's shape lets through only those of these that change nothing.
-    **dict.fromkeys(
-        ("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "detach"),
-        lambda x, *_, **__: x,
-    ),
+# By ATen's names, without the underscores that mark a private or in-place form.
+_RULES: dict[str, Callable[..., Tensor]] = layers.COMMON | {
+    "add": lambda a, b, alpha=1: tensors.add(a, multiply(b, alpha)),
+    "sub": lambda a, b, alpha=1: tensors.add(a, multiply(b, -alpha)),
+    "rsub": lambda a, b, alpha=1: tensors.add(b, multiply(a, -alpha)),
+    "maximum": tensors.maximum,
+    "minimum": tensors.minimum,
+    "mm": tensors.matmul,
+    "mv": tensors.matmul,
+    "addmm": lambda bias, x, weights, beta=1, alpha=1: layers.dense(x, weights, bias, alpha, beta),
+    "sum": _reduction("sum"),
+    "mean": _reduction("mean"),
+    "linalg_vector_norm": _norm,
+    "native_batch_norm": _batch_norm,
+    "native_batch_norm_legit_no_training": _batch_norm,
+    "softmax": lambda x, dim, _: layers.softmax(x, dim),
+    "log_softmax": lambda x, dim, _: layers.softmax(x, dim, logarithm=True),
+    "clamp": layers.clip,
+    "clamp_min": layers.clip,
+    "clamp_max": lambda x, high: layers.clip(x, None, high),
+    "hardtanh": lambda x, low=-1, high=1: layers.clip(x, low, high),
+    "hardsigmoid": layers.hardsigmoid,
+    "leaky_relu": lambda x, slope=0.01: layers.leaky_relu(x, slope),
+    "prelu_kernel": layers.leaky_relu,
+    "rrelu_with_noise": _rrelu,
+    "elu": layers.elu,
+    "celu": layers.celu,
+    "gelu": layers.gelu,
+    "glu": _glu,
+    "softplus": _softplus,
+    "log_sigmoid_forward": lambda x: layers.softplus(x, -1),
+    "clone": lambda x, **_: x,
+    "to_copy": lambda x, **_: x,
+    "copy": lambda _, x, non_blocking=False: x,
+    "fill": lambda _, value: np.asarray(value),
 }

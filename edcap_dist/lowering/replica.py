@@ -1,7 +1,13 @@
-"""A torch module as a black box. Cells are made, scored and counted where the module lives."""
+"""Our own copy of a torch module. As a black box, its cells are made, scored and counted where it lives."""
 
+import contextlib
 import copy
+import hashlib
+import io
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,52 +16,117 @@ import torch
 from edcap_dist.box import Box
 from edcap_dist.engines.base import Labelled, label_type
 from edcap_dist.errors import InputError
-from edcap_dist.lowering.labellers import ModelLabeller, call
+from edcap_dist.graph import nodes
+from edcap_dist.lowering import pytorch
+from edcap_dist.lowering.inputs import Feed
+from edcap_dist.lowering.labellers import call
+from edcap_dist.lowering.networks import Network, NetworkLabeller
+from edcap_dist.lowering.outputs import Decoder
 
-# A GPU batch is sized to this much of the card's memory, going by the module's widest tensor.
-_GPU_BATCH_BYTES = 1 << 30
-_LEAST_WIDTH = 64
 
+class Replica(Network):
+    """The copy is in evaluation mode, and the user's module is left as it is."""
 
-class Replica:
-    """Our own copy of a module, in evaluation mode, so that the user's is left as it is."""
+    can_use_gpu = True
 
-    def __init__(self, module: torch.nn.Module, device: str = "cpu") -> None:
+    def __init__(
+        self, module: torch.nn.Module | torch.export.ExportedProgram, input_shape: Sequence[int] | None = None
+    ) -> None:
+        self._row_shape: Sequence[int] = (-1,)
+        if isinstance(module, torch.export.ExportedProgram):
+            example = next(
+                node for node in module.graph.nodes if node.name in module.graph_signature.user_inputs
+            )
+            input_shape = tuple(map(int, example.meta["val"].shape[1:]))
+            self.n_features_in_ = math.prod(input_shape)
+            # A plain module of the same graph, which does not insist on the example's batch size.
+            unlifted = module.module(check_guards=False)
+            module = torch.fx.GraphModule(unlifted, unlifted.graph)
         with torch.no_grad():
-            self.module, self.device = call(copy.deepcopy, module).to(device).eval(), device
-        tensors = [*self.module.parameters(), *self.module.buffers()]
-        self.dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
+            self.module, self.device = call(copy.deepcopy, module).cpu(), "cpu"
+        # An exported module's mode is fixed.
+        with contextlib.suppress(NotImplementedError):
+            self.module.eval()
+        self.dtype = next(
+            (t.dtype for t in self._tensors if t.is_floating_point()), torch.get_default_dtype()
+        )
+        self.rounds = self.dtype != torch.float64
+        for name in ("classes_", "n_features_in_", "feature_names_in_", "reject_label_"):
+            if hasattr(module, name):
+                setattr(self, name, getattr(module, name))
+        # A dense network may have been trained on flattened images.
+        with contextlib.suppress(Exception):
+            if input_shape and self.module(torch.zeros(2, *input_shape, dtype=self.dtype)).ndim <= 2:
+                self._row_shape = input_shape
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        scores = self.scores(torch.tensor(points, dtype=self.dtype, device=self.device))
+    def on(self, device: str) -> Self:
+        moved = copy.deepcopy(self)
+        moved.module, moved.device = moved.module.to(device), device
+        return moved
+
+    def __call__(self, points: Any) -> np.ndarray:
+        scores = self.scores(torch.tensor(np.asarray(points, float), dtype=self.dtype, device=self.device))
         return (scores.double() if scores.is_floating_point() else scores).cpu().numpy()
 
     def scores(self, points: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():
-            scores = self.module(points)
+            scores = self.module(points.reshape(len(points), *self._row_shape))
         if not isinstance(scores, torch.Tensor):
             raise InputError(f"The module returned a {type(scores).__name__}, not a tensor of scores.")
         return scores
 
+    def trace(self, points: np.ndarray) -> nodes.Node:
+        return pytorch.scores_of(self.module, points.reshape(len(points), *self._row_shape))
+
+    def labeller(self, feed: Feed, decoder: Decoder) -> "ReplicaLabeller":
+        if any(axis.dtype == object for axis in feed.values):
+            raise InputError("A torch module takes numbers, but a feature holds text.")
+        pair = torch.tensor(
+            np.asarray(feed.at(np.zeros((2, len(feed.values)), int)), float), dtype=self.dtype
+        )
+        widest = call(partial(pytorch.widest_tensor, self.scores), pair) // 2
+        return ReplicaLabeller(self, feed, decoder, thread_safe=False, widest=widest)
+
+    @property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for tensor in self._tensors:
+            digest.update(tensor.detach().cpu().double().numpy().tobytes())
+        return digest.digest()
+
+    @property
+    def _tensors(self) -> list[torch.Tensor]:
+        return [*self.module.parameters(), *self.module.buffers()]
+
+    # TorchScript refuses to be pickled, and has a format of its own.
+    def __getstate__(self) -> dict[str, Any]:
+        if not isinstance(self.module, torch.jit.ScriptModule):
+            return vars(self)
+        return vars(self) | {"module": self.module.save_to_buffer()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["module"], bytes):
+            self.module = torch.jit.load(io.BytesIO(state["module"]))
+
 
 @dataclass
-class ReplicaLabeller(ModelLabeller):
+class ReplicaLabeller(NetworkLabeller):
     predict: Replica
 
     def __post_init__(self) -> None:
         super().__post_init__()
         replica = self.predict
         self._values = [
-            torch.tensor(axis, dtype=replica.dtype, device=replica.device) for axis in self.feed.values
+            torch.tensor(np.asarray(axis, float), dtype=replica.dtype, device=replica.device)
+            for axis in self.feed.values
         ]
         self._score_labels = torch.tensor(self.decoder.score_labels, device=replica.device)
         if replica.device != "cpu":
-            self.batch_cells = max(
-                1, _GPU_BATCH_BYTES // (max(_LEAST_WIDTH, self.widest) * replica.dtype.itemsize)
-            )
+            self.fit_batch_to(torch.cuda.mem_get_info(replica.device)[0], replica.dtype.itemsize)
 
     def on(self, device: str) -> Self:
-        return self if device == "cpu" else replace(self, predict=Replica(self.predict.module, device))
+        return self if device == "cpu" else replace(self, predict=self.predict.on(device))
 
     def label_box(self, box: Box, keep_labels: bool) -> Labelled:
         if self.predict.device == "cpu":
@@ -63,8 +134,15 @@ class ReplicaLabeller(ModelLabeller):
         return self.label_box_in_place(box, keep_labels)
 
     def label_box_in_place(self, box: Box, keep_labels: bool) -> Labelled:
+        return self.within_memory(self._label_batch, box, keep_labels)
+
+    def is_out_of_memory(self, error: BaseException | None) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
+
+    def _label_batch(self, box: Box, keep_labels: bool) -> Labelled:
         points = box.fill(self._values[0].new_empty(box.cells, len(self._values)), self._values)
-        scores: Any = call(self.predict.scores, points)
+        in_order = self.feed.order == sorted(self.feed.order)
+        scores: Any = call(self.predict.scores, points if in_order else points[:, self.feed.order])
         ordinary = self.decoder.threshold is None and scores.shape == (box.cells, len(self._score_labels))
         if ordinary and not scores.isnan().any():
             labels = self._score_labels[scores.argmax(1)]

@@ -35,6 +35,19 @@ def in_place(m, x):
     return m.c(view)
 
 
+def assembled(m, x):
+    scores = torch.zeros(len(x), 3)
+    scores[:, 0] = x[:, 2]
+    scores[:, 1:] += m.c(m.a(x).relu())[:, ::2]
+    return scores
+
+
+def slope_for_each_unit():
+    module = nn.Sequential(nn.Linear(3, 9), nn.PReLU(9), nn.Linear(9, 3))
+    nn.init.normal_(module[1].weight)
+    return module
+
+
 def hooked():
     module = nn.Sequential(nn.Linear(3, 3))
     module[0].register_forward_hook(lambda _, __, output: -output)
@@ -56,10 +69,22 @@ ACTIVATIONS = [
     nn.LeakyReLU(0.2),
     nn.ReLU6(),
     nn.Hardtanh(),
+    nn.ELU(0.3),
+    nn.CELU(0.7),
+    nn.SELU(),
+    nn.GELU(),
+    nn.GELU("tanh"),
+    nn.Softplus(2),
+    nn.Mish(),
+    nn.PReLU(),
+    nn.RReLU(),
+    nn.Hardswish(),
+    nn.Hardsigmoid(),
+    nn.LogSigmoid(),
+    nn.Tanhshrink(),
 ]
 COMPILED = {
-    type(a).__name__: lambda a=a: nn.Sequential(nn.Linear(3, 9), a, nn.Linear(9, 3, False))
-    for a in ACTIVATIONS
+    repr(a): lambda a=a: nn.Sequential(nn.Linear(3, 9), a, nn.Linear(9, 3, False)) for a in ACTIVATIONS
 }
 COMPILED |= {
     "wide": lambda: nn.Sequential(
@@ -74,14 +99,24 @@ COMPILED |= {
     "residual": lambda: Custom(lambda m, x: m.c((h := m.a(x)) + functional.relu(m.b(h))) - x * 0.1),
     "in place": lambda: Custom(in_place),
     "reversed operands": lambda: Custom(lambda m, x: 1 - m.c(m.a(m.mean - 2 * x).sigmoid() @ m.b.weight) - x),
+    "assembled": lambda: Custom(assembled),
+    "slope for each unit": slope_for_each_unit,
+    "picked columns": lambda: Custom(lambda m, x: m.c(m.a(x[:, [2, 0, 0]]).abs().flip(1))),
+    "stacked": lambda: Custom(lambda m, x: torch.stack([x[:, 1], x.mean(1), x.norm(dim=1) - 3], 1)),
+    "rows within a point": lambda: Custom(lambda m, x: m.c(m.a(torch.stack([x, -x], 1)).relu()).sum(1) + x),
+    "weights on the left": lambda: Custom(lambda m, x: m.c((m.a.weight @ x.T).T.clamp(min=-0.5))),
+    "maxout": lambda: Custom(lambda m, x: torch.maximum(m.c(m.a(x)), x.flip(1) / 4)),
+    "cast": lambda: Custom(lambda m, x: m.c(m.a(x.to(m.a.weight.dtype)).clamp(max=0.5))),
+    "scripted": lambda: torch.jit.script(normalised()),
     "joined": lambda: Custom(lambda m, x: torch.cat([x, m.c(m.a(x).relu())], dim=1) @ m.c.weight.T[:6]),
 }
 BLACK_BOXES = {
-    "gelu": lambda: nn.Sequential(nn.Linear(3, 9), nn.GELU(), nn.Linear(9, 3)),
     "layer norm": lambda: nn.Sequential(nn.Linear(3, 9), nn.LayerNorm(9), nn.Linear(9, 3)),
-    "product": lambda: Custom(lambda m, x: m.c(m.a(x) * m.a(x))),
     "branch on values": lambda: Custom(lambda m, x: m.c(m.a(x)) if x.max() < 100 else x),
-    "scripted": lambda: torch.jit.script(nn.Linear(3, 3)),
+    "branch in numpy": lambda: Custom(lambda m, x: m.c(m.a(x)) if x.numpy().max() < 100 else x),
+    "log softmax inside": lambda: Custom(lambda m, x: m.c(m.a(x)).log_softmax(1) + x),
+    "cast to whole numbers": lambda: Custom(lambda m, x: m.c(m.a(x.long().double()))),
+    "softplus cut early": lambda: nn.Sequential(nn.Linear(3, 9), nn.Softplus(1, 1), nn.Linear(9, 3)),
 }
 
 
@@ -163,7 +198,7 @@ def test_nan_weights_are_an_error():
 
 def test_the_resident_path_labels_as_the_host_path_does():
     options = ScanOptions(classes=[5, 0, 9], reject_label=0)
-    labeller = prepare(BLACK_BOXES["gelu"](), GRID, None, None, options)[0].labeller
+    labeller = prepare(BLACK_BOXES["layer norm"](), GRID, None, None, options)[0].labeller
     box = Box((2, 0, 0), (9, 12, 13))
     for resident, host in zip(
         labeller.label_box_in_place(box, True), labeller.label_box(box, True), strict=True

@@ -1,0 +1,161 @@
+"""Arithmetic on the tensors of one point, which builds nodes. Torch's and ONNX's rules both rest on it.
+
+A traced tensor is a numpy array of objects, each a `Unit` or a number, so numpy does all broadcasting
+and reshaping. A function raises ValueError where the result has no node.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.graph import nodes
+from edcap_dist.lowering.networks import LogSoftmax
+
+Tensor = np.ndarray
+Axes = int | Sequence[int] | None
+_HIGHEST_POWER = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    node: nodes.Node
+    index: int
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object and Unit in map(type, value.flat)
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise ValueError
+
+
+def numbers(constant: Any) -> np.ndarray:
+    require(not is_traced(constant))
+    return np.array(constant, np.float64)
+
+
+def units(node: nodes.Node, shape: Sequence[int] = (-1,)) -> Tensor:
+    return np.array([Unit(node, index) for index in range(node.width)], object).reshape(shape)
+
+
+def node_of(x: Tensor, last: bool = False) -> nodes.Node:
+    """The node whose units are the tensor's, in C order. It is `last` if no other node will read it."""
+    parts: list[nodes.Node] = []
+    for source, run in itertools.groupby(x.flat, lambda each: each.node if isinstance(each, Unit) else None):
+        if source is None:
+            parts.append(nodes.Constant(numbers(list(run))))
+            continue
+        picked = [unit.index for unit in run]
+        whole = picked == list(range(source.width))
+        require(not isinstance(source, LogSoftmax) or (last and whole and x.size == source.width))
+        selection = np.equal.outer(np.arange(source.width), picked)
+        parts.append(source if whole else nodes.Affine(source, numbers(selection), np.zeros(len(picked))))
+    return parts[0] if len(parts) == 1 else nodes.Concat(tuple(parts))
+
+
+def rearranged(tensors: Sequence[Tensor], move: Callable[..., Sequence[np.ndarray]]) -> list[Tensor]:
+    """The results of an operation that only moves elements, found by running it on their positions."""
+    starts = np.cumsum([0, *(x.size for x in tensors)])
+    positions = [
+        np.arange(a, a + x.size, 1.0).reshape(x.shape) for a, x in zip(starts, tensors, strict=False)
+    ]
+    elements = np.concatenate([x.astype(object).ravel() for x in tensors])
+    return [elements[moved.astype(int).ravel()].reshape(moved.shape) for moved in move(*positions)]
+
+
+def along(x: Tensor, axes: Axes, build: Callable[[nodes.Node], nodes.Node], reduces: bool = False) -> Tensor:
+    """Maps each vector along the axes (by default, all) to one as long or, if it `reduces`, of length 1."""
+    chosen = np.arange(x.ndim) if axes is None else np.atleast_1d(axes)
+    last = range(-len(chosen), 0)
+    moved = np.moveaxis(x, chosen.tolist(), last)
+    outer, inner = moved.shape[: -len(chosen)], moved.shape[-len(chosen) :]
+    results = np.array([units(build(node_of(row))) for row in moved.reshape(-1, np.prod(inner))])
+    return np.moveaxis(
+        results.reshape(outer + ((1,) * len(inner) if reduces else inner)), last, chosen.tolist()
+    )
+
+
+def apply(x: Tensor, function: str, *arguments: float) -> Tensor:
+    return units(nodes.Activation(node_of(x), function, tuple(map(float, arguments))), x.shape)
+
+
+def rescale(x: Tensor, shift: Any = 0, scale: Any = 1) -> Tensor:
+    """`(x - shift) * scale`, with constants."""
+    x, shift, scale = np.broadcast_arrays(x, numbers(shift), numbers(scale))
+    if not shift.any() and (scale == 1).all():
+        return x.copy()
+    return units(nodes.Rescale(node_of(x), shift.flatten(), scale.flatten()), x.shape)
+
+
+def add(a: Any, b: Any) -> Tensor:
+    a, b = (a, b) if is_traced(a) else (b, a)
+    if not is_traced(b):
+        return rescale(a, shift=-numbers(b)) if is_traced(a) else numbers(a) + numbers(b)
+    a, b = np.broadcast_arrays(a, b)
+    return units(nodes.Sum((node_of(a), node_of(b))), a.shape)
+
+
+def multiply(a: Any, b: Any) -> Tensor:
+    a, b = (a, b) if is_traced(a) else (b, a)
+    if not is_traced(b):
+        return rescale(a, scale=b) if is_traced(a) else numbers(a) * numbers(b)
+    a, b = np.broadcast_arrays(a, b)
+    return units(nodes.Product((node_of(a), node_of(b))), a.shape)
+
+
+def negative(x: Any) -> Tensor:
+    return multiply(x, -1)
+
+
+def subtract(a: Any, b: Any) -> Tensor:
+    return add(a, negative(b))
+
+
+def divide(a: Any, b: Any) -> Tensor:
+    return multiply(a, 1 / numbers(b))
+
+
+def power(x: Any, exponent: Any) -> Tensor:
+    (exponent,) = np.unique(numbers(exponent))
+    require(exponent in range(1, _HIGHEST_POWER + 1))
+    return units(nodes.Product((node_of(x),) * int(exponent)), x.shape)
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    a, b = (a, b) if is_traced(a) else (b, a)
+    return add(b, apply(subtract(a, b), "relu"))
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    return negative(maximum(negative(a), negative(b)))
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """A product with a constant matrix or vector, on either side."""
+    if not is_traced(a):
+        if b.ndim == 1:
+            return matmul(b, numbers(a).T)
+        product = matmul(b.swapaxes(-1, -2), numbers(a).T)
+        return product if a.ndim == 1 else product.swapaxes(-1, -2)
+    require(b.ndim <= 2)
+    weights = numbers(b).reshape(a.shape[-1], -1)
+    rows = a.reshape(-1, a.shape[-1])
+    results = [units(nodes.Affine(node_of(row), weights, np.zeros(weights.shape[1]))) for row in rows]
+    return np.array(results).reshape(a.shape[:-1] + b.shape[1:])
+
+
+def reduced(kind: str, x: Tensor, axes: Axes, keep: bool) -> Tensor:
+    """The "sum", "mean" or Euclidean "norm" along the axes. No axes mean all of them."""
+
+    def build(row: nodes.Node) -> nodes.Node:
+        weights = np.full((row.width, 1), 1 / row.width if kind == "mean" else 1.0)
+        return nodes.Norm(row) if kind == "norm" else nodes.Affine(row, weights, np.zeros(1))
+
+    chosen = tuple(range(x.ndim) if axes is None or np.size(axes) == 0 else np.ravel(axes).tolist())
+    result = along(x, chosen, build, reduces=True)
+    return result if keep else result.squeeze(chosen)
