@@ -146,6 +146,8 @@ class Distances(Unary):
 
     points: np.ndarray  # (width, source.width)
     power: int = 2
+    # The model computes |x|^2 - 2 x.p + |p|^2, which rounds worse.
+    expanded: bool = False
 
     @cached_property
     def width(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from edcap_dist.errors import InputError
 from edcap_dist.graph import coupling, nodes
 from edcap_dist.graph.activations import ACTIVATIONS
+from edcap_dist.graph.forests import Forest
 
 # BLAS rounds a row differently in batches of different sizes, which would decide exact ties by
 # chance. Layers up to this many weights do without it.
@@ -83,6 +84,8 @@ def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np
             return _nearest(node, x)
         case nodes.Coupling(), [x]:
             return _coupled(x, node.classes)
+        case Forest(), [x]:
+            return node.evaluate(x)
         case nodes.Product(), _:
             return reduce(np.multiply, sources)
         case nodes.Sum(), [first, *others]:

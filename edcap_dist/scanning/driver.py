@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 
+from edcap_dist.box import Box
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
 from edcap_dist.scanning.evidence import Evidence
@@ -36,6 +37,8 @@ class Outcome:
     done: Reducer
     seconds: float | None = None  # that this run's shards took
     compile_seconds: float | None = None
+    running: bool = False  # a driver is writing to the store
+    damaged: tuple[Box, ...] | None = None  # shards whose labels failed verification; None if not verified
 
 
 def drive(

@@ -97,19 +97,20 @@ class LocalRunner(Runner):
 
 @contextmanager
 def local_runner(subject: Subject, options: ScanOptions, storing: bool) -> Iterator[Runner]:
-    worker, threads = Worker(subject, _use_gpu(subject, options.device)), options.threads or hardware.cores()
+    worker, threads = Worker(subject, _use_gpu(subject, options)), options.threads or hardware.cores()
     with ExitStack() as stack:
         if subject.lowered is None:
             stack.enter_context(_library_threads(1 if worker.engine.thread_safe else threads))
         yield LocalRunner(worker, threads, storing)
 
 
-def _use_gpu(subject: Subject, device: str) -> bool:
+def _use_gpu(subject: Subject, options: ScanOptions) -> bool:
+    device, cells = options.device, options.samples if options.estimate else subject.grid.cells
     if device == "cuda" and not hardware.has_gpu():
         raise InputError("device is 'cuda', but torch finds no CUDA device on this machine.")
     if device != "auto" or not subject.can_use_gpu:
         return device == "cuda" and subject.can_use_gpu
-    small = subject.lowered and subject.grid.cells * members.work(*subject.lowered.graph.nodes) < _WORTH_A_GPU
+    small = subject.lowered and cells * members.work(*subject.lowered.graph.nodes) < _WORTH_A_GPU
     return hardware.gpu_is_started() or (not small and hardware.has_gpu())
 
 
