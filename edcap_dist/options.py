@@ -76,6 +76,7 @@ class ScanOptions(Options, frozen=True, kw_only=True):
 class ClusterOptions(Options, frozen=True, kw_only=True):
     address: Annotated[str | None, about("run on Ray: 'local', 'auto' or a head node's host:port")] = None
     workers: Annotated[Count | None, about("the number of Ray workers")] = None
+    start_timeout: Annotated[float, Meta(gt=0), about("seconds to wait for Ray's first worker")] = 600.0
 
 
 Checked = TypeVar("Checked", bound=Options)
