@@ -1,6 +1,7 @@
 """Presents cells and rows to a model the way it was fitted: as an array, or as named columns in its order."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,15 @@ class Feed:
 
     def at(self, indices: np.ndarray) -> Any:
         """The model's input for the cells at the `(n, axes)` indices."""
+        if self._numeric:
+            values, starts = self._joined
+            return self._named(values.take(indices + starts))
         return self._assemble([self.values[axis].take(indices[:, axis]) for axis in self.order])
 
     def within(self, box: Box) -> Any:
         shape = box.cells, len(self.values)
-        if all(isinstance(axis, np.ndarray) and axis.dtype == np.float64 for axis in self.values):
-            points = box.fill(np.empty(shape), self.values)
-            points = points if self.order == sorted(self.order) else points[:, self.order]
-            return points if self.names is None else pd.DataFrame(points, columns=self.names, copy=False)
+        if self._numeric:
+            return self._named(box.fill(np.empty(shape), self.values))
         return self.at(
             box.fill(np.empty(shape, np.int64, order="C"), [np.arange(len(v)) for v in self.values])
         )
@@ -38,6 +40,19 @@ class Feed:
             return table.iloc[:, self.order].set_axis(self.names, axis=1)
         text = any(axis.dtype == object for axis in self.values)
         return table.to_numpy(object if text else np.float64)[:, self.order]
+
+    @cached_property
+    def _numeric(self) -> bool:
+        return all(isinstance(axis, np.ndarray) and axis.dtype == np.float64 for axis in self.values)
+
+    @cached_property
+    def _joined(self) -> tuple[np.ndarray, np.ndarray]:
+        """All axes' values end to end, and where each starts."""
+        return np.concatenate(self.values), np.cumsum([0, *map(len, self.values[:-1])])
+
+    def _named(self, points: np.ndarray) -> Any:
+        points = points if self.order == sorted(self.order) else points[:, self.order]
+        return points if self.names is None else pd.DataFrame(points, columns=self.names, copy=False)
 
     def _assemble(self, columns: list[Any]) -> Any:
         if self.names is None:

@@ -5,22 +5,23 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from edcap_dist.engines.compiled.engine import obstacle
 from edcap_dist.errors import InputError
-from edcap_dist.graph import nodes, reference
+from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.grid import Axis, Grid
-from edcap_dist.lowering import scikit
-from edcap_dist.lowering.fingerprint import is_torch_module
+from edcap_dist.lowering import networks
+from edcap_dist.lowering.checks import check_graph
+from edcap_dist.lowering.columns import Columns, Survey, as_node
+from edcap_dist.lowering.confidence import doubt, probabilities_of
+from edcap_dist.lowering.heads import rewired
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import ModelLabeller, graph_labeller, graph_scores
 from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
-
-_CHECKED_ROWS = 512
-# Two float64 evaluations may order scores this close, relative to their size, either way.
-_TIE = 1e-9
+from edcap_dist.lowering.scikit.estimators import heads_of
+from edcap_dist.lowering.scikit.library import library_name, stages
+from edcap_dist.lowering.scikit.transformers import transformed
 
 
 @dataclass(frozen=True)
@@ -29,43 +30,82 @@ class Lowered:
     features: Features
 
 
-def lower(
-    model: Any, own: ModelLabeller, grid: Grid, probes: np.ndarray, table: pd.DataFrame | None
-) -> tuple[Lowered, ModelLabeller]:
-    """The graph, and the labeller that settles its near-ties. `own` calls the model itself."""
-    *transformers, estimator = scikit.stages(model)
-    ours = isinstance(estimator, GraphClassifier) and scikit.library_name(estimator, "edcap_dist")
-    levels = estimator.feature_levels_ if ours and not transformers else {}
-    levels = {own.feed.order[column]: known for column, known in levels.items()}
-    centres = [_numbers(axis, levels.get(position)) for position, axis in enumerate(grid.axes)]
-    numeric = Feed(centres, list(range(len(centres))), None)
-    points, rows = numeric.at(probes), None
-    if table is not None and not levels and not any(axis.is_text for axis in grid.axes):
-        rows = table.iloc[:: -(-len(table) // _CHECKED_ROWS)]
-        points = np.vstack([points, rows.to_numpy(np.float64)])
-
-    if is_torch_module(model):
-        from edcap_dist.lowering.pytorch import trace
-
-        scores, own_scores = trace(own.predict.module, points)  # type: ignore[attr-defined]
-        own.decoder.check_width(scores.width)
-        graph, expected = own.decoder.graph(scores), own.decoder.decode(own_scores, len(points))
-        labeller = ModelLabeller(partial(graph_scores, scores), numeric, own.decoder, thread_safe=True)
+def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
+    """The graph, checked at these cells, and the labeller that settles its near-ties. `own` calls the model."""
+    if isinstance(model, networks.Network):
+        return _network(model, own, grid, cells)
+    if not hasattr(model, "predict"):
+        raise NotLowered("it is a function")
+    *steps, estimator = stages(model)
+    ours = isinstance(estimator, GraphClassifier) and library_name(estimator, "edcap_dist")
+    if ours and not steps:
+        levels = {own.feed.order[column]: known for column, known in estimator.feature_levels_.items()}
+        feed, features = _numeric(grid, own.feed.order, levels)
+        graph = _own_graph(estimator, nodes.Input(len(grid.axes)), own.decoder.confidence)
+        labeller = graph_labeller(graph, feed)
     else:
-        if not hasattr(model, "predict"):
-            raise NotLowered("it is a function")
-        x = _in_model_order(own.feed.order)
-        for transformer in transformers:
-            x = scikit.lower_stage(transformer, x)
-        graph = (
-            _reading(estimator.to_graph(), x) if ours else own.decoder.graph(scikit.lower_stage(estimator, x))
-        )
-        expected = np.concatenate([own.label_cells(probes), [] if rows is None else own.label_rows(rows)])
-        labeller = graph_labeller(graph, numeric) if ours and not transformers else own
-    if reason := obstacle(graph, features := Features.of(centres)):
+        survey, labeller = Survey(grid), own
+        x = Columns(own.feed.at(survey.cells), survey)
+        if ours and not estimator.feature_levels_:
+            graph = _own_graph(estimator, as_node(transformed(x, steps)), own.decoder.confidence)
+        else:
+            graph = _estimator_graph(model, x, own)
+        graph, features = survey.joined(graph)
+    lowered = _compilable(graph, features)
+    check_graph(graph, features, own, cells)
+    return lowered, labeller
+
+
+def _network(
+    network: networks.Network, own: ModelLabeller, grid: Grid, cells: np.ndarray
+) -> tuple[Lowered, ModelLabeller]:
+    feed, features = _numeric(grid, own.feed.order, {})
+    traced, confidence = network.trace(feed.at(cells)), own.decoder.confidence
+    if confidence is not None and (scoring := network.scoring()) is not network:
+        traced = scoring.trace(feed.at(cells))
+    scores = networks.ranking(traced)
+    decoder = own.decoder if scores is traced else replace(own.decoder, logits=True)
+    decoder.check_width(scores.width)
+    graph = decoder.graph(scores)
+    if confidence is not None:
+        graph = replace(graph, gate=doubt(probabilities_of(scores, decoder.logits), confidence))
+    labeller = ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
+    return _compilable(graph, features), labeller
+
+
+def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
+    try:
+        heads = heads_of(model, x)
+    except AttributeError as error:
+        # The rules read private attributes, which another version of a library may not have.
+        raise NotLowered(f"it is not laid out as expected ({error})") from error
+    if heads.scores.width - len(own.decoder.outputs) not in (0, len(own.decoder.outputs) == 1):
+        raise NotLowered("it does not have a score for each class")
+    graph, confidence = own.decoder.graph(heads.scores), own.decoder.confidence
+    if confidence is None:
+        return graph
+    return replace(graph, gate=doubt(heads.method("predict_proba"), heads.cut(confidence)))
+
+
+def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | None) -> nodes.Graph:
+    graph = estimator.to_graph()
+    if graph is None:
+        raise NotLowered("its members are not dense networks")
+    graph = rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})
+    # Only `MLP` has probabilities, and its scores are their logits.
+    return graph if confidence is None else replace(graph, gate=doubt(nodes.Softmax(graph.scores), confidence))
+
+
+def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
+    if reason := obstacle(graph, features):
         raise NotLowered(reason)
-    _check(graph, points, expected)
-    return Lowered(graph, features), labeller
+    return Lowered(graph, features)
+
+
+def _numeric(grid: Grid, order: list[int], levels: dict[int, list[Any]]) -> tuple[Feed, Features]:
+    """The axes as numbers, in the model's order. `levels` has, by axis, the text that it reads as an index."""
+    centres = [_numbers(axis, levels.get(position)) for position, axis in enumerate(grid.axes)]
+    return Feed(centres, order, None), Features(tuple(order), tuple(centres[axis] for axis in order))
 
 
 def _numbers(axis: Axis, known_levels: list[Any] | None) -> np.ndarray:
@@ -77,36 +117,3 @@ def _numbers(axis: Axis, known_levels: list[Any] | None) -> np.ndarray:
         if level not in known_levels:
             raise InputError(f"{axis.name} has the level {level!r}, which the model was not trained on.")
     return np.array([known_levels.index(level) for level in axis.levels or axis.centres], np.float64)
-
-
-def _in_model_order(order: list[int]) -> nodes.Node:
-    point = nodes.Input(len(order))
-    return (
-        point
-        if order == sorted(order)
-        else nodes.Affine(point, np.eye(len(order))[:, order], np.zeros(len(order)))
-    )
-
-
-def _reading(graph: nodes.Graph | None, x: nodes.Node) -> nodes.Graph:
-    """The graph with `x` in place of its input."""
-    if graph is None:
-        raise NotLowered("its members are not dense networks")
-    copies: dict[nodes.Node, nodes.Node] = {}
-    for node in graph.nodes:
-        copies[node] = (
-            x if isinstance(node, nodes.Input) else node.with_sources([copies[s] for s in node.sources])
-        )
-    return replace(graph, scores=copies[graph.scores], gate=graph.gate and copies[graph.gate])
-
-
-def _check(graph: nodes.Graph, points: np.ndarray, expected: np.ndarray) -> None:
-    differing = reference.labels(graph, points) != expected
-    if differing.any():
-        scores = reference.evaluate(points[differing], graph.scores)[0]
-        chosen = scores[
-            np.arange(len(scores)), np.minimum(expected[differing], graph.scores.width - 1).astype(int)
-        ]
-        tied = scores.max(axis=1) - chosen <= _TIE * abs(scores).max(axis=1)
-        if graph.gate is not None or not tied.all():
-            raise NotLowered(f"its graph disagreed with it at {points[differing][0].tolist()}")

@@ -11,6 +11,8 @@ import pandas as pd
 from edcap_dist.engines.base import MOST_CLASSES
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
+from edcap_dist.lowering.confidence import Answers, is_doubtful
+from edcap_dist.lowering.heads import affine
 from edcap_dist.values import abridged, in_order, plain
 
 
@@ -19,6 +21,8 @@ class Decoder:
     outputs: tuple[Any, ...]  # the label of each score, in order; the reject label may be one of them
     reject_label: Any = None
     threshold: float | None = None
+    confidence: float | None = None
+    logits: bool = False  # whether the scores need a softmax before they are compared with the confidence
 
     def __post_init__(self) -> None:
         if not 0 < len(self.classes) <= MOST_CLASSES:
@@ -45,7 +49,18 @@ class Decoder:
             [len(self.classes), *indices] if self.threshold is not None and len(indices) == 1 else indices
         )
 
+    @property
+    def is_argmax(self) -> bool:
+        return self.threshold is None and self.confidence is None
+
     def decode(self, returned: Any, rows: int) -> np.ndarray:
+        chosen, scores = returned if isinstance(returned, Answers) else (returned, returned)
+        labels = self._choose(chosen, rows)
+        if self.confidence is not None:
+            labels[is_doubtful(self._scores(scores, rows), self.logits, self.confidence)] = len(self.classes)
+        return labels
+
+    def _choose(self, returned: Any, rows: int) -> np.ndarray:
         values = np.asarray(returned)
         if values.ndim not in (1, 2) or len(values) != rows:
             raise InputError(
@@ -53,14 +68,18 @@ class Decoder:
             )
         if self.threshold is None and values.size == rows:
             return self.index(values.ravel(), "The model predicted")
-        scores = values.reshape(rows, -1)
-        self.check_width(scores.shape[1])
-        if scores.dtype.kind not in "biuf" or np.isnan(scores).any():
-            raise InputError("The model returned a score that is NaN, or not a number at all.")
+        scores = self._scores(values, rows)
         winners = (
             scores.argmax(axis=1) if self.threshold is None else scores[:, 0] > np.float64(self.threshold)
         )
         return self.score_labels.take(winners)
+
+    def _scores(self, returned: Any, rows: int) -> np.ndarray:
+        scores = np.asarray(returned).reshape(rows, -1)
+        self.check_width(scores.shape[1])
+        if scores.dtype.kind not in "biuf" or np.isnan(scores).any():
+            raise InputError("The model returned a score that is NaN, or not a number at all.")
+        return scores
 
     def index(self, labels: np.ndarray, source: str) -> np.ndarray:
         codes, distinct = pd.factorize(labels, use_na_sentinel=False)
@@ -89,11 +108,12 @@ class Decoder:
             )
 
     def graph(self, scores: nodes.Node) -> nodes.Graph:
-        """The graph that picks among these scores. Moving "reject" last changes only ties, which it never decides."""
+        """The graph that picks among these scores."""
         if self.threshold is not None:
             scores = nodes.Concat((nodes.Constant(np.array([self.threshold], np.float64)), scores))
         if np.any(np.diff(self.score_labels) < 0):
-            scores = nodes.Affine(scores, np.eye(scores.width)[self.score_labels], np.zeros(scores.width))
+            # Choosing before "reject" moves last leaves exact ties as the model breaks them.
+            scores = affine(nodes.Vote(scores), np.eye(scores.width)[self.score_labels])
         return nodes.Graph(scores, len(self.classes))
 
 

@@ -1,0 +1,108 @@
+"""Calls a user's model of any kind, and works out what its answers mean."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.errors import InputError
+from edcap_dist.lowering import confidence
+from edcap_dist.lowering.fingerprint import widest_matrix
+from edcap_dist.lowering.inputs import Feed
+from edcap_dist.lowering.labellers import ModelLabeller, call
+from edcap_dist.lowering.networks import Network
+from edcap_dist.lowering.outputs import Decoder, guess_outputs
+from edcap_dist.lowering.scikit.library import is_all_library_code, library_name, stages
+from edcap_dist.options import ScanOptions
+from edcap_dist.values import plain, unused_label
+
+# What scikit-learn's outlier detectors predict.
+INLIER, OUTLIER = 1, -1
+
+
+def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions) -> ModelLabeller:
+    """The labeller that calls the model itself."""
+    predict = _method(model, "predict", feed, options)
+    if library_name(model) and np.size(call(predict, feed.at(probes[:2]))) > 2:
+        raise InputError("The model predicts several targets; a scan takes one.")
+    decoder = _decoder(model, lambda: call(predict, feed.at(probes)), y, options)
+    if options.confidence is not None:
+        score = _scorer(model, feed, options)
+        decoder = _rejecting(decoder, call(score or predict, feed.at(probes)), options.confidence)
+        predict = predict if score is None else partial(confidence.answers, predict, score)
+    if isinstance(predict, Network):
+        return predict.labeller(feed, decoder)
+    # Nothing says that anyone else's code may be called from several threads.
+    return ModelLabeller(predict, feed, decoder, is_all_library_code(model), widest_matrix(model))
+
+
+def is_outlier_detector(model: Any) -> bool:
+    estimator = stages(model)[-1]
+    return (
+        hasattr(estimator, "__sklearn_tags__")
+        and estimator.__sklearn_tags__().estimator_type == "outlier_detector"
+    )
+
+
+def stated_classes(model: Any) -> list[Any] | None:
+    classes = getattr(model, "classes_", None)
+    return None if classes is None or np.ndim(classes[0]) else [plain(label) for label in classes]
+
+
+def _method(model: Any, name: str, feed: Feed, options: ScanOptions) -> Callable[[Any], Any]:
+    """The method, or the model itself if it is a function; either takes flat rows."""
+    method, shape = getattr(model, name, model), options.input_shape
+    if isinstance(model, type) or not callable(method):
+        raise InputError(f"A model is an estimator, a network or a function, not a {type(model).__name__}.")
+    if shape is not None and math.prod(shape) != len(feed.order):
+        raise InputError(f"input_shape is {list(shape)}, but the grid has {len(feed.order)} axes.")
+    stays_flat = shape is None or isinstance(model, Network) or hasattr(model, "n_features_in_")
+    return method if stays_flat else partial(_on_shaped_rows, method, shape)
+
+
+def _on_shaped_rows(method: Callable[[Any], Any], shape: Any, points: Any) -> Any:
+    return method(np.asarray(points).reshape(-1, *shape))
+
+
+def _scorer(model: Any, feed: Feed, options: ScanOptions) -> Callable[[Any], Any] | None:
+    """What gives the scores, where that is not what gives the labels."""
+    if isinstance(model, Network):
+        return None if (scoring := model.scoring()) is model else scoring
+    return _method(model, "predict_proba", feed, options) if hasattr(model, "predict_proba") else None
+
+
+def _rejecting(decoder: Decoder, sample: Any, level: float) -> Decoder:
+    if len(decoder.outputs) == 1:
+        raise InputError("confidence needs the probabilities of two or more classes, but the model has one.")
+    scores = np.asarray(sample)
+    if scores.dtype.kind != "f":
+        raise InputError("confidence needs probabilities or logits, but the model gives labels alone.")
+    logits = confidence.are_logits(scores.reshape(len(scores), -1), decoder.threshold)
+    reject_label = unused_label(decoder.outputs) if decoder.reject_label is None else decoder.reject_label
+    return replace(decoder, reject_label=reject_label, confidence=level, logits=logits)
+
+
+def _decoder(model: Any, sample: Callable[[], Any], y: Any, options: ScanOptions) -> Decoder:
+    stated, own_reject = stated_classes(model), plain(getattr(stages(model)[-1], "reject_label_", None))
+    if is_outlier_detector(model):
+        stated, own_reject = [INLIER], OUTLIER
+    if stated and options.threshold is not None and hasattr(model, "predict"):
+        raise InputError("threshold is for a model that gives a single score, but this one predicts labels.")
+    outputs = stated or options.classes or guess_outputs(sample(), y, options.reject_label, options.threshold)
+    # A command line cannot tell the label -1 from the label "-1".
+    given = next(
+        (label for label in outputs if str(label) == str(options.reject_label)), options.reject_label
+    )
+    # One that is none of this model's classes may be meant for another model of a comparison.
+    if (
+        own_reject is not None
+        and options.reject_label is not None
+        and given in outputs
+        and given != own_reject
+    ):
+        raise InputError(f"reject_label is {given!r}, but the model's own is {own_reject!r}.")
+    reject_label = own_reject if own_reject is not None or options.reject_label is None else given
+    return Decoder(tuple(outputs), reject_label, options.threshold)

@@ -1,0 +1,77 @@
+"""What an estimator's methods give, as nodes, and the small pieces that such nodes are made of."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.graph import nodes
+from edcap_dist.lowering.protocol import NotLowered
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Each is in the order of `classes_`, and None where the model lacks it or it has no compiled form."""
+
+    scores: nodes.Node  # `predict` is the first largest; an outlier detector has one for inliers, then outliers
+    probabilities: nodes.Node | None = None
+    decision: nodes.Node | None = None  # `decision_function`, which has one unit for two classes
+    denominator: int | None = None  # if each probability is a whole number divided by this
+
+    def method(self, name: str) -> nodes.Node:
+        node = {"predict_proba": self.probabilities, "decision_function": self.decision}.get(name)
+        if node is None:
+            raise NotLowered(f"a {name} that it needs has no compiled form")
+        return node
+
+    def cut(self, probability: float) -> float:
+        """A number that splits the probabilities as `>= probability` does, and equals none of them if it can."""
+        if self.denominator is None:
+            return probability
+        near = math.floor(probability * self.denominator)
+        least = next(n for n in range(near - 1, near + 3) if n / self.denominator >= probability)
+        return (least - 0.5) / self.denominator
+
+
+def counted(votes: nodes.Node, total: int) -> Heads:
+    """For whole votes. Comparing them undivided keeps their ties exact."""
+    return Heads(votes, scaled(votes, 1 / total), denominator=total)
+
+
+def floats(values: Any) -> np.ndarray:
+    return np.array(values.toarray() if hasattr(values, "toarray") else values, np.float64)
+
+
+def affine(x: nodes.Node, weights: Any, bias: Any = 0.0) -> nodes.Node:
+    weights = floats(weights)
+    return nodes.Affine(x, weights, floats(bias) + np.zeros(weights.shape[1]))
+
+
+def scaled(x: nodes.Node, scale: Any, shift: Any = 0.0) -> nodes.Node:
+    """`(x - shift) * scale`, for numbers or a number for each unit."""
+    return nodes.Rescale(x, floats(shift) + np.zeros(x.width), floats(scale) + np.zeros(x.width))
+
+
+def picked(x: nodes.Node, units: Any) -> nodes.Node:
+    return affine(x, np.eye(x.width)[:, units])
+
+
+def against_zero(lead: nodes.Node, first: bool = False) -> nodes.Node:
+    """Two scores, of which the second wins where the one unit is above 0; or the first."""
+    zero = nodes.Constant(np.zeros(1))
+    return nodes.Concat((lead, zero) if first else (zero, lead))
+
+
+def with_complement(probability: nodes.Node) -> nodes.Node:
+    """Both classes' probabilities, from the second's."""
+    return affine(probability, [[-1, 1]], [1, 0])
+
+
+def rewired(graph: nodes.Graph, inputs: dict[nodes.Node, nodes.Node]) -> nodes.Graph:
+    """The graph with these nodes in place of its inputs."""
+    copies = dict(inputs)
+    for node in graph.nodes:
+        if node not in copies:
+            copies[node] = node.with_sources([copies[source] for source in node.sources])
+    return replace(graph, scores=copies[graph.scores], gate=graph.gate and copies[graph.gate])

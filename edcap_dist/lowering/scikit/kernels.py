@@ -1,0 +1,84 @@
+"""The models that compare a point with rows that they have kept: support vector machines and nearest neighbours."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.graph import nodes
+from edcap_dist.lowering.heads import Heads, affine, against_zero, counted, floats, scaled
+from edcap_dist.lowering.protocol import NotLowered
+
+# libsvm keeps the probability of a pair this far from 0 and 1.
+_LEAST_PROBABILITY = 1e-7
+_POWERS = {"manhattan": 1, "cityblock": 1, "l1": 1, "euclidean": 2, "l2": 2}
+
+
+def support_vectors(model: Any, x: nodes.Node) -> Heads:
+    classes, coefficients = len(model.classes_), floats(model._dual_coef_)
+    owners = np.repeat(np.arange(classes), model.n_support_)
+    weights = [
+        coefficients[second - 1] * (owners == first) + coefficients[first] * (owners == second)
+        for first, second in itertools.combinations(range(classes), 2)
+    ]
+    # For each pair, how far its first class is ahead.
+    leads = affine(_kernel(model, x), np.transpose(weights), model._intercept_)
+    probabilities = _coupled(model, leads) if hasattr(model, "predict_proba") else None
+    if classes == 2:
+        return Heads(against_zero(leads, first=True), probabilities, scaled(leads, -1))
+    votes, ranking = one_against_one(nodes.Step(leads), leads, classes)
+    decision = ranking if model.decision_function_shape == "ovr" else leads
+    return Heads(ranking if model.break_ties else votes, probabilities, decision)
+
+
+def one_class(model: Any, x: nodes.Node) -> Heads:
+    lead = affine(_kernel(model, x), floats(model._dual_coef_).T, model._intercept_)
+    return Heads(against_zero(lead, first=True))
+
+
+def one_against_one(wins: nodes.Node, leads: nodes.Node, classes: int) -> tuple[nodes.Node, nodes.Node]:
+    """Each class's votes, and the same with ties broken by its leads. Both sources speak of each pair's first."""
+    first, second = np.eye(classes)[np.transpose(list(itertools.combinations(range(classes), 2)))]
+    votes = affine(wins, first - second, second.sum(axis=0))
+    squashed = nodes.Activation(affine(leads, first - second), "softsign")
+    return votes, nodes.Sum((votes, scaled(squashed, 1 / 3)))
+
+
+def neighbours(model: Any, x: nodes.Node) -> Heads:
+    power = _POWERS.get(model.effective_metric_)
+    if power is None or model.weights not in (None, "uniform", "distance"):
+        raise NotLowered("only Euclidean and Manhattan neighbours, weighed evenly or by distance, are compiled")
+    expanded = power == 2 and model._fit_method == "brute"
+    distances = nodes.Distances(x, floats(model._fit_X), power, expanded)
+    k, by_distance = int(model.n_neighbors), model.weights == "distance"
+    nearest = nodes.Nearest(distances, k, np.array(model._y), len(model.classes_), by_distance)
+    return Heads(nearest, nearest) if by_distance else counted(nearest, k)
+
+
+def nystroem(step: Any, x: nodes.Node) -> nodes.Node:
+    if step.kernel != "rbf" or step.kernel_params or step.components_.dtype != np.float64:
+        raise NotLowered("Nystroem is compiled only with a plain RBF kernel in float64")
+    distances = nodes.Distances(x, floats(step.components_), expanded=True)
+    rate = 1 / x.width if step.gamma is None else step.gamma
+    return affine(nodes.Decay(distances, float(rate)), step.normalization_.T)
+
+
+def _kernel(model: Any, x: nodes.Node) -> nodes.Node:
+    vectors, gamma = floats(model.support_vectors_), float(model._gamma)
+    match model.kernel:
+        case "rbf":
+            return nodes.Decay(nodes.Distances(x, vectors), gamma)
+        case "linear":
+            # Folding merges this with the coefficients, while the bounds still allow for libsvm's long sum.
+            return affine(x, vectors.T)
+        case "poly" if model.degree >= 1:
+            return nodes.Product((affine(x, gamma * vectors.T, model.coef0),) * model.degree)
+        case "sigmoid":
+            return nodes.Activation(affine(x, gamma * vectors.T, model.coef0), "tanh")
+    raise NotLowered(f"its kernel {getattr(model.kernel, '__name__', model.kernel)} has no compiled form")
+
+
+def _coupled(model: Any, leads: nodes.Node) -> nodes.Node:
+    pairs = nodes.Activation(affine(leads, np.diag(-model._probA), -model._probB), "sigmoid")
+    clipped = nodes.Activation(pairs, "clip", (_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+    return nodes.Coupling(clipped, len(model.classes_))

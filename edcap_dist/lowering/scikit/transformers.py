@@ -1,0 +1,149 @@
+"""The steps before an estimator. Those that work column by column become tables; the others, nodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.graph import nodes
+from edcap_dist.lowering.columns import Columns, Source, as_node
+from edcap_dist.lowering.heads import affine, floats, picked, scaled
+from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.scikit import kernels
+from edcap_dist.lowering.scikit.library import described, library_name, stages
+
+
+def transformed(x: Source, steps: list[Any]) -> Source:
+    for step in steps:
+        name = library_name(step) or ""
+        if isinstance(x, Columns) and _is_per_column(step):
+            x = x.through(step)
+        elif name in _UNIONS:
+            x = nodes.Concat(tuple(_part_node(x, *part) for part in _parts(step)))
+        elif name in _RULES:
+            x = _RULES[name](step, as_node(x))
+        else:
+            late = " after a step that mixes columns" * _is_per_column(step)
+            raise NotLowered(f"{described(step)} has no compiled form{late}")
+    return x
+
+
+def taking(x: Source, columns: Any) -> Source:
+    return x.taking(columns) if isinstance(x, Columns) else picked(x, columns)
+
+
+def _is_per_column(step: Any) -> bool:
+    name = library_name(step)
+    if name in _UNIONS:
+        return all(_is_per_column(stage) for steps, _, _ in _parts(step) for stage in steps)
+    if name == "FunctionTransformer":
+        # Nothing can show that a function written in Python treats every row alike.
+        return step.func is None or (isinstance(step.func, np.ufunc) and step.func.signature is None)
+    return name in _PER_COLUMN
+
+
+def _parts(union: Any) -> list[tuple[list[Any], Any, float | None]]:
+    """The steps, the columns and the weight of each part that adds to the output."""
+    if hasattr(union, "transformer_list"):
+        parts = [(name, part, slice(None)) for name, part in union.transformer_list]
+    else:
+        columns = union._transformer_to_input_indices
+        parts = [(name, part, columns[name]) for name, part, _ in union.transformers_ if len(columns[name])]
+    weights = union.transformer_weights or {}
+    return [
+        ([] if part == "passthrough" else stages(part), columns, weights.get(name))
+        for name, part, columns in parts
+        if part != "drop"
+    ]
+
+
+def _part_node(x: Source, steps: list[Any], columns: Any, weight: float | None) -> nodes.Node:
+    node = as_node(transformed(taking(x, columns), steps))
+    return node if weight is None else scaled(node, weight)
+
+
+def _standardise(x: nodes.Node, centre: Any, spread: Any) -> nodes.Node:
+    return scaled(x, 1 if spread is None else 1 / floats(spread), 0 if centre is None else centre)
+
+
+def _min_max(scaler: Any, x: nodes.Node) -> nodes.Node:
+    unit = scaled(x, scaler.scale_, -floats(scaler.min_) / floats(scaler.scale_))
+    return nodes.Activation(unit, "clip", tuple(map(float, scaler.feature_range))) if scaler.clip else unit
+
+
+def _max_abs(scaler: Any, x: nodes.Node) -> nodes.Node:
+    unit = _standardise(x, None, scaler.scale_)
+    return nodes.Activation(unit, "clip", (-1.0, 1.0)) if getattr(scaler, "clip", False) else unit
+
+
+def _principal_components(pca: Any, x: nodes.Node) -> nodes.Node:
+    # The constants are worked out in the model's own type, which is float32 if its rows were.
+    projected = affine(x, pca.components_.T, -(pca.mean_[None] @ pca.components_.T)[0])
+    spread = np.sqrt(pca.explained_variance_)
+    return _standardise(projected, None, np.maximum(spread, np.finfo(spread.dtype).eps) if pca.whiten else None)
+
+
+def _discriminants(lda: Any, x: nodes.Node) -> nodes.Node:
+    centred = scaled(x, 1, lda.xbar_) if lda.solver == "svd" else x
+    return affine(centred, lda.scalings_[:, : lda._max_components])
+
+
+def _polynomial(step: Any, x: nodes.Node) -> nodes.Node:
+    """Each term is a product of as many factors as the highest degree, of which the spare ones are 1."""
+    left, factors = np.array(step.powers_), []
+    while left.any():
+        chosen = (left > 0) & (np.cumsum(left > 0, axis=1) == 1)
+        factors.append(affine(x, chosen.T, ~chosen.any(axis=1)))
+        left -= chosen
+    return nodes.Product(tuple(factors))
+
+
+_UNIONS = ("ColumnTransformer", "FeatureUnion")
+_SELECTORS = (
+    "GenericUnivariateSelect",
+    "RFE",
+    "RFECV",
+    "SelectFdr",
+    "SelectFpr",
+    "SelectFromModel",
+    "SelectFwe",
+    "SelectKBest",
+    "SelectPercentile",
+    "SequentialFeatureSelector",
+    "VarianceThreshold",
+)
+_PER_COLUMN = (
+    *_SELECTORS,
+    "AdditiveChi2Sampler",
+    "Binarizer",
+    "KBinsDiscretizer",
+    "MaxAbsScaler",
+    "MinMaxScaler",
+    "MissingIndicator",
+    "OneHotEncoder",
+    "OrdinalEncoder",
+    "PowerTransformer",
+    "QuantileTransformer",
+    "RobustScaler",
+    "SimpleImputer",
+    "SplineTransformer",
+    "StandardScaler",
+    "TargetEncoder",
+)
+# For the steps that mix columns, and those that may come after one.
+_RULES: dict[str, Callable[[Any, nodes.Node], nodes.Node]] = {
+    "StandardScaler": lambda step, x: _standardise(x, step.mean_ if step.with_mean else None, step.scale_),
+    "RobustScaler": lambda step, x: _standardise(x, step.center_, step.scale_),
+    "MinMaxScaler": _min_max,
+    "MaxAbsScaler": _max_abs,
+    "PolynomialFeatures": _polynomial,
+    "Nystroem": kernels.nystroem,
+    "LinearDiscriminantAnalysis": _discriminants,
+    "FastICA": lambda step, x: affine(scaled(x, 1, step.mean_) if step.whiten else x, step.components_.T),
+    **dict.fromkeys(("PCA", "IncrementalPCA"), _principal_components),
+    **dict.fromkeys(
+        ("TruncatedSVD", "GaussianRandomProjection", "SparseRandomProjection", "NeighborhoodComponentsAnalysis"),
+        lambda step, x: affine(x, step.components_.T),
+    ),
+    **dict.fromkeys(_SELECTORS, lambda step, x: picked(x, step.get_support())),
+}
