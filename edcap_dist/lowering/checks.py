@@ -51,7 +51,9 @@ def refuse_hidden_nan(estimator: Any, points: Any) -> None:
         if hasattr(estimator, method):
             with np.errstate(all="ignore"):
                 if np.isnan(call(getattr(estimator, method), points)).any():
-                    raise InputError(f"The model's {method} is NaN at some cells, so its labels mean nothing.")
+                    raise InputError(
+                        f"The model's {method} is NaN at some cells, so its labels mean nothing."
+                    )
             return
 
 
@@ -70,7 +72,10 @@ def _is_near_a_flip(graph: nodes.Graph, features: Features, points: np.ndarray) 
     signs = [node.source for node in graph.nodes if isinstance(node, nodes.Step)]
     signs += [] if graph.gate is None else [graph.gate]
     # Each with the place in sorted order where the winners end.
-    rankings = [(graph.scores, -1), *((node.source, -1) for node in graph.nodes if isinstance(node, nodes.Vote))]
+    rankings = [
+        (graph.scores, -1),
+        *((node.source, -1) for node in graph.nodes if isinstance(node, nodes.Vote)),
+    ]
     rankings += [(node.source, node.k) for node in graph.nodes if isinstance(node, nodes.Nearest)]
     values = reference.evaluate(points, *signs, *(node for node, _ in rankings))
     near = np.zeros(len(points), bool)

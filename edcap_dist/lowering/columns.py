@@ -53,7 +53,9 @@ class Survey:
             return graph, used[0][1]
         stops = np.cumsum([node.width for node, _ in used]).tolist()
         whole = nodes.Input(stops[-1])
-        slices = {n: nodes.Slice(whole, stop - n.width, stop) for (n, _), stop in zip(used, stops, strict=True)}
+        slices = {
+            n: nodes.Slice(whole, stop - n.width, stop) for (n, _), stop in zip(used, stops, strict=True)
+        }
         axes, values = (sum((getattr(part, name) for _, part in used), ()) for name in ("axes", "values"))
         return rewired(graph, dict(slices)), Features(axes, values)
 

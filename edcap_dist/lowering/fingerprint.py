@@ -2,11 +2,12 @@
 
 import hashlib
 import inspect
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from edcap_dist.lowering.networks import Network
 
 
 def fingerprint(model: Any, probe_labels: np.ndarray) -> str:
@@ -20,10 +21,6 @@ def fingerprint(model: Any, probe_labels: np.ndarray) -> str:
 def widest_matrix(model: Any) -> int:
     """The longest side of a fitted matrix, as a guess at the numbers that the model holds for each row."""
     return max((max(array.shape) for array in _arrays(model, set()) if array.ndim > 1), default=1)
-
-
-def is_torch_module(model: Any) -> bool:
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
 def _source(model: Any) -> str:
@@ -49,10 +46,8 @@ def _arrays(value: Any, seen: set[int]) -> Iterator[np.ndarray]:
     elif isinstance(value, dict):
         # A search's results hold how long each fit took.
         yield from _arrays([value[key] for key in sorted(value, key=str) if key != "cv_results_"], seen)
-    elif is_torch_module(value):
-        yield from (
-            tensor.detach().cpu().double().numpy() for tensor in (*value.parameters(), *value.buffers())
-        )
+    elif isinstance(value, Network):
+        yield np.frombuffer(value.digest, np.uint8)
     elif type(value).__module__ == "sklearn.tree._tree":
         yield from (value.feature, value.threshold, value.value.ravel())
     elif type(value).__module__.partition(".")[0] in ("sklearn", "edcap_dist") and hasattr(value, "__dict__"):

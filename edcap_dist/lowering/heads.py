@@ -14,7 +14,9 @@ from edcap_dist.lowering.protocol import NotLowered
 class Heads:
     """Each is in the order of `classes_`, and None where the model lacks it or it has no compiled form."""
 
-    scores: nodes.Node  # `predict` is the first largest; an outlier detector has one for inliers, then outliers
+    scores: (
+        nodes.Node
+    )  # `predict` is the first largest; an outlier detector has one for inliers, then outliers
     probabilities: nodes.Node | None = None
     decision: nodes.Node | None = None  # `decision_function`, which has one unit for two classes
     denominator: int | None = None  # if each probability is a whole number divided by this

@@ -93,10 +93,15 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
         raise NotLowered("its members are not dense networks")
     graph = rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})
     # Only `MLP` has probabilities, and its scores are their logits.
-    return graph if confidence is None else replace(graph, gate=doubt(nodes.Softmax(graph.scores), confidence))
+    return (
+        graph if confidence is None else replace(graph, gate=doubt(nodes.Softmax(graph.scores), confidence))
+    )
 
 
 def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
+    for node in graph.nodes:
+        if isinstance(node, nodes.Distances | nodes.Coupling | nodes.Product):
+            raise NotLowered(f"{type(node).__name__} has no kernel")
     if reason := obstacle(graph, features):
         raise NotLowered(reason)
     return Lowered(graph, features)

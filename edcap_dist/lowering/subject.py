@@ -41,7 +41,6 @@ class Subject:
     fingerprint: str
     can_use_gpu: bool
     notes: tuple[str, ...]
-    prune: bool = True
 
     def engine(self, on_gpu: bool) -> Engine:
         device = hardware.current_gpu() if on_gpu else "cpu"
@@ -80,13 +79,15 @@ def _prepare(
             notes.append(f"The model runs as a black box, because {reason}.")
         else:
             identity = _identity(lowered.graph.fingerprint + lowered.features.fingerprint, options)
-            subject = Subject(grid, reference, lowered, identity, True, tuple(notes), options.prune)
+            subject = Subject(grid, reference, lowered, identity, True, tuple(notes))
             return subject, reference if network else own
     identity = _identity(fingerprint(model, checks.steady_labels(own, probes)), options)
     if is_all_library_code(model):
         checks.refuse_hidden_nan(model, own.feed.at(probes))
     if network and model.rounds:
-        notes.append("The model rounds to less than float64, so a cell near a tie may differ on other hardware.")
+        notes.append(
+            "The model rounds to less than float64, so a cell near a tie may differ on other hardware."
+        )
     return Subject(grid, own, None, identity, network and model.can_use_gpu, tuple(notes)), own
 
 
@@ -99,11 +100,15 @@ def _cells_of(table: pd.DataFrame | None, grid: Grid) -> np.ndarray:
 
 
 def _identity(model_fingerprint: str, options: ScanOptions) -> str:
-    return hashlib.sha256(repr((model_fingerprint, options.threshold, options.confidence)).encode()).hexdigest()
+    return hashlib.sha256(
+        repr((model_fingerprint, options.threshold, options.confidence)).encode()
+    ).hexdigest()
 
 
 def _notes_on(decoder: Decoder) -> list[str]:
     if decoder.confidence is None:
         return []
     reading = ", with its scores read as logits" if decoder.logits else ""
-    return [f"A cell is rejected where the model's largest probability is below {decoder.confidence}{reading}."]
+    return [
+        f"A cell is rejected where the model's largest probability is below {decoder.confidence}{reading}."
+    ]

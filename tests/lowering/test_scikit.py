@@ -6,10 +6,10 @@ import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.gaussian_process import GaussianProcessClassifier
 from sklearn.linear_model import LogisticRegression, Perceptron, RidgeClassifier, SGDClassifier
 from sklearn.model_selection import GridSearchCV
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import RadiusNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import (
@@ -23,7 +23,8 @@ from sklearn.preprocessing import (
 from sklearn.svm import SVC, LinearSVC
 
 import edcap_dist as ed
-from edcap_dist.lowering import scikit
+from edcap_dist.lowering.heads import scaled
+from edcap_dist.lowering.scikit import estimators, linear
 from tests import oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -72,7 +73,9 @@ def test_compiled_labels_are_the_models_own(name, data, tmp_path):
     assert_own_labels(COMPILED[name]().fit(rows, y), rows, y, tmp_path / "s", "compiled")
 
 
-@pytest.mark.parametrize("model", [SVC(), KNeighborsClassifier(), RandomForestClassifier(10, random_state=0)])
+@pytest.mark.parametrize(
+    "model", [GaussianProcessClassifier(optimizer=None), RadiusNeighborsClassifier(9.0, weights="distance")]
+)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_other_models_are_black_boxes(model, threads, tmp_path):
     report = assert_own_labels(
@@ -113,7 +116,9 @@ def test_a_subclass_with_its_own_predict_is_not_lowered(tmp_path):
 
 
 def test_a_graph_that_disagrees_with_its_model_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setitem(scikit._RULES, "StandardScaler", lambda scaler, x: x)
+    monkeypatch.setitem(
+        estimators._RULES, "RidgeClassifier", lambda model, x: linear.plain(model, scaled(x, 1, 0.2))
+    )
     model = make_pipeline(StandardScaler(), RidgeClassifier()).fit(X, Y)
     assert "disagreed" in assert_own_labels(model, X, Y, tmp_path / "s", "black box").notes[0]
 
@@ -143,7 +148,5 @@ def test_text_boolean_and_integer_columns_reach_the_model_as_they_were(ours, tmp
     model = (ed.MLP(epochs=50) if ours else make_pipeline(encoder, LogisticRegression())).fit(table, Y)
     report = ed.scan(model, table, Y, cells=10, store=tmp_path / "s")
     cells = xarray.open_zarr(tmp_path / "s").labels.to_dataframe().reset_index()
-    assert report.grid.shape == (10, 3, 2, 3) and report.engine.startswith(
-        "compiled" if ours else "black box"
-    )
+    assert report.grid.shape == (10, 3, 2, 3) and report.engine.startswith("compiled")
     np.testing.assert_array_equal(cells.labels, model.predict(cells[list(table)]))

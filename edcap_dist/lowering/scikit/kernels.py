@@ -47,7 +47,9 @@ def one_against_one(wins: nodes.Node, leads: nodes.Node, classes: int) -> tuple[
 def neighbours(model: Any, x: nodes.Node) -> Heads:
     power = _POWERS.get(model.effective_metric_)
     if power is None or model.weights not in (None, "uniform", "distance"):
-        raise NotLowered("only Euclidean and Manhattan neighbours, weighed evenly or by distance, are compiled")
+        raise NotLowered(
+            "only Euclidean and Manhattan neighbours, weighed evenly or by distance, are compiled"
+        )
     expanded = power == 2 and model._fit_method == "brute"
     distances = nodes.Distances(x, floats(model._fit_X), power, expanded)
     k, by_distance = int(model.n_neighbors), model.weights == "distance"
@@ -56,8 +58,8 @@ def neighbours(model: Any, x: nodes.Node) -> Heads:
 
 
 def nystroem(step: Any, x: nodes.Node) -> nodes.Node:
-    if step.kernel != "rbf" or step.kernel_params or step.components_.dtype != np.float64:
-        raise NotLowered("Nystroem is compiled only with a plain RBF kernel in float64")
+    if step.kernel != "rbf" or step.kernel_params:
+        raise NotLowered("Nystroem is compiled only with a plain RBF kernel")
     distances = nodes.Distances(x, floats(step.components_), expanded=True)
     rate = 1 / x.width if step.gamma is None else step.gamma
     return affine(nodes.Decay(distances, float(rate)), step.normalization_.T)

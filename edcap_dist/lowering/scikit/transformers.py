@@ -80,7 +80,9 @@ def _principal_components(pca: Any, x: nodes.Node) -> nodes.Node:
     # The constants are worked out in the model's own type, which is float32 if its rows were.
     projected = affine(x, pca.components_.T, -(pca.mean_[None] @ pca.components_.T)[0])
     spread = np.sqrt(pca.explained_variance_)
-    return _standardise(projected, None, np.maximum(spread, np.finfo(spread.dtype).eps) if pca.whiten else None)
+    return _standardise(
+        projected, None, np.maximum(spread, np.finfo(spread.dtype).eps) if pca.whiten else None
+    )
 
 
 def _discriminants(lda: Any, x: nodes.Node) -> nodes.Node:
@@ -142,7 +144,12 @@ _RULES: dict[str, Callable[[Any, nodes.Node], nodes.Node]] = {
     "FastICA": lambda step, x: affine(scaled(x, 1, step.mean_) if step.whiten else x, step.components_.T),
     **dict.fromkeys(("PCA", "IncrementalPCA"), _principal_components),
     **dict.fromkeys(
-        ("TruncatedSVD", "GaussianRandomProjection", "SparseRandomProjection", "NeighborhoodComponentsAnalysis"),
+        (
+            "TruncatedSVD",
+            "GaussianRandomProjection",
+            "SparseRandomProjection",
+            "NeighborhoodComponentsAnalysis",
+        ),
         lambda step, x: affine(x, step.components_.T),
     ),
     **dict.fromkeys(_SELECTORS, lambda step, x: picked(x, step.get_support())),
