@@ -32,7 +32,7 @@ def steady_labels(own: ModelLabeller, cells: np.ndarray) -> np.ndarray:
     labels, moved = own.label_cells(cells), 0
     # In order, like the batches of a scan.
     for batch in np.array_split(np.lexsort(cells.T[::-1]), 4):
-        moved += np.count_nonzero(own.label_cells(cells[batch]) != labels[batch])
+        moved += int(np.count_nonzero(own.label_cells(cells[batch]) != labels[batch]))
     if (moved and np.any(own.label_cells(cells) != labels)) or _has_noisy_scores(own, cells[:16]):
         raise InputError(
             "The model gives different labels or scores to the same cells when asked twice, so it has no regions."

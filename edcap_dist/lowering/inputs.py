@@ -1,5 +1,6 @@
 """Presents cells and rows to a model the way it was fitted: as an array, or as named columns in its order."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -69,9 +70,10 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
     has_header = table is not None and all(isinstance(name, str) for name in table.columns)
     named = has_header or grid.names != default_names(len(order))
     if names is not None and (named or (table is None and sorted(names) == sorted(grid.names))):
-        if sorted(names) != sorted(grid.names):
-            raise InputError(f"The model's features differ from the data's: {difference(names, grid.names)}.")
-        order = [grid.names.index(name) for name in names]
+        meant = as_named_in(grid.names, names)
+        if sorted(meant) != sorted(grid.names):
+            raise InputError(f"The model's features differ from the data's: {difference(meant, grid.names)}.")
+        order = [grid.names.index(name) for name in meant]
     elif expected is not None and expected != len(grid.axes):
         raise InputError(
             f"The model takes {expected} features, but there are {len(grid.axes)}: {abridged(grid.names)}."
@@ -82,6 +84,16 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         return Feed([axis.centres for axis in grid.axes], order, None)
     types = [None] * len(grid.axes) if table is None else list(table.dtypes)
     return Feed([_typed(axis, kind) for axis, kind in zip(grid.axes, types, strict=True)], order, names)
+
+
+def as_named_in(columns: list[str], names: list[str]) -> list[str]:
+    """The columns that a model's names stand for. Exporters put _ for punctuation, and before a leading digit."""
+
+    def key(name: str) -> str:
+        return re.sub(r"[^\w+]", "_", name).lstrip("_")
+
+    keys, exact = [key(column) for column in columns], set(columns)
+    return [columns[keys.index(key(n))] if n not in exact and keys.count(key(n)) == 1 else n for n in names]
 
 
 def difference(expected: list[str], given: list[str]) -> str:

@@ -51,7 +51,7 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
         else:
             graph = _estimator_graph(model, x, own)
         graph, features = survey.joined(graph)
-    lowered = _compilable(graph, features)
+    lowered = _compilable(graph, features, len(grid.axes))
     check_graph(graph, features, own, cells)
     return lowered, labeller
 
@@ -70,7 +70,7 @@ def _network(
     if confidence is not None:
         graph = replace(graph, gate=doubt(probabilities_of(scores, decoder.logits), confidence))
     labeller = ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
-    return _compilable(graph, features), labeller
+    return _compilable(graph, features, len(grid.axes)), labeller
 
 
 def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
@@ -98,7 +98,9 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
     )
 
 
-def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
+def _compilable(graph: nodes.Graph, features: Features, axes: int) -> Lowered:
+    if features.axes != tuple(range(len(features.axes))) or len(features.axes) < axes:
+        raise NotLowered("its features are not the grid's axes")
     for node in graph.nodes:
         if isinstance(node, nodes.Distances | nodes.Coupling | nodes.Product):
             raise NotLowered(f"{type(node).__name__} has no kernel")
