@@ -18,6 +18,7 @@ _MODULE_OF = {
     "Report": "report.report",
     "RunError": "errors",
     "compare": "api",
+    "estimate": "api",
     "load_images": "files.images",
     "load_model": "files.models",
     "open_scan": "api",

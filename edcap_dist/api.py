@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from edcap_dist.audit import Audit
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import store_path
 from edcap_dist.errors import InputError
-from edcap_dist.files.tables import as_table
+from edcap_dist.files.image_table import are_images, image_table
+from edcap_dist.files.tables import Table, as_table
 from edcap_dist.grid import Grid
 from edcap_dist.options import ScanOptions, checked
 from edcap_dist.report.comparison import Comparison
+from edcap_dist.report.estimate import EstimateReport
 from edcap_dist.report.report import Report
 
 PathLike = str | os.PathLike[str]
@@ -30,11 +32,24 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
     drop_missing: leave out rows with a missing value, instead of refusing them.
 
     The other keywords are those of `edcap_dist.options.ScanOptions`: classes, reject_label, threshold,
-    confidence, device, threads, engine, prune, disk_budget_gb and shard_cells.
+    confidence, input_shape, device, threads, engine, prune, disk_budget_gb and shard_cells.
     """
     model = _loaded(model)
     name = getattr(model, "__name__", type(model).__name__)
     return _audit(X, y, **arguments).run({name: model}, subgroups=False)[0]
+
+
+def estimate(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> EstimateReport:
+    """Like `scan`, for a grid of any size: region sizes come from a sample of cells, with 95% intervals.
+
+    X: rows, or images of shape (n, channels, height, width), whose pixels then share one range.
+    samples: the most cells to evaluate, besides those that hold a row. The default is a million.
+    random_state: the same seed gives the same result on any workers. None takes a new one.
+    store: a folder for the results. It never holds an exact scan too.
+
+    For several models, use `compare` with estimate=True.
+    """
+    return cast(EstimateReport, scan(model, X, y, **arguments | {"estimate": True}))
 
 
 def compare(models: Mapping[str, Any], X: Any = None, y: Any = None, **arguments: Any) -> Comparison:
@@ -73,14 +88,18 @@ def _audit(
     if cluster is not None and not isinstance(cluster, Cluster):
         raise InputError(f"cluster takes an ed.Cluster, such as ed.Cluster({cluster!r}).")
     return Audit(
-        table=None if X is None else as_table(X, y, drop_missing=drop_missing),
-        test=None if test is None else as_table(*test, drop_missing=drop_missing),
+        table=None if X is None else _table(X, y, drop_missing),
+        test=None if test is None else _table(*test, drop_missing),
         grid=grid,
         options=checked(ScanOptions, options),
         store=None if store is None else store_path(store),
         cluster=cluster,
         progress=progress,
     )
+
+
+def _table(X: Any, y: Any, drop_missing: bool) -> Table:
+    return image_table(X, y) if are_images(X) else as_table(X, y, drop_missing=drop_missing)
 
 
 def _loaded(model: Any) -> Any:

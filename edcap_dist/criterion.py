@@ -1,13 +1,17 @@
 """The EDCAP criterion, from counts of cells. An undefined measure is NaN, and so is any aggregate of it."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
 MEASURES = ("excess", "deficit", "coating", "approx", "pref")
 _AGGREGATE = {"excess": np.sum, "deficit": np.max, "coating": np.min, "approx": np.min, "pref": np.max}
+_LARGEST_FLOAT = int(sys.float_info.max)
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,10 @@ class TrainingCells:
     indices: np.ndarray  # (n, axes)
     owners: np.ndarray  # (n,) the rows' class
     labels: np.ndarray  # (n,) the model's label at the cell's centre
+
+    @cached_property
+    def distinct(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return distinct_rows(self.indices)
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,29 @@ class Counts:
             "pref": self.preferred_cells / self.shared_cells if self.shared_cells else 0.0,
         }
 
+    def exact_measures(self) -> dict[str, Fraction | None]:
+        """The two measures that can pass the range of a float. None where undefined."""
+        training, region = self.training_cells, self.region_cells
+        return {
+            "excess": Fraction(region - self.covered_cells, training) if training else None,
+            "approx": Fraction(training, region) if region else None,
+        }
+
 
 def ratio(part: int, whole: int) -> float:
-    return part / whole if whole else math.nan
+    return as_float(Fraction(part, whole) if whole else None)
+
+
+def as_float(number: Fraction | None) -> float:
+    if number is None:
+        return math.nan
+    return float(number) if number <= _LARGEST_FLOAT else math.inf
+
+
+def log10(number: Fraction | None) -> float:
+    if not number:
+        return math.nan if number is None else -math.inf
+    return math.log10(number.numerator) - math.log10(number.denominator)
 
 
 def aggregate(per_class: Sequence[Counts]) -> dict[str, float]:
@@ -49,8 +77,14 @@ def aggregate(per_class: Sequence[Counts]) -> dict[str, float]:
     return {name: float(_AGGREGATE[name]([row[name] for row in measures])) for name in MEASURES}  # type: ignore[operator]
 
 
+def exact_aggregate(per_class: Sequence[Counts]) -> dict[str, Fraction | None]:
+    rows = [counts.exact_measures() for counts in per_class]
+    columns = {name: np.array([row[name] for row in rows], object) for name in rows[0]}
+    return {name: None if None in column else _AGGREGATE[name](column) for name, column in columns.items()}  # type: ignore[operator]
+
+
 def count_classes(training: TrainingCells, region_cells: Sequence[int]) -> list[Counts]:
-    _, cell, owners_of_cell = distinct_rows(training.indices)
+    _, cell, owners_of_cell = training.distinct
     covered, shared = training.labels == training.owners, owners_of_cell[cell] > 1
     training_cells, *others = (
         np.bincount(training.owners[chosen], minlength=len(region_cells)).tolist()
@@ -59,11 +93,10 @@ def count_classes(training: TrainingCells, region_cells: Sequence[int]) -> list[
     return [Counts(*counts) for counts in zip(training_cells, region_cells, *others, strict=True)]
 
 
-def count_any_class(training: TrainingCells, region_cells: Sequence[int]) -> Counts:
+def count_any_class(training: TrainingCells, classes: int, accepted_cells: int) -> Counts:
     """The counts of "some class" against "rejected"."""
-    first, _, _ = distinct_rows(training.indices)
-    accepted = training.labels[first] < len(region_cells)
-    return Counts(len(first), sum(region_cells), int(accepted.sum()))
+    first, _, _ = training.distinct
+    return Counts(len(first), accepted_cells, int(np.sum(training.labels[first] < classes)))
 
 
 def count_test_rows(truth: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, list[int]]:
@@ -86,5 +119,6 @@ def score_test_rows(test_rows: int, predicted_rows: int, correct_rows: int) -> d
 def distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each distinct row of small non-negative integers first is, which one each row is, and how many."""
     # Comparing rows as byte strings is several times faster than np.unique(axis=0).
-    packed = np.ascontiguousarray(rows, ">u4").view(f"V{4 * rows.shape[1]}").ravel()
+    narrow = np.ascontiguousarray(rows, np.min_scalar_type(rows.max(initial=0)).newbyteorder(">"))
+    packed = narrow.view(f"V{narrow.itemsize * rows.shape[1]}").ravel()
     return np.unique(packed, return_index=True, return_inverse=True, return_counts=True)[1:]

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from edcap_dist.report.text import literal
 from edcap_dist.scanning.driver import Observer
+from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.plan import Plan
 from edcap_dist.scanning.reducer import Reducer
 
@@ -86,11 +87,7 @@ class ShownScan(Observer):
             "disk": f"{labels}, in {self._store}" if self._store else "nothing is stored",
             "time": f"about {duration(plan.seconds)}",
         }
-        rows = [
-            f"  {key:8}{literal(value)}"
-            for key, value in [*lines.items(), *(("note", note) for note in notes)]
-        ]
-        say("\n".join([f"Plan for {literal(self._name)}", *rows]))
+        _say_plan(self._name, lines, notes)
 
     def advanced(self, done: Reducer) -> None:
         self._done = done
@@ -107,6 +104,35 @@ class ShownScan(Observer):
                 else "With a store (-o), a scan can continue."
             )
             say(f"Stopped at {self._done.shards:,} of {self._plan.shards:,} shards. {way_on}")
+
+
+class ShownEstimate:
+    def __init__(self, name: str, samples: int, visible: bool) -> None:
+        self._name, self._samples, self._meter = name, samples, Meter(name, "samples") if visible else None
+
+    def planned(self, evidence: Evidence, store: object) -> None:
+        lines = {
+            "cells": evidence.grid.describe(),
+            "method": f"an estimate from at most {self._samples:,} of them",
+            "disk": f"the results alone, in {store}" if store else "nothing is stored",
+        }
+        if self._meter:
+            _say_plan(self._name, lines, evidence.notes)
+
+    def advanced(self, draws: int) -> None:
+        if self._meter:
+            self._meter.update(draws, self._samples)
+
+    def close(self) -> None:
+        if self._meter:
+            self._meter.close()
+
+
+def _say_plan(name: str, lines: dict[str, str], notes: tuple[str, ...]) -> None:
+    rows = [
+        f"  {key:8}{literal(value)}" for key, value in [*lines.items(), *(("note", note) for note in notes)]
+    ]
+    say("\n".join([f"Plan for {literal(name)}", *rows]))
 
 
 def amount(number: float) -> str:

@@ -1,6 +1,7 @@
 """The results of one model's scan."""
 
 import math
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,13 @@ from edcap_dist.criterion import MEASURES, Counts
 from edcap_dist.grid import Grid
 from edcap_dist.report import text
 from edcap_dist.scanning.driver import Outcome
+from edcap_dist.scanning.evidence import Evidence
 
 _LARGEST_EXACT_FLOAT = 2**53
 _TEST_SCORES = ("precision", "recall", "f_score")
 
 
-class _Figure:
+class Figure:
     """One figure over all classes."""
 
     def __set_name__(self, _: type, name: str) -> None:
@@ -29,40 +31,55 @@ class _Figure:
 class Report:
     """A figure is None where the scan is unfinished or lacks the rows for it, and NaN where it is undefined."""
 
-    excess, deficit, coating, approx, pref = _Figure(), _Figure(), _Figure(), _Figure(), _Figure()
-    log10_excess, log10_approx = _Figure(), _Figure()
-    precision, recall, f_score = _Figure(), _Figure(), _Figure()
+    excess, deficit, coating, approx, pref = Figure(), Figure(), Figure(), Figure(), Figure()
+    log10_excess, log10_approx = Figure(), Figure()
+    precision, recall, f_score = Figure(), Figure(), Figure()
     exact = True
 
+    # What only a scan has.
+    shards: int = 0
+    compile_seconds: float | None = None
+    running: bool = False
+    damaged_shards: int | None = None
+
     def __init__(self, name: str, outcome: Outcome) -> None:
-        evidence, done = outcome.evidence, outcome.done
+        done = outcome.done
+        self._adopt(name, outcome.evidence, done.counts if done.finished else None)
+        self.scanned_cells: int = done.scanned_cells
+        self.engine: str = ", ".join(done.engines)
+        self.shards, self.running = done.shards, outcome.running
+        self.seconds, self.compile_seconds = outcome.seconds, outcome.compile_seconds
+        self.damaged_shards = None if outcome.damaged is None else len(outcome.damaged)
+
+    def _adopt(self, name: str, evidence: Evidence, counts: list[int] | None) -> None:
+        """`counts` are by label, with "rejected" last, once they are complete."""
         self.name = name
         self.grid: Grid = evidence.grid
         self.classes: list[Any] = list(evidence.classes)
         self.reject_label: Any = evidence.reject_label
-        self.finished: bool = done.finished
+        self.finished: bool = counts is not None
         self.cells: int = evidence.grid.cells
-        self.scanned_cells: int = done.scanned_cells
-        self.rejected_cells: int | None = done.counts[-1] if done.finished else None
-        self.shards: int = done.shards
-        self.engine: str = ", ".join(done.engines)
-        self.seconds, self.compile_seconds = outcome.seconds, outcome.compile_seconds
-        self._evidence, self._regions = evidence, done.counts[:-1]
+        self.rejected_cells: int | None = counts[-1] if counts else None
+        self._evidence, self._regions = evidence, (counts or [])[:-1]
 
     @cached_property
     def per_class(self) -> pd.DataFrame:
         """Counts and measures, indexed by the user's labels."""
-        return pd.DataFrame(self._rows, index=pd.Index(self.classes, name="class", tupleize_cols=False))
+        index = pd.Index(self.classes, name="class", tupleize_cols=False)
+        return pd.DataFrame(
+            {name: _column([row[name] for row in self._rows], index) for name in self._rows[0]}
+            if self._rows
+            else {},
+            index,
+        )
 
     @cached_property
-    def any_class(self) -> dict[str, float] | None:
+    def any_class(self) -> dict[str, Any] | None:
         """The counts and the four EDCA measures of "some class" against "rejected"."""
-        if not self.finished or self._evidence.training is None:
+        if self._any_counts is None:
             return None
-        row = _row(criterion.count_any_class(self._evidence.training, self._regions))
-        return {
-            key: value for key, value in row.items() if key not in ("shared_cells", "preferred_cells", "pref")
-        }
+        left_out = ("shared_cells", "preferred_cells", "pref")
+        return {key: value for key, value in _row(self._any_counts).items() if key not in left_out}
 
     @property
     def accepted_share(self) -> float | None:
@@ -71,23 +88,14 @@ class Report:
     @cached_property
     def notes(self) -> list[str]:
         """What was left out or is undefined, and why."""
-        consequences = {
-            "training_cells": "no training rows, so its measures are",
-            "region_cells": "no cell, so Approx is",
-        }
-        undefined = [
-            f"Class {label!r} has {consequence} undefined."
-            for label, row in zip(self.classes, self._rows, strict=True)
-            for count, consequence in consequences.items()
-            if "approx" in row and not row[count]
-        ]
-        return [*self._evidence.notes, *undefined]
+        return [*self._evidence.notes, *self._remarks()]
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: what is undefined is None, and counts past 2^53 are decimal strings."""
         scalars = (
             "name",
             "finished",
+            "running",
             "exact",
             "engine",
             "cells",
@@ -101,14 +109,15 @@ class Report:
             "log10_approx",
             *_TEST_SCORES,
             "shards",
+            "damaged_shards",
             "seconds",
             "compile_seconds",
         )
         rows = zip(self.classes, self._rows, strict=True)
         return {
-            **_strict({name: getattr(self, name) for name in (*scalars, *figures)}),
-            "per_class": [{"class": _json_label(label), **_strict(row)} for label, row in rows],
-            "any_class": self.any_class and _strict(self.any_class),
+            **strict({name: getattr(self, name) for name in (*scalars, *figures)}),
+            "per_class": [{"class": _json_label(label), **strict(row)} for label, row in rows],
+            "any_class": self.any_class and strict(self.any_class),
             "reject_label": _json_label(self.reject_label),
             "grid": [
                 axis | {"levels": list(map(_json_label, axis["levels"]))} if "levels" in axis else axis
@@ -128,6 +137,27 @@ class Report:
 
     def __repr__(self) -> str:
         return text.plain(text.report(self))
+
+    def _remarks(self) -> list[str]:
+        consequences = {
+            "training_cells": "no training rows, so its measures are",
+            "region_cells": "no cell, so Approx is" if self.exact else "no known cell, so Approx is",
+        }
+        return [
+            f"Class {label!r} has {consequence} undefined."
+            for label, row in zip(self.classes, self._rows, strict=True)
+            for count, consequence in consequences.items()
+            if "approx" in row and not row[count]
+        ]
+
+    @cached_property
+    def _any_counts(self) -> Counts | None:
+        training, regions = self._evidence.training, self._regions
+        return (
+            criterion.count_any_class(training, len(regions), sum(regions))
+            if self.finished and training
+            else None
+        )
 
     @cached_property
     def _counts(self) -> list[Counts] | None:
@@ -152,8 +182,8 @@ class Report:
     @cached_property
     def _figures(self) -> dict[str, float]:
         figures = criterion.aggregate(self._counts) if self._counts else {}
-        for name in ("excess", "approx") if figures else ():
-            figures[f"log10_{name}"] = math.log10(figures[name]) if figures[name] else -math.inf
+        for name, value in (criterion.exact_aggregate(self._counts) if self._counts else {}).items():
+            figures[f"log10_{name}"] = criterion.log10(value)
         # As in scikit-learn, the mean is over the classes that the test rows or their labels mention, and
         # a score that is undefined for one of them counts as 0.
         mentioned = [row for row in self._rows if row.get("test_rows") or row.get("predicted_rows")]
@@ -166,13 +196,20 @@ def _row(counts: Counts) -> dict[str, Any]:
     return vars(counts) | counts.measures()
 
 
-def _strict(row: dict[str, Any]) -> dict[str, Any]:
-    def strict(value: Any) -> Any:
+def _column(values: list[Any], index: pd.Index) -> pd.Series:
+    """pandas would turn a count past int64 into an unsigned one or a float, or fail on it."""
+    huge = any(isinstance(value, int) and value >= 2**63 for value in values)
+    return pd.Series(values, index, dtype=object if huge else None)
+
+
+def strict(row: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
         if isinstance(value, float) and not math.isfinite(value):
             return None
-        return str(value) if isinstance(value, int) and value > _LARGEST_EXACT_FLOAT else value
+        # str() refuses an int of over 4,300 digits.
+        return str(Decimal(value)) if isinstance(value, int) and value > _LARGEST_EXACT_FLOAT else value
 
-    return {name: strict(value) for name, value in row.items()}
+    return {name: plain(value) for name, value in row.items()}
 
 
 def _json_label(label: Any) -> Any:

@@ -33,28 +33,39 @@ class Evidence:
 
 
 def gather(
-    subject: Subject, own: ModelLabeller, rows: Rows | None, test: Rows | None, notes: list[str]
+    subject: Subject,
+    own: ModelLabeller,
+    located: np.ndarray | None,
+    rows: Rows | None,
+    test: Rows | None,
+    notes: list[str],
 ) -> Evidence:
-    """`own` is the labeller that takes the user's rows."""
+    """`own` is the labeller that takes the user's rows, and `located` has the cell of each of `rows`."""
     classes, training, test_counts = own.decoder.classes, None, None
-    if rows is not None:
-        indices = subject.grid.locate(rows.X)
-        inside, owned = (indices >= 0).all(axis=1), rows.owners < len(classes)
+    if rows is not None and located is not None:
+        inside, owned = (located >= 0).all(axis=1), rows.owners < len(classes)
         if not (inside & owned).any():
             raise InputError("No row of any class lies inside the grid.")
         if not inside.all():
             notes = [
                 *notes,
-                f"{np.sum(~inside):,} of {len(indices):,} rows lie outside the grid and are left out.",
+                f"{np.sum(~inside):,} of {len(located):,} rows lie outside the grid and are left out.",
             ]
-        pairs = np.column_stack([indices, rows.owners])[inside & owned]
-        pairs = pairs[criterion.distinct_rows(pairs)[0]]
-        training = TrainingCells(pairs[:, :-1], pairs[:, -1], subject.labeller.label_cells(pairs[:, :-1]))
+        training = training_cells(subject, located, rows.owners, inside & owned)
     if test is not None:
         test_counts = criterion.count_test_rows(test.owners, own.label_rows(test.X), len(classes))
     return Evidence(
         subject.grid, classes, own.decoder.reject_label, training, test_counts, (*notes, *subject.notes)
     )
+
+
+def training_cells(
+    subject: Subject, located: np.ndarray, owners: np.ndarray, chosen: np.ndarray
+) -> TrainingCells:
+    """Those of the chosen rows."""
+    pairs = np.column_stack([located, owners])[chosen]
+    pairs = pairs[criterion.distinct_rows(pairs)[0]]
+    return TrainingCells(pairs[:, :-1], pairs[:, -1], subject.labeller.label_cells(pairs[:, :-1]))
 
 
 def data_fingerprint(X: pd.DataFrame | None, y: pd.Series | None) -> str | None:

@@ -1,0 +1,51 @@
+"""One estimate from start to end."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from edcap_dist.estimation.known import Known
+from edcap_dist.estimation.result import Estimate, Sizer, census
+from edcap_dist.estimation.sampler import Sampler
+from edcap_dist.lowering.subject import Subject
+from edcap_dist.options import ScanOptions
+from edcap_dist.scanning.driver import Observer, OpenRunner, drive
+from edcap_dist.scanning.evidence import Evidence, training_cells
+from edcap_dist.scanning.keeper import Keeper
+
+
+def estimate(
+    subject: Subject,
+    evidence: Evidence,
+    located: np.ndarray | None,
+    options: ScanOptions,
+    open_runner: OpenRunner,
+    advanced: Callable[[int], None],
+) -> Estimate:
+    """`located` has the cell of each row. `advanced` is told the draws so far."""
+    grid, classes = subject.grid, len(evidence.classes)
+    seed = secrets.randbits(32) if options.random_state is None else options.random_state
+    if grid.cells <= options.samples:
+        done = drive(subject, Keeper(evidence), options, open_runner, Observer(), dry_run=False).done
+        figures = census(done.counts, evidence.training)
+        return Estimate(figures, options.samples, seed, grid.cells, ", ".join(done.engines))
+    # Rows without labels give no measures, but still show where the regions are.
+    rows = np.empty((0, len(grid.axes)), np.int64) if located is None else located
+    known = Known(
+        evidence.training
+        or training_cells(subject, rows, np.full(len(rows), classes), (rows >= 0).all(axis=1))
+    )
+    with ExitStack() as stack:
+        runner = stack.enter_context(open_runner(subject, options, False))
+        if subject.lowered is not None:
+            # The workers fill the cores already. A black box's threads are the runner's to set.
+            stack.enter_context(threadpool_limits(1, "blas"))
+        sampler = Sampler(runner, grid, classes, known, seed, advanced)
+        sample = sampler.sample(options.samples)
+    figures = Sizer(sample, [known.count(label) for label in range(classes + 1)], grid.cells).figures(
+        evidence.training
+    )
+    return Estimate(figures, options.samples, seed, sampler.evaluations, ", ".join(sorted(sampler.engines)))

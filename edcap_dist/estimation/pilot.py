@@ -1,0 +1,128 @@
+"""Learns where one class's region lies, by the cross-entropy method. Its samples never enter an estimate."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from edcap_dist.estimation.halo import Halo
+from edcap_dist.estimation.mixture import Mixture, Proposal, Uniform, effective_size, log_sum, relative
+from edcap_dist.estimation.patch import Patch
+from edcap_dist.estimation.probing import Probe
+from edcap_dist.estimation.splitting import split
+
+_MOST_ROUNDS, _REMEMBERED_ROUNDS = 16, 3
+_LEAST_ROUND, _MOST_ROUND = 400, 12_000
+# A round whose draws are each worth this much, twice running, ends the pilot.
+_GOOD_EFFICIENCY = 0.08
+_ELITE_SHARE, _MOST_FITTED = 0.05, 3000
+_OPENING_ANCHORS, _MOST_RUNGS = 96, 8
+_OPENING_POWERS = (1, 1 / 4, 1 / 16, 1 / 64)
+# Of a fitted proposal, the shares of its parts as they are, of their wider copies, and of one wide patch.
+_FITTED, _WIDER, _WIDEST = 0.6, 0.3, 0.1
+_LEAST_SHARE, _HALO_TRIAL = 0.02, 0.25
+
+
+@dataclass(frozen=True)
+class Leads:
+    """What is known of a region beforehand."""
+
+    anchors: np.ndarray  # training cells
+    found: np.ndarray  # all the hits among `uniform_draws`
+    uniform_draws: float
+
+
+class Pool:
+    """The hits of the uniform survey and of the last few rounds, weighed as one sample."""
+
+    def __init__(self, leads: Leads, shape: np.ndarray) -> None:
+        self.cells, self._round = leads.found, np.full(leads.found.shape[1], np.inf)
+        self._uniform = math.log(leads.uniform_draws) - Uniform(shape).log_cells
+        self._sources: list[tuple[Proposal, int]] = []
+        self._densities = np.empty((0, len(self._round)))  # expected draws of each cell, by source, as logs
+
+    def add(self, proposal: Proposal, draws: int, hits: np.ndarray) -> float:
+        """Returns the effective number of these hits, for each draw."""
+        self._round -= 1
+        kept, recent = self._round > 0, slice(1 - _REMEMBERED_ROUNDS, None)
+        old, self._sources = self.cells[:, kept], [*self._sources[recent], (proposal, draws)]
+        of_old = np.vstack([self._densities[recent, kept], proposal.log_probability(old) + math.log(draws)])
+        of_new = np.array([source.log_probability(hits) + math.log(n) for source, n in self._sources])
+        self.cells, self._densities = np.hstack([old, hits]), np.hstack([of_old, of_new])
+        self._round = np.append(self._round[kept], np.full(hits.shape[1], _REMEMBERED_ROUNDS))
+        return effective_size(relative(-of_new[-1], -of_new[-1].min())) / draws if hits.size else 0
+
+    def elite(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Cells and weights to fit. The largest weights are levelled, so that no few cells decide the fit."""
+        logs = -np.logaddexp(log_sum(self._densities), self._uniform)
+        levelled = min(len(logs) // 2, max(int(_ELITE_SHARE * len(logs)), 100 + 2 * len(self.cells)))
+        ceiling = np.sort(logs)[-1 - levelled]
+        weights = relative(np.minimum(logs, ceiling), ceiling)
+        # Light cells are thinned out, and those that remain carry their weight.
+        floor = min(weights.sum() / _MOST_FITTED, 1)
+        kept = floor * rng.random(len(weights)) <= weights
+        return self.cells[:, kept], np.maximum(weights[kept], floor)
+
+
+def fit_proposal(probe: Probe, label: int, leads: Leads, budget: int) -> Proposal | None:
+    """None if no cell of the region was found."""
+    shape, rng = probe.shape, probe.rng
+    draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
+    pool, proposal, good_rounds = Pool(leads, shape), _opening(leads.anchors, leads.found, shape), 0
+    halo, trial = None, _HALO_TRIAL
+    for _ in range(min(_MOST_ROUNDS, budget // draws)):
+        efficiency = pool.add(proposal, draws, probe.hits(proposal, draws, label))
+        if pool.cells.shape[1] < 20 + len(shape) / 4:
+            proposal = _opening(leads.anchors, pool.cells, shape) if pool.cells.size else proposal
+            continue
+        cells, weights = pool.elite(rng)
+        if trial and leads.anchors.size:
+            halo = Halo(leads.anchors, np.square(shape / 64), shape).refitted(cells, weights)
+        proposal, halo = _refit(cells, weights, shape, halo, trial)
+        good_rounds, trial = (good_rounds + 1) * (efficiency > _GOOD_EFFICIENCY), 0
+        if good_rounds == 2:
+            break
+    return proposal if pool.cells.size else None
+
+
+def _opening(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Proposal:
+    """Every scale at once, from a cell to the box, around the rows and around the hits so far."""
+    rungs = np.geomspace(0.25, 0.2 / shape.max(), int(np.clip(math.log2(shape.max()) + 1, 2, _MOST_RUNGS)))
+    parts: list[tuple[float, Proposal]] = []
+    for cells in (anchors, found):
+        if cells.size:
+            some, patch = cells[:, :_OPENING_ANCHORS], Patch.fit(cells, np.ones(cells.shape[1]), shape)
+            parts += [(1 / len(rungs), Halo(some, np.square(rung * shape), shape)) for rung in rungs]
+            parts += [(1 / len(_OPENING_POWERS), patch.flattened(power)) for power in _OPENING_POWERS]
+    return Mixture(parts)
+
+
+def _refit(
+    cells: np.ndarray, weights: np.ndarray, shape: np.ndarray, halo: Halo | None, trial: float
+) -> tuple[Proposal, Halo | None]:
+    """The next proposal, and the halo if it still earns its cost. It gets a share of at least `trial`."""
+    groups = split(cells, weights)
+    parts: list[Patch | Halo] = [Patch.fit(*group, shape) for group in groups]
+    whole = parts[0] if len(parts) == 1 else Patch.fit(cells, weights, shape)
+    shares = np.array([group[1].sum() for group in groups]) / weights.sum()
+    if halo is not None:
+        halo = halo.refitted(cells, weights)
+        share = max(trial, _best_share(halo, Mixture(zip(shares, parts, strict=True)), cells, weights))
+        if share < _LEAST_SHARE:
+            halo = None
+        else:
+            shares, parts = np.append((1 - share) * shares, share), [*parts, halo]
+    # In many dimensions, a little more variance on every axis is already a long way.
+    power = math.exp(-2 / math.sqrt(len(shape) + 3))
+    mixture: list[tuple[float, Proposal]] = [(_WIDEST, whole.flattened(power**2))]
+    for share, part in zip(shares, parts, strict=True):
+        mixture += [(_FITTED * share, part), (_WIDER * share, part.flattened(power))]
+    return Mixture(mixture), halo
+
+
+def _best_share(one: Proposal, other: Proposal, cells: np.ndarray, weights: np.ndarray) -> float:
+    """The share of `one` in the mixture of the two that makes the cells likeliest."""
+    odds, share = np.exp(np.clip(other.log_probability(cells) - one.log_probability(cells), -50, 50)), 0.5
+    for _ in range(20):
+        share = float(np.average(share / (share + (1 - share) * odds), weights=weights))
+    return min(share, 1 - _LEAST_SHARE)

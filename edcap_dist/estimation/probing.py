@@ -1,0 +1,53 @@
+"""Has a worker label drawn cells, leaving out those that are counted exactly."""
+
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+
+import numpy as np
+
+from edcap_dist.estimation.mixture import Proposal, slices
+from edcap_dist.scanning.worker import Worker
+
+_BATCH_VALUES = 1 << 19
+
+
+def keys_of(cells: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each cell, from whole numbers of shape `(axes, n)`."""
+    factors = np.random.default_rng(0).integers(-(2**63), 2**63, len(cells)) | 1
+    return np.einsum("a,an->n", factors, cells)
+
+
+@dataclass
+class Probe:
+    worker: Worker
+    shape: np.ndarray
+    known: np.ndarray  # the sorted keys of cells that are counted exactly
+    rng: np.random.Generator
+    draws: int = 0
+    evaluations: int = 0
+
+    def draw(self, proposal: Proposal, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Batches of cells and their labels. A draw outside the grid, or on a known cell, yields nothing."""
+        self.draws += count
+        for batch in slices(count, len(self.shape), _BATCH_VALUES):
+            cells = proposal.draw(batch.stop - batch.start, self.rng)
+            yield self.label(_chosen(cells, ((cells >= 0) & (cells < self.shape)).all(axis=0)))
+
+    def label(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.worker.stopped.is_set():
+            raise CancelledError
+        indices = cells.astype(np.int64)
+        if len(self.known):
+            keys = keys_of(indices)
+            new = self.known.take(np.searchsorted(self.known, keys), mode="clip") != keys
+            cells, indices = _chosen(cells, new), _chosen(indices, new)
+        self.evaluations += cells.shape[1]
+        return cells, self.worker.label_cells(indices.T) if cells.size else np.empty(0, np.int64)
+
+    def hits(self, proposal: Proposal, count: int, label: int) -> np.ndarray:
+        return np.hstack([_chosen(cells, labels == label) for cells, labels in self.draw(proposal, count)])
+
+
+def _chosen(cells: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    return cells if mask.all() else cells.compress(mask, axis=1)

@@ -1,0 +1,127 @@
+"""Spends an estimate's draws: on a uniform survey, on a pilot for each rare class, and on the sample itself."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.estimation.known import Known
+from edcap_dist.estimation.mixture import Proposal
+from edcap_dist.estimation.pilot import Leads
+from edcap_dist.estimation.tally import Sample, Tally
+from edcap_dist.estimation.tasks import Pilot, Sampling, Survey, Weighing, log_uniform_weight, log_weights
+from edcap_dist.grid import Grid
+from edcap_dist.scanning.runner import Runner
+
+_SURVEY_SHARE, _LONGEST_SURVEY = 0.05, 1 << 20
+_PILOT_SHARE, _SHORTEST_PILOT = 0.35, 50
+_LEAST_UNIFORM_SHARE = 0.25
+# A class needs no proposal if it has this share of the box, or this much of an even share.
+_COMMON, _COMMON_AMONG_MANY, _SURE_HITS = 0.05, 0.3, 5
+_TASK_VALUES, _FEWEST_TASK_DRAWS, _MOST_TASKS = 1 << 19, 1 << 13, 2048
+_MOST_FOUND = 2000
+# A proposal may neglect this share of the training cells in its region.
+_STRAYS = 0.05
+_SURVEY, _PILOT, _UNIFORM, _GUIDED = range(4)
+
+
+class Sampler:
+    """How the work is cut into tasks depends on the draws alone, so any workers give the same result."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        grid: Grid,
+        classes: int,
+        known: Known,
+        seed: int,
+        advanced: Callable[[int], None],
+    ) -> None:
+        self._runner, self._classes, self._known = runner, classes, known
+        self._shape, self._seed, self._advanced = np.array(grid.shape, float)[:, None], seed, advanced
+        self._spent = self.evaluations = 0
+        self.engines: set[str] = set()
+
+    def sample(self, draws: int) -> Sample:
+        leads, common = self._survey(min(int(_SURVEY_SHARE * draws), _LONGEST_SURVEY))
+        proposals = self._pilot(leads, int(_PILOT_SHARE * draws))
+        rare_share = min(1 - _LEAST_UNIFORM_SHARE, len(proposals) / max(1, len(proposals) + common))
+        each = int((draws - self._spent) * rare_share / max(1, len(proposals)))
+        return self._weigh(proposals, each, draws - self._spent - each * len(proposals))
+
+    def _survey(self, draws: int) -> tuple[dict[int, Leads], int]:
+        """The leads of the classes that need a proposal, and the number of classes that do not."""
+        answers = self._perform(
+            [Survey(*part, self._shape, self._known.keys()) for part in self._parts(draws, _SURVEY)]
+        )
+        enough = max(_SURE_HITS, draws * min(_COMMON, _COMMON_AMONG_MANY / self._classes))
+        leads, common = {}, 0
+        for label in range(self._classes):
+            parts = [answer[label] for answer in answers if label in answer]
+            hits = sum(count for count, _ in parts)
+            if hits >= enough:
+                common += 1
+            elif (anchors := self._known.anchors(label)).size or hits:
+                found = np.hstack([anchors[:, :0], *(cells for _, cells in parts)])[:, :_MOST_FOUND]
+                leads[label] = Leads(anchors, found, draws * found.shape[1] / hits if hits else draws)
+        return leads, common
+
+    def _pilot(self, leads: dict[int, Leads], draws: int) -> dict[int, Proposal]:
+        each = draws // max(1, len(leads))
+        tasks = [
+            Pilot((self._seed, _PILOT, label), each, self._shape, self._known.keys(label), label, lead)
+            for label, lead in leads.items()
+            if each >= _SHORTEST_PILOT
+        ]
+        answers = zip(tasks, self._perform(tasks), strict=True)
+        return {task.label: proposal for task, proposal in answers if proposal is not None}
+
+    def _weigh(self, proposals: dict[int, Proposal], each: int, uniform_draws: int) -> Sample:
+        labels, plan = self._classes + 1, {label: (proposal, each) for label, proposal in proposals.items()}
+        tasks = [
+            Weighing(*part, self._shape, self._known.keys(), None, labels, uniform_draws, plan)
+            for part in self._parts(uniform_draws, _UNIFORM)
+        ]
+        first_guided = len(tasks)
+        tasks += [
+            Weighing(
+                *part,
+                self._shape,
+                self._known.keys(label),
+                label,
+                labels,
+                uniform_draws,
+                {label: plan[label]},
+            )
+            for label in plan
+            for part in self._parts(each, _GUIDED, label)
+        ]
+        tallies, nothing = self._perform(tasks), Tally.empty(labels)
+        uniform, guided = sum(tallies[:first_guided], nothing), sum(tallies[first_guided:], nothing)
+        weight, total = log_uniform_weight(self._shape, uniform_draws), (uniform + guided).total
+        guided_draws, unreached = np.zeros(labels), np.zeros(labels, bool)
+        for label, proposal in proposals.items():
+            # If one hit at a training cell would outweigh the whole sample, nothing like it was ever drawn.
+            strays = log_weights(self._known.members(label), proposal, each, weight) > total[label]
+            guided_draws[label], unreached[label] = each, strays.sum() > _STRAYS * len(strays)
+        return Sample(uniform, guided, uniform_draws, weight, guided_draws, unreached)
+
+    def _parts(self, draws: int, *stage: int) -> Iterable[tuple[tuple[int, ...], int]]:
+        """The seed and the draws of each task."""
+        usual = max(_FEWEST_TASK_DRAWS, min(_TASK_VALUES // len(self._shape), 8 * _FEWEST_TASK_DRAWS))
+        count = min(math.ceil(draws / usual), _MOST_TASKS)
+        return [((self._seed, *stage, part), (draws + part) // count) for part in range(count)]
+
+    def _perform(self, tasks: Sequence[Sampling]) -> list[Any]:
+        """The answers, in the order of the tasks."""
+        waiting, answers = iter(tasks), {}
+        with closing(self._runner.perform(lambda: next(waiting, None), None)) as finished:
+            for done in finished:
+                answers[done.seed] = done.answer
+                self._spent += done.draws
+                self.evaluations += done.evaluations
+                self.engines.add(done.engine)
+                self._advanced(self._spent)
+        return [answers[task.seed] for task in tasks]

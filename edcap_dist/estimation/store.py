@@ -1,0 +1,129 @@
+"""The store of estimates: a folder with one JSON file. It is no Zarr group, so nothing takes it for a scan."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+import msgspec
+
+from edcap_dist.durable import Location, lease
+from edcap_dist.durable.location import TRANSIENT
+from edcap_dist.errors import InputError
+from edcap_dist.estimation.result import Estimate
+from edcap_dist.grid import Grid
+from edcap_dist.lowering.subject import Subject
+from edcap_dist.scanning import identity
+from edcap_dist.scanning.evidence import Evidence
+
+FILE = "estimate.json"
+_LARGEST_EXACT_FLOAT = 2**53
+
+
+@dataclass
+class EstimateStore:
+    folder: Location
+    contents: identity.Attributes
+    wanted: dict[str, identity.Attributes]
+
+    def keep(self, name: str, evidence: Evidence, estimate: Estimate) -> None:
+        entry = {
+            "test_counts": evidence.test_counts,
+            "notes": evidence.notes,
+            "estimate": _encoded(asdict(estimate)),
+        }
+        others = self.contents["estimates"] if self.contents["several"] else {}
+        self.contents["estimates"] = others | {name: self.wanted[name] | entry}
+        (self.folder / FILE).write(json.dumps(identity.sealed(self.contents)).encode())
+
+
+@contextmanager
+def estimate_store(
+    folder: Location,
+    models: Mapping[str, tuple[Subject, Evidence]],
+    data_fingerprint: str | None,
+    samples: int,
+    several: bool,
+    read_only: bool,
+) -> Iterator[EstimateStore]:
+    """An estimate replaces only one of the same model, rows and grid, from no more samples."""
+    grid = next(subject.grid for subject, _ in models.values())
+    common = identity.attributes_of(
+        exact=False, several=several, grid=grid.to_records(), data_fingerprint=data_fingerprint
+    )
+    wanted = {
+        name: identity.attributes_of(
+            classes=evidence.classes,
+            reject_label=evidence.reject_label,
+            model_fingerprint=subject.fingerprint,
+        )
+        for name, (subject, evidence) in models.items()
+    }
+    with ExitStack() as stack:
+        _read(folder)  # Refuses any other folder before a lease is put into it.
+        if not read_only:
+            stack.enter_context(lease.held(folder))
+        stored = _read(folder) or common | {"estimates": {}}
+        identity.require_same(folder, stored, common)
+        if stored["several"] != several:
+            raise identity.refusal(folder, "several models" if stored["several"] else "a single model")
+        for name, entry in stored["estimates"].items():
+            if own := wanted.get(name) if several else next(iter(wanted.values())):
+                identity.require_same(folder, stored | entry, common | own)
+                if entry["estimate"]["samples"] > samples:
+                    raise identity.refusal(folder, f"more samples ({entry['estimate']['samples']:,})")
+        yield EstimateStore(folder, stored, wanted)
+
+
+def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estimate]], bool] | None:
+    """Each model's estimate, and whether the store is one of several models. None if it holds no estimates."""
+    if not (folder / FILE).exists() or (stored := _read(folder)) is None:
+        return None
+    grid, estimates = Grid.from_records(stored["grid"]), {}
+    for name, entry in stored["estimates"].items():
+        labels = tuple(entry["classes"]), entry["reject_label"]
+        evidence = Evidence(grid, *labels, None, entry["test_counts"], tuple(entry["notes"]))
+        estimates[name] = evidence, msgspec.convert(_decoded(entry["estimate"]), Estimate)
+    return estimates, stored["several"]
+
+
+def _read(folder: Location) -> identity.Attributes | None:
+    if all(name.startswith(TRANSIENT) for name in folder.names()) and not folder.exists():
+        return None
+    if not (folder / FILE).exists():
+        identity.read_attributes(folder)
+        raise InputError(
+            f"{folder} holds an exact scan, which an estimate never replaces. Choose another path."
+        )
+    try:
+        stored = identity.unsealed(json.loads((folder / FILE).read() or b""))
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / FILE} is damaged or was edited. Delete it and estimate again.") from None
+    if stored["format_version"] > identity.FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {stored['format_version']}, which needs a newer edcap-dist."
+        )
+    return stored
+
+
+def _encoded(value: Any) -> Any:
+    """Large counts become decimal strings, through Decimal since str() and int() stop at 4,300 digits."""
+    if isinstance(value, dict):
+        return {key: _encoded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_encoded, value))
+    if isinstance(value, Fraction):
+        return {"fraction": [str(Decimal(part)) for part in value.as_integer_ratio()]}
+    return str(Decimal(value)) if isinstance(value, int) and value > _LARGEST_EXACT_FLOAT else value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        fields = {key: _decoded(item) for key, item in value.items()}
+        return Fraction(*fields["fraction"]) if "fraction" in fields else fields
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    return int(Decimal(value)) if isinstance(value, str) and value.isdecimal() else value

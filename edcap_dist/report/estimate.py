@@ -1,0 +1,97 @@
+"""The results of one model's estimate."""
+
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+from edcap_dist.criterion import Counts, as_float, log10, ratio
+from edcap_dist.estimation.result import Estimate, Size
+from edcap_dist.report import text
+from edcap_dist.report.report import Figure, Report, strict
+from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.values import abridged
+
+ENDS = ("excess_low", "excess_high", "approx_low", "approx_high")
+
+
+class EstimateReport(Report):
+    """Region sizes, Excess and Approx are estimates with 95% intervals. The other figures are exact."""
+
+    exact = False
+    excess_low, excess_high, approx_low, approx_high = Figure(), Figure(), Figure(), Figure()
+    log10_excess_low, log10_excess_high = Figure(), Figure()
+    log10_approx_low, log10_approx_high = Figure(), Figure()
+
+    def __init__(
+        self, name: str, evidence: Evidence, estimate: Estimate, seconds: float | None = None
+    ) -> None:
+        self._estimated = figures = estimate.figures
+        cells, accepted = evidence.grid.cells, figures.accepted
+        self._adopt(name, evidence, [*(size.value for size in figures.regions), cells - accepted.value])
+        self.scanned_cells, self.engine, self.seconds = estimate.evaluations, estimate.engine, seconds
+        self.samples, self.random_state = estimate.samples, estimate.random_state
+        self.rejected_low, self.rejected_high = cells - accepted.high, cells - accepted.low
+        self.unseen_cells, self.unseen_share = figures.unseen_cells, figures.unseen_cells / cells
+        self._counts, self._any_counts = figures.counts, figures.any_class
+
+    @cached_property
+    def any_class(self) -> dict[str, Any] | None:
+        row = super().any_class
+        return row and row | _intervals(self._estimated.accepted, self._any_counts)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = (*ENDS, *(f"log10_{name}" for name in ENDS), "rejected_low", "rejected_high")
+        names += ("unseen_cells", "unseen_share", "samples", "random_state")
+        return super().to_dict() | strict({name: getattr(self, name) for name in names})
+
+    @cached_property
+    def _rows(self) -> list[dict[str, Any]]:
+        counts = self._counts or [None] * len(self.classes)
+        return [
+            row | _intervals(size, each) | {"effective_hits": size.effective_hits, "rough": size.rough}
+            for row, size, each in zip(super()._rows, self._estimated.regions, counts, strict=True)
+        ]
+
+    @cached_property
+    def _figures(self) -> dict[str, float]:
+        ends = {name: self._estimated.ends.get(name) for name in ENDS} if self._counts else {}
+        logs = {f"log10_{name}": log10(end) for name, end in ends.items()}
+        return super()._figures | {name: as_float(end) for name, end in ends.items()} | logs
+
+    def _remarks(self) -> list[str]:
+        if not self.unseen_cells:
+            return [*super()._remarks(), "The grid fits the sample budget, so every cell was labelled."]
+        sizes = list(zip(map(repr, self.classes), self._estimated.regions, strict=True))
+        unseen = [label for label, size in sizes if not size.effective_hits]
+        rough = [label for label, size in sizes if size.effective_hits and size.rough]
+        remarks = {
+            "No sample fell in the region of {}. Its size counts cells that hold a row, and the interval ends"
+            " at an upper bound.": unseen,
+            "The region of {} is too irregular for this many samples. Its size is rough and more often too small"
+            " than too large, so read the interval instead.": rough,
+        }
+        share = text.share(Fraction(self.unseen_cells, self.cells))
+        return [
+            *super()._remarks(),
+            *(remark.format(_named(labels)) for remark, labels in remarks.items() if labels),
+            f"A region far from all that were found could have gone unseen, if it is under {share} of the box"
+            f" ({text.rounded(log10(Fraction(self.unseen_cells)))} cells).",
+        ]
+
+
+def _intervals(size: Size, counts: Counts | None) -> dict[str, Any]:
+    row: dict[str, Any] = {"region_low": size.low, "region_high": size.high}
+    if counts is None:
+        return row
+    training, covered = counts.training_cells, counts.covered_cells
+    return row | {
+        "excess_low": ratio(size.low - covered, training),
+        "excess_high": ratio(size.high - covered, training),
+        "approx_low": ratio(training, size.high),
+        "approx_high": ratio(training, size.low),
+        **{f"log10_{name}": log10(value) for name, value in counts.exact_measures().items()},
+    }
+
+
+def _named(labels: list[str]) -> str:
+    return f"class {labels[0]}" if len(labels) == 1 else f"each of the classes {abridged(labels)}"
