@@ -5,7 +5,9 @@ from typing import Any
 
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.errors import InputError, RunError
-from edcap_dist.files import foreign_models, model_format
+from edcap_dist.files import model_format
+from edcap_dist.files.foreign import loading, python_models
+from edcap_dist.files.foreign.trust import require_trust
 from edcap_dist.members.tensor_file import is_ours, read_tensors, write_tensors
 
 
@@ -30,7 +32,7 @@ def save_model(model: MemberClassifier, path: str | Path, overwrite: bool | None
 def check_destination(path: str | Path, overwrite: bool | None = None) -> Path:
     """Refuses a path that `save_model` would refuse, and makes its folder. Call it before a long fit."""
     target = Path(path).expanduser().resolve()
-    if target.suffix.lower() in foreign_models.SUFFIXES:
+    if target.suffix.lower() in loading.SUFFIXES:
         raise InputError(f"{path} would be read as another format. Let the name end in .safetensors.")
     if target.exists():
         if not target.is_file():
@@ -47,10 +49,12 @@ def check_destination(path: str | Path, overwrite: bool | None = None) -> Path:
 
 
 def load_model(path: str | Path, trust: bool = False) -> Any:
-    """One of our classifiers, a scikit-learn model from .skops, or whatever a pickle holds.
+    """One of our classifiers, another library's model file, or a name in Python code as `module:name`.
 
     trust: allows files whose loading can run any code, which is all pickle formats.
     """
+    if reference := python_models.parts(str(path)):
+        return python_models.load(*reference)
     source = Path(path).expanduser()
     try:
         source.open("rb").close()
@@ -58,16 +62,43 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
         raise InputError(f"Cannot read the model {path}: {error.strerror}.") from error
     if source.suffix.lower() == ".toml":
         raise InputError(f"{path} is a recipe, not a trained model. Run `edcap-dist train` with it first.")
-    if source.suffix.lower() in foreign_models.SUFFIXES:
-        return foreign_models.load(source, trust)
+    if source.suffix.lower() == ".py":
+        raise InputError(f"Say which name in {path} is the model, as in {path}:predict.")
+    if source.suffix.lower() in loading.SUFFIXES:
+        return loading.load(source, trust)
     try:
         header, arrays = read_tensors(source)
     except InputError as error:
         if source.suffix.lower() == ".safetensors":
             raise
         raise InputError(
-            f"{error} Other formats are known by their ending: {', '.join(foreign_models.SUFFIXES)}."
+            f"{error} Other formats are known by their ending: {', '.join(loading.SUFFIXES)}."
         ) from error
     if model_format.holds_code(arrays):
-        foreign_models.require_trust(source, trust, "holds a pickled torch module")
+        require_trust(source, trust, "holds a pickled torch module")
     return model_format.decode(header, arrays, source)
+
+
+def model_name(name: str) -> str:
+    """What a report calls the model that `load_model` finds under this name."""
+    reference = python_models.parts(name)
+    return reference[1] if reference else Path(name).stem
+
+
+def located(name: str, folder: Path) -> str:
+    """The name as seen from the folder, in a form that means the same in any working folder."""
+    if reference := python_models.parts(name):
+        return f"{python_models.source_of(reference[0], folder) or reference[0]}:{reference[1]}"
+    return str((folder / Path(name).expanduser()).resolve())
+
+
+def files_of(name: str) -> list[Path]:
+    """The files that hold a model, found without running any code. An installed module has none."""
+    if reference := python_models.parts(name):
+        return list(filter(None, [python_models.source_of(reference[0], Path.cwd())]))
+    path = Path(name).expanduser()
+    if path.suffix.lower() != ".onnx":
+        return [path]
+    from edcap_dist.files.foreign import onnx_file
+
+    return [path, *onnx_file.read(path)[1]]

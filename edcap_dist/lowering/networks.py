@@ -95,7 +95,10 @@ def check_trace(scores: nodes.Node, points: np.ndarray, own: np.ndarray, precisi
 class NetworkLabeller(ModelLabeller):
     """A black box whose batches follow the device's free memory."""
 
-    def fit_batch_to(self, free_bytes: int, item_bytes: int) -> None:
+    def fit_batch_to(self, device: str, item_bytes: int) -> None:
+        import torch
+
+        free_bytes, _ = torch.cuda.mem_get_info(device)
         row_bytes = max(_LEAST_WIDTH, self.widest) * item_bytes
         self.batch_cells = int(
             np.clip(free_bytes * _SHARE_OF_FREE_MEMORY / row_bytes, 1, _MOST_GPU_BATCH_CELLS)

@@ -123,7 +123,7 @@ class ReplicaLabeller(NetworkLabeller):
         ]
         self._score_labels = torch.tensor(self.decoder.score_labels, device=replica.device)
         if replica.device != "cpu":
-            self.fit_batch_to(torch.cuda.mem_get_info(replica.device)[0], replica.dtype.itemsize)
+            self.fit_batch_to(replica.device, replica.dtype.itemsize)
 
     def on(self, device: str) -> Self:
         return self if device == "cpu" else replace(self, predict=self.predict.on(device))

@@ -139,7 +139,7 @@ def test_other_files_are_named_for_what_they_are(path, tmp_path):
 
 
 def test_saving_replaces_only_what_it_may(saved, tmp_path):
-    model, notes = ed.MLP(epochs=1).fit(X, Y), tmp_path / "notes.txt"
+    model, notes = ed.MLP(epochs=1).fit(X, Y), tmp_path / "notes.md"
     notes.write_text("mine")
     for target, overwrite in ((saved, False), (notes, None)):
         before = target.read_bytes()
@@ -224,7 +224,7 @@ def test_other_types_in_a_skops_file_need_trust(tmp_path):
 def test_a_tree_that_points_astray_is_refused(model, indices, wrong, tmp_path):
     indices(model.fit(X, Y))[0] = wrong
     skops.io.dump(make_pipeline(model), tmp_path / "model.skops")
-    with pytest.raises(ed.InputError, match="a tree in it points outside"):
+    with pytest.raises(ed.InputError, match="points outside"):
         ed.load_model(tmp_path / "model.skops")
 
 

@@ -1,0 +1,1 @@
+"""Other libraries' models, from their files or from Python code."""

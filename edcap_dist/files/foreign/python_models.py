@@ -1,0 +1,108 @@
+"""Models named in Python code, as `module:name` or `file.py:name`."""
+
+import contextlib
+import importlib
+import importlib.util
+import re
+import sys
+import sysconfig
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from edcap_dist.errors import InputError
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_REFERENCE = re.compile(rf"(.+\.py|{_DOTTED}):({_DOTTED})", re.DOTALL)
+_INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+# The users' own modules that were imported here, and the folder that each came from.
+_imported: dict[str, Path] = {}
+
+
+def parts(name: str) -> tuple[str, str] | None:
+    """The module or file, and the name within it. None for a name that is that of a model's file."""
+    found = _REFERENCE.fullmatch(name)
+    return (found[1], found[2]) if found and not Path(name).exists() else None
+
+
+def source_of(module: str, folder: Path) -> Path | None:
+    """The file of a module that lies in the folder, found without running any code."""
+    if module.endswith(".py"):
+        return (folder / Path(module).expanduser()).resolve()
+    path = folder.joinpath(*module.split("."))
+    return next(
+        (file.resolve() for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None
+    )
+
+
+def load(module: str, name: str) -> Any:
+    """The module is looked for in the working folder, and then wherever Python finds modules."""
+    file = source_of(module, Path.cwd())
+    if file is not None and not file.is_file():
+        raise InputError(f"Cannot read the model {module}: there is no such file.")
+    try:
+        # Standard output is for results.
+        with contextlib.redirect_stdout(sys.stderr):
+            loaded = _import(module, file)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot import {module}: {type(error).__name__}: {error}") from error
+    try:
+        return reduce(getattr, name.split("."), loaded)
+    except AttributeError as error:
+        raise InputError(f"{module} has nothing named {name}.") from error
+
+
+def _import(module: str, file: Path | None) -> ModuleType:
+    if file is None:
+        found = importlib.util.find_spec(module.partition(".")[0])
+        file = Path(found.origin) if found and found.origin and found.has_location else None
+        folder = None if file is None else _place(file)[0]
+    elif module.endswith(".py"):
+        folder, module = _place(file)
+    else:
+        folder = Path.cwd().resolve()
+    if folder is None or any(map(folder.is_relative_to, _INSTALLED)):
+        return importlib.import_module(module)
+    return _import_own(module, folder)
+
+
+def _place(file: Path) -> tuple[Path, str]:
+    """The folder that a file is imported from, and its name from there, packages included."""
+    folder, names = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (folder / "__init__.py").exists():
+        folder, names = folder.parent, [folder.name, *names]
+    return folder, ".".join(names)
+
+
+def _import_own(module: str, folder: Path) -> ModuleType:
+    """The module, and those that it imports from its folder, pickle with their code, as Ray's workers need."""
+    # Another model's folder may have modules of the same names.
+    for name in [name for name, origin in _imported.items() if origin != folder]:
+        del _imported[name]
+        sys.modules.pop(name, None)
+    top = module.partition(".")[0]
+    if top in sys.modules and not _lies_in(folder, top):
+        raise ImportError(f"{top} is the name of another module, so give the file another")
+    before = {name.partition(".")[0] for name in sys.modules} - {top, *_imported}
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(module)
+    finally:
+        sys.path.remove(str(folder))
+        # For imports within functions. At the end of the path, it hides nothing.
+        sys.path += [] if str(folder) in sys.path else [str(folder)]
+        for name in [name for name in sys.modules if name.partition(".")[0] not in before]:
+            if _lies_in(folder, name.partition(".")[0]):
+                _imported[name] = folder
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+
+
+def _lies_in(folder: Path, top: str) -> bool:
+    """Whether the imported top-level module or package is Python source directly in the folder."""
+    module = sys.modules.get(top)
+    places = getattr(module, "__path__", None) or [getattr(module, "__file__", None) or ""]
+    return any(Path(place).resolve() in (folder / top, folder / f"{top}.py") for place in places)

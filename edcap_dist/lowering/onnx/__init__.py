@@ -1,0 +1,11 @@
+"""ONNX models: dense graphs lower, and the rest run in onnxruntime."""
+
+from edcap_dist.errors import InputError
+
+try:
+    import onnx  # noqa: F401
+    import onnxruntime  # noqa: F401
+except ImportError as error:
+    raise InputError(
+        "ONNX models need two more packages: pip install onnx onnxruntime (onnxruntime-gpu for a GPU)."
+    ) from error

@@ -1,0 +1,142 @@
+"""An ONNX model as a `Network`."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import onnx
+import pandas as pd
+
+from edcap_dist.box import Box
+from edcap_dist.engines.base import Labelled
+from edcap_dist.errors import EdcapError, InputError
+from edcap_dist.graph import nodes
+from edcap_dist.lowering.inputs import Feed
+from edcap_dist.lowering.labellers import call
+from edcap_dist.lowering.networks import Network, NetworkLabeller, check_trace
+from edcap_dist.lowering.onnx import rewriting, signature
+from edcap_dist.lowering.onnx.runtime import Runtime, has_cuda
+from edcap_dist.lowering.onnx.tracing import trace
+from edcap_dist.lowering.outputs import Decoder
+from edcap_dist.lowering.protocol import NotLowered
+
+# A prime, so that no layer is as wide by chance.
+_COMPARED_CELLS = 251
+_SAME_SCORES = 1e-5
+
+
+class OnnxNetwork(Network):
+    """It gives the model's first output of labels if there is one, and else its first of scores."""
+
+    def __init__(self, model: onnx.ModelProto, scoring: bool = False) -> None:
+        if signature.external_locations(model):
+            raise InputError(
+                "The ONNX model's weights are in other files. Give the path of the model itself."
+            )
+        try:
+            self._model = rewriting.with_real_inputs(model)
+            labels, self._scores = signature.outputs(model.graph)
+            self._labels = None if scoring else labels
+            if classes := signature.stated_classes(model.graph):
+                self.classes_ = np.array(classes, object)
+            self._runtime = self._runtime_for(self._labels or self._scores)
+            self._runtime.session  # noqa: B018
+        except EdcapError:
+            raise
+        except Exception as error:  # A damaged graph can raise anything.
+            raise InputError(f"onnxruntime cannot run the model: {error}") from error
+        ports = self._runtime.ports
+        if ports[0].width > 0:
+            self.n_features_in_ = sum(port.width for port in ports)
+        if len(ports) > 1 and self.n_features_in_ == len(ports):
+            self.feature_names_in_ = [port.name for port in ports]
+        kinds = [port.dtype for port in ports if port.dtype.kind == "f"]
+        # The operators of the ML domain give float32 whatever they are given.
+        kinds += [np.dtype(np.float32) for node in model.graph.node if _makes_float32(node)]
+        self._precision = min(kinds, key=lambda kind: kind.itemsize, default=np.dtype(np.float32))
+        self.rounds, self.can_use_gpu = self._precision != np.float64, has_cuda()
+
+    def __call__(self, points: Any) -> np.ndarray:
+        return self._runtime(points)
+
+    def scoring(self) -> Network:
+        if self._scores is None:
+            raise InputError("The ONNX model gives labels alone, and no scores.")
+        return OnnxNetwork(self._model, scoring=True) if self._labels else self
+
+    def trace(self, points: np.ndarray) -> nodes.Node:
+        model = self._model
+        if self._runtime.ports[0].rows not in ((), (1,), (-1,)):
+            model = rewriting.with_free_batch(model)
+        scores = trace(model, self._labels or self._scores, points.shape[1], labels=bool(self._labels))
+        # The graph is compared at the points that the runtime really sees.
+        with np.errstate(over="ignore"):
+            points = points.astype(self._precision).astype(np.float64)
+        own = call(self, points)
+        if self._labels:
+            own = pd.Index(getattr(self, "classes_", [])).get_indexer(own.ravel())
+            if len(own) != len(points) or not 0 <= own.min() <= own.max() < scores.width:
+                raise NotLowered("its labels do not stand for its scores one by one")
+        check_trace(scores, points, own, self._precision)
+        return scores
+
+    def labeller(self, feed: Feed, decoder: Decoder) -> "OnnxLabeller":
+        runtime = self._runtime
+        if not runtime.takes_any_batch and self._batches_alike(feed):
+            runtime = self._runtime_for(self._labels or self._scores, free=True)
+        widest = max((max(each.dims, default=1) for each in self._model.graph.initializer), default=1)
+        return OnnxLabeller(runtime, feed, decoder, thread_safe=True, widest=widest)
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self._model.graph.SerializeToString(deterministic=True)).digest()
+
+    def _runtime_for(self, output: Any, free: bool = False) -> Runtime:
+        model = rewriting.giving(self._model, [output])
+        return Runtime.of(rewriting.with_free_batch(model) if free else model)
+
+    def _batches_alike(self, feed: Feed) -> bool:
+        """Whether the model answers as before once its batch is free."""
+        sizes = [len(axis) for axis in feed.values]
+        points = feed.at(np.random.default_rng(0).integers(sizes, size=(_COMPARED_CELLS, len(sizes))))
+        for output in filter(None, (self._labels, self._scores)):
+            expected = call(self._runtime_for(output), points)
+            try:
+                batched = self._runtime_for(output, free=True)(points)
+            except Exception:
+                return False
+            if batched.shape != expected.shape or not (
+                np.array_equal(batched, expected)
+                or (expected.dtype.kind == "f" and _close(batched, expected))
+            ):
+                return False
+        return True
+
+
+def _close(a: np.ndarray, b: np.ndarray) -> bool:
+    return bool((abs(a - b) <= _SAME_SCORES * abs(b).max()).all() and (a.argmax(1) == b.argmax(1)).all())
+
+
+def _makes_float32(node: onnx.NodeProto) -> bool:
+    narrows = node.op_type == "Cast" and signature.attributes(node)["to"] != onnx.TensorProto.DOUBLE
+    return narrows or node.domain == "ai.onnx.ml"
+
+
+@dataclass
+class OnnxLabeller(NetworkLabeller):
+    predict: Runtime
+
+    def on(self, device: str) -> Self:
+        if device == "cpu":
+            return self
+        moved = replace(self, predict=replace(self.predict, device=device))
+        moved.fit_batch_to(device, item_bytes=4)
+        return moved
+
+    def label_box(self, box: Box, keep_labels: bool) -> Labelled:
+        return self.within_memory(super().label_box, box, keep_labels)
+
+    def is_out_of_memory(self, error: BaseException | None) -> bool:
+        return re.search("Failed to allocate memory|out of memory|bad_alloc", str(error)) is not None

@@ -1,0 +1,95 @@
+"""ONNX models as graphs: follow one point through the operators. onnxruntime runs those that need no rule."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import inliner, numpy_helper
+
+from edcap_dist.graph import nodes
+from edcap_dist.lowering import tensors
+from edcap_dist.lowering.onnx import rewriting, rules, signature
+from edcap_dist.lowering.onnx.runtime import run_node
+from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.tensors import Tensor, is_traced, require
+
+_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+def trace(model: onnx.ModelProto, output: str, features: int, labels: bool) -> nodes.Node:
+    """The node of an output of scores or, for one of `labels`, of the scores that they are chosen by."""
+    model = inliner.inline_local_functions(model) if model.functions else model
+    chooser = _chooser(model.graph, output) if labels else None
+    values = _values(rewriting.giving(model, chooser.input if chooser else [output]), features)
+    scores = values[chooser.input[0] if chooser else output]
+    try:
+        require(is_traced(scores))
+        return tensors.node_of(_compared(chooser, scores) if chooser else scores, last=True)
+    except (TypeError, ValueError) as error:
+        raise NotLowered("its output has no compiled form") from error
+
+
+def _chooser(graph: onnx.GraphProto, output: str) -> onnx.NodeProto:
+    """The node that picks the label. What follows it only looks the label up and reshapes it."""
+    made_by = signature.producers(graph)
+    *_, node = None, *signature.chain(made_by, output)
+    if node and signature.is_lookup(node, made_by):
+        *_, node = signature.chain(made_by, node.input[1])
+    if not node or node.op_type not in ("ArgMax", "LinearClassifier"):
+        raise NotLowered(f"ONNX's {node.op_type if node else 'output'} has no compiled form")
+    return node
+
+
+def _compared(chooser: onnx.NodeProto, x: Tensor) -> Tensor:
+    """The scores of which the chooser takes the first largest."""
+    settings = signature.attributes(chooser)
+    if chooser.op_type == "ArgMax":
+        require(x.shape[settings.get("axis", 0)] == x.size and not settings.get("select_last_index"))
+        return x
+    scores = rules.linear_scores(x, settings["coefficients"], settings.get("intercepts"))
+    return np.append(0.0, scores) if scores.size == 1 else scores
+
+
+def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
+    """Every tensor of the graph, by name."""
+    values: dict[str, Any] = {"": None}
+    values |= {name: numpy_helper.to_array(each) for name, each in signature.constants(model.graph).items()}
+    point, ports = tensors.units(nodes.Input(features)), signature.ports(model.graph)
+    for port, columns in zip(
+        ports, np.split(point, np.cumsum([p.width for p in ports[:-1]], dtype=int)), strict=True
+    ):
+        if port.dtype.kind != "f":
+            raise NotLowered(f"its input {port.name} does not take real numbers")
+        values[port.name] = columns.reshape((1,) * len(port.rows) + port.row_shape)
+    for node in model.graph.node:
+        if node.output[0] not in values:
+            try:
+                results = _results(node, model, [values[name] for name in node.input])
+            except NotLowered:
+                raise
+            except Exception as error:  # onnxruntime's errors share no narrower base.
+                raise NotLowered(f"its use of {node.op_type} has no compiled form") from error
+            values.update(zip(node.output, results, strict=False))
+    return values
+
+
+def _results(node: onnx.NodeProto, model: onnx.ModelProto, inputs: list[Any]) -> list[Any]:
+    kind = node.op_type
+    if node.domain in _DOMAINS and not kind.startswith(_RANDOM):
+        if not any(map(is_traced, inputs)):
+            return run_node(node, model, inputs)
+        if kind in rules.BLIND:
+            return run_node(node, model, [np.zeros(inputs[0].shape)])
+        if kind in rules.MOVES:
+            moving = len(inputs) if kind == "Concat" else 1
+            require(not any(map(is_traced, inputs[moving:])))
+            return tensors.rearranged(
+                inputs[:moving], lambda *positions: run_node(node, model, [*positions, *inputs[moving:]])
+            )
+        if kind == "LinearClassifier":
+            scores = _compared(node, inputs[0]).reshape(1, -1)
+            return [None, rules.transformed(scores, signature.attributes(node).get("post_transform", "NONE"))]
+        if rule := rules.RULES.get(kind.lower()):
+            return [rule(*inputs, **signature.attributes(node))]
+    raise NotLowered(f"ONNX's {kind} has no compiled form")
