@@ -138,3 +138,9 @@ class Forest(nodes.Unary):
             going = np.flatnonzero(splits >= 0)
             walking, splits, points = walking[going], splits[going], points[going]
         return ~reached.reshape(len(self.roots), len(x))
+
+
+def odd_ones(keys: np.ndarray) -> np.ndarray:
+    """The keys that occur an odd number of times, in order. Two equal cuts undo each other."""
+    distinct, counts = np.unique(keys, return_counts=True)
+    return distinct[counts % 2 == 1]

@@ -1,0 +1,87 @@
+"""LightGBM, read from its text. It works in float64, goes left where a point is at most, and flushes tiny values."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.graph.forests import Forest
+from edcap_dist.lowering.columns import Source
+from edcap_dist.lowering.heads import Heads
+from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.trees.tables import coded
+from edcap_dist.lowering.trees.thicket import Thicket, before, boosted, members
+
+# Values no larger than this are 0.
+_TINY = float(np.float32(1e-35))
+# The bits of a split's decision type.
+_BY_CATEGORY, _MISSING_LEFT, _ZERO_IS_MISSING = 1, 2, 4
+# Settings that reach `predict` and change its sums.
+_AT_PREDICTION = ("pred_early_stop", "start_iteration_predict", "num_iteration_predict")
+# Where each class has its own logistic function, sums further apart than this may round to a tie.
+_WORST_BLUR = 1e-3
+
+Fields = dict[str, str]
+
+
+def classifier(model: Any, x: Source) -> Heads:
+    if callable(model.objective_) or any(model.get_params().get(name) for name in _AT_PREDICTION):
+        raise NotLowered("its objective is a function, or it stops early as it predicts")
+    # Like `predict`, this leaves out the rounds after the best.
+    text = model.booster_.model_to_string().partition("\nend of trees")[0]
+    header, *trees = map(_fields, text.split("\nTree="))
+    objective, *settings = header["objective"].split()
+    if objective not in ("binary", "cross_entropy", "multiclass", "multiclassova"):
+        raise NotLowered(f"LightGBM's {objective} has no compiled form")
+    if not trees or any(tree.get("is_linear") == "1" for tree in trees):
+        raise NotLowered("it has no trees, or their leaves are linear models")
+    forest = _forest(header, trees, x, model.booster_.pandas_categorical)
+    steepness = float(dict(setting.split(":") for setting in settings).get("sigmoid", 1))
+    if objective != "multiclassova":
+        return replace(boosted(forest, steepness), decision=None)
+    # The logistic function flattens, above until it rounds to 1 and below until it underflows.
+    flattest = steepness * max(np.sort(forest.high)[-2], -forest.low.max() - 700, 0.0)
+    if flattest > np.log(_WORST_BLUR / forest.roundoff):
+        raise NotLowered("its probabilities may round to ties")
+    blur = 16 * forest.roundoff * float(np.exp(flattest)) / steepness
+    return Heads(replace(forest, blur=blur))
+
+
+def _fields(block: str) -> Fields:
+    return dict(line.partition("=")[::2] for line in block.split("\n"))
+
+
+def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[Any]] | None) -> Forest:
+    """Each tree's splits come first among its nodes, and then its leaves."""
+    leaves = np.array([int(tree["num_leaves"]) for tree in trees])
+    sizes, splits = 2 * leaves - 1, np.repeat(leaves - 1, 2 * leaves - 1)
+    is_split = np.repeat(np.tile([True, False], len(trees)), np.column_stack([leaves - 1, leaves]).ravel())
+
+    def spread(name: str, kind: type, where: np.ndarray = is_split) -> np.ndarray:
+        column: np.ndarray = np.zeros(len(is_split), kind)
+        column[where] = np.array(" ".join(tree[name] for tree in trees).split(), kind)
+        return column
+
+    left, right = (np.where(c < 0, splits + ~c, c) for c in (spread("left_child", int), spread("right_child", int)))
+    thicket = Thicket(sizes.tolist(), np.where(is_split, left, -1), right, spread("split_feature", int))
+    kinds, thresholds = spread("decision_type", int), spread("threshold", float)
+
+    plain = np.flatnonzero(is_split & (kinds & _BY_CATEGORY == 0))
+    thicket.cut(plain, thresholds[plain])
+    zero_left = np.where(kinds & _ZERO_IS_MISSING, kinds & _MISSING_LEFT > 0, thresholds >= 0)
+    thicket.divert(plain, float(before(-_TINY)), _TINY, thresholds[plain], zero_left[plain])
+
+    for node in np.flatnonzero(kinds & _BY_CATEGORY):
+        codes = _categories(trees[thicket.trees[node]], int(thresholds[node]))
+        # These go to the left. A value is cut down to a whole number, so all above -1 are 0.
+        thicket.cut(np.array([node]), -np.inf)
+        thicket.cut(np.full(len(codes), node), np.where(codes, before(codes), -1.0), before(codes + 1))
+
+    width = int(header["num_tree_per_iteration"])
+    values = spread("leaf_value", float, ~is_split) / (len(trees) // width if "average_output" in header else 1)
+    return thicket.forest(coded(x, levels or []), values[:, None], np.zeros(width), np.arange(len(trees)) % width)
+
+
+def _categories(tree: Fields, number: int) -> np.ndarray:
+    start, stop = map(int, tree["cat_boundaries"].split()[number : number + 2])
+    return np.flatnonzero(members(np.array(tree["cat_threshold"].split()[start:stop], np.uint32)))

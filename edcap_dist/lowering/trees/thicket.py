@@ -1,0 +1,114 @@
+"""The form in which each library's trees are read, and the cuts that stand for its comparisons."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.errors import InputError
+from edcap_dist.graph import nodes
+from edcap_dist.graph.forests import Forest, odd_ones
+from edcap_dist.lowering.heads import Heads, against_zero, floats, scaled
+
+
+class Thicket:
+    """The nodes of several trees, numbered one tree after another, each root first.
+
+    A node sends every point to the left until it is given cuts. Each cut swaps the sides of all the
+    values above it, so one at minus infinity swaps the children and two mark out a range.
+    """
+
+    def __init__(self, sizes: Sequence[int], left: np.ndarray, right: np.ndarray, features: np.ndarray):
+        """`left` and `right` number the nodes within each tree; `left` is negative at a leaf."""
+        self.starts = np.cumsum([0, *sizes])
+        self.trees = np.repeat(np.arange(len(sizes)), sizes)
+        self.is_split, self._features = left >= 0, features
+        self._children = np.column_stack([left, right]).astype(np.int64) + self.starts[self.trees, None]
+        self._owners: list[np.ndarray] = []
+        self._cuts: list[np.ndarray] = []
+
+    def cut(self, owners: np.ndarray, *cuts: np.ndarray | float) -> None:
+        """Give cuts to the nodes with these numbers."""
+        for each in cuts:
+            self._owners.append(np.asarray(owners, np.int64))
+            self._cuts.append(np.broadcast_to(each, len(owners)))
+
+    def divert(self, owners: np.ndarray, low: float, high: float, thresholds: np.ndarray, left: np.ndarray) -> None:
+        """Send values above `low` and up to `high` to the `left` or right, whatever these nodes' one cut says."""
+        meeting = np.clip(thresholds, low, high)
+        self.cut(owners, meeting, np.where(left, high, low))
+
+    def forest(
+        self, x: nodes.Node, values: np.ndarray, bias: Any, units: Any = 0, **rounding: float
+    ) -> Forest:
+        """`values`: `(nodes, span)`, of which only the leaves' count. `units`: as in `Forest`."""
+        splits, leaves = np.flatnonzero(self.is_split), np.flatnonzero(~self.is_split)
+        self._check(splits, x.width)
+        numbers = np.empty(len(self.is_split), np.int64)
+        numbers[splits], numbers[leaves] = np.arange(len(splits)), ~np.arange(len(leaves))
+        owners, cuts = self._remaining_cuts()
+        return Forest(
+            x,
+            roots=numbers[self.starts[:-1]],
+            units=np.zeros(len(self.starts) - 1, np.int64) + units,
+            leaf_starts=np.searchsorted(leaves, self.starts),
+            features=self._features[splits].astype(np.int64),
+            children=numbers[self._children[splits]],
+            cut_starts=np.append(np.searchsorted(owners, splits), len(cuts)),
+            cuts=cuts,
+            values=floats(values[leaves]),
+            bias=floats(bias),
+            **rounding,
+        )
+
+    def _remaining_cuts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Owners and cuts in order. Equal cuts undo each other, and a split left with none gets infinity."""
+        owners, cuts = np.concatenate(self._owners), np.concatenate(self._cuts)
+        if np.array_equal(owners, np.flatnonzero(self.is_split)):
+            return owners, cuts
+        levels, ranks = np.unique(np.append(cuts, np.inf), return_inverse=True)
+        keys = odd_ones(owners * len(levels) + ranks[:-1])
+        bare = np.setdiff1d(np.flatnonzero(self.is_split), keys // len(levels))
+        owners, ranks = np.divmod(np.sort(np.append(keys, bare * len(levels) + ranks[-1])), len(levels))
+        return owners, levels[ranks]
+
+    def _check(self, splits: np.ndarray, width: int) -> None:
+        """Kernels follow these numbers unchecked, and a model may come from a damaged file."""
+        children, trees, features = self._children[splits], self.trees[splits, None], self._features[splits]
+        inside = (self.starts[trees] < children) & (children < self.starts[trees + 1])
+        if not inside.all() or np.any(np.bincount(children.ravel()) > 1):
+            raise InputError("The model is damaged: its nodes do not form trees.")
+        if np.any((features < 0) | (features >= width)):
+            raise InputError("The model is damaged: a tree splits on a feature that it does not have.")
+
+
+def before(values: Any) -> np.ndarray:
+    """The cuts that these values are the first to lie above."""
+    return np.nextafter(floats(values), -np.inf)
+
+
+def at_most_in_float32(thresholds: Any) -> np.ndarray:
+    """The largest numbers that are at most the thresholds once they are rounded to float32."""
+    thresholds = floats(thresholds)
+    with np.errstate(over="ignore"):
+        below = thresholds.astype(np.float32)
+        below = np.where(below > thresholds, np.nextafter(below, np.float32(-np.inf)), below)
+        middle = (floats(below) + floats(np.nextafter(below, np.float32(np.inf)))) / 2
+        return np.where(middle.astype(np.float32) > below, before(middle), middle)
+
+
+def below_in_float32(thresholds: Any) -> np.ndarray:
+    return at_most_in_float32(before(thresholds))
+
+
+def members(bitsets: np.ndarray) -> np.ndarray:
+    """For sets held as `(..., words)` of 32 bits, whether each holds 0, 1, 2 and so on."""
+    return np.unpackbits(np.ascontiguousarray(bitsets, "<u4").view(np.uint8), axis=-1, bitorder="little") > 0
+
+
+def boosted(forest: Forest, steepness: float = 1) -> Heads:
+    """For probabilities that are the softmax of `steepness` times the sums. It blurs sums that nearly tie."""
+    forest = replace(forest, blur=forest.blur + 2 * (forest.width + 8) * forest.roundoff / steepness)
+    scores = against_zero(forest) if forest.width == 1 else forest
+    return Heads(scores, nodes.Softmax(scores if steepness == 1 else scaled(scores, steepness)), forest)
