@@ -44,12 +44,25 @@ class Forest(nodes.Unary):
         return int(np.sum(4 * np.log2(np.diff(self.leaf_starts)) + self.values.shape[1]))
 
     @cached_property
+    def depth(self) -> int:
+        """The most splits on the way to a leaf."""
+        level, depth = self.roots, 0
+        while np.any(level >= 0):
+            level, depth = self.children[level[level >= 0]].ravel(), depth + 1
+        return depth
+
+    @cached_property
     def low(self) -> np.ndarray:
         return self.bias + self.total(self.by_tree(np.minimum, self.values))
 
     @cached_property
     def high(self) -> np.ndarray:
         return self.bias + self.total(self.by_tree(np.maximum, self.values))
+
+    @cached_property
+    def size(self) -> np.ndarray:
+        """No partial sum of a unit is larger."""
+        return abs(self.bias) + self.total(self.by_tree(np.maximum, abs(self.values)))
 
     @cached_property
     def grain(self) -> float:
@@ -70,7 +83,7 @@ class Forest(nodes.Unary):
         if self.grain:
             return np.zeros(self.width)
         additions = self.total(np.ones((len(self.roots), self.values.shape[1]))) + 2
-        return additions * roundoff / (1 - additions * roundoff) * self._size
+        return additions * roundoff / (1 - additions * roundoff) * self.size
 
     def counting_inexact(self) -> "Forest | None":
         """This forest with one more unit, which is 0 where the others have no error at all.
@@ -106,13 +119,8 @@ class Forest(nodes.Unary):
         return np.bincount(units.ravel(), of_trees.ravel(), self.width)
 
     @cached_property
-    def _size(self) -> np.ndarray:
-        """No partial sum of a unit is larger."""
-        return abs(self.bias) + self.total(self.by_tree(np.maximum, abs(self.values)))
-
-    @cached_property
     def _finest_grain(self) -> float:
-        return float(2 ** np.ceil(np.log2(max(1.0, self._size.max()) / _EXACT_COUNT)))
+        return float(2 ** np.ceil(np.log2(max(1.0, self.size.max()) / _EXACT_COUNT)))
 
     @cached_property
     def _inexact_leaves(self) -> np.ndarray:
@@ -144,3 +152,10 @@ def odd_ones(keys: np.ndarray) -> np.ndarray:
     """The keys that occur an odd number of times, in order. Two equal cuts undo each other."""
     distinct, counts = np.unique(keys, return_counts=True)
     return distinct[counts % 2 == 1]
+
+
+def rounded_down(cuts: np.ndarray, real: type[np.floating]) -> np.ndarray:
+    """A number of this type lies above such a cut just where it lies above the true one."""
+    with np.errstate(over="ignore"):
+        nearest = cuts.astype(real)
+        return np.where(nearest > cuts, np.nextafter(nearest, real(-np.inf)), nearest)

@@ -62,7 +62,9 @@ def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[An
         column[where] = np.array(" ".join(tree[name] for tree in trees).split(), kind)
         return column
 
-    left, right = (np.where(c < 0, splits + ~c, c) for c in (spread("left_child", int), spread("right_child", int)))
+    left, right = (
+        np.where(c < 0, splits + ~c, c) for c in (spread("left_child", int), spread("right_child", int))
+    )
     thicket = Thicket(sizes.tolist(), np.where(is_split, left, -1), right, spread("split_feature", int))
     kinds, thresholds = spread("decision_type", int), spread("threshold", float)
 
@@ -78,8 +80,12 @@ def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[An
         thicket.cut(np.full(len(codes), node), np.where(codes, before(codes), -1.0), before(codes + 1))
 
     width = int(header["num_tree_per_iteration"])
-    values = spread("leaf_value", float, ~is_split) / (len(trees) // width if "average_output" in header else 1)
-    return thicket.forest(coded(x, levels or []), values[:, None], np.zeros(width), np.arange(len(trees)) % width)
+    values = spread("leaf_value", float, ~is_split) / (
+        len(trees) // width if "average_output" in header else 1
+    )
+    return thicket.forest(
+        coded(x, levels or []), values[:, None], np.zeros(width), np.arange(len(trees)) % width
+    )
 
 
 def _categories(tree: Fields, number: int) -> np.ndarray:

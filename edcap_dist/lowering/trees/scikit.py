@@ -67,7 +67,9 @@ def histogram_boosting(model: Any, x: Source) -> Heads:
         thicket.cut(owners, np.where(rows["missing_go_to_left"][owners], before(0), -np.inf))
         thicket.cut(owners[holders], before(codes), before(codes + 1))
     bias = model._baseline_prediction.ravel()
-    return boosted(thicket.forest(numbers(x), rows["value"][:, None], bias, np.arange(len(trees)) % len(bias)))
+    return boosted(
+        thicket.forest(numbers(x), rows["value"][:, None], bias, np.arange(len(trees)) % len(bias))
+    )
 
 
 def adaptive_boosting(model: Any, x: Source) -> Heads:
@@ -91,7 +93,9 @@ def isolation_forest(model: Any, x: Source) -> Heads:
         raise NotLowered("it was fitted to one row")
     some_features = model._max_features != model.n_features_in_
     thicket = _thicket(model.estimators_, model.estimators_features_ if some_features else None)
-    depths = np.concatenate(model._decision_path_lengths) + np.concatenate(model._average_path_length_per_tree)
+    depths = np.concatenate(model._decision_path_lengths) + np.concatenate(
+        model._average_path_length_per_tree
+    )
     bias = [usual * np.log2(-model.offset_)]
     lead = thicket.forest(numbers(x), depths[:, None] - 1.0, bias, blur=usual * 2.0**-48)
     return Heads(against_zero(lead, first=True))

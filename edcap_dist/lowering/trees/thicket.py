@@ -8,7 +8,7 @@ import numpy as np
 
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
-from edcap_dist.graph.forests import Forest, odd_ones
+from edcap_dist.graph.forests import Forest, odd_ones, rounded_down
 from edcap_dist.lowering.heads import Heads, against_zero, floats, scaled
 
 
@@ -34,7 +34,9 @@ class Thicket:
             self._owners.append(np.asarray(owners, np.int64))
             self._cuts.append(np.broadcast_to(each, len(owners)))
 
-    def divert(self, owners: np.ndarray, low: float, high: float, thresholds: np.ndarray, left: np.ndarray) -> None:
+    def divert(
+        self, owners: np.ndarray, low: float, high: float, thresholds: np.ndarray, left: np.ndarray
+    ) -> None:
         """Send values above `low` and up to `high` to the `left` or right, whatever these nodes' one cut says."""
         meeting = np.clip(thresholds, low, high)
         self.cut(owners, meeting, np.where(left, high, low))
@@ -90,10 +92,8 @@ def before(values: Any) -> np.ndarray:
 
 def at_most_in_float32(thresholds: Any) -> np.ndarray:
     """The largest numbers that are at most the thresholds once they are rounded to float32."""
-    thresholds = floats(thresholds)
+    below = rounded_down(floats(thresholds), np.float32)
     with np.errstate(over="ignore"):
-        below = thresholds.astype(np.float32)
-        below = np.where(below > thresholds, np.nextafter(below, np.float32(-np.inf)), below)
         middle = (floats(below) + floats(np.nextafter(below, np.float32(np.inf)))) / 2
         return np.where(middle.astype(np.float32) > below, before(middle), middle)
 

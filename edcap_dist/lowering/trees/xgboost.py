@@ -63,7 +63,9 @@ def _forest(model: Any, booster: dict[str, Any], x: Source, bias: np.ndarray) ->
         thicket.divert(plain, *missing, thresholds, missing_left[plain])
 
     # The categories that a node lists go to the right.
-    sets = joined("categories_nodes") + np.repeat(thicket.starts[:-1], [len(t["categories_nodes"]) for t in trees])
+    sets = joined("categories_nodes") + np.repeat(
+        thicket.starts[:-1], [len(t["categories_nodes"]) for t in trees]
+    )
     owners, codes = np.repeat(sets, joined("categories_sizes")), joined("categories")
     owners, codes = owners[thicket.is_split[owners]], codes[thicket.is_split[owners]]
     low, high = below_in_float32(codes), below_in_float32(codes + 1)
@@ -93,7 +95,9 @@ def _missing_range(model: Any, x: Source) -> tuple[float, float] | None:
     """The cuts around the value that stands for "missing", if that is a number."""
     stated = np.nan if model.missing is None else float(np.float32(model.missing))
     if not (isinstance(x, Columns) and issparse(x.table)):
-        return None if np.isnan(stated) else (float(below_in_float32(stated)), float(at_most_in_float32(stated)))
+        return (
+            None if np.isnan(stated) else (float(below_in_float32(stated)), float(at_most_in_float32(stated)))
+        )
     # What a sparse matrix leaves out is missing, but a zero that it stores is not.
     if not np.isnan(stated) or x.table.count_nonzero() < x.table.nnz:
         raise NotLowered("its sparse input has both missing values and others that read as zero")

@@ -1,0 +1,76 @@
+"""Traced code that follows links: integers in memory, and loops whose length is not known beforehand."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from edcap_dist.engines.compiled.program import I64, Index, Integer, Program, as_value
+
+
+@dataclass(frozen=True)
+class Records:
+    """An array of integers of any size, `fields` to a record."""
+
+    program: Program
+    pointer: ir.Value
+    fields: int = 1
+
+    def __getitem__(self, place: Index | tuple[Index, Index]) -> Integer:
+        builder = self.program.builder
+        return Integer(builder, builder.sext(builder.load(self._address(place)), I64))
+
+    def __setitem__(self, place: Index | tuple[Index, Index], value: Index) -> None:
+        builder = self.program.builder
+        builder.store(builder.trunc(as_value(value), self.pointer.type.pointee), self._address(place))
+
+    def _address(self, place: Index | tuple[Index, Index]) -> ir.Value:
+        record, field = place if isinstance(place, tuple) else (place, 0)
+        return self.program.address(self.pointer, record * self.fields + field)
+
+
+class Variable:
+    def __init__(self, program: Program, initial: Index) -> None:
+        self._memory = Records(program, program.allocate(I64))
+        self.set(initial)
+
+    def get(self) -> Integer:
+        return self._memory[0]
+
+    def set(self, value: Index) -> None:
+        self._memory[0] = value
+
+    def add(self, amount: Index) -> None:
+        self.set(self.get() + amount)
+
+
+@contextmanager
+def as_long_as(program: Program, condition: Callable[[], ir.Value]) -> Iterator[None]:
+    builder = program.builder
+    body, after = builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(condition(), body, after)
+    builder.position_at_end(body)
+    yield
+    builder.cbranch(condition(), body, after)
+    builder.position_at_end(after)
+
+
+@contextmanager
+def each(program: Program, count: Integer) -> Iterator[Integer]:
+    """A loop that may not run at all."""
+    with program.builder.if_then(at_least(count, 1)), program.loop(count) as index:
+        yield index
+
+
+def at_least(number: Integer, other: Index) -> ir.Value:
+    return number.builder.not_(number < other)
+
+
+def bits(word: Integer, shift: Index, mask: Index) -> Integer:
+    builder = word.builder
+    return Integer(builder, builder.and_(builder.lshr(as_value(word), as_value(shift)), as_value(mask)))
+
+
+def one_if(program: Program, condition: ir.Value) -> Integer:
+    return Integer(program.builder, program.builder.zext(condition, I64))
