@@ -8,6 +8,7 @@ import pandas as pd
 
 from edcap_dist.errors import InputError
 from edcap_dist.files.tables import Table, read_table
+from edcap_dist.lowering.inputs import as_named_in
 from edcap_dist.options import TableOptions
 
 BUILT_IN = "sklearn:"
@@ -43,7 +44,7 @@ def load_table(
         except InputError:
             raise by_name from None
         if table.named:
-            raise
+            return read(as_named_in(list(table.X), list(features)))
         return _positional(table)
 
 

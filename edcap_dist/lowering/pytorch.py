@@ -31,15 +31,7 @@ _MOVES = {"cat", "stack", "index", "index_select", "gather", "flip", "roll", "re
 _SOFTPLUS_THRESHOLD = 20
 
 
-def trace(module: torch.nn.Module, points: np.ndarray) -> tuple[nodes.Node, np.ndarray]:
-    from edcap_dist.graph.reference import evaluate
-    from edcap_dist.lowering.networks import ranking
-
-    scores = ranking(scores_of(module, points))
-    return scores, evaluate(points, scores)[0]
-
-
-def scores_of(module: torch.nn.Module, points: np.ndarray) -> nodes.Node:
+def trace(module: torch.nn.Module, points: np.ndarray) -> nodes.Node:
     """The node of the module's scores, checked at the `(n, ...)` points."""
     try:
         module = copy.deepcopy(module).double()

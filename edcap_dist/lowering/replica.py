@@ -76,7 +76,7 @@ class Replica(Network):
         return scores
 
     def trace(self, points: np.ndarray) -> nodes.Node:
-        return pytorch.scores_of(self.module, points.reshape(len(points), *self._row_shape))
+        return pytorch.trace(self.module, points.reshape(len(points), *self._row_shape))
 
     def labeller(self, feed: Feed, decoder: Decoder) -> "ReplicaLabeller":
         if any(axis.dtype == object for axis in feed.values):
@@ -143,7 +143,7 @@ class ReplicaLabeller(NetworkLabeller):
         points = box.fill(self._values[0].new_empty(box.cells, len(self._values)), self._values)
         in_order = self.feed.order == sorted(self.feed.order)
         scores: Any = call(self.predict.scores, points if in_order else points[:, self.feed.order])
-        ordinary = self.decoder.threshold is None and scores.shape == (box.cells, len(self._score_labels))
+        ordinary = self.decoder.is_argmax and scores.shape == (box.cells, len(self._score_labels))
         if ordinary and not scores.isnan().any():
             labels = self._score_labels[scores.argmax(1)]
         else:

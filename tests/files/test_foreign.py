@@ -43,7 +43,9 @@ def encoded(*steps):
     ],
 )
 def test_pipelines_over_tables_load_from_skops_without_trust(model, tmp_path):
-    np.testing.assert_array_equal(through_skops(model.fit(TABLE, Y), tmp_path).predict(TABLE), model.predict(TABLE))
+    np.testing.assert_array_equal(
+        through_skops(model.fit(TABLE, Y), tmp_path).predict(TABLE), model.predict(TABLE)
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,8 @@ def test_lightgbms_file_keeps_its_columns_and_categories(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("field", "wrong"), [("left_children", 0), ("right_children", 999), ("split_indices", 4), ("split_type", 1)]
+    ("field", "wrong"),
+    [("left_children", 0), ("right_children", 999), ("split_indices", 4), ("split_type", 1)],
 )
 def test_an_xgboost_tree_that_points_astray_is_refused(field, wrong, tmp_path):
     document = json.loads(xgboost_model().get_booster().save_raw("json"))
@@ -123,7 +126,10 @@ def test_a_lightgbm_tree_that_points_astray_is_refused_in_either_format(pattern,
     model = lightgbm_model()
     (tmp_path / "a.txt").write_text(re.sub(pattern, wrong, model.booster_.model_to_string()))
     skops.io.dump(model, tmp_path / "sound.skops")
-    with zipfile.ZipFile(tmp_path / "sound.skops") as sound, zipfile.ZipFile(tmp_path / "a.skops", "w") as damaged:
+    with (
+        zipfile.ZipFile(tmp_path / "sound.skops") as sound,
+        zipfile.ZipFile(tmp_path / "a.skops", "w") as damaged,
+    ):
         for name in sound.namelist():
             damaged.writestr(name, re.sub(pattern.encode(), wrong.encode(), sound.read(name)))
     for name in ("a.txt", "a.skops"):

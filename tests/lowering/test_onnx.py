@@ -1,5 +1,3 @@
-import copy
-import io
 import pickle
 import subprocess
 import sys
@@ -8,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn import compose, ensemble, linear_model, preprocessing, svm
+from sklearn import compose, linear_model, preprocessing, svm
 from sklearn.decomposition import PCA
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
@@ -29,7 +27,16 @@ GRID, POINTS = ed.Grid(BOUNDS, CELLS), oracles.centres(BOUNDS, CELLS)
 X = np.random.default_rng(0).normal(size=(90, 3)) * 2
 Y = np.array(["pear", "apple", "fig"])[X.argmax(1)]
 TABLE = pd.DataFrame(X, columns=["length (cm)", "2nd", "mass"])
-SHAPES = {"W": (3, 6), "V": (6, 3), "U": (6, 6), "T": (6, 3), "K": (6, 1, 1, 3), "b": (6,), "c": (3,), "s": (6,)}
+SHAPES = {
+    "W": (3, 6),
+    "V": (6, 3),
+    "U": (6, 6),
+    "T": (6, 3),
+    "K": (6, 1, 1, 3),
+    "b": (6,),
+    "c": (3,),
+    "s": (6,),
+}
 
 
 def written(body, given="float[N,3] x", gives="float[N,3] y", opset=20):
@@ -38,7 +45,9 @@ def written(body, given="float[N,3] x", gives="float[N,3] y", opset=20):
     model = onnx.parser.parse_model(f"{header} graph ({given}) => ({gives}) {{ {body} }}")
     for seed, (name, shape) in enumerate(SHAPES.items()):
         values = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(abs(values) if name == "s" else values, name))
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(abs(values) if name == "s" else values, name)
+        )
     return model
 
 
@@ -61,11 +70,15 @@ def answers(model, points=POINTS, output=0):
     (port,) = session.get_inputs()
     shape = [size if isinstance(size, int) else 1 for size in port.shape]
     batches = points.astype(np.float32).reshape(-1, *shape)
-    found = np.array([session.run(None, {port.name: batch})[output] for batch in batches]).reshape(len(points), -1)
+    found = np.array([session.run(None, {port.name: batch})[output] for batch in batches]).reshape(
+        len(points), -1
+    )
     return found[:, 0] if found.shape[1] == 1 else found.argmax(1)
 
 
-ACTIVATIONS = "Relu Tanh Sigmoid Abs Softplus Softsign Mish Erf Selu HardSwish HardSigmoid Gelu Softmax Dropout"
+ACTIVATIONS = (
+    "Relu Tanh Sigmoid Abs Softplus Softsign Mish Erf Selu HardSwish HardSigmoid Gelu Softmax Dropout"
+)
 SETTINGS = ["Elu<alpha=0.4>", "Celu<alpha=2.0>", "LeakyRelu<alpha=0.3>", 'Gelu<approximate="tanh">']
 DENSE = {name: around(f"g = {name}(h)") for name in [*ACTIVATIONS.split(), *SETTINGS]} | {
     "PRelu": around("g = PRelu(h, b)"),
@@ -94,7 +107,10 @@ OTHERS = {
     "free": (around("g = Sin(h)"), True),
     "batch of 1": (around(ints("to", 1, -1) + "r = Reshape(h, to) g = Sin(r)", **ONE), True),
     "mean over the batch": (around("m = ReduceMean(h) r = Sub(h, m) g = Sin(r)", **ONE), False),
-    "squeezed": (around(ints("first", 0) + "r = Squeeze(h, first) n = Sin(r) g = Unsqueeze(n, first)", **ONE), False),
+    "squeezed": (
+        around(ints("first", 0) + "r = Squeeze(h, first) n = Sin(r) g = Unsqueeze(n, first)", **ONE),
+        False,
+    ),
     "last of equal scores": (
         written("h = Relu(x) y = ArgMax<axis=1, select_last_index=1>(h)", gives="int64[N,1] y"),
         True,
@@ -160,7 +176,10 @@ def test_what_torch_exports_compiles(dynamo, tmp_path):
 
 
 ESTIMATORS = {
-    "MLP": (make_pipeline(preprocessing.MinMaxScaler(clip=True), MLPClassifier(9, "tanh", solver="lbfgs")), Y),
+    "MLP": (
+        make_pipeline(preprocessing.MinMaxScaler(clip=True), MLPClassifier(9, "tanh", solver="lbfgs")),
+        Y,
+    ),
     "binary MLP": (MLPClassifier(9, solver="lbfgs"), (Y == "fig") * 5 - 2),
     "logistic": (make_pipeline(preprocessing.StandardScaler(), PCA(2), linear_model.LogisticRegression()), Y),
     "binary SVM": (svm.LinearSVC(), np.where(Y == "fig", "fig", "other")),
@@ -194,7 +213,9 @@ def test_a_confidence_reads_the_probabilities_behind_zipmap(name, engine, tmp_pa
 
 @pytest.mark.parametrize("text", [False, True])
 def test_inputs_of_one_column_each_are_matched_by_name(text):
-    table = TABLE.assign(year=np.arange(90) % 4 + 2000, **({"soil": np.where(X[:, 0] > 0, "a", "b")} if text else {}))
+    table = TABLE.assign(
+        year=np.arange(90) % 4 + 2000, **({"soil": np.where(X[:, 0] > 0, "a", "b")} if text else {})
+    )
     steps = [(preprocessing.StandardScaler(), ["mass", "year", "2nd", "length (cm)"])]
     steps += [(preprocessing.OneHotEncoder(), ["soil"])] * text
     estimator = make_pipeline(compose.make_column_transformer(*steps), linear_model.LogisticRegression())
@@ -236,10 +257,14 @@ def test_acas_xu_compiles_to_the_labels_of_its_weights(shared, tmp_path):
     path = shared / "acasxu" / "ACASXU_run2a_2_7_batch_2000.onnx"
     bounds = [(0.6, 0.679857769), (-0.5, 0.5), (-0.5, 0.5), (0.45, 0.5), (-0.5, -0.45)]
     weights = [onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer]
-    by_name = {each.name: value for each, value in zip(onnx.load(path).graph.initializer, weights, strict=True)}
+    by_name = {
+        each.name: value for each, value in zip(onnx.load(path).graph.initializer, weights, strict=True)
+    }
     x = oracles.centres(bounds, [7] * 5) - by_name["input_AvgImg"].ravel()
     for layer in [f"Operation_{depth}" for depth in range(1, 7)]:
         x = np.maximum(x @ by_name[f"{layer}_MatMul_W"] + by_name[f"{layer}_Add_B"], 0)
     report, labels = scanned(path, tmp_path, ed.Grid(bounds, 7))
     assert report.engine.startswith("compiled"), report.notes
-    np.testing.assert_array_equal(labels, (x @ by_name["linear_7_MatMul_W"] + by_name["linear_7_Add_B"]).argmax(1))
+    np.testing.assert_array_equal(
+        labels, (x @ by_name["linear_7_MatMul_W"] + by_name["linear_7_Add_B"]).argmax(1)
+    )
