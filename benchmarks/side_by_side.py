@@ -36,6 +36,7 @@ class Peer:
     build: Callable[[int], Callable]
     dtype: torch.dtype = torch.float32
     batches: tuple[int, ...] | None = None  # to try, in place of BATCHES
+    one_caller: bool = False  # whether it may be called from one Python thread only
 
 
 def command_line(description):
@@ -81,7 +82,7 @@ def onnx_runtime(serialised, decide=lambda first_output: first_output):
     return Peer("onnxruntime", build)
 
 
-def compare(title, model, grid, rivals, target, arguments, X=None, y=None, engine="compiled", **options):
+def compare(title, model, grid, rivals, target, arguments, X=None, y=None, **options):
     """Prints the figures, and returns whether the scan is `target` times as fast as the fastest of `rivals`."""
 
     def ours(grid):
@@ -89,7 +90,7 @@ def compare(title, model, grid, rivals, target, arguments, X=None, y=None, engin
 
     print(f"{title}, {grid.describe()}, {arguments.device}, {arguments.threads} threads")
     first_seconds, report = timed(lambda: ours(grid), 1)
-    if not report.engine.startswith(engine):
+    if not report.engine.startswith("black box" if options.get("engine") == "black-box" else "compiled"):
         sys.exit(f"The engine was {report.engine}: {report.notes}")
     our_seconds, _ = timed(lambda: ours(grid), arguments.repeats)
     show("edcap-dist", grid.cells, our_seconds, report.compile_seconds, f"first call {first_seconds:.3f} s")
@@ -109,7 +110,7 @@ def compare(title, model, grid, rivals, target, arguments, X=None, y=None, engin
 def _run(peer, grid, labels, arguments):
     """The seconds that the peer's best loop needs for the grid, the grid that it really scanned, and its counts."""
     device, threads = arguments.device, arguments.threads
-    callers = {1, threads} if device == "cpu" else {1}
+    callers = {1, threads} if device == "cpu" and not peer.one_caller else {1}
     predicts = {count: _on_tensors(peer.build(threads // count), device) for count in callers}
     loops = [
         peers.Loop(predicts[count], batch, count, threads, device, peer.dtype, _centres(grid))

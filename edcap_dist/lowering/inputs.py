@@ -1,5 +1,6 @@
 """Presents cells and rows to a model the way it was fitted: as an array, or as named columns in its order."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ from edcap_dist.box import Box
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Axis, Grid, default_names
 from edcap_dist.values import abridged
+
+_MOST_TEMPLATES = 4
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,11 @@ class Feed:
         return self._assemble([self.values[axis].take(indices[:, axis]) for axis in self.order])
 
     def within(self, box: Box) -> Any:
-        shape = box.cells, len(self.values)
+        """The model's input for the box's cells. It is always new, since a model may keep it or write to it."""
         if self._numeric:
-            return self._named(box.fill(np.empty(shape), self.values))
-        return self.at(
-            box.fill(np.empty(shape, np.int64, order="C"), [np.arange(len(v)) for v in self.values])
-        )
+            return self._named(self._points(box))
+        spread = [_spread(self.values[axis], box, axis) for axis in self.order]
+        return self._assemble(spread)
 
     def rows(self, table: pd.DataFrame) -> Any:
         """The model's input for a table whose columns are the grid's axes."""
@@ -43,6 +45,10 @@ class Feed:
         return table.to_numpy(object if text else np.float64)[:, self.order]
 
     @cached_property
+    def _templates(self) -> dict[tuple[int, ...], tuple[Box, np.ndarray]]:
+        return {}
+
+    @cached_property
     def _numeric(self) -> bool:
         return all(isinstance(axis, np.ndarray) and axis.dtype == np.float64 for axis in self.values)
 
@@ -50,6 +56,20 @@ class Feed:
     def _joined(self) -> tuple[np.ndarray, np.ndarray]:
         """All axes' values end to end, and where each starts."""
         return np.concatenate(self.values), np.cumsum([0, *map(len, self.values[:-1])])
+
+    def _points(self, box: Box) -> np.ndarray:
+        """Batches differ only in their leading axes, and copying the others is faster than writing them."""
+        if (template := self._templates.get(box.shape)) is None:
+            if len(self._templates) >= _MOST_TEMPLATES:
+                self._templates.clear()
+            points = box.fill(np.empty((box.cells, len(self.values))), self.values)
+            template = self._templates[box.shape] = box, points
+        points, before = template[1].copy(), 1
+        for axis, (span, length) in enumerate(zip(box.slices, box.shape, strict=True)):
+            if span.start != template[0].start[axis]:
+                points.reshape(before, length, -1, len(self.values))[..., axis] = self.values[axis][span, None]
+            before *= length
+        return points
 
     def _named(self, points: np.ndarray) -> Any:
         points = points if self.order == sorted(self.order) else points[:, self.order]
@@ -102,6 +122,13 @@ def difference(expected: list[str], given: list[str]) -> str:
         f"{verb} {abridged(names)}" for verb, names in (("missing", missing), ("unexpected", extra)) if names
     ]
     return "; ".join(parts) or "a name is repeated"
+
+
+def _spread(values: Any, box: Box, axis: int) -> Any:
+    """The axis's value at each of the box's cells."""
+    inner = math.prod(box.shape[axis + 1 :])
+    once = np.arange(box.start[axis], box.stop[axis]).repeat(inner)
+    return values.take(np.tile(once, box.cells // len(once)))
 
 
 def _typed(axis: Axis, kind: Any) -> Any:
