@@ -8,15 +8,13 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.columns import Columns, Source, as_node
+from edcap_dist.lowering.columns import Columns, Source
 from edcap_dist.lowering.protocol import NotLowered
 
 
 def numbers(x: Source) -> nodes.Node:
     """Trees only compare, so unlike other models they may be given float32."""
-    if isinstance(x, Columns) and not isinstance(x.table, pd.DataFrame) and x.table.dtype.kind == "f":
-        x = replace(x, table=x.table.astype(np.float64))
-    return as_node(x)
+    return x.node if isinstance(x, Columns) else x
 
 
 def category_columns(x: Source) -> list[int]:
@@ -36,4 +34,4 @@ def coded(x: Source, known: Sequence[Sequence[Any] | None]) -> nodes.Node:
         if codes.min() < 0:
             raise NotLowered(f"{column.name} has a level that it was not trained on")
         table.isetitem(position, codes.astype(np.float64))
-    return as_node(replace(x, table=table))
+    return replace(x, table=table).node
