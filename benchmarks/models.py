@@ -56,7 +56,9 @@ def exported(model, X):
 
     options = None if isinstance(model, SVC) else {id(model): {"zipmap": False}}
     model.flatten_transform = False
-    return side_by_side.onnx_runtime(to_onnx(model, X[:1].astype(np.float32), options=options).SerializeToString())
+    return side_by_side.onnx_runtime(
+        to_onnx(model, X[:1].astype(np.float32), options=options).SerializeToString()
+    )
 
 
 def intel(model, X, y):
@@ -95,7 +97,10 @@ def faiss(knn, X, y):
 def rivals(model, X, y, device):
     predict = tensor_models.predictor(model, device)
     if device == "cuda":
-        return [Peer("torch eager", lambda _: predict), Peer("torch.compile", lambda _: torch.compile(predict))]
+        return [
+            Peer("torch eager", lambda _: predict),
+            Peer("torch.compile", lambda _: torch.compile(predict)),
+        ]
     by_hand = Peer("torch, by hand", lambda _: lambda points: predict(torch.from_numpy(points)))
     peers = [side_by_side.own_predict(model), exported(model, X), intel(model, X, y), by_hand]
     return [*peers, faiss(model, X, y)] if isinstance(model, KNeighborsClassifier) else peers
@@ -113,12 +118,12 @@ def black_boxes(X, y):
     def scores(points):
         return module(torch.from_numpy(points)).argmax(1)
 
-    for model, cells in [
-        (RadiusNeighborsClassifier(0.4, outlier_label=0).fit(X, y), 6),
-        (RandomForestClassifier(random_state=0).fit(X, y), 7),
-        (logistic, 14),
+    for model, cells, batches in [
+        (RadiusNeighborsClassifier(0.4, outlier_label=0).fit(X, y), 6, None),
+        (RandomForestClassifier(random_state=0).fit(X, y), 8, (1 << 15, 1 << 18)),
+        (logistic, 13, (1 << 15, 1 << 17)),
     ]:
-        yield type(model).__name__, model, cells, side_by_side.own_predict(model)
+        yield type(model).__name__, model, cells, side_by_side.own_predict(model, batches=batches)
     yield "numpy function", function, 10, Peer("itself", lambda _: function, torch.float64, one_caller=True)
     yield "torch module", module, 11, Peer("itself", lambda _: scores, one_caller=True)
 
@@ -137,12 +142,18 @@ def main():
             target = TARGETS[name] if (data, arguments.device) == ("seeds", "cpu") else LOWER_TARGET
             kept = f" with {len(model.support_):,} vectors" if isinstance(model, SVC) else ""
             peers = rivals(model, X, y, arguments.device)
-            met.append(side_by_side.compare(f"{name}{kept} on {data}", model, grid, peers, target, arguments, X, y))
+            met.append(
+                side_by_side.compare(f"{name}{kept} on {data}", model, grid, peers, target, arguments, X, y)
+            )
     if "black-box" in arguments.models and arguments.device == "cpu":
         X, y = load(arguments.data[0])
         for name, model, cells, peer in black_boxes(X, y):
             title, grid = f"{name} as a black box", ed.Grid.from_data(X, cells)
-            met.append(side_by_side.compare(title, model, grid, [peer], BLACK_BOX_TARGET, arguments, X, y, engine="black-box"))
+            met.append(
+                side_by_side.compare(
+                    title, model, grid, [peer], BLACK_BOX_TARGET, arguments, X, y, engine="black-box"
+                )
+            )
     sys.exit(0 if all(met) else "A target was missed.")
 
 

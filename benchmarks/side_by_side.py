@@ -59,12 +59,12 @@ def load(name):
     if name == "seeds":
         table = np.loadtxt(SHARED / "tables" / "seeds_dataset.txt")
         return table[:, :7], table[:, -1].astype(int) - 1
-    table = np.loadtxt(SHARED / "tables" / "pendigits.tra", delimiter=",")
+    table = np.loadtxt(SHARED / "tables" / "pendigits.tra", delimiter=",", skiprows=1)
     return table[:, :7], table[:, -1].astype(int)
 
 
-def own_predict(model, name="scikit-learn"):
-    return Peer(name, lambda threads: model.predict, torch.float64)
+def own_predict(model, name="scikit-learn", batches=None):
+    return Peer(name, lambda threads: model.predict, torch.float64, batches)
 
 
 def onnx_runtime(serialised, decide=lambda first_output: first_output):

@@ -13,7 +13,9 @@ _LEAST_EXPONENT = -80
 
 def predictor(model, device):
     scores = {"SVC": _votes, "KNeighborsClassifier": _neighbours, "VotingClassifier": _soft_vote}
-    score = scores[type(model).__name__](model, lambda a, kind=torch.float32: torch.tensor(a).to(device, kind))
+    score = scores[type(model).__name__](
+        model, lambda a, kind=torch.float32: torch.tensor(a).to(device, kind)
+    )
     return lambda points: score(points).argmax(1)
 
 
@@ -28,7 +30,9 @@ def _leads(svc, tensor):
         planes = tensor(vectors.T @ weights)
         return lambda x: torch.addmm(bias, x, planes)
     # One product gives the whole exponent, from the point, its squared length and 1.
-    terms = tensor(gamma * np.vstack([2 * vectors.T, -np.ones(len(vectors)), -np.square(vectors).sum(axis=1)]))
+    terms = tensor(
+        gamma * np.vstack([2 * vectors.T, -np.ones(len(vectors)), -np.square(vectors).sum(axis=1)])
+    )
     weights = tensor(weights)
 
     def leads(x):
@@ -79,7 +83,9 @@ def _neighbours(knn, tensor):
 def _leaves(classifier, tensor):
     tree = classifier.tree_
     children = np.column_stack([tree.children_left, tree.children_right])
-    children = tensor(np.where(children < 0, np.arange(tree.node_count)[:, None], children).ravel(), torch.int64)
+    children = tensor(
+        np.where(children < 0, np.arange(tree.node_count)[:, None], children).ravel(), torch.int64
+    )
     features, thresholds = tensor(np.maximum(tree.feature, 0), torch.int64), tensor(tree.threshold)
     values = tensor(tree.value[:, 0])
 

@@ -67,7 +67,9 @@ class Feed:
         points, before = template[1].copy(), 1
         for axis, (span, length) in enumerate(zip(box.slices, box.shape, strict=True)):
             if span.start != template[0].start[axis]:
-                points.reshape(before, length, -1, len(self.values))[..., axis] = self.values[axis][span, None]
+                points.reshape(before, length, -1, len(self.values))[..., axis] = self.values[axis][
+                    span, None
+                ]
             before *= length
         return points
 

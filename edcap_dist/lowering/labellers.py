@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from timeit import repeat, timeit
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,8 @@ from edcap_dist.lowering.outputs import Decoder
 
 # A batch is large enough to hide the cost of a call, and small enough that the model's arrays stay small.
 _BATCH_VALUES, _MOST_BATCH_CELLS, _FEWEST_BATCH_CELLS = 1 << 22, 1 << 15, 1 << 9
+# A call that takes this long whatever it is given, as a large forest's does, is worth larger batches.
+_COSTLY_CALL_SECONDS, _MOST_COSTLY_BATCH_CELLS = 1e-3, 1 << 18
 
 
 def call(model: Callable[[Any], Any], points: Any) -> Any:
@@ -38,8 +41,13 @@ class ModelLabeller(Labeller):
 
     def __post_init__(self) -> None:
         self.classes = len(self.decoder.classes)
-        fitting = _BATCH_VALUES // max(len(self.feed.order), self.classes, self.widest)
-        self.batch_cells = min(_MOST_BATCH_CELLS, max(_FEWEST_BATCH_CELLS, fitting))
+        self.batch_cells = self._fitting(_MOST_BATCH_CELLS)
+
+    def fit_batch_to_call(self, cells: np.ndarray) -> None:
+        """Enlarge the batch if a call for one cell takes a good part of the time that all these take."""
+        fixed = min(repeat(lambda: self.label_cells(cells[:1]), number=1, repeat=2))
+        if fixed > _COSTLY_CALL_SECONDS and 2 * fixed > timeit(lambda: self.label_cells(cells), number=1):
+            self.batch_cells = self._fitting(_MOST_COSTLY_BATCH_CELLS)
 
     def on(self, device: str) -> Self:
         """The labeller with its model resident on that device, if it can move."""
@@ -61,6 +69,10 @@ class ModelLabeller(Labeller):
             labels, lengths = _runs(self.decoder.decode(returned, box.cells))
         kept = labels.astype(label_type(self.classes)).repeat(lengths) if keep_labels else None
         return Labelled(np.bincount(labels, lengths, self.classes + 1).astype(np.int64), kept)
+
+    def _fitting(self, most_cells: int) -> int:
+        fitting = _BATCH_VALUES // max(len(self.feed.order), self.classes, self.widest)
+        return min(most_cells, max(_FEWEST_BATCH_CELLS, fitting))
 
     def _in_batches(self, count: int, points: Callable[[slice], Any]) -> np.ndarray:
         batches = (slice(start, start + self.batch_cells) for start in range(0, count, self.batch_cells))

@@ -14,7 +14,7 @@ from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.grid import Grid
 from edcap_dist.lowering import checks
-from edcap_dist.lowering.adapters import INLIER, OUTLIER, is_outlier_detector, own_labeller, stated_classes
+from edcap_dist.lowering.adapters import own_labeller, stated_classes
 from edcap_dist.lowering.fingerprint import fingerprint
 from edcap_dist.lowering.inputs import feed_for
 from edcap_dist.lowering.labellers import ModelLabeller
@@ -25,7 +25,7 @@ from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.scikit.library import is_all_library_code
 from edcap_dist.options import ScanOptions
 
-__all__ = ["INLIER", "OUTLIER", "PROBE_CELLS", "Subject", "is_outlier_detector", "prepare", "stated_classes"]
+__all__ = ["PROBE_CELLS", "Subject", "prepare", "stated_classes"]
 
 PROBE_CELLS = 1024
 _CHECKED_ROWS = 512
@@ -84,6 +84,8 @@ def _prepare(
     identity = _identity(fingerprint(model, checks.steady_labels(own, probes)), options)
     if is_all_library_code(model):
         checks.refuse_hidden_nan(model, own.feed.at(probes))
+    if not network:
+        own.fit_batch_to_call(probes)
     if network and model.rounds:
         notes.append(
             "The model rounds to less than float64, so a cell near a tie may differ on other hardware."
