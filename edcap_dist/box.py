@@ -34,6 +34,12 @@ class Box:
     def slices(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.start, self.stop))
 
+    def slices_within(self, frame: "Box") -> tuple[slice, ...]:
+        return tuple(
+            slice(a - first, b - first)
+            for a, b, first in zip(self.start, self.stop, frame.start, strict=True)
+        )
+
     def tiles(self, shape: Sequence[int]) -> Iterator["Box"]:
         """Boxes of this shape, cut off at the edges, that cover this one."""
         for start in itertools.product(*map(range, self.start, self.stop, shape)):

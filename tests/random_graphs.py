@@ -1,20 +1,37 @@
 """Random classifiers of every shape that a kernel can have, and the check that an engine matches the reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from hypothesis import strategies as st
 
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled.engine import CompiledEngine
+from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
+from edcap_dist.graph.rounding import FLOAT64
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import graph_labeller
+from tests.random_forests import random_forest
 
 FUNCTIONS = [("relu", ()), ("tanh", ()), ("sigmoid", ()), ("elu", ()), ("silu", ()), ("leaky_relu", (-0.3,))]
 FUNCTIONS += [("clip", (-0.4, 0.7))]
-KINDS = ["mlp", "residual", "enae", "bits", "votes", "confident"]
+KINDS = [
+    "mlp",
+    "residual",
+    "enae",
+    "bits",
+    "votes",
+    "confident",
+    "rbf",
+    "quadratic",
+    "forest",
+    "turned forest",
+]
+# Those that have no bounds.
+VISITED_KINDS = ["neighbours", "weighted neighbours", "coupled", "layer norm"]
 
 
 def network(random, x, widths, function, gain, coarse):
@@ -29,10 +46,14 @@ def network(random, x, widths, function, gain, coarse):
     return x
 
 
-def build(kind, seed, shape, hidden, classes, function, members=3, gain=2.0, offset=0.0, coarse=False):
+def build(
+    kind, seed, shape, hidden, classes, function, members=3, gain=2.0, offset=0.0, coarse=False, uneven=False
+):
     """A graph, and the centres on each of its axes."""
     random = np.random.default_rng(seed)
     centres = [offset + (np.arange(cells) + 0.5) / cells for cells in shape]
+    if uneven:
+        centres[0], centres[-1] = offset + (centres[0] - offset) ** 3, random.permutation(centres[-1])
     sample = offset + random.random((64, len(shape)))
     x = nodes.Rescale(nodes.Input(len(shape)), np.full(len(shape), offset + 0.5), np.full(len(shape), 2.0))
 
@@ -47,6 +68,40 @@ def build(kind, seed, shape, hidden, classes, function, members=3, gain=2.0, off
 
     if kind == "mlp":
         return nodes.Graph(member(classes), classes), centres
+    if kind in ("rbf", "neighbours", "weighted neighbours"):
+        # Half the time behind a rotation, so that a distance is no sum over axes.
+        z = x if seed % 2 else network(random, x, [len(shape)], function, 1.0, coarse)
+        points = random.normal(size=(30 * members, len(shape)))
+        distances = nodes.Distances(
+            z, points.round() if coarse else points, 1 if seed % 3 == 0 and kind != "rbf" else 2
+        )
+        if kind == "rbf":
+            scores = network(random, nodes.Decay(distances, gain), [classes], function, 9, False)
+            return nodes.Graph(replace(scores, bias=scores.bias / 9), classes), centres
+        owners = random.integers(classes, size=len(points))
+        return nodes.Graph(
+            nodes.Nearest(distances, 1 + seed % 7, owners, classes, kind != "neighbours"), classes
+        ), centres
+    if kind == "quadratic":
+        first, second = member(classes), member(classes)
+        return nodes.Graph(
+            nodes.Sum((nodes.Product((first, first)), nodes.Product((first, second)))), classes
+        ), centres
+    if kind.endswith("forest"):
+        source = x.source if kind == "forest" else member(3)
+        values = centres if kind == "forest" else list(reference.evaluate(sample, source)[0].T)
+        forest = random_forest(
+            random, Features.of(values), members, 4, classes, seed % 2, coarse, 1 + seed % 3
+        )
+        return nodes.Graph(replace(forest, source=source), classes), centres
+    if kind == "coupled":
+        classes = min(classes, 5)
+        pairs = nodes.Activation(
+            nodes.Activation(member(classes * (classes - 1) // 2), "sigmoid"), "clip", (1e-7, 1 - 1e-7)
+        )
+        return nodes.Graph(or_reject([nodes.Coupling(pairs, classes)], 0.45), classes), centres
+    if kind == "layer norm":
+        return nodes.Graph(member(classes, nodes.Normalise(member(5), 1e-5)), classes), centres
     if kind == "residual":
         return nodes.Graph(
             member(classes, nodes.Concat((nodes.Sum((x, member(x.width))), x))), classes
@@ -70,9 +125,9 @@ def build(kind, seed, shape, hidden, classes, function, members=3, gain=2.0, off
     return nodes.Graph(or_reject(scores, -1.0), classes, gate), centres
 
 
-cases = st.builds(
+cases_of = partial(
+    st.builds,
     build,
-    kind=st.sampled_from(KINDS),
     seed=st.integers(0, 2**16),
     shape=st.lists(st.sampled_from([1, 2, 5, 8, 13]), min_size=1, max_size=4),
     hidden=st.lists(st.sampled_from([1, 3, 8, 19, 70]), max_size=2),
@@ -82,7 +137,9 @@ cases = st.builds(
     gain=st.sampled_from([1.0, 3.0, 40.0]),
     offset=st.sampled_from([0.0, 1e9]),
     coarse=st.booleans(),
+    uneven=st.booleans(),
 )
+cases = cases_of(kind=st.sampled_from(KINDS + VISITED_KINDS))
 
 
 def engine_for(graph, centres, device):
@@ -104,3 +161,14 @@ def assert_matches_reference(graph, centres, device, most_cells=None):
         np.testing.assert_array_equal(kept.counts, counts)
         np.testing.assert_array_equal(engine.label(box, keep_labels=False).counts, counts)
     return expected
+
+
+def assert_listed_cells_match(graph, centres, device):
+    engine, cells = (
+        engine_for(graph, centres, device),
+        np.random.default_rng(0).integers([len(c) for c in centres], size=(999, len(centres))),
+    )
+    engine.kernels.stage(Form.LIST, len(centres), FLOAT64)
+    np.testing.assert_array_equal(
+        engine.label_cells(cells), reference.labels(graph, Features.of(centres).at(cells))
+    )

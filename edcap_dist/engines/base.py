@@ -25,7 +25,10 @@ class Engine(ABC):
     device: str  # "cpu" or "cuda"
     batch_cells: int  # the most that one call should be given
     thread_safe: bool  # whether calls from several threads are safe, and gain anything
-    compile_seconds: float = 0.0
+
+    @property
+    def compile_seconds(self) -> float:
+        return 0.0
 
     @abstractmethod
     def label(self, box: Box, keep_labels: bool) -> Labelled: ...

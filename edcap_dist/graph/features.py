@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+_STRAIGHT = 2.0**-44
+
 
 @dataclass(frozen=True, eq=False)
 class Features:
@@ -27,6 +29,32 @@ class Features:
     @cached_property
     def hull(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array([v.min() for v in self.values]), np.array([v.max() for v in self.values])
+
+    @cached_property
+    def origin(self) -> np.ndarray:
+        """The middle of the hull. Measuring from there keeps features near 1e9 precise."""
+        low, high = self.hull
+        return low + (high - low) / 2
+
+    @cached_property
+    def steps(self) -> list[float | None]:
+        """From one cell to the next, for the features that lie on a line but for rounding."""
+        return [step if error <= _STRAIGHT * abs(v).max() else None for v, (step, error) in self._lines]
+
+    @cached_property
+    def line_error(self) -> np.ndarray:
+        """How far each feature strays from its line, if it has one."""
+        return np.array(
+            [0 if s is None else e for s, (_, (_, e)) in zip(self.steps, self._lines, strict=True)]
+        )
+
+    @cached_property
+    def _lines(self) -> list[tuple[np.ndarray, tuple[float, float]]]:
+        def line(values: np.ndarray) -> tuple[float, float]:
+            step = float(values[-1] - values[0]) / max(1, len(values) - 1)
+            return step, abs(values - values[0] - step * np.arange(len(values))).max()
+
+        return [(values, line(values)) for values in self.values]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,28 +1,54 @@
 """Rewrites a graph into an equal one that is cheaper to run."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS
+from edcap_dist.graph.forests import Forest
 
 
-def fold(graph: nodes.Graph, origin: np.ndarray) -> tuple[nodes.Graph, dict[nodes.Node, nodes.Node]]:
+def fold(
+    graph: nodes.Graph, origin: np.ndarray, paint: bool
+) -> tuple[nodes.Graph, dict[nodes.Node, nodes.Node]]:
     """The graph as a function of `point - origin`, and the node that stands for each old one.
 
     Neighbouring linear nodes merge, in float64. The result has no `Slice`, and only `Affine`
-    nodes read its `Input`. Measuring from a nearby origin keeps features near 1e9 precise.
+    nodes read its `Input`. To `paint`, forests that read the input stay as they are, over the point itself.
     """
     point = nodes.Affine(nodes.Input(len(origin)), np.eye(len(origin)), origin)
     folded: dict[nodes.Node, nodes.Node] = {}
     for node in graph.nodes:
+        if paint and is_painted(node):
+            folded[node] = node
+            continue
         rebuilt = node.with_sources([folded[source] for source in node.sources])
         folded[node] = point if isinstance(node, nodes.Input) else _simplified(rebuilt)
     gate = None if graph.gate is None else folded[graph.gate]
     return nodes.Graph(folded[graph.scores], graph.classes, gate), folded
 
 
-def reads_input(node: nodes.Node) -> bool:
+def is_first_layer(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Affine) and isinstance(node.source, nodes.Input)
+
+
+def is_painted(node: nodes.Node) -> bool:
+    """Whether the node is a forest whose leaves are boxes of the grid."""
+    match node:
+        case Forest(nodes.Input() | nodes.Slice(nodes.Input())):
+            return True
+    return False
+
+
+def is_sum_over_axes(node: nodes.Distances, axes: Sequence[int]) -> bool:
+    """Whether each coordinate follows one axis, given the axis of each feature."""
+    layer = node.source
+    return (
+        isinstance(layer, nodes.Affine)
+        and is_first_layer(layer)
+        and all(len({axes[feature] for feature in np.flatnonzero(column)}) <= 1 for column in layer.weights.T)
+    )
 
 
 def _simplified(node: nodes.Node) -> nodes.Node:
@@ -38,8 +64,10 @@ def _simplified(node: nodes.Node) -> nodes.Node:
             )
         case nodes.Affine(nodes.Affine(source, inner, inner_bias) as first, weights, bias):
             # Merging across a bottleneck would add work.
-            if reads_input(first) or source.width * node.width <= inner.size + weights.size:
+            if is_first_layer(first) or source.width * node.width <= inner.size + weights.size:
                 return nodes.Affine(source, inner @ weights, inner_bias @ weights + bias)
+        case nodes.Distances(nodes.Affine(source, weights, bias), points, power):
+            return nodes.Distances(nodes.Affine(source, weights, 0 * bias), points - bias, power)
         case nodes.Activation(source, function) if factors := ACTIVATIONS[function].as_logistic2:
             inward, outward, offset = (np.full(node.width, float(factor)) for factor in factors)
             scaled = _simplified(nodes.Rescale(source, np.zeros(node.width), inward))

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from edcap_dist.graph import nodes
+from edcap_dist.graph.forests import Forest
 
 
 def lookalikes(parts: Sequence[nodes.Node]) -> list[tuple[nodes.Node, ...]]:
@@ -17,9 +18,12 @@ def lookalikes(parts: Sequence[nodes.Node]) -> list[tuple[nodes.Node, ...]]:
 
 def work(*roots: nodes.Node) -> int:
     """Roughly the arithmetic operations that the roots cost a cell."""
-    return sum(
-        node.weights.size if isinstance(node, nodes.Affine) else 3 * node.width for node in nodes.walk(*roots)
-    )
+    return sum(map(_work, nodes.walk(*roots)))
+
+
+def streams(node: nodes.Node) -> bool:
+    """Whether the node has a unit for each training row, which kernels use one by one and never keep."""
+    return isinstance(node, nodes.Distances | nodes.Decay)
 
 
 def working_units(graph: nodes.Graph) -> int:
@@ -28,13 +32,26 @@ def working_units(graph: nodes.Graph) -> int:
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(run[0] for run in lookalikes(node.sources))
-    return sum(node.width for node in graph.nodes if node in needed)
+    return sum(node.width for node in graph.nodes if node in needed and not streams(node))
+
+
+def _work(node: nodes.Node) -> int:
+    match node:
+        case nodes.Affine():
+            return node.weights.size
+        case nodes.Distances():
+            return node.points.size
+        case Forest():
+            return node.work
+    return 3 * node.width
 
 
 def _structure(root: nodes.Node) -> Hashable:
     position = {node: index for index, node in enumerate(nodes.walk(root))}
     return tuple(
-        (
+        node
+        if isinstance(node, Forest | nodes.Distances | nodes.Nearest)
+        else (
             type(node),
             *(position[source] for source in node.sources),
             *(value.shape if isinstance(value, np.ndarray) else value for value in node.parameters()),

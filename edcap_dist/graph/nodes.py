@@ -141,6 +141,13 @@ class Norm(Unary):
 
 
 @dataclass(frozen=True, eq=False)
+class Normalise(Unary):
+    """`source / sqrt(sum(source ** 2) + epsilon)`, the heart of a layer norm."""
+
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
 class Distances(Unary):
     """To each point, the sum of `|source - point| ** power`, where the power is 1 or 2."""
 

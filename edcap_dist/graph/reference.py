@@ -75,6 +75,8 @@ def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np
             return powers / _total(powers)
         case nodes.Norm(), [x]:
             return np.sqrt(_total(np.square(x)))
+        case nodes.Normalise(), [x]:
+            return x / np.sqrt(_total(np.square(x)) + node.epsilon)
         case nodes.Distances(), [x]:
             total = np.zeros((len(x), node.width))
             for column, coordinates in zip(x.T, node.points.T, strict=True):

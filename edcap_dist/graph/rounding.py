@@ -4,13 +4,15 @@ A kernel trusts a comparison only where its two sides differ by more than these 
 Errors of a `Step` or `Vote` itself are not carried on: a cell where one could flip is never trusted.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS
-from edcap_dist.graph.folding import reads_input
+from edcap_dist.graph.forests import Forest
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,24 @@ class Precision:
 FLOAT32 = Precision(32, 2.0**-24, 1e-37, 1e15)
 # Eight true roundoffs, which also covers folding and the freedom of other libraries' formulas.
 FLOAT64 = Precision(64, 2.0**-50, 1e-300, 1e150)
+# A kernel adds up this many terms at a time, and then adds those sums.
+SUMMED_TOGETHER = 64
+# The coupling's sweeps contract, but that is not proved here, so they get this much room for each class.
+_COUPLING_GAIN = 4096
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Where a kernel's arithmetic is not that of the graph as written."""
+
+    input_error: np.ndarray
+    tabled: frozenset[nodes.Node]  # worked out beforehand, in float64
+    painting_errors: Mapping[Forest, np.ndarray]
+
+
+def share_error(precision: Precision) -> float:
+    """Of shares weighted by distance. A kernel doubts the cells so near a point that it could be more."""
+    return 4 * precision.roundoff**0.5
 
 
 @dataclass(frozen=True)
@@ -43,24 +63,30 @@ class Bound:
 
 
 def bounds(
-    graph: nodes.Graph, low: np.ndarray, high: np.ndarray, precision: Precision
+    graph: nodes.Graph, low: np.ndarray, high: np.ndarray, precision: Precision, kernel: Kernel | None = None
 ) -> dict[nodes.Node, Bound] | None:
-    """Each node's bound over the box, or None where the arithmetic could overflow."""
+    """Each node's bound over the box, or None where the arithmetic could overflow or is too coarse."""
     found: dict[nodes.Node, Bound] = {}
     for node in graph.nodes:
         if isinstance(node, nodes.Input):
-            found[node] = Bound(low, high, np.zeros(node.width))
+            exact = kernel is None or kernel.tabled
+            found[node] = Bound(low, high, np.zeros(node.width) if exact else kernel.input_error)  # type: ignore[union-attr]
             continue
         with np.errstate(all="ignore"):
-            found[node] = _bound(node, [found[source] for source in node.sources], precision)
-        arrays = [] if reads_input(node) else [p for p in node.parameters() if isinstance(p, np.ndarray)]
+            found[node] = _bound(node, found, precision, kernel)
+        converted = not isinstance(node, Forest) and not (kernel and node in kernel.tabled)
+        arrays = [p for p in node.parameters() if converted and isinstance(p, np.ndarray)]
         if not all(np.all(abs(array) < precision.largest) for array in [found[node].size, *arrays]):
             return None
     return found
 
 
-def _bound(node: nodes.Node, sources: list[Bound], precision: Precision) -> Bound:
-    unit, zeros = precision.roundoff, np.zeros(node.width)
+def _bound(
+    node: nodes.Node, found: Mapping[nodes.Node, Bound], precision: Precision, kernel: Kernel | None
+) -> Bound:
+    unit, zeros, sources = precision.roundoff, np.zeros(node.width), [found[each] for each in node.sources]
+    # A float32 kernel's tables are float64 until the end, so a unit rounds only twice.
+    tabled = precision is FLOAT32 and kernel is not None and node in kernel.tabled
     match node, sources:
         case nodes.Constant(values), _:
             return _rounded(Bound(values, values, zeros, _grain(values)), 1, abs(values), precision)
@@ -84,9 +110,10 @@ def _bound(node: nodes.Node, sources: list[Bound], precision: Precision) -> Boun
             middle, radius = (x.high + x.low) / 2 @ weights + bias, (x.high - x.low) / 2 @ abs(weights)
             grain = x.grain and min(x.grain * _grain(weights), _grain(bias))
             carried = Bound(middle - radius, middle + radius, x.error @ abs(weights), grain)
-            # A float32 kernel gets its first layer from two float64 tables, so that rounds only twice.
-            tabled = precision is FLOAT32 and reads_input(node)
-            roundings = 2 if tabled else np.count_nonzero(weights, axis=0) + 1
+            terms = np.count_nonzero(weights, axis=0)
+            if kernel and node not in kernel.tabled:
+                terms = np.minimum(terms, SUMMED_TOGETHER + len(weights) // SUMMED_TOGETHER + 1)
+            roundings = 2 if tabled else terms + 1
             size = x.size @ abs(weights) + abs(bias)
             return _rounded(carried, roundings, size, precision, 0 if tabled else x.size.sum())
         case nodes.Activation(), [x]:
@@ -99,7 +126,62 @@ def _bound(node: nodes.Node, sources: list[Bound], precision: Precision) -> Boun
             size = zeros + np.linalg.norm(x.size)
             error = zeros + np.linalg.norm(x.error) + np.sqrt(len(x.size) * precision.underflow)
             return _rounded(Bound(zeros, size, error), len(x.size) + 4, size, precision)
+        case nodes.Normalise(_, epsilon), [x]:
+            least = np.sqrt(epsilon + np.sum(np.maximum(0, np.maximum(x.low, -x.high) - x.error) ** 2))
+            return Bound(
+                zeros - 1, zeros + 1, zeros + np.linalg.norm(x.error) / least + (node.width + 12) * unit
+            )
+        case nodes.Product(), _:
+            return reduce(lambda a, b: _product_bound(a, b, precision), sources)
+        case nodes.Distances(_, points, power), [x]:
+            near = np.maximum(0, np.maximum(x.low - points, points - x.high))
+            far = np.maximum(abs(x.low - points), abs(x.high - points))
+            low, high = (near**power).sum(axis=1), (far**power).sum(axis=1)
+            shift = _shift(node, x, FLOAT64.roundoff if tabled else unit)
+            error = (shift * (2 * far + shift) ** (power - 1)).sum(axis=1) + _expansion_error(node, x, unit)
+            return _rounded(Bound(low, high, error), 3 if tabled else points.shape[1] + 3, high, precision)
+        case nodes.Decay(nodes.Distances(inner) as distances, rate), [x]:
+            # A far point's distance has the larger error, but by then the curve is flat.
+            in_tables = kernel is not None and distances in kernel.tabled
+            shift = _shift(distances, found[inner], FLOAT64.roundoff if in_tables else unit)
+            slope = np.sqrt(2 * rate / np.e) if distances.power == 2 else rate
+            error = slope * np.linalg.norm(shift, distances.power, axis=1) + (inner.width + 16) * unit
+            error += rate * _expansion_error(distances, found[inner], unit)
+            return Bound(np.exp(-rate * x.high), np.exp(-rate * x.low), error)
+        case nodes.Decay(_, rate), [x]:
+            return Bound(zeros, zeros + 1, np.expm1(rate * x.error) + 16 * unit)
+        case nodes.Nearest(by_distance=False), _:
+            return Bound(zeros, zeros + node.k, zeros, 1.0)
+        case nodes.Nearest(), _:
+            return Bound(zeros, zeros + 1, zeros + share_error(precision) + 4 * (node.k + 4) * unit)
+        case nodes.Coupling(), [x]:
+            error = _COUPLING_GAIN * node.width * (x.error.max() + unit) if precision is FLOAT64 else np.inf
+            return Bound(zeros, zeros + 1, zeros + error)
+        case Forest(), _:
+            if kernel is None:
+                return Bound(node.low, node.high, node.error, node.grain)
+            size = np.maximum(abs(node.low), abs(node.high)) * (not node.grain)
+            painting = kernel.painting_errors.get(node)
+            error = node.summing_error(unit) if painting is None else painting + 2 * unit * size
+            return Bound(node.low, node.high, error, node.grain)
     raise TypeError(f"{type(node).__name__} has no rounding rule")
+
+
+def _shift(node: nodes.Distances, x: Bound, unit: float) -> np.ndarray:
+    """How far each of the `(points, features)` differences can be from the true one."""
+    return x.error + 2 * unit * (x.size + abs(node.points))
+
+
+def _expansion_error(node: nodes.Distances, x: Bound, unit: float) -> np.ndarray | float:
+    if not node.expanded:
+        return 0.0
+    return unit * (len(x.size) + 2) * ((x.size + abs(node.points)) ** 2).sum(axis=1)
+
+
+def _product_bound(a: Bound, b: Bound, precision: Precision) -> Bound:
+    corners = np.array([a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high])
+    carried = Bound(corners.min(axis=0), corners.max(axis=0), a.error * b.size + b.error * a.size)
+    return _rounded(carried, 1, a.size * b.size, precision)
 
 
 def _activation_bound(node: nodes.Activation, x: Bound, precision: Precision) -> Bound:

@@ -1,12 +1,12 @@
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 
 from edcap_dist.engines.compiled import kernel, ptx
 from edcap_dist.engines.compiled.specification import specify
 from edcap_dist.graph import rounding
+from edcap_dist.graph.features import Features
 from tests.random_graphs import KINDS, build
 
 
@@ -15,11 +15,13 @@ from tests.random_graphs import KINDS, build
 def test_ptxas_accepts_the_gpu_kernel_and_keeps_it_in_registers(kind, precision, tmp_path):
     if shutil.which("ptxas") is None:
         pytest.skip("NVIDIA's ptxas is not installed")
-    graph, _ = build(kind, 0, [4] * 7, [8, 5], 3, ("tanh", ()), members=16)
-    specification = specify(graph, np.zeros(7), np.ones(7), precision)
+    graph, centres = build(kind, 0, [4] * 7, [8, 5], 3, ("tanh", ()), members=16)
+    specification = specify(graph, Features.of(centres), precision, tables=precision.bits == 32)
     dialect = ptx.dialect(precision.bits, specification.graph)
-    module, _ = kernel.build(specification, dialect, listed=precision.bits == 64)
-    (tmp_path / "kernel.ptx").write_text(ptx.assemble(module))
+    program, _ = kernel.build(
+        specification, dialect, kernel.Form.LIST if precision.bits == 64 else kernel.Form.TABLES, 7
+    )
+    (tmp_path / "kernel.ptx").write_text(ptx.assemble(program.module))
     command = ["ptxas", "-v", "-arch=sm_90", "kernel.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert " 0 bytes spill stores" in report

@@ -46,7 +46,7 @@ def test_bounds_hold_every_value(case):
 def test_folding_keeps_the_scores(kind, function):
     graph, centres = build(kind, 5, [9] * 3, [6, 2], 3, function, offset=1e9)
     low, _, points = hull_and_points(centres)
-    folded, _ = fold(graph, low)
+    folded, _ = fold(graph, low, paint=False)
     np.testing.assert_allclose(
         reference.evaluate(points - low, folded.scores), reference.evaluate(points, graph.scores), atol=1e-11
     )

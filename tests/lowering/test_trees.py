@@ -1,15 +1,13 @@
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn import ensemble, linear_model, tree
 
-import edcap_dist as ed
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering import trees
 from edcap_dist.lowering.protocol import NotLowered
-from tests.lowering.tree_zoo import CASES, CODE, around, data, fitted, lgbm, thresholds, xgb
+from tests.lowering.tree_zoo import CASES, around, data, fitted, lgbm, thresholds, xgb
 
 # Zero, what LightGBM takes for zero, and the edges of the categories.
 SPECIAL = [0, -1e-35, 1e-35, -1, -0.5, 1, 2, 3, 4, 4.5, 5, 8, 40, 41, 1e9]
@@ -75,7 +73,8 @@ def test_what_is_no_sum_of_leaves_is_refused(model):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("children_left", 0), ("children_right", 10**6), ("children_right", 1), ("feature", 4)]
+    ("field", "value"),
+    [("children_left", 0), ("children_right", 10**6), ("children_right", 1), ("feature", 4)],
 )
 def test_a_damaged_tree_never_reaches_a_kernel(field, value):
     model = tree.DecisionTreeClassifier(max_depth=3).fit(*data(2))

@@ -43,7 +43,9 @@ MODELS = {
     "isolation forest": ensemble.IsolationForest(n_estimators=6, max_samples=40),
     "isolation of a share": ensemble.IsolationForest(n_estimators=6, max_features=2, contamination=0.3),
     "gradient boosting": ensemble.GradientBoostingClassifier(n_estimators=8),
-    "boosting from zero": ensemble.GradientBoostingClassifier(n_estimators=8, init="zero", n_iter_no_change=1),
+    "boosting from zero": ensemble.GradientBoostingClassifier(
+        n_estimators=8, init="zero", n_iter_no_change=1
+    ),
     "histogram boosting": ensemble.HistGradientBoostingClassifier(max_iter=6),
     "histogram categories": ensemble.HistGradientBoostingClassifier(max_iter=6, categorical_features=[CODE]),
     "XGBoost": xgb(),

@@ -20,6 +20,7 @@ class Cpu(Device):
     most_cells = most_unsure = 1 << 22
     most_work = 1 << 33
     most_table_entries = 1 << 21
+    most_boxes, most_stack_bytes = 1 << 13, 1 << 22
 
     def __init__(self) -> None:
         self._features = binding.get_host_cpu_features()
@@ -37,8 +38,11 @@ class Cpu(Device):
             False, bits, lanes, sums // registers, unrolled=256, row_block=1, stripes=1, avx512=avx512
         )
 
+    def bounds_dialect(self, bits: int, graph: Graph) -> Dialect:
+        return self.dialect(bits, graph)
+
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
-        return max(256, _FIRST_LEVEL_CACHE // (units * dialect.bits // 8))
+        return max(256, _FIRST_LEVEL_CACHE // (max(1, units) * dialect.bits // 8))
 
     def _compile(self, kernel: ir.Function) -> Launch:
         processor = binding.get_process_triple(), binding.get_host_cpu_name(), self._features.flatten()
@@ -63,3 +67,9 @@ class Cpu(Device):
 
     def to_host(self, array: Any) -> np.ndarray:
         return array
+
+    def packed(self, array: Any) -> Any:
+        return np.ascontiguousarray(array)
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data

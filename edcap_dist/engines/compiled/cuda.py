@@ -31,6 +31,7 @@ class Cuda(Device):
     most_work = 1 << 41
     most_unsure = 1 << 25
     most_table_entries = 1 << 25
+    most_boxes, most_stack_bytes = 1 << 21, 1 << 15
 
     def __init__(self, index: int) -> None:
         self.place = f"cuda:{index}"
@@ -42,6 +43,9 @@ class Cuda(Device):
 
     def dialect(self, bits: int, graph: Graph) -> Dialect:
         return ptx.dialect(bits, graph)
+
+    def bounds_dialect(self, bits: int, graph: Graph) -> Dialect:
+        return ptx.bounds_dialect(bits)
 
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
         return min(2048, max(16 if dialect.bits == 32 else 1, cells // _TASKS))
@@ -78,6 +82,12 @@ class Cuda(Device):
     def finished(self, array: Any) -> Any:
         torch.cuda.current_stream(self.place).synchronize()
         return array
+
+    def packed(self, array: Any) -> Any:
+        return array.contiguous()
+
+    def address(self, array: Any) -> int:
+        return array.data_ptr()
 
     def to_host(self, array: Any) -> np.ndarray:
         # Pinned memory is several times faster to fill, and torch keeps it for reuse.

@@ -12,7 +12,7 @@ from llvmlite import binding, ir
 
 from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.graph import nodes
-from edcap_dist.graph.folding import reads_input
+from edcap_dist.graph.folding import is_first_layer
 
 # Takes the kernel's arguments: arrays on the device, and integers. The last is the number of tasks.
 Launch = Callable[[Sequence[Any]], None]
@@ -29,10 +29,16 @@ class Device(ABC):
     most_work: int
     most_unsure: int
     most_table_entries: int
+    most_boxes: int
+    most_stack_bytes: int  # of a task
 
     @abstractmethod
     def dialect(self, bits: int, graph: nodes.Graph) -> Dialect:
         """How to write this graph's kernel."""
+
+    @abstractmethod
+    def bounds_dialect(self, bits: int, graph: nodes.Graph) -> Dialect:
+        """How to write the kernel that bounds this graph, with a box in each lane."""
 
     @abstractmethod
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
@@ -50,6 +56,13 @@ class Device(ABC):
     @abstractmethod
     def to_host(self, array: Any) -> np.ndarray: ...
 
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def packed(self, array: Any) -> Any:
+        """The array without gaps, in C order."""
+
     def queue(self) -> AbstractContextManager[object]:
         """Within this, a thread's operations do not wait for those of other threads."""
         return nullcontext()
@@ -61,15 +74,18 @@ class Device(ABC):
     def empty(self, shape: int | tuple[int, ...], dtype: str) -> Any:
         return self.arrays.empty(shape, dtype=getattr(self.arrays, dtype), device=self.place)
 
+    def zeros(self, shape: int | tuple[int, ...], dtype: str) -> Any:
+        return self.arrays.zeros(shape, dtype=getattr(self.arrays, dtype), device=self.place)
+
     def upload(self, array: np.ndarray) -> Any:
         # A copy, since torch will not wrap the read-only arrays that Ray delivers.
-        return self.arrays.asarray(np.array(array), device=self.place)
+        return self.arrays.asarray(np.array(array, order="C"), device=self.place)
 
 
 def widest_layer(graph: nodes.Graph) -> int:
     """Of the layers that are summed in registers, which the first is not."""
     return max(
-        (n.width for n in graph.nodes if isinstance(n, nodes.Affine) and not reads_input(n)), default=1
+        (n.width for n in graph.nodes if isinstance(n, nodes.Affine) and not is_first_layer(n)), default=1
     )
 
 

@@ -2,39 +2,57 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
 
-import numpy as np
-
-from edcap_dist.engines.compiled.operands import Operands
-from edcap_dist.engines.compiled.program import Index, Program
+from edcap_dist.engines.compiled import settled as bits
+from edcap_dist.engines.compiled.cells import Cells, TabledCells
+from edcap_dist.engines.compiled.forests.painter import fixed_point
+from edcap_dist.engines.compiled.forests.walk import emit_walk
+from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
+from edcap_dist.engines.compiled.neighbours import emit_length, emit_nearest
+from edcap_dist.engines.compiled.operands import Operands, Tabled
+from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import SATURATED, Buffer, Operand, Vector
-from edcap_dist.graph import members, nodes
+from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Walk, sources
+from edcap_dist.graph import coupling, members, nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
-from edcap_dist.graph.folding import reads_input
+from edcap_dist.graph.forests import Forest
 
-# A node's value: gives the instructions for one unit when asked, so elementwise nodes fuse with their reader.
-Units = Callable[[Index], Vector]
-# The nodes at one place in look-alike members, which share their instructions. Mostly there is just one.
-Bundle = tuple[Any, ...]
-_ELEMENTWISE_WORK = 12
 # Two to this power is still a float32.
 _LARGEST_EXPONENT = 120
+# Smaller factors than two to this power are lost in rounding, and their products would be slow denormals.
+_LEAST_EXPONENT = -52
 
 
-def emit_labels(program: Program, specification: Specification, operands: Operands) -> tuple[Vector, Vector]:
+def emit_labels(
+    specification: Specification, operands: Operands, cells: Cells, settled: Vector | None
+) -> tuple[Vector, Vector]:
     """Each lane's label, and its slack, which is negative where rounding could have changed the label."""
-    graph = specification.graph
-    slack, label = Buffer(program, 1), Buffer(program, 1)
+    graph, program = specification.graph, operands.program
+    slack, label, gate = (Buffer(program, 1) for _ in range(3))
     slack[0] = math.inf
-    readers = Counter(source for node in graph.nodes for source in node.sources)
-    walk = _Walk(program, specification, operands, readers, slack, 0, {})
+    walk = _Numbers(
+        program=program,
+        specification=specification,
+        operands=operands,
+        cells=cells,
+        readers=Counter(source for node in graph.nodes for source in node.sources),
+        slack=slack,
+        settled=settled,
+        exact={},
+    )
     if graph.gate is None:
         return walk.argmax((graph.scores,)), slack[0]
-    passes = walk.signed((graph.gate,))(0).compare("<=", 0.0)
+    if settled is None:
+        gate[0] = walk.signed((graph.gate,))(0)
+    else:
+        gate[0] = 0.0
+        with program.builder.if_then(bits.is_open(settled, bits.GATE).any()):
+            gate[0] = walk.branch().signed((graph.gate,))(0)
+    passes = gate[0].compare("<=", 0.0)
     label[0], slack_at_gate = graph.classes, slack[0]
     with program.builder.if_then(passes.any()):
         label[0] = passes.choose(walk.argmax((graph.scores,)), graph.classes)
@@ -42,27 +60,21 @@ def emit_labels(program: Program, specification: Specification, operands: Operan
     return label[0], slack[0]
 
 
-@dataclass
-class _Walk:
-    program: Program
-    specification: Specification
-    operands: Operands
+@dataclass(kw_only=True)
+class _Numbers(Walk[Units]):
+    cells: Cells
     readers: Counter[nodes.Node]
     slack: Buffer
-    member: Index  # which node of each bundle is running
-    emitted: dict[Bundle, Units]
+    settled: Vector | None
+    exact: dict[Bundle, Vector]  # for some forests, 0 in the lanes where their sums have no error
 
-    def units(self, bundle: Bundle) -> Units:
-        if bundle not in self.emitted:
-            units = self._emit(bundle)
-            self.emitted[bundle] = (
-                self._held(units, bundle[0].width) if self.readers[bundle[0]] > 1 else units
-            )
-        return self.emitted[bundle]
+    def emit(self, bundle: Bundle) -> Units:
+        units, node = self._emit(bundle), bundle[0]
+        return self.held(units, node.width) if self.readers[node] > 1 and not members.streams(node) else units
 
     def argmax(self, bundle: Bundle) -> Vector:
         """The index of the first largest unit. Too small a lead uses up the slack."""
-        scores = self.units(bundle)
+        scores = self.value(bundle)
 
         def step(before: Index, carried: list[Vector]) -> list[Vector]:
             (best, second, winner), score = carried, scores(before + 1)
@@ -70,15 +82,18 @@ class _Walk:
             loser = best.minimum(score)
             return [best.maximum(score), loser if before == 0 else second.maximum(loser), winner]
 
-        initial = [scores(0), self._vector(-self.specification.precision.largest), self._vector(0.0)]
-        best, second, winner = self.program.reduce(bundle[0].width - 1, initial, step, _ELEMENTWISE_WORK)
-        self._require(best - second, self._parameter([self.specification.margin(node) for node in bundle])(0))
+        initial = [scores(0), self.vector(-self.specification.precision.largest), self.vector(0.0)]
+        best, second, winner = self.program.reduce(bundle[0].width - 1, initial, step, ELEMENTWISE_WORK)
+        margin = self.parameter([self.specification.margin(node) for node in bundle])(0)
+        if bundle in self.exact:
+            margin = self.exact[bundle].compare("==", 0.0).choose(0.0, margin)
+        self._require(best - second, margin)
         return winner
 
     def signed(self, bundle: Bundle) -> Units:
         """Units whose sign is about to be tested. One too near zero uses up the slack."""
-        units = self.units(bundle)
-        drift = self._parameter([self.specification.drift[node] for node in bundle])
+        units = self.value(bundle)
+        drift = self.parameter([self.specification.drift[node] for node in bundle])
 
         def checked(index: Index) -> Vector:
             value = units(index)
@@ -88,27 +103,47 @@ class _Walk:
         return checked
 
     def _emit(self, bundle: Bundle) -> Units:
-        node, unrolled = bundle[0], self.program.dialect.unrolled
-        source = tuple(each.source for each in bundle) if isinstance(node, nodes.Unary) else ()
+        node, unrolled, tabled = bundle[0], self.program.dialect.unrolled, self.specification.tabled
+        source = sources(bundle) if isinstance(node, nodes.Unary) else ()
         match node:
-            case nodes.Affine() if reads_input(node):
-                return self.operands.first_layer(bundle, self.member, exponential=False)
+            case nodes.Input():
+                return self.cells.features()
+            case Forest():
+                return self._forest(node)
+            case _ if node in tabled:
+                return self._tables([Tabled(each) for each in bundle], Vector.__add__)
             case nodes.Activation(function="logistic2"):
                 # A CPU overlaps the long chains of neighbouring units only if nothing stands between them.
-                together = not self.program.dialect.gpu and node.width * _ELEMENTWISE_WORK <= unrolled
-                return self._held(self._logistic(source), node.width) if together else self._logistic(source)
+                together = not self.program.dialect.gpu and node.width * ELEMENTWISE_WORK <= unrolled
+                return self.held(self._logistic(source), node.width) if together else self._logistic(source)
             case nodes.Affine():
-                return self._affine(bundle, self.units(source))
+                weights, biases = [each.weights for each in bundle], [each.bias for each in bundle]
+                return emit_layer(self, weights, self.value(source), biases, is_often_zero(node.source))
             case nodes.Constant():
-                values = self._parameter([each.values for each in bundle])
-                return lambda index: self._vector(values(index))
+                values = self.parameter([each.values for each in bundle])
+                return lambda index: self.vector(values(index))
             case nodes.Rescale():
-                x, scale = self.units(source), self._parameter([each.scale for each in bundle])
-                offset = self._parameter([-each.shift * each.scale for each in bundle])
+                x, scale = self.value(source), self.parameter([each.scale for each in bundle])
+                offset = self.parameter([-each.shift * each.scale for each in bundle])
                 return lambda index: x(index).multiply_add(scale(index), offset(index))
             case nodes.Activation():
-                x = self.units(source)
+                x = self.value(source)
                 return lambda index: ACTIVATIONS[node.function].traced(x(index), *node.arguments)
+            case nodes.Decay() if node.source in tabled:
+                factors = [Tabled(each, -node.rate * LOG2_E, _LEAST_EXPONENT) for each in source]
+                return self._tables(factors, Vector.__mul__)
+            case nodes.Decay():
+                x = self.value(source)
+                return lambda index: (x(index) * (-node.rate * LOG2_E)).maximum(-SATURATED).exp2(bounded=True)
+            case nodes.Distances():
+                width, point = node.source.width, self.parameter([node.points])
+                x = self.held(self.value(source), width)
+                return lambda i: emit_length(self, lambda f: x(f) - point(i * width + f), width, node.power)
+            case nodes.Nearest():
+                x = self.held(self.value(sources(source)), node.source.sources[0].width)
+                votes, slack = emit_nearest(self, node, x)
+                self.slack[0] = self.slack[0].minimum(slack)
+                return votes
             case nodes.Step():
                 x = self.signed(source)
                 return lambda index: x(index).compare(">", 0.0).choose(1.0, 0.0)
@@ -116,105 +151,124 @@ class _Walk:
                 winner = self.argmax(source)
                 return lambda index: winner.compare("==", Vector.count(self.program, index)).choose(1.0, 0.0)
             case nodes.Softmax():
-                return self._softmax(self._held(self.units(source), node.width), node.width)
+                return self._softmax(self.held(self.value(source), node.width), node.width)
+            case nodes.Coupling():
+                return self._coupling(bundle, self.held(self.value(source), node.source.width))
             case nodes.Norm():
-                squares = self._fold(
-                    self.units(source), node.source.width, 0.0, lambda s, x: x.multiply_add(x, s)
-                )
-                norm = squares.sqrt()
+                norm = emit_length(self, self.value(source), node.source.width, 2).sqrt()
                 return lambda _: norm
+            case nodes.Normalise():
+                x = self.held(self.value(source), node.width)
+                share = (emit_length(self, x, node.width, 2) + node.epsilon).sqrt().reciprocal()
+                return lambda index: x(index) * share
+            case nodes.Product():
+                parts = [self.value(sources(bundle, position)) for position in range(len(node.parts))]
+                return lambda index: reduce(Vector.__mul__, (part(index) for part in parts))
             case nodes.Sum() | nodes.Concat():
                 return self._combine(bundle)
         raise TypeError(f"{type(node).__name__} has no kernel rule")
 
-    def _affine(self, bundle: Bundle, x: Units) -> Units:
-        """Sums stay in registers, a block of outputs at a time, while the inputs stream past."""
-        inputs, outputs = bundle[0].weights.shape
-        blocks = -(-outputs // self.program.dialect.accumulators)
-        size = -(-outputs // blocks)
-        padded = [
-            np.pad(np.vstack([n.weights, n.bias]), ((0, 0), (0, blocks * size - outputs))) for n in bundle
-        ]
-        weight = self._parameter(
-            [matrix.reshape(inputs + 1, blocks, size).swapaxes(0, 1) for matrix in padded]
-        )
-        x = self._held(x, inputs) if blocks > 1 else x
-        result = Buffer(self.program, blocks * size)
-
-        def emit_block(block: Index) -> None:
-            first = block * ((inputs + 1) * size)
-
-            def step(index: Index, sums: list[Vector]) -> list[Vector]:
-                value, row = x(index), first + index * size
-                factors = [weight(row + column) for column in range(size)]
-                return [s if w == 0 else value.multiply_add(w, s) for s, w in zip(sums, factors, strict=True)]
-
-            biases = [self._vector(weight(first + (inputs * size + column))) for column in range(size)]
-            for column, total in enumerate(self.program.reduce(inputs, biases, step, size + 2)):
-                result[block * size + column] = total
-
-        self.program.repeat(blocks, emit_block, inputs * size)
-        return result.__getitem__
+    def _tables(self, tabled: list[Tabled], join: Callable[[Vector, Vector], Vector]) -> Units:
+        cells, start = self.cells, self.operands.table(tabled, self.member)
+        assert isinstance(cells, TabledCells)
+        return lambda index: join(*cells.entries(start + index))
 
     def _logistic(self, source: Bundle) -> Units:
         largest = max(self.specification.sizes[node].max() for node in source)
         bounded = largest < SATURATED
-        if reads_input(source[0]) and largest < _LARGEST_EXPONENT:
-            denominators = self.operands.first_layer(source, self.member, exponential=True)
+        if (
+            source[0] in self.specification.tabled
+            and isinstance(source[0], nodes.Affine)
+            and largest < _LARGEST_EXPONENT
+        ):
+            # 2^(a + b) is 2^a 2^b.
+            denominators = self._tables(
+                [Tabled(n, rate=1) for n in source], lambda a, b: a.multiply_add(b, 1.0)
+            )
             return lambda index: denominators(index).inverse(bounded)
-        x = self.units(source)
+        x = self.value(source)
         return lambda index: x(index).logistic2(bounded)
 
     def _softmax(self, x: Units, width: int) -> Units:
-        largest = self._fold(x, width, -self.specification.precision.largest, Vector.maximum)
-        powers = self._held(lambda index: ((x(index) - largest) * LOG2_E).exp2(), width)
-        share = self._fold(powers, width, 0.0, Vector.__add__).reciprocal()
+        largest = self.fold(width, -self.specification.precision.largest, lambda most, i: most.maximum(x(i)))
+        powers = self.held(lambda index: ((x(index) - largest) * LOG2_E).exp2(), width)
+        share = self.fold(width, 0.0, lambda total, index: total + powers(index)).reciprocal()
         return lambda index: powers(index) * share
 
-    def _combine(self, bundle: Bundle) -> Units:
-        """A Sum or Concat. Runs of look-alike parts become one loop where writing them out costs too much."""
-        adding, result = isinstance(bundle[0], nodes.Sum), Buffer(self.program, bundle[0].width)
-        if adding:
-            self.program.repeat(bundle[0].width, lambda index: result.__setitem__(index, -0.0))
+    def _coupling(self, bundle: Bundle, pairs: Units) -> Units:
+        """Each lane stops sweeping when libsvm would. One that is near stopping, or never stops, is in doubt."""
+        program, classes = self.program, bundle[0].classes
+        q = coupling.matrix([pairs(index) for index in range(bundle[0].source.width)], classes)
+        shares, excess, sweeps = Buffer(program, classes), Buffer(program, 1), program.variable(0)
+        margin = self.parameter([self.specification.margin(node) for node in bundle])(0)
+        for index in range(classes):
+            shares[index] = 1 / classes
+        excess[0] = 0.0
+        with program.loop_while(
+            lambda: program.builder.and_(
+                excess[0].compare(">=", 0.0).any(), sweeps.get() < coupling.MOST_SWEEPS
+            )
+        ):
+            p = [shares[index] for index in range(classes)]
+            qp, pqp = coupling.slopes(q, p)
+            excess[0] = reduce(Vector.maximum, (abs(slope - pqp) for slope in qp)) - coupling.tolerance(
+                classes
+            )
+            self._require(abs(excess[0]), margin)
+            going = excess[0].compare(">=", 0.0)
+            with program.builder.if_then(going.any()):
+                for index, share in enumerate(coupling.sweep(q, p, qp, pqp)):
+                    shares[index] = going.choose(share, p[index])
+            sweeps.set(sweeps.get() + 1)
+        self._require(0 - excess[0], margin)
+        return shares.__getitem__
 
-        def place(units: Units, width: int, start: Index) -> None:
+    def _forest(self, node: Forest) -> Units:
+        forest = node.counting_inexact() or node
+        if node in self.specification.tabled:
+            assert isinstance(self.cells, TabledCells)
+            sums, scale = self.cells.painted(*self.operands.painted(forest)), 1 / fixed_point(forest).scale
+            units: Units = lambda index: sums(index) * scale  # noqa: E731
+        else:
+            x, drift = self.value((node.source,)), self.parameter([self.specification.reach(node.source)])
+            low = self.held(lambda index: x(index) - drift(index), node.source.width)
+            high = self.held(lambda index: x(index) + drift(index), node.source.width)
+            least, greatest = emit_walk(self.program, forest, low, high, self.operands.array)
+            spread = self.fold(forest.width, 0.0, lambda most, i: most.maximum(greatest[i] - least[i]))
+            self.slack[0] = self.slack[0].minimum(0 - spread)
+            units = least.__getitem__
+        if forest is not node:
+            self.exact[node,] = units(node.width)
+        return units
+
+    def _combine(self, bundle: Bundle) -> Units:
+        node, graph = bundle[0], self.specification.graph
+        adding, result = isinstance(node, nodes.Sum), Buffer(self.program, node.width)
+        if adding:
+            self.each_unit(node.width, lambda index: result.__setitem__(index, -0.0), work=1)
+
+        def place(walk: _Numbers, part: Bundle, _: Index, start: Index) -> None:
+            units = walk.value(part)
+
             def write(index: Index) -> None:
                 result[index if adding else start + index] = (
                     result[index] + units(index) if adding else units(index)
                 )
 
-            self.program.repeat(width, write, _ELEMENTWISE_WORK)
+            self.each_unit(part[0].width, write)
 
-        start = position = 0
-        for run in members.lookalikes(bundle[0].parts):
-            width = run[0].width
-            if len(bundle) == 1 and len(run) > 1 and members.work(*run) > self.program.dialect.unrolled:
-                with self.program.loop(len(run)) as member:
-                    inner = replace(self, member=member, emitted={})
-                    place(inner.units(run), width, member * width + start)
-            else:
-                for offset in range(len(run)):
-                    part = tuple(each.parts[position + offset] for each in bundle)
-                    place(self.units(part), width, start + offset * width)
-            start, position = start + width * len(run), position + len(run)
+        def place_unless_lost(walk: _Numbers, part: Bundle, position: Index, start: Index) -> None:
+            assert self.settled is not None
+            lost = -self.specification.precision.largest
+            self.each_unit(part[0].width, lambda index: result.__setitem__(start + index, lost))
+            may_win = bits.is_open(self.settled, self.operands.parameter([bits.of_parts(graph)], 0)(position))
+            with self.program.builder.if_then(may_win.any()):
+                place(walk.branch(), part, position, start)
+
+        skipping = self.settled is not None and node is graph.scores and bits.has_parts(graph)
+        self.each_part(bundle, place_unless_lost if skipping else place)
         return result.__getitem__
-
-    def _held(self, units: Units, width: int) -> Units:
-        """The same units, computed once."""
-        buffer = Buffer(self.program, width)
-        self.program.repeat(width, lambda index: buffer.__setitem__(index, units(index)), _ELEMENTWISE_WORK)
-        return buffer.__getitem__
-
-    def _fold(self, x: Units, width: int, initial: float, step: Callable[[Vector, Vector], Vector]) -> Vector:
-        carried = [self._vector(initial)]
-        return self.program.reduce(width, carried, lambda i, c: [step(c[0], x(i))], _ELEMENTWISE_WORK)[0]
 
     def _require(self, distance: Vector, margin: Operand) -> None:
         if margin != 0:
             self.slack[0] = self.slack[0].minimum(distance - margin)
-
-    def _parameter(self, arrays: Sequence[np.ndarray]) -> Callable[[Index], Operand]:
-        return self.operands.parameter(arrays, self.member)
-
-    def _vector(self, operand: Operand) -> Vector:
-        return Vector.of(self.program, operand)

@@ -1,93 +1,139 @@
 """The compiled engine: float32 for most cells, float64 for those near a tie, the reference for the rest."""
 
-import time
-from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from edcap_dist.box import Box
 from edcap_dist.engines.base import Engine, Labelled, Labeller, label_type
+from edcap_dist.engines.compiled.cells import box_array, indices_in
 from edcap_dist.engines.compiled.device import Device
-from edcap_dist.engines.compiled.specification import specify
-from edcap_dist.engines.compiled.stage import Stage
-from edcap_dist.graph import members, rounding
+from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.compiled.kernels import kernels_of
+from edcap_dist.engines.compiled.stage import Outcome
+from edcap_dist.graph import members, nodes, rounding
 from edcap_dist.graph.features import Features
-from edcap_dist.graph.nodes import Graph
+from edcap_dist.graph.folding import fold, is_painted
 
 # A kernel keeps a cell's units on its stack.
 MOST_WORKING_UNITS = 8192
+# A kernel that works out its cells' features has instructions for each.
+MOST_BOXED_FEATURES = 64
+# The coupling's instructions grow as the square of this.
+_MOST_COUPLED_CLASSES = 32
 # The reference settles this many cells in about the time that the float64 kernel takes to start.
 _FEW_CELLS = 64
-# Past this share of near-ties, the float32 pass saves nothing.
-_HOPELESS_SHARE = 0.6
+# And it does about this much arithmetic in the time that the kernel takes to compile.
+_WORK_OF_COMPILING = 10**8
+# A model's own predict can take milliseconds however few the cells, so several launches share a call.
+_LAUNCHES_A_BATCH = 8
 
 
 class CompiledEngine(Engine):
-    def __init__(self, graph: Graph, features: Features, labeller: Labeller, device: Device) -> None:
+    def __init__(self, graph: nodes.Graph, features: Features, labeller: Labeller, device: Device) -> None:
         """`labeller` is the reference."""
         self.name, self.device, self.thread_safe = "compiled", device.name, True
-        self.batch_cells = max(1, min(device.most_cells, device.most_work // members.work(*graph.nodes)))
-        self._labeller, self._device = labeller, device
+        self.kernels = kernels_of(graph, features, device)
+        self._work = members.work(*graph.nodes)
+        painted = sum(node.work for node in graph.nodes if is_painted(node))  # type: ignore[attr-defined]
+        most_cells = min(_LAUNCHES_A_BATCH * device.most_cells, (1 << 31) - 1)
+        self.batch_cells = max(1, min(most_cells, device.most_work // max(1, self._work - painted)))
+        self._labeller, self._device, self._referred = labeller, device, 0
         # torch cannot index unsigned 16-bit arrays, and labels never reach the sign bit.
-        self._label_type = label_type(graph.classes).name.replace("uint16", "int16")
-        started = time.perf_counter()
-        identity = graph.fingerprint, features.fingerprint, device
-        self._fast, self._precise = _stages(_Request(identity, graph, features, device))
-        self.compile_seconds = time.perf_counter() - started
+        self.label_type = label_type(graph.classes).name.replace("uint16", "int16")
+        self._compiled_before = self.kernels.compile_seconds
+
+    @property
+    def compile_seconds(self) -> float:
+        return self.kernels.compile_seconds - self._compiled_before
 
     def label(self, box: Box, keep_labels: bool) -> Labelled:
         with self._device.queue():
-            labels = self._device.empty(box.cells, self._label_type) if keep_labels else None
-            counts = self._label_into(labels, box)
+            labels = self._device.empty(box.cells, self.label_type) if keep_labels else None
+            counts = self.label_into(labels, box)
             return Labelled(counts, None if labels is None else self._device.to_host(labels))
 
+    def label_into(self, labels: Any, box: Box) -> np.ndarray:
+        """The counts. `labels`, on the device, is filled unless it is None."""
+        counts, unsure = self._first_pass(labels, box)
+        return counts + self.settle(labels, self._device.upload(box_array([box])), box.cells, unsure)
+
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
-        return self._labeller.label_cells(indices)
+        device, labels = self._device, []
+        for start in range(0, len(indices), device.most_unsure):
+            starts = indices[start : start + device.most_unsure].T
+            if not self._worth_a_kernel(len(starts), starts.shape[1]):
+                labels.append(self._labeller.label_cells(starts.T))
+                continue
+            with device.queue():
+                boxes = device.upload(
+                    np.vstack([starts, np.ones_like(starts), starts[:1] * 0]).astype(np.int32)
+                )
+                found = device.empty(starts.shape[1], self.label_type)
+                self.settle(found, boxes, 1, device.upload(np.arange(starts.shape[1], dtype=np.int32)))
+                labels.append(device.to_host(found))
+        return np.concatenate([np.empty(0, np.int64), *labels])
 
-    def _label_into(self, labels: Any, box: Box) -> np.ndarray:
-        fast, device = self._fast, self._device
-        splits = [stage.tables.split(box) for stage in (fast or self._precise, self._precise)]
-        counts, unsure = np.zeros(self._labeller.classes + 1, np.int64), None
-        if splits[0] is not None and splits[1] is not None:
-            if fast is not None:
-                counts, unsure = fast.run(box, splits[0], labels)
-            elif box.cells <= device.most_unsure:
-                unsure = device.arrays.arange(box.cells, dtype=device.arrays.int32, device=device.place)
-        if unsure is None or splits[1] is None:
-            parts = box.slabs(max(1, box.cells // 4))
-            return np.sum(
-                [self._label_into(None if labels is None else labels[at], part) for part, at in parts], 0
-            )
-        if len(unsure) > max(_HOPELESS_SHARE * box.cells, device.most_unsure // 8):
-            self._fast = None
-        if len(unsure) > _FEW_CELLS:
-            settled = None if labels is None else device.empty(len(unsure), self._label_type)
-            more, still_unsure = self._precise.run(box, splits[1], settled, unsure)
-            if labels is not None:
-                labels[unsure] = settled
-            counts, unsure = counts + more, unsure[still_unsure]
-        return counts + self._settle(labels, box, unsure)
-
-    def _settle(self, labels: Any, box: Box, offsets: Any) -> np.ndarray:
-        """Hand these cells to the reference."""
+    def settle(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
+        """Label the cells at these places of the boxes exactly, and count them."""
+        device, axes = self._device, len(boxes) // 2
         counts = np.zeros(self._labeller.classes + 1, np.int64)
-        for start in range(0, len(offsets), self._labeller.batch_cells):
-            batch = offsets[start : start + self._labeller.batch_cells]
-            answers = self._labeller.label_cells(box.indices(self._device.to_host(batch)))
-            counts += np.bincount(answers, minlength=len(counts))
-            if labels is not None:
-                labels[batch] = self._device.upload(answers.astype(self._label_type))
+        for start in range(0, len(places), device.most_unsure):
+            batch = places[start : start + device.most_unsure]
+            if self._worth_a_kernel(axes, len(batch)):
+                found = None if labels is None else device.empty(len(batch), self.label_type)
+                more, unsure = self.kernels.stage(Form.LIST, axes, rounding.FLOAT64).run_list(
+                    boxes, columns, batch, found
+                )
+                if labels is not None:
+                    labels[batch] = found
+                counts, batch = counts + more, batch[unsure]
+            for first in range(0, len(batch), self._labeller.batch_cells):
+                part = batch[first : first + self._labeller.batch_cells]
+                indices = indices_in(
+                    device.to_host(boxes[:, part // columns]), device.to_host(part % columns)
+                )
+                answers = self._labeller.label_cells(indices)
+                counts += np.bincount(answers, minlength=len(counts))
+                if labels is not None:
+                    labels[part] = device.upload(answers.astype(self.label_type))
         return counts
 
+    def _worth_a_kernel(self, axes: int, cells: int) -> bool:
+        if cells <= _FEW_CELLS or max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES:
+            return False
+        self._referred += cells
+        return self._referred * (self._work + 1000) > _WORK_OF_COMPILING or self.kernels.has(Form.LIST, axes)
 
-def obstacle(graph: Graph, features: Features) -> str | None:
+    def _first_pass(self, labels: Any, box: Box) -> Outcome:
+        stage = self.kernels.stage(Form.TABLES, len(box.shape))
+        split = stage.tables.split(box) if box.cells <= stage.most_cells else None
+        if split is not None:
+            outcome = stage.run_tables(box, split, labels)
+            self.kernels.record(
+                stage, Form.TABLES, box.cells, box.cells if outcome.unsure is None else len(outcome.unsure)
+            )
+            if outcome.unsure is not None:
+                return outcome
+        counts, unsure = [], []
+        for part, at in box.slabs(
+            stage.most_cells if box.cells > stage.most_cells else max(1, box.cells // 4)
+        ):
+            outcome = self._first_pass(None if labels is None else labels[at], part)
+            counts.append(outcome.counts)
+            unsure.append(outcome.unsure + at.start)
+        return Outcome(np.sum(counts, axis=0), self._device.arrays.concatenate(unsure))
+
+
+def obstacle(graph: nodes.Graph, features: Features) -> str | None:
     """Why this graph cannot be compiled over this grid, if it cannot."""
-    if members.working_units(graph) > MOST_WORKING_UNITS:
-        return f"it has more than {MOST_WORKING_UNITS:,} units"
     if rounding.bounds(graph, *features.hull, rounding.FLOAT64) is None:
         return "its values are not finite, or could overflow"
+    if members.working_units(fold(graph, features.origin, paint=True)[0]) > MOST_WORKING_UNITS:
+        return f"it has more than {MOST_WORKING_UNITS:,} units"
+    if any(isinstance(node, nodes.Coupling) and node.width > _MOST_COUPLED_CLASSES for node in graph.nodes):
+        return f"it couples the probabilities of more than {_MOST_COUPLED_CLASSES} classes"
     return None
 
 
@@ -101,22 +147,3 @@ def device_named(name: str) -> Device:
     from edcap_dist.engines.compiled.cuda import Cuda
 
     return Cuda(int(name.removeprefix("cuda:")))
-
-
-@dataclass(frozen=True)
-class _Request:
-    identity: tuple[Any, ...]
-    graph: Graph = field(compare=False)
-    features: Features = field(compare=False)
-    device: Device = field(compare=False)
-
-
-@lru_cache(8)
-def _stages(request: _Request) -> tuple[Stage | None, Stage]:
-    graph, features, device = request.graph, request.features, request.device
-    fast, precise = (
-        specify(graph, *features.hull, precision) for precision in (rounding.FLOAT32, rounding.FLOAT64)
-    )
-    assert precise is not None, "`obstacle` lets no such graph through"
-    first = None if fast is None else Stage(fast, features, device, listed=False)
-    return first, Stage(precise, features, device, listed=True)

@@ -1,9 +1,10 @@
-"""Where a kernel finds its numbers: weights in a pool, and first layers in two tables.
+"""Where a kernel finds its numbers: weights in a pool, sums over axes in two tables, and other arrays.
 
-A first layer is a sum over the axes. With a box's cells laid out as rows (its leading axes) by
-columns (the rest), each unit is one entry of a row table plus one of a column table.
+A first layer is a sum over the axes, and so is a distance. With a box's cells laid out as rows (its
+leading axes) by columns (the rest), each unit is one entry of a row table plus one of a column table.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,22 +12,32 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.program import Index, Program
+from edcap_dist.engines.compiled.program import I32, Index, Integer, Program
 from edcap_dist.engines.compiled.vectors import Operand, Vector
 from edcap_dist.graph import nodes
+from edcap_dist.graph.forests import Forest
 
 # Each parameter starts on a boundary of this many floats, so that a GPU can load four at once.
 _ALIGNMENT = 4
 
 
+@dataclass(frozen=True)
+class Tabled:
+    """The tables hold their parts of the node's sum or, given a `rate`, 2 ** max(rate * part, least)."""
+
+    node: nodes.Affine | nodes.Distances
+    rate: float = 0.0
+    least: float = -math.inf
+
+
 @dataclass
 class Layout:
-    """What the emitter asked to have in the pool and in the tables, in order."""
+    """What the emitter asked to have on the device, in order."""
 
     pool: list[np.ndarray] = field(default_factory=list)
-    first_layers: list[nodes.Affine] = field(default_factory=list)
-    # For each unit of the tables, whether they hold 2 to the power of their part of the sum.
-    exponential: list[bool] = field(default_factory=list)
+    tabled: list[Tabled] = field(default_factory=list)
+    # Each has an address and a stride in the directory. A forest stands for its painted sums.
+    arrays: list[np.ndarray | Forest] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -34,8 +45,7 @@ class Operands:
     program: Program
     layout: Layout
     pool: ir.Value
-    # One unit of the row table and of the column table, for the cells being labelled.
-    read_tables: Callable[[Index], tuple[Vector, Vector]]
+    directory: ir.Value
 
     def parameter(self, arrays: Sequence[np.ndarray], member: Index) -> Callable[[Index], Operand]:
         """Reads the running member's flattened array: as a literal where that is known, else from the pool."""
@@ -57,16 +67,24 @@ class Operands:
 
         return read
 
-    def first_layer(
-        self, layers: Sequence[nodes.Affine], member: Index, exponential: bool
-    ) -> Callable[[Index], Vector]:
-        """Reads the running member's layer x or, if `exponential`, 1 + 2^x, since 2^(a + b) is 2^a 2^b."""
-        start, width = len(self.layout.exponential), layers[0].width
-        self.layout.first_layers.extend(layers)
-        self.layout.exponential.extend([exponential] * (width * len(layers)))
+    def array(self, values: np.ndarray) -> ir.Value:
+        """A pointer to the values, as int32 or as the kernel's floats."""
+        whole = values.dtype.kind != "f"
+        self.layout.arrays.append(values.astype("int32" if whole else f"float{self.program.dialect.bits}"))
+        return self._last_array(I32 if whole else self.program.real)
 
-        def read(index: Index) -> Vector:
-            row, column = self.read_tables(member * width + index + start)
-            return row.multiply_add(column, 1.0) if exponential else row + column
+    def painted(self, forest: Forest) -> tuple[ir.Value, Integer]:
+        """A pointer to the forest's `(width, stride)` sums in fixed point, and the stride."""
+        self.layout.arrays.append(forest)
+        stride = self.program.load(self.directory, 2 * len(self.layout.arrays) - 1)
+        return self._last_array(I32), Integer(self.program.builder, stride)
 
-        return read
+    def table(self, members: Sequence[Tabled], member: Index) -> Index:
+        """The first of the running member's units in the tables."""
+        start = sum(each.node.width for each in self.layout.tabled)
+        self.layout.tabled.extend(members)
+        return member * members[0].node.width + start
+
+    def _last_array(self, kind: ir.Type) -> ir.Value:
+        address = self.program.load(self.directory, 2 * len(self.layout.arrays) - 2)
+        return self.program.builder.inttoptr(address, kind.as_pointer())

@@ -89,6 +89,14 @@ class Program:
     def load(self, pointer: ir.Value, index: "Index") -> ir.Value:
         return self.builder.load(self.address(pointer, index))
 
+    def integer(self, pointer: ir.Value, index: "Index") -> "Integer":
+        return Integer.of(self.builder, self.load(pointer, index))
+
+    def variable(self, initial: "Index") -> "Variable":
+        variable = Variable(self.builder, self.allocate(I64))
+        variable.set(initial)
+        return variable
+
     def add_to(self, pointer: ir.Value, amount: ir.Value) -> ir.Value:
         """Add to a counter that all of a launch shares, and return what it held."""
         if self.dialect.gpu:
@@ -112,14 +120,29 @@ class Program:
         builder.cbranch(builder.icmp_signed("<", following, as_value(count)), body, after)
         builder.position_at_end(after)
 
+    @contextmanager
+    def loop_while(self, condition: Callable[[], ir.Value]) -> Iterator[None]:
+        test, body, after = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition(), body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
     def reduce(
-        self, count: int, initial: list[Any], step: Callable[["Index", list[Any]], list[Any]], work: int = 1
+        self,
+        count: "Index",
+        initial: list[Any],
+        step: Callable[["Index", list[Any]], list[Any]],
+        work: int = 1,
     ) -> list[Any]:
         """Carry vectors through `count` steps of so much work each: written out if small, else looped."""
         carried, looped = initial, 0
-        if count * work > self.dialect.unrolled and count > 1:
-            stride = max(1, min(4, self.dialect.unrolled // (8 * work)))
-            looped = count - count % stride
+        if not isinstance(count, int) or (count * work > self.dialect.unrolled and count > 1):
+            stride = max(1, min(4, self.dialect.unrolled // (8 * work))) if isinstance(count, int) else 1
+            looped = count - count % stride if isinstance(count, int) else 0
             slots = self.allocate(self.vector, len(initial))
 
             def save(vectors: list[Any]) -> None:
@@ -130,13 +153,13 @@ class Program:
                 return [vector.like(self.load(slots, position)) for position, vector in enumerate(initial)]
 
             save(initial)
-            with self.loop(looped // stride) as turn:
+            with self.loop(looped // stride or count) as turn:
                 carried, first = restore(), turn * stride
                 for offset in range(stride):
                     carried = step(first + offset, carried)
                 save(carried)
             carried = restore()
-        for index in range(looped, count):
+        for index in range(looped, count) if isinstance(count, int) else ():
             carried = step(index, carried)
         return carried
 
@@ -155,6 +178,10 @@ class Integer:
     builder: ir.IRBuilder
     variable: ir.Value
     offset: int = 0
+
+    @staticmethod
+    def of(builder: ir.IRBuilder, value: ir.Value) -> "Integer":
+        return Integer(builder, builder.sext(value, I64))
 
     def __add__(self, other: "Index") -> "Integer":
         if isinstance(other, int):
@@ -183,6 +210,9 @@ class Integer:
     def minimum(self, other: "Index") -> "Integer":
         return Integer(self.builder, self.builder.select(self < other, as_value(self), as_value(other)))
 
+    def maximum(self, other: "Index") -> "Integer":
+        return Integer(self.builder, self.builder.select(self < other, as_value(other), as_value(self)))
+
     def _combine(self, operation: Callable[..., ir.Value], other: "Index") -> "Integer":
         return Integer(self.builder, operation(as_value(self), as_value(other)))
 
@@ -191,6 +221,20 @@ class Integer:
 
 
 Index = int | Integer
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An integer that changes."""
+
+    builder: ir.IRBuilder
+    memory: ir.Value
+
+    def get(self) -> Integer:
+        return Integer(self.builder, self.builder.load(self.memory))
+
+    def set(self, value: Index) -> None:
+        self.builder.store(as_value(value), self.memory)
 
 
 def as_value(index: Index) -> ir.Value:

@@ -22,6 +22,11 @@ def dialect(bits: int, graph: Graph) -> Dialect:
     return Dialect(True, bits, lanes, accumulators, unrolled=800, row_block=row_block, stripes=1024)
 
 
+def bounds_dialect(bits: int) -> Dialect:
+    """A box's forms take all of a thread's registers, and stay in them only if the layers are written out."""
+    return Dialect(True, bits, 1, _REGISTERS_FOR_SUMS * 32 // bits, unrolled=2000, row_block=1, stripes=1024)
+
+
 def assemble(module: ir.Module) -> str:
     machine = target_machine("nvptx64-nvidia-cuda", ARCHITECTURE)
     return machine.emit_assembly(optimised(module, machine, fully=True))

@@ -4,17 +4,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edcap_dist.engines.compiled.forests.painter import fixed_point
 from edcap_dist.graph import nodes, rounding
-from edcap_dist.graph.folding import fold
+from edcap_dist.graph.features import Features
+from edcap_dist.graph.folding import fold, is_first_layer, is_painted, is_sum_over_axes
+from edcap_dist.graph.forests import Forest
+
+# Tables of more distances than this would take longer to build than they save.
+_MOST_TABLED_DISTANCES = 8192
 
 
 @dataclass(frozen=True)
 class Specification:
     graph: nodes.Graph  # folded, over `point - origin`
-    origin: np.ndarray
+    features: Features
     precision: rounding.Precision
+    # The nodes that are worked out for a whole box beforehand: sums over axes, and painted forests.
+    tabled: frozenset[nodes.Node]
     # For each node, the most that each unit can differ between the kernel and the reference.
     drift: dict[nodes.Node, np.ndarray]
+    # The part of that drift which is the reference's own.
+    reference_error: dict[nodes.Node, np.ndarray]
     sizes: dict[nodes.Node, np.ndarray]
 
     def margin(self, node: nodes.Node) -> np.ndarray:
@@ -23,22 +33,45 @@ class Specification:
         # A model that takes a softmax first cannot tell scores apart that are closer than a roundoff.
         return most + rounding.FLOAT64.roundoff if most else most
 
+    def reach(self, node: nodes.Node) -> np.ndarray:
+        """Each unit, less and plus this in the kernel's own arithmetic, brackets the reference's."""
+        return self.drift[node] + 2 * self.precision.roundoff * self.sizes[node]
+
 
 def specify(
-    graph: nodes.Graph, low: np.ndarray, high: np.ndarray, precision: rounding.Precision
+    graph: nodes.Graph, features: Features, precision: rounding.Precision, tables: bool
 ) -> Specification | None:
-    """The specification over this box of points, or None where the precision could overflow."""
-    origin = low + (high - low) / 2
+    """The specification over these features, or None where the precision is not enough."""
+    (low, high), origin = features.hull, features.origin
     with np.errstate(all="ignore"):
-        folded, standing_for = fold(graph, origin)
+        folded, standing_for = fold(graph, origin, paint=tables)
+    tabled = frozenset(_tabled(folded, features) if tables else ())
+    arithmetic = rounding.Kernel(
+        input_error=features.line_error + 4 * precision.roundoff * (high - origin),
+        tabled=tabled,
+        painting_errors={n: fixed_point(n).error for n in tabled if isinstance(n, Forest)},
+    )
     in_reference = rounding.bounds(graph, low, high, rounding.FLOAT64)
-    in_kernel = rounding.bounds(folded, low - origin, high - origin, precision)
+    in_kernel = rounding.bounds(folded, low - origin, high - origin, precision, arithmetic)
     if in_reference is None or in_kernel is None:
         return None
-    drift = {node: bound.error for node, bound in in_kernel.items()}
+    reference_error = {node: np.zeros(node.width) for node in in_kernel}
     for original, node in standing_for.items():
-        if node in drift:
-            drift[node] = drift[node] + in_reference[original].error
-    return Specification(
-        folded, origin, precision, drift, {node: bound.size for node, bound in in_kernel.items()}
-    )
+        if node in reference_error:
+            reference_error[node] = reference_error[node] + in_reference[original].error
+    drift = {node: bound.error + reference_error[node] for node, bound in in_kernel.items()}
+    sizes = {node: bound.size for node, bound in in_kernel.items()}
+    return Specification(folded, features, precision, tabled, drift, reference_error, sizes)
+
+
+def _tabled(graph: nodes.Graph, features: Features) -> list[nodes.Node]:
+    searched = {node.source for node in graph.nodes if isinstance(node, nodes.Nearest)}
+    distances = [
+        node
+        for node in graph.nodes
+        if isinstance(node, nodes.Distances)
+        and node not in searched
+        and is_sum_over_axes(node, features.axes)
+    ]
+    few = sum(node.width for node in distances) <= _MOST_TABLED_DISTANCES
+    return [node for node in graph.nodes if is_first_layer(node) or is_painted(node)] + distances * few

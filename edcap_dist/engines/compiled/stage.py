@@ -1,4 +1,4 @@
-"""One compiled kernel with its weights and tables, ready to run on boxes."""
+"""One labelling kernel, at one precision and in one form, ready to run."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ import numpy as np
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled import kernel
 from edcap_dist.engines.compiled.device import Device
+from edcap_dist.engines.compiled.executable import Executable
+from edcap_dist.engines.compiled.forests.painter import Painter
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.tables import Tables
-from edcap_dist.graph.features import Features
 
 
 class Outcome(NamedTuple):
@@ -19,50 +20,66 @@ class Outcome(NamedTuple):
 
 
 class Stage:
-    def __init__(
-        self, specification: Specification, features: Features, device: Device, listed: bool
-    ) -> None:
-        self._device, self._graph = device, specification.graph
-        self._dialect = device.dialect(specification.precision.bits, self._graph)
-        module, layout = kernel.build(specification, self._dialect, listed)
-        self._launch = device.compile(module)
-        self._pool = device.upload(np.concatenate([*layout.pool, [0.0]]).astype(f"float{self._dialect.bits}"))
-        offsets = [axis - origin for axis, origin in zip(features.values, specification.origin, strict=True)]
-        self.tables = Tables(layout, offsets, self._dialect, device)
+    """Each method is for one form. `labels` has room for every place, and is filled unless it is None."""
 
-    def run(self, box: Box, split: int, labels: Any, listed: Any = None) -> Outcome:
-        """Label the box, or its cells at the `listed` offsets. `labels` is filled unless it is None."""
-        device, lanes = self._device, self._dialect.lanes
-        table_columns = math.prod(box.shape[split:])
-        rows, columns = (box.cells // table_columns, table_columns) if listed is None else (1, len(listed))
-        segments = -(-columns // device.segment(self._dialect, self.tables.units, rows * columns))
-        segment = -(-columns // (segments * lanes)) * lanes
-        last = kernel.possible_labels(self._graph) - 1
-        counters = device.arrays.zeros(
-            (last + 1, self._dialect.stripes), dtype=device.arrays.int64, device=device.place
+    def __init__(self, specification: Specification, device: Device, form: kernel.Form, axes: int) -> None:
+        features = specification.features
+        self._device, self._graph, self.precision = device, specification.graph, specification.precision
+        self._dialect = device.dialect(specification.precision.bits, self._graph)
+        program, layout = kernel.build(specification, self._dialect, form, axes)
+        self.tables = Tables(layout.tabled, features, self._dialect, device)
+        self._executable = Executable(program, layout, device)
+        self._painters = {forest: Painter(forest, features, device) for forest in self._executable.forests}
+        self.most_cells = min([device.most_cells, *(each.batch_cells for each in self._painters.values())])
+
+    def run_tables(self, box: Box, split: int, labels: Any) -> Outcome:
+        rows, (row_table, column_table) = math.prod(box.shape[:split]), self.tables.of(box, split)
+        painted = {forest: painter.paint(box) for forest, painter in self._painters.items()}
+        columns = box.cells // rows
+        segment = self._segment(rows, columns)
+        return self._run(
+            box.cells, rows, columns, segment, labels, painted, row_table=row_table, column_table=column_table
         )
-        unsure = device.empty(min(rows * columns, device.most_unsure), "int32")
-        row_table, column_table = self.tables.of(box, split)
-        self._launch(
-            kernel.Arguments(
-                pool=self._pool,
-                row_table=row_table,
-                column_table=column_table,
-                listed=0 if listed is None else listed,
+
+    def run_boxes(self, boxes: Any, columns: int, cells: int, labels: Any) -> Outcome:
+        """The boxes have so many cells in all and at most `columns` each."""
+        count = boxes.shape[1]
+        return self._run(cells, count, columns, columns, labels, {}, boxes=boxes, box_stride=count)
+
+    def run_list(self, boxes: Any, columns: int, places: Any, labels: Any) -> Outcome:
+        """The cells at these places of boxes. The outcome's places, and the labels', are positions in the list."""
+        given = {"boxes": boxes, "box_stride": boxes.shape[1], "box_columns": columns, "listed": places}
+        return self._run(len(places), 1, len(places), self._segment(1, len(places)), labels, {}, **given)
+
+    def _segment(self, rows: int, columns: int) -> int:
+        lanes = self._dialect.lanes
+        segments = -(-columns // self._device.segment(self._dialect, self.tables.units, rows * columns))
+        return -(-columns // (segments * lanes)) * lanes
+
+    def _run(
+        self, cells: int, rows: int, columns: int, segment: int, labels: Any, painted: Any, **given: Any
+    ) -> Outcome:
+        device, last = self._device, kernel.possible_labels(self._graph) - 1
+        counters = device.zeros((last + 1, self._dialect.stripes), "int64")
+        unsure = device.empty(min(cells, device.most_unsure), "int32")
+        self._executable.launch(
+            kernel.Arguments(*[0] * len(kernel.Arguments._fields))._replace(
+                pool=self._executable.pool,
+                directory=self._executable.directory(painted),
                 labels=0 if labels is None else labels,
                 counts=counters,
                 unsure=unsure,
                 capacity=len(unsure),
                 units=self.tables.units,
-                table_columns=table_columns,
                 rows=rows,
                 columns=columns,
                 segment=segment,
                 tasks=rows * -(-columns // segment),
+                **given,
             )
         )
         counts = np.zeros(self._graph.classes + 1, np.int64)
         counts[: last + 1] = device.to_host(counters.sum(1))
         unsure_cells = int(counts[last])
-        counts[last] = rows * columns - counts.sum()
+        counts[last] = cells - counts.sum()
         return Outcome(counts, unsure[:unsure_cells] if unsure_cells <= len(unsure) else None)

@@ -9,8 +9,10 @@ import numpy as np
 
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled.device import Device
-from edcap_dist.engines.compiled.operands import Layout
+from edcap_dist.engines.compiled.operands import Tabled
 from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.graph import nodes
+from edcap_dist.graph.features import Features
 
 # What it costs to build one entry of a table and to start one row, in cells labelled.
 _ENTRY_COST, _ROW_COST = 0.5, 16
@@ -18,15 +20,15 @@ _ENTRY_COST, _ROW_COST = 0.5, 16
 
 class Tables:
     def __init__(
-        self, layout: Layout, offsets: Sequence[np.ndarray], dialect: Dialect, device: Device
+        self, tabled: Sequence[Tabled], features: Features, dialect: Dialect, device: Device
     ) -> None:
-        """`offsets`: for each axis, its centres less the origin."""
-        self._dialect, self._device = dialect, device
-        self.units = len(layout.exponential)
-        self._weights = device.upload(np.hstack([layer.weights for layer in layout.first_layers]))
-        self._bias = device.upload(np.hstack([layer.bias for layer in layout.first_layers]))
-        self._exponential = device.upload(np.array(layout.exponential)) if any(layout.exponential) else None
-        self._offsets = [device.upload(axis) for axis in offsets]
+        self._tabled, self._features, self._dialect, self._device = tabled, features, dialect, device
+        widths = [each.node.width for each in tabled]
+        self.units = sum(widths)
+        self._bias = device.upload(np.hstack([[], *(_constant_part(each.node) for each in tabled)]))
+        rates, least = np.repeat([[t.rate for t in tabled], [t.least for t in tabled]], widths, axis=1)
+        self._powers = [device.upload(each) for each in (rates, least)] if rates.any() else None
+        self._terms = lru_cache(256)(lambda *span: device.finished(device.upload(self._along(*span))))
         # Boxes that follow each other mostly share their trailing axes.
         self._columns = lru_cache(4)(
             lambda spans: device.finished(self._table(spans, dialect.lanes, biased=False))
@@ -53,11 +55,11 @@ class Tables:
     def _table(self, spans: tuple[tuple[int, int, int], ...], block: int, biased: bool) -> Any:
         arrays = self._device.arrays
         sums = self._bias[None] * float(biased)
-        for axis, start, stop in spans:
-            terms = self._offsets[axis][start:stop, None] * self._weights[axis]
-            sums = (sums[:, None] + terms).reshape(-1, self.units)
-        if self._exponential is not None:
-            sums = arrays.where(self._exponential, arrays.exp2(sums * self._exponential), sums)
+        for span in spans:
+            sums = (sums[:, None] + self._terms(*span)).reshape(len(sums) * (span[2] - span[1]), self.units)
+        if self._powers is not None:
+            rates, least = self._powers
+            sums = arrays.where(rates == 0, sums, arrays.exp2(arrays.maximum(sums * rates, least)))
         whole, rest = divmod(len(sums), block)
         table = self._device.empty((whole + bool(rest), self.units, block), f"float{self._dialect.bits}")
         entries = table.swapaxes(1, 2)
@@ -67,3 +69,27 @@ class Tables:
             entries[whole] = sums[-1]
             entries[whole, :rest] = sums[whole * block :]
         return table
+
+    def _along(self, axis: int, start: int, stop: int) -> np.ndarray:
+        """What each of these cells of one axis adds to each unit."""
+        features = self._features
+        on_axis = [feature for feature, own in enumerate(features.axes) if own == axis]
+        offsets = np.array([features.values[f][start:stop] - features.origin[f] for f in on_axis])
+        offsets = offsets.reshape(len(on_axis), stop - start).T
+        return np.hstack([offsets[:, :0], *(_terms(each.node, on_axis, offsets) for each in self._tabled)])
+
+
+def _terms(node: Any, on_axis: list[int], offsets: np.ndarray) -> np.ndarray:
+    if isinstance(node, nodes.Affine):
+        return offsets @ node.weights[on_axis]
+    weights = node.source.weights[on_axis]
+    terms = np.zeros((len(offsets), node.width))
+    for column in np.flatnonzero(weights.any(axis=0)):
+        terms += abs(offsets @ weights[:, column, None] - node.points[:, column]) ** node.power
+    return terms
+
+
+def _constant_part(node: Any) -> np.ndarray:
+    if isinstance(node, nodes.Affine):
+        return node.bias
+    return (abs(node.points[:, ~node.source.weights.any(axis=0)]) ** node.power).sum(axis=1)

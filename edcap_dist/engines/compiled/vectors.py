@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.program import I32, Index, Program, as_value
+from edcap_dist.engines.compiled.program import I32, I64, Index, Integer, Program, as_value
 
 # `graph.rounding` has ruled out NaN, which makes minimum and maximum single instructions.
 _ORDINARY = ("nnan", "nsz")
@@ -19,6 +19,8 @@ _EXP2_DEGREE = {32: 6, 64: 12}
 _ABOVE_FLOOR, _CURRENT_ROUNDING = 9, 4
 # Beyond 2 to this power, a logistic function is flat to well within one roundoff.
 SATURATED = 60.0
+# log2(1 + m) is m + m (1 - m) times this polynomial, to within LOG2_ERROR.
+_LOG2_TERMS, LOG2_ERROR = (0.43807325, -0.23669342, 0.08030730), 2e-4
 
 
 @cache
@@ -73,6 +75,20 @@ class Vector:
             return Vector.of(program, index)
         return Vector.splat(program, program.builder.sitofp(as_value(index), program.real))
 
+    @staticmethod
+    def load_whole(program: Program, pointer: ir.Value, first: Index) -> "Vector":
+        """Neighbouring int32 values, one a lane."""
+        builder, kind = program.builder, ir.VectorType(I32, program.dialect.lanes)
+        values = builder.load(builder.bitcast(program.address(pointer, first), kind.as_pointer()), align=4)
+        return Vector(program, builder.sitofp(values, program.vector))
+
+    @staticmethod
+    def lane_numbers(program: Program) -> "Vector":
+        return Vector(program, program.vector(list(map(float, range(program.dialect.lanes)))))
+
+    def whole(self, kind: ir.Type = I32) -> ir.Value:
+        return self.program.builder.fptosi(self.value, ir.VectorType(kind, self.program.dialect.lanes))
+
     def like(self, value: ir.Value) -> "Vector":
         return Vector(self.program, value)
 
@@ -99,6 +115,9 @@ class Vector:
 
     def __abs__(self) -> "Vector":
         return self._intrinsic("fabs")
+
+    def floor(self) -> "Vector":
+        return self._intrinsic("floor")
 
     def multiply_add(self, factor: "Operand", addend: "Operand") -> "Vector":
         return self._intrinsic("fmuladd", factor, addend)
@@ -138,6 +157,17 @@ class Vector:
         scaled = builder.add(builder.bitcast(series.value, integers), exponent)
         return self.like(builder.bitcast(scaled, self.program.vector))
 
+    def rough_log2(self) -> "Vector":
+        """Of a positive number. Its bits, read as a whole number, are already its exponent and then its fraction."""
+        builder, bits = self.program.builder, self.program.dialect.bits
+        whole = builder.bitcast(self.value, ir.VectorType(ir.IntType(bits), self.program.dialect.lanes))
+        bias = 2 ** (bits - _FRACTION_BITS[bits] - 2) - 1
+        linear = self.like(builder.sitofp(whole, self.program.vector)).multiply_add(
+            2.0 ** -_FRACTION_BITS[bits], -bias
+        )
+        fraction = linear - linear.floor()
+        return (fraction * (1 - fraction)).multiply_add(fraction._polynomial(_LOG2_TERMS), linear)
+
     def logistic2(self, bounded: bool = False) -> "Vector":
         """1 / (1 + 2^x). It is `bounded` if x is known to stay within SATURATED either way."""
         if not (self.program.dialect.avx512 and self.program.dialect.bits == 32):
@@ -151,7 +181,7 @@ class Vector:
 
     def inverse(self, bounded: bool) -> "Vector":
         """1 over a logistic function's denominator. It is `bounded` if known to stay below 2^SATURATED."""
-        if not self._has_special_functions:
+        if not self._has_special_functions or self.program.dialect.lanes % 2:
             return self.reciprocal()
         # A GPU's reciprocal costs eight multiplications, so two lanes share one: 1/a = b / ab.
         builder, results = self.program.builder, []
@@ -257,6 +287,41 @@ class Mask:
             f"llvm.vector.reduce.or.v{self.program.dialect.lanes}i1", ir.IntType(1), self.value
         )
 
+    def each_lane(self, body: Callable[[Integer], object]) -> None:
+        """Run the body for each true lane, by taking the lowest set bit in turn."""
+        program, builder = self.program, self.program.builder
+        left = program.variable(Integer(builder, self._bits))
+        with program.loop_while(lambda: builder.icmp_unsigned("!=", left.get().variable, I64(0))):
+            bits = left.get().variable
+            left.set(Integer(builder, builder.and_(bits, builder.sub(bits, I64(1)))))
+            body(Integer(builder, builder.cttz(bits, ir.IntType(1)(1))))
+
+    def pack(self, rows: Sequence[ir.Value], target: ir.Value, stride: Integer) -> None:
+        """Store the true lanes of each int32 vector side by side, in a row of its own."""
+        program, builder, lanes = self.program, self.program.builder, self.program.dialect.lanes
+        if program.dialect.avx512:
+            name = f"llvm.masked.compressstore.v{lanes}i32"
+            for number, row in enumerate(rows):
+                program.call(name, ir.VoidType(), row, program.address(target, stride * number), self.value)
+            return
+        slot = program.variable(0)
+
+        def store(lane: Integer) -> None:
+            for number, row in enumerate(rows):
+                value = builder.extract_element(row, as_value(lane))
+                builder.store(value, program.address(target, stride * number + slot.get()))
+            slot.set(slot.get() + 1)
+
+        self.each_lane(store)
+
+    def count(self) -> Integer:
+        return Integer(self.program.builder, self.program.builder.ctpop(self._bits))
+
+    @property
+    def _bits(self) -> ir.Value:
+        builder = self.program.builder
+        return builder.zext(builder.bitcast(self.value, ir.IntType(self.program.dialect.lanes)), I64)
+
 
 class Buffer:
     """An array of vectors on the stack."""
@@ -272,3 +337,14 @@ class Buffer:
         self._program.builder.store(
             Vector.of(self._program, vector).value, self._program.address(self._memory, index)
         )
+
+    def lane(self, index: Index, lane: Index) -> ir.Value:
+        return self._program.builder.load(self._lane_address(index, lane))
+
+    def set_lane(self, index: Index, lane: Index, scalar: ir.Value) -> None:
+        self._program.builder.store(scalar, self._lane_address(index, lane))
+
+    def _lane_address(self, index: Index, lane: Index) -> ir.Value:
+        program = self._program
+        scalars = program.builder.bitcast(program.address(self._memory, index), program.real.as_pointer())
+        return program.address(scalars, lane)

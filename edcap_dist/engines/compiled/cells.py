@@ -1,0 +1,115 @@
+"""How a kernel knows its cells: as entries of tables, or as places in boxes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from edcap_dist.box import Box
+from edcap_dist.engines.compiled.operands import Operands
+from edcap_dist.engines.compiled.program import I32, Index, Integer, Program
+from edcap_dist.engines.compiled.vectors import Buffer, Vector
+from edcap_dist.graph.features import Features
+
+
+@dataclass(frozen=True)
+class TabledCells:
+    """Neighbouring columns of one row."""
+
+    program: Program
+    rows: ir.Value  # to the row's entry for unit 0
+    columns: ir.Value  # to the columns' vector of entries for unit 0
+    place: Integer  # of the first cell in its box
+
+    def entries(self, unit: Index) -> tuple[Vector, Vector]:
+        program, dialect = self.program, self.program.dialect
+        alignment = min(16, dialect.lanes * dialect.bits // 8)
+        return (
+            Vector.splat(program, program.load(self.rows, unit * dialect.row_block)),
+            Vector(program, program.builder.load(program.address(self.columns, unit), align=alignment)),
+        )
+
+    def painted(self, sums: ir.Value, stride: Integer) -> Callable[[Index], Vector]:
+        return lambda unit: Vector.load_whole(self.program, sums, stride * unit + self.place)
+
+    def features(self) -> Callable[[Index], Vector]:
+        raise AssertionError("Whatever reads the input is tabled")
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A box for each lane. In memory they are the columns of an int32 array with these rows, in this order."""
+
+    starts: Sequence[Vector]
+    lengths: Sequence[Vector]
+    settled: Vector  # see `settled`
+
+    @staticmethod
+    def read(row: Callable[[int], Vector], axes: int) -> "Boxes":
+        return Boxes([row(a) for a in range(axes)], [row(axes + a) for a in range(axes)], row(2 * axes))
+
+    @property
+    def rows(self) -> list[Vector]:
+        return [*self.starts, *self.lengths, self.settled]
+
+
+def box_array(boxes: Sequence[Box]) -> np.ndarray:
+    return np.array([(*box.start, *box.shape, 0) for box in boxes], np.int32).T.copy()
+
+
+def box_of(column: np.ndarray) -> Box:
+    starts, lengths = column[:-1].reshape(2, -1)
+    return Box(tuple(starts.tolist()), tuple((starts + lengths).tolist()))
+
+
+def indices_in(boxes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The `(n, axes)` indices of a cell in each of `(2 * axes + 1, n)` boxes."""
+    axes = len(boxes) // 2
+    indices = np.empty((len(offsets), axes), np.int64)
+    for axis in reversed(range(axes)):
+        offsets, indices[:, axis] = np.divmod(offsets, boxes[axes + axis])
+    return indices + boxes[:axes].T
+
+
+class BoxedCells:
+    """A cell of each lane's box, whose features the kernel works out itself."""
+
+    def __init__(self, operands: Operands, features: Features, boxes: Boxes) -> None:
+        self._operands, self._features, self._boxes = operands, features, boxes
+        self._inverses = [1 / length for length in boxes.lengths]
+        self._values = Buffer(operands.program, len(features.axes))
+
+    def move_to(self, offsets: Vector) -> None:
+        indices = {}
+        for axis in reversed(range(1, len(self._inverses))):
+            quotients = ((offsets + 0.5) * self._inverses[axis]).floor()
+            indices[axis] = (quotients * -1).multiply_add(self._boxes.lengths[axis], offsets)
+            offsets = quotients
+        indices[0] = offsets
+        for feature, axis in enumerate(self._features.axes):
+            index = indices[axis] + self._boxes.starts[axis]
+            self._values[feature] = feature_at(self._operands, self._features, feature, index)
+
+    def features(self) -> Callable[[Index], Vector]:
+        return self._values.__getitem__
+
+
+Cells = TabledCells | BoxedCells
+
+
+def feature_at(operands: Operands, features: Features, feature: int, index: Vector) -> Vector:
+    """The feature less its origin, at these cells of its axis."""
+    offsets, step = features.values[feature] - features.origin[feature], features.steps[feature]
+    return look_up(operands, offsets, index) if step is None else index.multiply_add(step, float(offsets[0]))
+
+
+def look_up(operands: Operands, values: np.ndarray, index: Vector) -> Vector:
+    program, table = operands.program, operands.array(values)
+    return Vector.gather(program, [program.load(table, lane) for lane in lanes_of(program, index.whole())])
+
+
+def lanes_of(program: Program, integers: Any) -> list[Integer]:
+    builder, lanes = program.builder, range(program.dialect.lanes)
+    return [Integer.of(builder, builder.extract_element(integers, I32(lane))) for lane in lanes]

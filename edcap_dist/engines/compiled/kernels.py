@@ -1,0 +1,80 @@
+"""A graph's kernels on one device, each built when it is first needed."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+from edcap_dist.engines.compiled.device import Device
+from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.compiled.specification import Specification, specify
+from edcap_dist.engines.compiled.stage import Stage
+from edcap_dist.graph.features import Features
+from edcap_dist.graph.nodes import Graph
+from edcap_dist.graph.rounding import FLOAT32, FLOAT64, Precision
+
+Built = TypeVar("Built")
+# Past this share of near-ties, a float32 pass costs more than it saves.
+_HOPELESS_SHARE = 0.35
+_FAIR_SAMPLE = 1 << 14
+
+
+class Kernels:
+    def __init__(self, graph: Graph, features: Features, device: Device) -> None:
+        self.graph, self.features, self.device = graph, features, device
+        self.compile_seconds = 0.0
+        self._built: dict[Any, Any] = {}
+        self._lock = threading.Lock()
+        self._specify = cache(lambda precision, tables: specify(graph, features, precision, tables))
+        # Of the cells that float32 has seen in each form, how many they were and how many it doubted.
+        self._record = dict.fromkeys(Form, (0, 0))
+
+    def specification(self, form: Form, precision: Precision | None = None) -> Specification:
+        """By default at float32, unless that could overflow or has doubted too many cells."""
+        seen, doubted = self._record[form]
+        hopeless = doubted > _HOPELESS_SHARE * max(seen, _FAIR_SAMPLE)
+        found = self._specify(precision or (FLOAT64 if hopeless else FLOAT32), form is Form.TABLES)
+        found = found or self._specify(FLOAT64, form is Form.TABLES)
+        assert found is not None, "`obstacle` lets no such graph through"
+        return found
+
+    def stage(self, form: Form, axes: int, precision: Precision | None = None) -> Stage:
+        specification = self.specification(form, precision)
+        key = form, axes, specification.precision
+        return self.once(key, lambda: Stage(specification, self.device, form, axes))
+
+    def has(self, form: Form, axes: int) -> bool:
+        return (form, axes, FLOAT64) in self._built
+
+    def once(self, key: Any, build: Callable[[], Built]) -> Built:
+        if key not in self._built:
+            with self._lock:
+                if key not in self._built:
+                    began = time.perf_counter()
+                    self._built[key] = build()
+                    self.compile_seconds += time.perf_counter() - began
+        return self._built[key]
+
+    def record(self, stage: Stage, form: Form, cells: int, doubted: int) -> None:
+        if stage.precision is FLOAT32:
+            self._record[form] = self._record[form][0] + cells, self._record[form][1] + doubted
+
+
+def kernels_of(graph: Graph, features: Features, device: Device) -> Kernels:
+    """The same kernels for equal graphs, so that a second scan does not compile again."""
+    return _kernels(_Request((graph.fingerprint, features.fingerprint, device), graph, features, device))
+
+
+@dataclass(frozen=True)
+class _Request:
+    identity: tuple[Any, ...]
+    graph: Graph = field(compare=False)
+    features: Features = field(compare=False)
+    device: Device = field(compare=False)
+
+
+@lru_cache(8)
+def _kernels(request: _Request) -> Kernels:
+    return Kernels(request.graph, request.features, request.device)

@@ -1,0 +1,110 @@
+"""Dense layers. Sums stay in registers, a block of outputs at a time, while the inputs stream past."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edcap_dist.engines.compiled.program import I64, Index, Integer, as_value
+from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
+from edcap_dist.engines.compiled.walk import Units, Walk
+from edcap_dist.graph import nodes
+from edcap_dist.graph.rounding import SUMMED_TOGETHER
+
+# Looking for an input's zeros pays once it feeds so many blocks.
+_BLOCKS_WORTH_A_TEST = 3
+
+
+def is_often_zero(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Activation) and node.function == "relu"
+
+
+def emit_layer(
+    walk: Walk,
+    weights: Sequence[np.ndarray],
+    x: Units,
+    biases: Sequence[np.ndarray] | None = None,
+    sparse: bool = False,
+) -> Units:
+    """`x @ weights + bias`, of the running member. If `sparse`, inputs that are 0 in every lane are passed over."""
+    program, (inputs, outputs) = walk.program, weights[0].shape
+    blocks = -(-outputs // program.dialect.accumulators)
+    size, run = -(-outputs // blocks), min(inputs, SUMMED_TOGETHER)
+    runs = -(-inputs // run)
+    padded = [np.pad(matrix, ((0, runs * run - inputs), (0, blocks * size - outputs))) for matrix in weights]
+    layer = _Layer(
+        walk,
+        walk.parameter([matrix.reshape(runs, run, blocks, size).swapaxes(1, 2) for matrix in padded]),
+        Buffer(program, blocks * size),
+        blocks,
+        size,
+        run,
+        # A GPU's threads would part ways, and no longer share each weight's load.
+        sparse and blocks >= _BLOCKS_WORTH_A_TEST and inputs >= 16 and not program.dialect.gpu,
+    )
+    bias = walk.parameter([np.pad(b, (0, blocks * size - outputs)) for b in biases or [np.zeros(outputs)]])
+    if runs == 1:
+        layer.emit_run(x, 0, inputs, bias if biases else lambda _: 0.0)
+    else:
+        walk.each_unit(blocks * size, lambda i: layer.result.__setitem__(i, bias(i) if biases else 0.0))
+        with program.loop(inputs // run) as number:
+            layer.emit_run(x, number, run, None)
+        if inputs % run:
+            layer.emit_run(x, runs - 1, inputs % run, None)
+    return layer.result.__getitem__
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """Inputs come in runs, which stay in the first-level cache and keep the rounding of long sums small."""
+
+    walk: Walk
+    weight: Callable[[Index], Operand]  # (runs, blocks, run, size)
+    result: Buffer
+    blocks: int
+    size: int
+    run: int
+    sparse: bool
+
+    def emit_run(self, x: Units, number: Index, length: int, bias: Callable[[Index], Operand] | None) -> None:
+        """The result is the run's sum plus the bias or, without one, plus what it was."""
+        walk, program, size, first_input = self.walk, self.walk.program, self.size, number * self.run
+
+        def value(index: Index) -> Vector:
+            return x(first_input + index)
+
+        count: Index = length
+        position: Callable[[Index], Index] = lambda index: index  # noqa: E731
+        if self.sparse:
+            values, position, count = self._without_zeros(value, length)
+        else:
+            values = walk.held(value, length) if self.blocks > 1 else value
+
+        def emit_block(block: Index) -> None:
+            first = (number * self.blocks + block) * (self.run * size)
+
+            def step(index: Index, sums: list[Vector]) -> list[Vector]:
+                value, row = values(index), first + position(index) * size
+                factors = [self.weight(row + column) for column in range(size)]
+                return [s if w == 0 else value.multiply_add(w, s) for s, w in zip(sums, factors, strict=True)]
+
+            units = [block * size + column for column in range(size)]
+            initial = [walk.vector(bias(unit) if bias else 0.0) for unit in units]
+            for unit, total in zip(units, program.reduce(count, initial, step, size + 2), strict=True):
+                self.result[unit] = total if bias else self.result[unit] + total
+
+        program.repeat(self.blocks, emit_block, length * size)
+
+    def _without_zeros(self, x: Units, length: int) -> tuple[Units, Callable[[Index], Index], Integer]:
+        """The inputs that some lane needs, their positions, and how many they are: at least one."""
+        program, builder = self.walk.program, self.walk.program.builder
+        values, positions, kept = Buffer(program, length), program.allocate(I64, length), program.variable(0)
+
+        def keep(index: Index) -> None:
+            value, slot = x(index), kept.get()
+            values[slot] = value
+            builder.store(as_value(index), program.address(positions, slot))
+            kept.set(slot + Integer(builder, builder.zext(value.compare("!=", 0.0).any(), I64)))
+
+        self.walk.each_unit(length, keep)
+        return values.__getitem__, lambda slot: program.integer(positions, slot), kept.get().maximum(1)

@@ -1,0 +1,191 @@
+"""Nearest neighbours. The cells of a vector search one k-d tree together, since they lie close to each other."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from edcap_dist.engines.compiled.program import I64, Index, Integer, as_value
+from edcap_dist.engines.compiled.vectors import Buffer, Vector
+from edcap_dist.engines.compiled.walk import Units, Walk
+from edcap_dist.graph import nodes, rounding
+
+_LEAF_POINTS = 12
+# Rows that repeat are equally near, so a search keeps more than k, up to this many more.
+_MOST_SPARE = 16
+
+
+@dataclass(frozen=True)
+class _Tree:
+    """Node i has the children 2i and 2i + 1, and node 1 is the root. Infinite points fill the leaves evenly."""
+
+    depth: int
+    points: np.ndarray  # (leaves, points a leaf, features + 1), with the class last
+    hulls: np.ndarray  # (2 * leaves, features, 2)
+    split_features: np.ndarray  # (leaves,)
+    repeats: int  # the most rows that are equal
+
+
+@lru_cache(4)
+def _tree(node: nodes.Nearest) -> _Tree:
+    assert isinstance(node.source, nodes.Distances)
+    rows = np.column_stack([node.source.points, node.owners])
+    depth = int(np.ceil(np.log2(max(1, len(rows) / _LEAF_POINTS))))
+    points = np.pad(rows, ((0, -len(rows) % 2**depth), (0, 0)), constant_values=np.nan)[None]
+    hulls, split_features = [np.zeros((1, rows.shape[1] - 1, 2))], [np.zeros(1, int)]
+    for level in range(depth + 1):
+        low, high = (extreme.reduce(points[..., :-1], axis=1) for extreme in (np.fmin, np.fmax))
+        hulls.append(np.stack([low, high], axis=-1))
+        if level < depth:
+            split_features.append(widest := np.argmax(high - low, axis=1))
+            order = points[np.arange(len(points)), :, widest].argsort(axis=1)
+            points = np.take_along_axis(points, order[..., None], axis=1).reshape(
+                2 * len(points), -1, rows.shape[1]
+            )
+    repeats = np.unique(node.source.points, axis=0, return_counts=True)[1].max()
+    filled, hull = (np.nan_to_num(array, nan=np.inf) for array in (points, np.concatenate(hulls)))
+    return _Tree(depth, filled, hull, np.concatenate(split_features), int(repeats))
+
+
+def emit_nearest(walk: Walk, node: nodes.Nearest, x: Units) -> tuple[Units, Vector]:
+    """The node's units at the held points `x`, and a slack that is negative where they are in doubt."""
+    assert isinstance(node.source, nodes.Distances)
+    tree, margin = _tree(node), float(walk.specification.margin(node.source)[0])
+    kept = node.k + 1 + min(tree.repeats, _MOST_SPARE)
+    search = _Search(
+        walk, node, tree, x, margin, kept, Buffer(walk.program, kept), Buffer(walk.program, kept)
+    )
+    search.emit()
+    return search.votes()
+
+
+@dataclass(frozen=True)
+class _Search:
+    walk: Walk
+    node: nodes.Nearest
+    tree: _Tree
+    x: Units
+    margin: float
+    kept: int
+    # Of the nearest points so far, in order. Any within the margin of the kth are among them, if there is room.
+    distances: Buffer
+    owners: Buffer
+
+    def emit(self) -> None:
+        walk, program, builder, tree = self.walk, self.walk.program, self.walk.program.builder, self.tree
+        hulls, points, split_features = map(
+            walk.operands.array, (tree.hulls, tree.points, tree.split_features)
+        )
+        (leaves, leaf_points, stride), features = tree.points.shape, tree.hulls.shape[1]
+        walk.each_unit(self.kept, lambda slot: self._keep(slot, walk.vector(self._far), walk.vector(-1.0)))
+        stack, height = program.allocate(I64, tree.depth + 2), program.variable(1)
+        builder.store(I64(1), stack)
+
+        with program.loop_while(lambda: builder.not_(height.get() < 1)):
+            height.set(top := height.get() + -1)
+            here = program.integer(stack, top)
+
+            def gap(feature: Index) -> Vector:
+                low, high = (self._read(hulls, (here * features + feature) * 2 + side) for side in (0, 1))
+                return self.x(feature) - self.x(feature).minimum(high).maximum(low)
+
+            with (
+                builder.if_then(self._matters(self._length(gap))),
+                builder.if_else(here < leaves) as (inner, leaf),
+            ):
+                with inner:
+                    feature = program.integer(split_features, here)
+                    border = program.load(hulls, (here * 2 * features + feature) * 2 + 1)
+                    above = builder.fcmp_ordered(
+                        ">", self.x(feature).lane(program.dialect.lanes // 2), border
+                    )
+                    side = Integer(builder, builder.zext(above, I64))
+                    builder.store(as_value(here * 2 + 1 - side), program.address(stack, top))
+                    builder.store(as_value(here * 2 + side), program.address(stack, top + 1))
+                    height.set(top + 2)
+                with leaf, program.loop(leaf_points) as number:
+                    first = ((here + -leaves) * leaf_points + number) * stride
+                    distance = self._length(lambda f: self.x(f) - self._read(points, first + f))
+                    with builder.if_then(self._matters(distance)):
+                        self._insert(distance.minimum(self._far), self._read(points, first + features))
+
+    def votes(self) -> tuple[Units, Vector]:
+        """Points within the margin of the kth may fall either side, which matters only if their classes differ."""
+        walk, program, k = self.walk, self.walk.program, self.node.k
+        kth, votes = self.distances[k - 1], Buffer(program, self.node.classes)
+        sure = walk.held(
+            lambda i: self.distances[i].compare("<", kth - self.margin).choose(1.0, 0.0), self.kept
+        )
+        near = walk.held(
+            lambda i: self.distances[i].compare("<=", kth + self.margin).choose(1.0, 0.0), self.kept
+        )
+        weights = (
+            walk.held(lambda i: sure(i) * self._weight(self.distances[i]), k)
+            if self.node.by_distance
+            else sure
+        )
+        places_left = k - walk.fold(k, 0.0, lambda total, i: total + sure(i))
+
+        def vote(owner: Index, carried: list[Vector]) -> list[Vector]:
+            def own(units: Units, slots: int) -> Vector:
+                label = Vector.count(program, owner)
+                return walk.fold(
+                    slots, 0.0, lambda t, i: self.owners[i].compare("==", label).choose(t + units(i), t)
+                )
+
+            taken = own(lambda i: near(i) - sure(i), self.kept).minimum(places_left)
+            votes[owner] = own(weights, k) + taken * self._weight(kth)
+            return [carried[0] - taken, carried[1] + votes[owner]]
+
+        slack, total = program.reduce(self.node.classes, [places_left, walk.vector(0.0)], vote, 8 * self.kept)
+        slack = slack - near(self.kept - 1)
+        if not self.node.by_distance:
+            return votes.__getitem__, slack
+        least = 4 * self.margin / rounding.share_error(walk.specification.precision)
+        share = total.reciprocal()
+        return lambda owner: votes[owner] * share, slack.minimum(self.distances[0] - least)
+
+    @property
+    def _far(self) -> float:
+        return self.walk.specification.precision.largest
+
+    @property
+    def _power(self) -> int:
+        return self.node.source.power  # type: ignore[attr-defined]
+
+    def _read(self, array: object, index: Index) -> Vector:
+        return Vector.splat(self.walk.program, self.walk.program.load(array, index))
+
+    def _length(self, differences: Units) -> Vector:
+        return emit_length(self.walk, differences, self.tree.hulls.shape[1], self._power)
+
+    def _weight(self, distance: Vector) -> Vector | float:
+        if not self.node.by_distance:
+            return 1.0
+        distance = distance.maximum(1 / self._far)
+        return (distance.sqrt() if self._power == 2 else distance).reciprocal()
+
+    def _matters(self, distance: Vector) -> object:
+        return distance.compare("<=", self.distances[self.node.k - 1] + self.margin).any()
+
+    def _keep(self, slot: Index, distance: Vector, owner: Vector) -> None:
+        self.distances[slot], self.owners[slot] = distance, owner
+
+    def _insert(self, distance: Vector, owner: Vector) -> None:
+        def step(slot: Index, carried: list[Vector]) -> list[Vector]:
+            (distance, owner), held, holder = carried, self.distances[slot], self.owners[slot]
+            nearer = distance.compare("<", held)
+            self._keep(slot, distance.minimum(held), nearer.choose(owner, holder))
+            return [distance.maximum(held), nearer.choose(holder, owner)]
+
+        self.walk.program.reduce(self.kept, [distance, owner], step, 8)
+
+
+def emit_length(walk: Walk, differences: Units, width: int, power: int) -> Vector:
+    """The sum of `|difference| ** power`."""
+
+    def add(total: Vector, index: Index) -> Vector:
+        difference = differences(index)
+        return difference.multiply_add(difference, total) if power == 2 else total + abs(difference)
+
+    return walk.fold(width, -0.0, add, work=6)

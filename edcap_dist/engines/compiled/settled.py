@@ -1,0 +1,37 @@
+"""What bounds have settled for a whole box, as bits: that its gate is open, and which scores cannot win."""
+
+import numpy as np
+
+from edcap_dist.engines.compiled.vectors import Mask, Operand, Vector
+from edcap_dist.graph import members, nodes
+
+GATE = 1.0
+# A float32 holds this many bits, with the gate's and one to spare.
+_MOST_PARTS = 22
+_WORTH_SKIPPING = 100
+
+
+def has_parts(graph: nodes.Graph) -> bool:
+    """Whether the scores are parts that it would pay to skip."""
+    parts = graph.scores.parts if isinstance(graph.scores, nodes.Concat) else ()
+    return sum(members.work(part) > _WORTH_SKIPPING for part in parts) > 1
+
+
+def of_parts(graph: nodes.Graph) -> np.ndarray:
+    """The bit of each part of the scores. It is 0, and never set, for a part of several units or past the last bit."""
+    single = np.array([part.width == 1 for part in graph.scores.sources]) & has_parts(graph)
+    return np.where(
+        single & (single.cumsum() <= _MOST_PARTS), 2.0 ** np.minimum(single.cumsum(), _MOST_PARTS), 0
+    )
+
+
+def of_units(graph: nodes.Graph) -> np.ndarray:
+    if not has_parts(graph):
+        return np.zeros(graph.scores.width)
+    return np.repeat(of_parts(graph), [part.width for part in graph.scores.sources])
+
+
+def is_open(settled: Vector, bit: Operand) -> Mask:
+    builder = settled.program.builder
+    common = builder.and_(settled.whole(), Vector.of(settled.program, bit).whole())
+    return Mask(settled.program, builder.icmp_signed("==", common, common.type(None)))
