@@ -1,0 +1,126 @@
+"""The pruning engine: halve boxes until bounds prove their label, or they are small enough to visit."""
+
+import threading
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.box import Box
+from edcap_dist.engines.base import Engine, Labelled
+from edcap_dist.engines.compiled.cells import box_array, box_of
+from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES, CompiledEngine
+from edcap_dist.engines.compiled.kernel import Form, possible_labels
+from edcap_dist.engines.pruning.bounds import has_rule
+from edcap_dist.engines.pruning.painting import paint
+from edcap_dist.engines.pruning.prover import Prover, dialect_for
+
+# Counts of a box stay within 64 bits.
+MOST_CELLS = 1 << 62
+# Boxes up to this size share a launch. Larger ones are worth their own tables, or their own slice of the labels.
+SMALL_BOX = 1 << 13
+
+
+def can_prune(engine: Engine, axes: int) -> bool:
+    if not isinstance(engine, CompiledEngine):
+        return False
+    kernels = engine.kernels
+    return (
+        max(axes, len(kernels.features.axes)) <= MOST_BOXED_FEATURES
+        and all(map(has_rule, kernels.graph.nodes))
+        and dialect_for(kernels.specification(Form.BOXES), kernels.device) is not None
+    )
+
+
+class PruningEngine(Engine):
+    def __init__(self, dense: CompiledEngine, axes: int, leaf_cells: int, stopped: threading.Event) -> None:
+        """An undecided box of up to `leaf_cells` is visited. A box can take long, so `stopped` cuts in."""
+        self.name, self.device, self.thread_safe, self.batch_cells = (
+            "compiled and pruned",
+            dense.device,
+            True,
+            MOST_CELLS,
+        )
+        self._dense, self._axes, self._leaf_cells, self._stopped = dense, axes, leaf_cells, stopped
+        self._kernels, self._device = dense.kernels, dense.kernels.device
+        specification = self._kernels.specification(Form.BOXES)
+        self.prover = self._kernels.once(("prover", axes), lambda: Prover(specification, self._device, axes))
+
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        return self._dense.label_cells(indices)
+
+    def label(self, box: Box, keep_labels: bool) -> Labelled:
+        device, counts = self._device, np.zeros(self._kernels.graph.classes + 1, np.int64)
+        with device.queue():
+            labels = device.empty(box.cells, self._dense.label_type) if keep_labels else None
+            # Most of a rejecting model's boxes have the last label, and then need no painting.
+            background = possible_labels(self._kernels.graph) - 1
+            if labels is not None:
+                labels[:] = background
+            # Depth first, so that the lists hold a few batches for each level and no more.
+            pending = [device.upload(box_array([box]))]
+            while pending:
+                if self._stopped.is_set():
+                    raise CancelledError
+                proved_counts, children, leaves, proved = self.prover.branch(
+                    pending.pop(), self._leaf_cells, keep_labels
+                )
+                counts += proved_counts + self.label_leaves(leaves, labels, box)
+                if labels is not None:
+                    self._fill(labels, box, proved[:, proved[-1] != background])
+                pending += _batches(children, self.prover.batch_boxes)
+            return Labelled(counts, None if labels is None else device.to_host(labels))
+
+    def label_leaves(self, leaves: Any, labels: Any = None, frame: Box | None = None) -> np.ndarray:
+        """Visit each cell of these boxes, and count them. `labels` are those of the `frame` around them."""
+        counts = np.zeros(self._kernels.graph.classes + 1, np.int64)
+        if self._leaf_cells > SMALL_BOX:
+            for leaf in map(box_of, self._device.to_host(leaves).T):
+                counts += self._label_large(leaf, labels, frame)
+        else:
+            for batch in _batches(
+                leaves, max(1, min(self._device.most_cells, self._dense.batch_cells) // self._leaf_cells)
+            ):
+                counts += self._label_small(self._device.packed(batch), labels, frame)
+        return counts
+
+    def _label_small(self, leaves: Any, labels: Any, frame: Box | None) -> np.ndarray:
+        device, columns, count = self._device, self._leaf_cells, leaves.shape[1]
+        stage, cells = self._kernels.stage(Form.BOXES, self._axes), int(leaves[self._axes : -1].prod(0).sum())
+        found = None if labels is None else device.empty(count * columns, self._dense.label_type)
+        counts, unsure = stage.run_boxes(leaves, columns, cells, found)
+        self._kernels.record(stage, Form.BOXES, cells, cells if unsure is None else len(unsure))
+        if unsure is None:
+            return np.sum(
+                [
+                    self._label_small(device.packed(h), labels, frame)
+                    for h in _batches(leaves, -(-count // 2))
+                ],
+                0,
+            )
+        counts += self._dense.settle(found, leaves, columns, unsure)
+        if labels is not None and frame is not None:
+            paint(device, labels, frame, leaves, found, columns)
+        return counts
+
+    def _label_large(self, leaf: Box, labels: Any, frame: Box | None) -> np.ndarray:
+        found, counts = None if labels is None else self._device.empty(leaf.cells, self._dense.label_type), []
+        for part, at in leaf.slabs(self._dense.batch_cells):
+            if self._stopped.is_set():
+                raise CancelledError
+            counts.append(self._dense.label_into(None if found is None else found[at], part))
+        if found is not None and frame is not None:
+            labels.reshape(frame.shape)[leaf.slices_within(frame)] = found.reshape(leaf.shape)
+        return np.sum(counts, axis=0)
+
+    def _fill(self, labels: Any, frame: Box, proved: Any) -> None:
+        large = proved[self._axes : -1].prod(0) > SMALL_BOX
+        for column in self._device.to_host(proved[:, large]).T:
+            labels.reshape(frame.shape)[box_of(column).slices_within(frame)] = int(column[-1])
+        paint(self._device, labels, frame, self._device.packed(proved[:, ~large]))
+
+
+def _batches(boxes: Any, most: int) -> list[Any]:
+    count = boxes.shape[1]
+    size = -(-count // max(1, -(-count // most)))
+    return [boxes[:, start : start + size] for start in range(0, count, size or 1)]

@@ -1,0 +1,127 @@
+"""The forms of linear nodes. They are exact but for rounding."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
+from edcap_dist.engines.compiled.program import Index
+from edcap_dist.engines.compiled.vectors import Buffer, Mask, Vector
+from edcap_dist.engines.compiled.walk import Bundle, Units
+from edcap_dist.engines.pruning.forms import Forms, FormWalk
+from edcap_dist.graph import nodes
+
+
+def first_layer(walk: FormWalk, bundle: Bundle, centres: Units, radii: Units) -> Forms:
+    """Its rounding is known beforehand, unit by unit, however unlike the features' scales are."""
+    specification, width = walk.specification, bundle[0].width
+    weights = [node.weights for node in bundle]
+    weight, errors = (
+        walk.parameter(weights),
+        walk.parameter([2 * specification.reach(node) for node in bundle]),
+    )
+    size = walk.parameter([2 * specification.sizes[node].max(keepdims=True) for node in bundle])(0)
+    return Forms(
+        width,
+        emit_layer(walk, weights, centres, [node.bias for node in bundle]),
+        lambda symbol, unit: radii(symbol) * weight(symbol * width + unit),
+        lambda unit: walk.vector(errors(unit)),
+        walk.vector(size),
+    )
+
+
+def layer(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
+    weights, biases, width = [n.weights for n in bundle], [n.bias for n in bundle], bundle[0].width
+    largest = walk.parameter(
+        [np.array([abs(n.weights).sum(axis=0).max(), abs(n.bias).max()]) for n in bundle]
+    )
+    size, sparse = x.size.multiply_add(largest(0), largest(1)), is_often_zero(bundle[0].source)
+    dust, result = walk.dust(size, x.width), walk.buffer(width)
+
+    def carry(symbol: Index) -> None:
+        slopes = emit_layer(walk, weights, lambda unit: x.slope(symbol, unit), sparse=sparse)
+        walk.each_unit(width, lambda unit: result.set_slope(symbol, unit, slopes(unit)), work=2)
+
+    def traced_error(outer: Units) -> Vector:
+        inner = emit_layer(walk, [matrix.T for matrix in weights], outer)
+        return _total(walk, outer, width).multiply_add(dust, walk.error_of_sum(x, inner))
+
+    centres = emit_layer(walk, weights, x.centre, biases, sparse)
+    errors = emit_layer(walk, [abs(matrix) for matrix in weights], x.error)
+    walk.each_symbol(carry, work=max(128, weights[0].size))
+    return Forms(width, centres, result.slope, lambda unit: errors(unit) + dust, size + dust, traced_error)
+
+
+def rescale(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
+    scale, offset = (
+        walk.parameter([n.scale for n in bundle]),
+        walk.parameter([-n.shift * n.scale for n in bundle]),
+    )
+    largest = walk.parameter([np.array([abs(n.scale).max(), abs(n.shift * n.scale).max()]) for n in bundle])
+    size = x.size.multiply_add(largest(0), largest(1))
+    dust = walk.dust(size)
+
+    def traced_error(outer: Units) -> Vector:
+        inner = walk.held(lambda unit: outer(unit) * scale(unit), x.width)
+        return _total(walk, outer, x.width).multiply_add(dust, walk.error_of_sum(x, inner))
+
+    return Forms(
+        x.width,
+        lambda unit: x.centre(unit).multiply_add(scale(unit), offset(unit)),
+        lambda symbol, unit: x.slope(symbol, unit) * scale(unit),
+        lambda unit: abs(x.error(unit) * scale(unit)) + dust,
+        size + dust,
+        traced_error,
+    )
+
+
+def combine(walk: FormWalk, bundle: Bundle, may_win: Callable[[Index], Mask] | None) -> Forms:
+    """A Sum or Concat. A part that `may_win` rules out in every lane is skipped, and scores least."""
+    node, program = bundle[0], walk.program
+    adding, result, size = isinstance(node, nodes.Sum), walk.buffer(node.width), Buffer(program, 1)
+    traceable: list[tuple[Forms, Index]] = []
+    size[0] = 0.0
+
+    def write(unit: Index, centre: Vector, slopes: Units, error: Vector, add: bool) -> None:
+        result.centres[unit] = centre + result.centres[unit] if add else centre
+        result.errors[unit] = error + result.errors[unit] if add else error
+        walk.each_symbol(
+            lambda f: result.set_slope(f, unit, slopes(f) + result.slope(f, unit) if add else slopes(f))
+        )
+
+    def place(inner: FormWalk, part: Bundle, _: Index, start: Index) -> None:
+        x, first = inner.value(part), 0 if adding else start
+        walk.each_unit(
+            x.width, lambda i: write(first + i, x.centre(i), lambda f: x.slope(f, i), x.error(i), adding), 32
+        )
+        size[0] = size[0] + x.size if adding else size[0].maximum(x.size)
+        if inner is walk:
+            traceable.append((x, first))
+
+    def place_unless_lost(inner: FormWalk, part: Bundle, position: Index, start: Index) -> None:
+        assert may_win is not None
+        with program.builder.if_then(may_win(position).any()):
+            place(inner.branch(), part, position, start)
+
+    if adding or may_win:
+        zero, blank = walk.vector(0.0), walk.vector(0.0 if adding else -walk.specification.precision.largest)
+        walk.each_unit(node.width, lambda unit: write(unit, blank, lambda _: zero, zero, add=False), 32)
+    walk.each_part(bundle, place_unless_lost if may_win else place, work=4)
+    dust = walk.dust(size[0], len(node.parts)) if adding else walk.vector(0.0)
+
+    def traced_error(outer: Units) -> Vector:
+        errors = (walk.error_of_sum(x, _from(outer, first)) for x, first in traceable)
+        return _total(walk, outer, node.width).multiply_add(dust, reduce(Vector.__add__, errors))
+
+    forms = result.forms(size[0] + dust, traced_error if len(traceable) == len(node.parts) else None)
+    return replace(forms, error=lambda unit: result.errors[unit] + dust)
+
+
+def _from(units: Units, first: Index) -> Units:
+    return lambda unit: units(first + unit)
+
+
+def _total(walk: FormWalk, weights: Units, width: int) -> Vector:
+    return walk.fold(width, -0.0, lambda total, unit: total + abs(weights(unit)), work=2)

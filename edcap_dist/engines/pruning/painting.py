@@ -1,0 +1,52 @@
+"""Writes the labels of many small boxes into those of the box that holds them."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from edcap_dist.box import Box
+from edcap_dist.engines.compiled.device import Device, Launch
+from edcap_dist.engines.compiled.program import I32, I64, Dialect, Integer, Program
+
+
+def paint(device: Device, labels: Any, frame: Box, boxes: Any, sources: Any = None, columns: int = 0) -> None:
+    """A box's cells take a row of `columns` sources each or, without sources, the label in the box's last field."""
+    strides = [math.prod(frame.shape[axis + 1 :]) for axis in range(len(frame.shape))]
+    origin = sum(start * stride for start, stride in zip(frame.start, strides, strict=True))
+    if boxes.shape[1]:
+        launch = _kernel(device, len(strides), labels.itemsize, sources is not None)
+        given = labels, 0 if sources is None else sources, boxes, device.upload(np.array(strides, np.int64))
+        launch([*given, origin, columns, boxes.shape[1]])
+
+
+@cache
+def _kernel(device: Device, axes: int, label_bytes: int, copying: bool) -> Launch:
+    return device.compile(build(device.name == "cuda", axes, label_bytes, copying).module)
+
+
+def build(gpu: bool, axes: int, label_bytes: int, copying: bool) -> Program:
+    label, scalar = ir.IntType(8 * label_bytes), Dialect(gpu, 32, 1, 1, unrolled=1, row_block=1, stripes=1)
+    with Program.kernel("paint", scalar, (label, label, I32, I64), 3) as (program, arguments, box):
+        (labels, sources, boxes, strides, origin, columns, count), builder = arguments, program.builder
+        fields = [program.integer(boxes, count * row + box) for row in range(2 * axes + 1)]
+        steps, source = (
+            [program.integer(strides, axis) for axis in range(axes)],
+            program.variable(box * columns),
+        )
+
+        def fill(axis: int, place: Integer) -> None:
+            if axis < axes:
+                with program.loop(fields[axes + axis]) as index:
+                    fill(axis + 1, place + (fields[axis] + index) * steps[axis])
+                return
+            value = (
+                program.load(sources, source.get()) if copying else builder.trunc(fields[-1].variable, label)
+            )
+            builder.store(value, program.address(labels, place))
+            source.set(source.get() + 1)
+
+        fill(0, origin * -1)
+    return program
