@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
+from edcap_dist.lowering import heads
 from edcap_dist.lowering.networks import LogSoftmax
+from edcap_dist.lowering.products import product
 
 Tensor = np.ndarray
 Axes = int | Sequence[int] | None
@@ -53,8 +55,7 @@ def node_of(x: Tensor, last: bool = False) -> nodes.Node:
         picked = [unit.index for unit in run]
         whole = picked == list(range(source.width))
         require(not isinstance(source, LogSoftmax) or (last and whole and x.size == source.width))
-        selection = np.equal.outer(np.arange(source.width), picked)
-        parts.append(source if whole else nodes.Affine(source, numbers(selection), np.zeros(len(picked))))
+        parts.append(source if whole else heads.picked(source, picked))
     return parts[0] if len(parts) == 1 else nodes.Concat(tuple(parts))
 
 
@@ -105,7 +106,7 @@ def multiply(a: Any, b: Any) -> Tensor:
     if not is_traced(b):
         return rescale(a, scale=b) if is_traced(a) else numbers(a) * numbers(b)
     a, b = np.broadcast_arrays(a, b)
-    return units(nodes.Product((node_of(a), node_of(b))), a.shape)
+    return units(product(node_of(a), node_of(b)), a.shape)
 
 
 def negative(x: Any) -> Tensor:
@@ -145,7 +146,7 @@ def matmul(a: Any, b: Any) -> Tensor:
     require(b.ndim <= 2)
     weights = numbers(b).reshape(a.shape[-1], -1)
     rows = a.reshape(-1, a.shape[-1])
-    results = [units(nodes.Affine(node_of(row), weights, np.zeros(weights.shape[1]))) for row in rows]
+    results = [units(heads.affine(node_of(row), weights)) for row in rows]
     return np.array(results).reshape(a.shape[:-1] + b.shape[1:])
 
 
@@ -154,7 +155,7 @@ def reduced(kind: str, x: Tensor, axes: Axes, keep: bool) -> Tensor:
 
     def build(row: nodes.Node) -> nodes.Node:
         weights = np.full((row.width, 1), 1 / row.width if kind == "mean" else 1.0)
-        return nodes.Norm(row) if kind == "norm" else nodes.Affine(row, weights, np.zeros(1))
+        return nodes.Norm(row) if kind == "norm" else heads.affine(row, weights)
 
     chosen = tuple(range(x.ndim) if axes is None or np.size(axes) == 0 else np.ravel(axes).tolist())
     result = along(x, chosen, build, reduces=True)
