@@ -59,9 +59,9 @@ def _import(module: str, file: Path | None) -> ModuleType:
     if file is None:
         found = importlib.util.find_spec(module.partition(".")[0])
         file = Path(found.origin) if found and found.origin and found.has_location else None
-        folder = None if file is None else _place(file)[0]
+        folder = None if file is None else import_place(file)[0]
     elif module.endswith(".py"):
-        folder, module = _place(file)
+        folder, module = import_place(file)
     else:
         folder = Path.cwd().resolve()
     if folder is None or any(map(folder.is_relative_to, _INSTALLED)):
@@ -69,7 +69,7 @@ def _import(module: str, file: Path | None) -> ModuleType:
     return _import_own(module, folder)
 
 
-def _place(file: Path) -> tuple[Path, str]:
+def import_place(file: Path) -> tuple[Path, str]:
     """The folder that a file is imported from, and its name from there, packages included."""
     folder, names = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (folder / "__init__.py").exists():
