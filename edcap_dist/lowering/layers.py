@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering import tensors
+from edcap_dist.lowering import heads, tensors
 from edcap_dist.lowering.networks import LogSoftmax
 from edcap_dist.lowering.tensors import Axes, Tensor, add, apply, multiply, negative, numbers, power, rescale
 
@@ -24,8 +24,20 @@ def dense(x: Any, weights: Any, bias: Any, product_factor: float = 1, bias_facto
 def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Tensor:
     """With stored statistics, which like the weights have one entry for each position on axis 1."""
     normalised = rescale(np.moveaxis(x, 1, -1), mean, 1 / np.sqrt(numbers(variance) + epsilon))
-    weighted = add(multiply(normalised, 1 if weight is None else weight), 0 if bias is None else bias)
-    return np.moveaxis(weighted, -1, 1)
+    return np.moveaxis(_weighted(normalised, weight, bias), -1, 1)
+
+
+def layer_norm(x: Tensor, axes: Axes, weight: Any, bias: Any, epsilon: float) -> Tensor:
+    def normalise(row: nodes.Node) -> nodes.Node:
+        # As a matrix, the centring folds into the layer before it.
+        centred = heads.affine(row, np.eye(row.width) - 1 / row.width)
+        return heads.scaled(nodes.Normalise(centred, row.width * epsilon), np.sqrt(row.width))
+
+    return _weighted(tensors.along(x, axes, normalise), weight, bias)
+
+
+def _weighted(x: Tensor, weight: Any, bias: Any) -> Tensor:
+    return add(multiply(x, 1 if weight is None else weight), 0 if bias is None else bias)
 
 
 def softmax(x: Tensor, axes: Axes, logarithm: bool = False) -> Tensor:

@@ -214,6 +214,7 @@ _RULES: dict[str, Callable[..., Tensor]] = layers.COMMON | {
     "linalg_vector_norm": _norm,
     "native_batch_norm": _batch_norm,
     "native_batch_norm_legit_no_training": _batch_norm,
+    "native_layer_norm": lambda x, shape, *rest: layers.layer_norm(x, range(-len(shape), 0), *rest),
     "softmax": lambda x, dim, _: layers.softmax(x, dim),
     "log_softmax": lambda x, dim, _: layers.softmax(x, dim, logarithm=True),
     "clamp": layers.clip,

@@ -86,6 +86,7 @@ DENSE = {name: around(f"g = {name}(h)") for name in [*ACTIVATIONS.split(), *SETT
     "old Clip": around("g = Clip<min=-1.0, max=2.0>(h)", opset=9),
     "Max": around("n = MatMul(h, U) g = Max(h, n, b)"),
     "batch norm": around("n = BatchNormalization<epsilon=0.1>(h, b, s, b, s) g = Relu(n)"),
+    "layer norm": around("n = LayerNormalization<epsilon=0.1>(h, s, b) g = Relu(n)"),
     "residual": around("r = Relu(h) n = MatMul(r, U) g = Sum(h, n, b)"),
     "gated": around("r = Sigmoid(h) n = MatMul(h, U) g = Mul(r, n)"),
     "Gemm's settings": written("h = Gemm<transB=1, alpha=0.5, beta=2.0>(x, T, b) y = MatMul(h, V)"),

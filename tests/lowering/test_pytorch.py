@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from torch.nn import functional
 
 import edcap_dist as ed
 from edcap_dist.box import Box
+from edcap_dist.graph import nodes
+from edcap_dist.lowering.networks import wrapped
+from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.subject import prepare
 from edcap_dist.options import ScanOptions
 from tests import oracles
@@ -99,6 +103,10 @@ COMPILED |= {
     "residual": lambda: Custom(lambda m, x: m.c((h := m.a(x)) + functional.relu(m.b(h))) - x * 0.1),
     "in place": lambda: Custom(in_place),
     "reversed operands": lambda: Custom(lambda m, x: 1 - m.c(m.a(m.mean - 2 * x).sigmoid() @ m.b.weight) - x),
+    "layer norm": lambda: nn.Sequential(nn.Linear(3, 9), nn.LayerNorm(9), nn.Linear(9, 3)),
+    "product": lambda: Custom(lambda m, x: m.c((h := m.a(x)) * m.b(h) + h**2)),
+    "gated linear unit": lambda: nn.Sequential(nn.Linear(3, 10), nn.GLU(), nn.Linear(5, 3)),
+    "sigmoid of another value": lambda: Custom(lambda m, x: m.c((h := m.a(x)) * (h + 1).sigmoid())),
     "assembled": lambda: Custom(assembled),
     "slope for each unit": slope_for_each_unit,
     "picked columns": lambda: Custom(lambda m, x: m.c(m.a(x[:, [2, 0, 0]]).abs().flip(1))),
@@ -111,7 +119,7 @@ COMPILED |= {
     "joined": lambda: Custom(lambda m, x: torch.cat([x, m.c(m.a(x).relu())], dim=1) @ m.c.weight.T[:6]),
 }
 BLACK_BOXES = {
-    "layer norm": lambda: nn.Sequential(nn.Linear(3, 9), nn.LayerNorm(9), nn.Linear(9, 3)),
+    "sine": lambda: Custom(lambda m, x: m.c(m.a(x).sin())),
     "branch on values": lambda: Custom(lambda m, x: m.c(m.a(x)) if x.max() < 100 else x),
     "branch in numpy": lambda: Custom(lambda m, x: m.c(m.a(x)) if x.numpy().max() < 100 else x),
     "log softmax inside": lambda: Custom(lambda m, x: m.c(m.a(x)).log_softmax(1) + x),
@@ -139,6 +147,33 @@ def test_labels_are_those_of_the_module_in_float64(name, tmp_path):
     assert report.engine.startswith("compiled" if name in COMPILED else "black box"), report.notes
     np.testing.assert_array_equal(labels, float64_scores(module).argmax(1))
     assert module.training and len(set(labels)) > 1
+
+
+@pytest.mark.parametrize(
+    ("function", "spelled_out"),
+    [
+        ("silu", lambda h: (1.7 * h).sigmoid() * h),
+        ("mish", lambda h: -h * functional.softplus(h).tanh()),
+        ("gelu", lambda h: h / 2 * (1 + (h / 1.41).erf())),
+    ],
+)
+def test_an_activation_that_is_spelled_out_becomes_one_node(function, spelled_out):
+    scores = wrapped(Custom(lambda m, x: m.c(spelled_out(m.a(x))))).trace(oracles.centres(BOUNDS, CELLS))
+    curves = [node for node in nodes.walk(scores) if isinstance(node, nodes.Activation | nodes.Product)]
+    assert [node.function for node in curves] == [function]
+
+
+def test_a_module_that_mixes_its_rows_is_not_lowered():
+    with pytest.raises(NotLowered, match="disagreed"):
+        wrapped(Custom(lambda m, x: x - x.mean(0) / 2 + 1)).trace(np.random.default_rng(0).random((9, 3)))
+
+
+@pytest.mark.parametrize("layers", [[nn.Flatten(1, 2), nn.Linear(4, 3)], [nn.Linear(4, 3)]])
+def test_a_module_gets_images_if_it_can_take_them(layers):
+    module, grid = nn.Sequential(*layers), ed.Grid([(-4, 4)] * 4, 3)
+    report, flat = ed.scan(module, grid=grid, input_shape=[2, 2]), ed.scan(module[-1], grid=grid)
+    assert report.engine.startswith("compiled")
+    assert list(report.per_class.region_cells) == list(flat.per_class.region_cells)
 
 
 def test_a_float32_module_loses_nothing_near_1e9(tmp_path):
@@ -198,9 +233,40 @@ def test_nan_weights_are_an_error():
 
 def test_the_resident_path_labels_as_the_host_path_does():
     options = ScanOptions(classes=[5, 0, 9], reject_label=0)
-    labeller = prepare(BLACK_BOXES["layer norm"](), GRID, None, None, options)[0].labeller
+    labeller = prepare(BLACK_BOXES["sine"](), GRID, None, None, options)[0].labeller
     box = Box((2, 0, 0), (9, 12, 13))
     for resident, host in zip(
         labeller.label_box_in_place(box, True), labeller.label_box(box, True), strict=True
     ):
         np.testing.assert_array_equal(resident, host)
+
+
+def test_a_gpu_batch_follows_free_memory_and_halves_when_that_runs_out(monkeypatch):
+    room, box = [10_000], Box.whole(CELLS)
+
+    def steps(m, x):
+        if len(x) > room[0]:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x.repeat(1, 100)[:, :3]
+
+    labeller = prepare(Custom(steps), GRID, None, None, ScanOptions(engine="black-box"))[0].labeller
+    expected, batches = labeller.label_box(box, True), []
+    for free in (1 << 24, 1 << 25):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, 1 << 40))
+        labeller.fit_batch_to("cuda:0", 4)
+        batches.append(labeller.batch_cells)
+    assert 2 * batches[0] == pytest.approx(batches[1], abs=1) and batches[0] * 300 * 4 < 1 << 24
+
+    room[0] = 150
+    for found, right in zip(labeller.label_box_in_place(box, True), expected, strict=True):
+        np.testing.assert_array_equal(found, right)
+    assert 75 <= labeller.batch_cells < 300
+    room[0] = 0
+    with pytest.raises(ed.RunError, match="out of memory on a single cell"):
+        labeller.label_box_in_place(box, True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_black_box_can_travel_to_a_worker():
+    network, points = wrapped(torch.jit.script(normalised())), oracles.centres(BOUNDS, [2] * 3)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(network))(points), network(points))

@@ -37,6 +37,11 @@ def _batch_norm(x: Tensor, *weights: Any, epsilon: float = 1e-5, training_mode: 
     return layers.batch_norm(x, weight, bias, mean, variance, epsilon)
 
 
+def _layer_norm(x: Tensor, *weights: Any, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    weight, bias = (*weights, None)[:2]
+    return layers.layer_norm(x, range(axis % x.ndim, x.ndim), weight, bias, epsilon)
+
+
 def _dropout(x: Tensor, _: Any = None, training: Any = False, **__: Any) -> Tensor:
     require(not training)
     return x
@@ -88,6 +93,7 @@ RULES: dict[str, Callable[..., Tensor]] = layers.COMMON | {
     "reducemean": _reduction("mean"),
     "reducel2": _reduction("norm"),
     "batchnormalization": _batch_norm,
+    "layernormalization": _layer_norm,
     # Before opset 13 these ran over all later axes at once, which is the same where the axis is the last.
     "softmax": lambda x, axis=-1: layers.softmax(x, axis),
     "logsoftmax": lambda x, axis=-1: layers.softmax(x, axis, logarithm=True),
