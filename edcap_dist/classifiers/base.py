@@ -1,5 +1,6 @@
 """What all the classifiers share: training members and predicting through the graph."""
 
+import os
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from edcap_dist.classifiers import features
 from edcap_dist.classifiers.labels import stratified_holdout
 from edcap_dist.classifiers.parameters import Count, Positive, ShareBelowOne, Whole, check_parameters, checked
 from edcap_dist.classifiers.rows import RowReader
+from edcap_dist.durable import Location, store_path
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.members.plan import (
@@ -78,13 +80,13 @@ class MemberClassifier(ClassifierMixin, RowReader):
         y: Any,
         *,
         cluster: "Cluster | None" = None,
-        checkpoints: str | Path | None = None,
+        checkpoints: str | Path | Location | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> Self:
         """Trains the members. A fit that fails leaves the estimator as it was.
 
         cluster: trains them with Ray Train instead of in this process.
-        checkpoints: a folder from which the same call continues after an interruption.
+        checkpoints: a folder or s3:// URL from which the same call continues after an interruption.
         progress: called with the epochs done and the epochs in all, summed over the members.
         """
         from edcap_dist.cluster.training import fit_members
@@ -155,12 +157,12 @@ class MemberClassifier(ClassifierMixin, RowReader):
     def _calibrate(self, points: np.ndarray, labels: np.ndarray) -> None:
         """Sets whatever depends on the trained members."""
 
-    def _seed(self, checkpoints: str | Path | None) -> int:
+    def _seed(self, checkpoints: str | Path | Location | None) -> int:
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             return int.from_bytes(self.random_state.bytes(4))
         if self.random_state is None and checkpoints is not None:
             # A fresh seed would never find its checkpoints again.
-            return zlib.crc32(bytes(Path(checkpoints).absolute()))
+            return zlib.crc32(os.fsencode(str(store_path(checkpoints))))
         return int(np.random.SeedSequence(self.random_state).generate_state(1)[0])
 
     def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:

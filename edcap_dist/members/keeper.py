@@ -5,9 +5,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Protocol
 
+from edcap_dist.durable import Location, store_path
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.members.plan import Arrays, Snapshot, Training
-from edcap_dist.members.tensor_file import checksum, prefixed, read_tensors, under, write_tensors
+from edcap_dist.members.tensor_file import checksum, decode_tensors, encode_tensors, prefixed, under
 
 Progress = Callable[[int, int], object]
 # Raise it when a change to the trainer makes earlier snapshots mean something else.
@@ -27,7 +28,7 @@ class Keeping(Protocol):
 class Keeper:
     """The latest snapshot of each member: in a folder, or in memory if there is none."""
 
-    def __init__(self, folder: Path | None, on_advance: Callable[[int], object] | None = None) -> None:
+    def __init__(self, folder: Location | None, on_advance: Callable[[int], object] | None = None) -> None:
         self._folder = folder
         self._on_advance = on_advance
         self._in_memory: dict[int, Snapshot] = {}
@@ -36,10 +37,9 @@ class Keeper:
     def load(self, index: int) -> Snapshot | None:
         if self._folder is None:
             return self._in_memory.get(index)
-        try:
-            header, arrays = read_tensors(self._folder / _file_name(index))
-        except (FileNotFoundError, InputError):
+        if (decoded := decode_tensors((self._folder / _file_name(index)).read() or b"")) is None:
             return None  # A damaged snapshot costs only the time to train its member again.
+        header, arrays = decoded
         return Snapshot(**header, best_weights=under("best", arrays), resume=under("resume", arrays))
 
     def save(self, index: int, snapshot: Snapshot) -> None:
@@ -48,10 +48,7 @@ class Keeper:
             return
         header = {"epoch": snapshot.epoch, "best_epoch": snapshot.best_epoch, "best_loss": snapshot.best_loss}
         arrays = prefixed("best", snapshot.best_weights) | prefixed("resume", snapshot.resume)
-        try:
-            write_tensors(self._folder / _file_name(index), header, arrays)
-        except OSError as error:
-            raise RunError(f"Could not save a checkpoint in {self._folder}: {error.strerror}.") from error
+        (self._folder / _file_name(index)).write(encode_tensors(header, arrays))
 
     def advance(self, indices: Sequence[int], epoch: int) -> None:
         self._epochs.update(dict.fromkeys(indices, epoch))
@@ -63,7 +60,7 @@ class Keeper:
         return sum(self._epochs.values())
 
 
-def folder_for(training: Training, checkpoints: str | Path) -> Path:
+def folder_for(training: Training, checkpoints: str | Path | Location) -> Location:
     """A subfolder named by all that decides the result, so other data or settings never find it."""
     settings = {field.name: getattr(training, field.name) for field in fields(training)}
     arrays: Arrays = {name: settings.pop(name) for name in ("inputs", "labels", "held_out")}
@@ -72,13 +69,13 @@ def folder_for(training: Training, checkpoints: str | Path) -> Path:
 
         described = replace(network, kind=behaviour_of(network, training.inputs[:4]))
         settings["members"] = [replace(member, network=described) for member in training.members]
-    folder = (
-        Path(checkpoints).expanduser().absolute() / checksum(repr((_TRAINER_VERSION, settings)), arrays)[:24]
-    )
+    folder = store_path(checkpoints) / checksum(repr((_TRAINER_VERSION, settings)), arrays)[:24]
+    # Both fail now, and not at the first checkpoint, where there is no such disk or bucket.
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot keep checkpoints in {checkpoints}: {error.strerror}.") from error
+        folder.make_folder()
+        folder.names()
+    except RunError as error:
+        raise InputError(f"Cannot keep checkpoints in {folder.parent}. {error}") from None
     return folder
 
 

@@ -17,11 +17,25 @@ _HEADER, _CHECKSUM = "edcap_dist", "sha256"
 
 def write_tensors(path: Path, header: dict[str, Any], arrays: Arrays) -> None:
     """Replaces the file in one step, and only once the new contents are on disk."""
+    durable.place(path, encode_tensors(header, arrays))
+    durable.flush(path.parent)
+
+
+def encode_tensors(header: dict[str, Any], arrays: Arrays) -> bytes:
     text = json.dumps(header)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    contents = safetensors.numpy.save(arrays, {_HEADER: text, _CHECKSUM: checksum(text, arrays)})
-    durable.place(path, contents)
-    durable.flush(path.parent)
+    return safetensors.numpy.save(arrays, {_HEADER: text, _CHECKSUM: checksum(text, arrays)})
+
+
+def decode_tensors(content: bytes) -> tuple[dict[str, Any], Arrays] | None:
+    """None if the content is damaged."""
+    try:
+        arrays = safetensors.numpy.load(content)
+        # The library gives the metadata of files only.
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        return (json.loads(metadata[_HEADER]), arrays) if _is_whole(metadata, arrays) else None
+    except (safetensors.SafetensorError, KeyError, TypeError):
+        return None
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Any], Arrays]:
@@ -33,7 +47,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], Arrays]:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError) as error:
         raise InputError(f"{path} is damaged or is not a safetensors file ({error}).") from error
-    if metadata.get(_CHECKSUM) != checksum(metadata[_HEADER], arrays):
+    if not _is_whole(metadata, arrays):
         raise InputError(f"{path} is damaged: its contents do not match its checksum.")
     return json.loads(metadata[_HEADER]), arrays
 
@@ -52,6 +66,10 @@ def checksum(text: str, arrays: Arrays) -> str:
         digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def _is_whole(metadata: dict[str, str], arrays: Arrays) -> bool:
+    return metadata.get(_CHECKSUM) == checksum(metadata[_HEADER], arrays)
 
 
 def prefixed(prefix: str, named: dict[str, Any]) -> dict[str, Any]:

@@ -1,150 +1,186 @@
 """A store's folder: making it, finding it again, and the records inside it."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+import secrets
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from edcap_dist import durable
 from edcap_dist.criterion import TrainingCells
-from edcap_dist.errors import InputError
+from edcap_dist.durable import Location, lease
+from edcap_dist.errors import EdcapError, InputError, RunError
 from edcap_dist.grid import Grid
-from edcap_dist.scanning import identity, ledger, store
+from edcap_dist.scanning import identity, store, verification
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.scanning.identity import Attributes
+from edcap_dist.scanning.identity import METADATA, Attributes
+from edcap_dist.scanning.labels import RECORDS, Labels
+from edcap_dist.scanning.ledger import Ledger
 from edcap_dist.scanning.reducer import FinishedShard, Reducer
 
 
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def check(self, wanted: Attributes) -> Attributes | None:
-        """The attributes of the store here, which must be the wanted one; None if there is none yet."""
-        stored = identity.read_attributes(self.path)
-        if stored is not None:
-            identity.require_same(self.path, stored, wanted)
-        return stored
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not self.path.exists():
-                with durable.writing(self.path):
-                    self.path.mkdir(parents=True, exist_ok=True)
-                stack.callback(self._remove_if_empty)
-            stack.enter_context(durable.exclusive(self.path))
-            yield
-
-    def _remove_if_empty(self) -> None:
-        with suppress(OSError):
-            self.path.rmdir()
+class DamagedRecords(InputError):
+    pass
 
 
-class ComparisonFolder(Folder):
+class ComparisonFolder:
     """Holds a subgroup for each of several models."""
 
-    def subgroups(self, wanted: Attributes, names: list[str]) -> dict[str, str]:
+    def __init__(self, path: Location, wanted: Attributes) -> None:
+        self.path, self._wanted = path, wanted
+
+    def subgroups(self, names: list[str]) -> dict[str, str]:
         """The folder of each of these models, and of those that are here already."""
-        folders = dict((self.check(wanted) or wanted)["models"])
+        folders = dict((identity.checked(self.path, self._wanted) or self._wanted)["models"])
         new = [name for name in names if name not in folders]
         return folders | dict(zip(new, store.safe_names(new, folders.values()), strict=True))
 
-    def register(self, wanted: Attributes, names: list[str]) -> None:
-        with durable.writing(self.path):
-            store.create_group(self.path, wanted | {"models": self.subgroups(wanted, names)})
+    def register(self, subgroups: dict[str, str]) -> None:
+        if (identity.read_attributes(self.path) or {}).get("models") != subgroups:
+            attributes = identity.sealed(self._wanted | {"models": subgroups})
+            (self.path / METADATA).write(store.group_metadata(attributes))
 
 
-class ScanFolder(Folder):
+class ScanFolder:
     """Holds one model's scan."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._ledger = path / store.RECORDS / "ledger.txt"
-        self._training = path / store.RECORDS / "training_cells.parquet"
-        self._context = path / store.RECORDS / "context.json"
-        self._results = path / store.RECORDS / "results.parquet"
+    def __init__(self, path: Location, attributes: Attributes) -> None:
+        self.path, self.attributes = path, attributes
+        self.grid, self.chunk = Grid.from_records(attributes["grid"]), tuple(attributes["chunk"])
+        self.labels = (
+            Labels(path, self.chunk, len(attributes["classes"])) if attributes["has_labels"] else None
+        )
+        self.ledger = Ledger(path / RECORDS / "ledger", attributes["id"])
+        self._training = path / RECORDS / "training_cells.parquet"
+        self._context = path / RECORDS / "context.json"
+        self._results = path / RECORDS / "results.parquet"
 
-    @property
-    def is_ready(self) -> bool:
-        """The ledger is made last, so a folder without one was interrupted while it was being set up."""
-        return self._ledger.exists()
-
-    def create(self, attributes: Attributes, evidence: Evidence) -> None:
-        chunk = tuple(attributes["chunk"]) if attributes["has_labels"] else None
-        with durable.writing(self.path):
-            store.create_scan(self.path, attributes, evidence.grid, chunk)
-            if (training := evidence.training) is not None:
-                cells = {f"cell_{axis}": column for axis, column in enumerate(training.indices.T)}
-                _write_parquet(self._training, {"class": training.owners, "label": training.labels, **cells})
-            durable.replace(self._context, _context(evidence))
-            durable.replace(self._ledger, b"")
+    @staticmethod
+    def create(path: Location, attributes: Attributes, evidence: Evidence) -> "ScanFolder":
+        folder = ScanFolder(path, attributes | {"id": secrets.token_hex(8)})
+        files = folder._files(evidence)
+        # The group's own metadata goes first, so that whatever a crash leaves is known to be ours.
+        path.make_folder()
+        if not (path / METADATA).create(files[METADATA]):
+            raise RunError(f"Another scan has made a store at {path} meanwhile.")
+        path.flush()
+        folder._write(files, evidence)
+        return folder
 
     def refresh(self, evidence: Evidence) -> None:
-        """Tidy up after an interrupted run, and take this run's test scores and notes."""
-        with durable.writing(self.path):
-            for leftover in self.path.rglob(durable.PARTIAL):
-                leftover.unlink(missing_ok=True)
-            durable.replace(self._context, _context(evidence))
+        """Mend all but the labels, and take this run's test scores and notes."""
+        self._write(self._files(evidence), evidence)
 
-    def finished_shards(self) -> Iterator[FinishedShard]:
-        return ledger.read(self._ledger) if self.is_ready else iter(())
-
-    def reduce(self, evidence: Evidence) -> Reducer:
-        done = Reducer(evidence.grid.shape, len(evidence.classes))
-        for shard in self.finished_shards():
-            done.add(shard)
-        return done
-
-    def record(self, shard: FinishedShard) -> None:
-        ledger.append(self._ledger, shard)
+    def retract(self, shards: Sequence[FinishedShard]) -> None:
+        """Make the scan an unfinished one, which has these shards still to do."""
+        self._results.delete()
+        if shards:
+            self.ledger.retract(shards, self.grid.shape)
 
     def write_results(self, columns: Mapping[str, Any]) -> None:
-        with durable.writing(self.path):
-            _write_parquet(self._results, columns)
+        self._results.update(_parquet(columns))
 
-    def evidence(self, attributes: Attributes) -> Evidence:
-        """A model that is still waiting for its turn has only its parent's attributes."""
-        training, test_counts, notes = None, None, ()
+    def evidence(self) -> Evidence:
         try:
-            if self.is_ready:
-                context = json.loads(self._context.read_bytes())
-                test_counts, notes = context["test_counts"], tuple(context["notes"])
-            if self.is_ready and attributes["data_fingerprint"] is not None:
-                with self._training.open("rb") as file:
-                    table = pq.ParquetFile(file, page_checksum_verification=True).read()
+            context = identity.unsealed(json.loads(self._context.read() or b""))
+            training = None
+            if context["training"] is not None:
+                content = self._training.read() or b""
+                if zlib.crc32(content) != context["training"]:
+                    raise ValueError("the training cells do not match their checksum")
+                table = pq.ParquetFile(pa.BufferReader(content)).read()
                 owners, labels, *cells = (column.to_numpy() for column in table.columns)
                 training = TrainingCells(np.column_stack(cells), owners, labels)
-            grid, classes = Grid.from_records(attributes["grid"]), tuple(attributes.get("classes", ()))
-            return Evidence(grid, classes, attributes.get("reject_label"), training, test_counts, notes)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"The records in {self.path} are damaged: {error!r}") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedRecords(
+                f"The records in {self.path} are damaged. Run the scan again to mend them; its shards are kept."
+            ) from error
+        bare = _bare_evidence(self.attributes)
+        return replace(
+            bare, training=training, test_counts=context["test_counts"], notes=tuple(context["notes"])
+        )
+
+    def _files(self, evidence: Evidence) -> dict[str, bytes]:
+        return store.scan_files(identity.sealed(self.attributes), evidence.grid)
+
+    def _write(self, files: dict[str, bytes], evidence: Evidence) -> None:
+        contents = {self.path / name: content for name, content in files.items() if name != METADATA}
+        context: Attributes = {"test_counts": evidence.test_counts, "notes": evidence.notes, "training": None}
+        if (training := evidence.training) is not None:
+            cells = {f"cell_{axis}": column for axis, column in enumerate(training.indices.T)}
+            contents[self._training] = _parquet({"class": training.owners, "label": training.labels, **cells})
+            context["training"] = zlib.crc32(contents[self._training])
+        self.path.each(lambda file: file.update(contents[file]), contents)
+        self._context.update(json.dumps(identity.sealed(context)).encode())
 
 
-def stored_scans(path: Path) -> tuple[dict[str, Outcome], bool]:
+def stored_scans(path: Location, verify: bool = False) -> tuple[dict[str, Outcome], bool]:
     """Each model's scan as far as it got, and whether the store is one of several models."""
     attributes = identity.read_attributes(path)
     if attributes is None:
         raise InputError(f"There is no scan at {path}.")
-    scans = {}
+    leased = identity.leased_folder(path, attributes)
+    running, scans = lease.is_held(leased), {}
     for name, subgroup in attributes.get("models", {attributes.get("name"): ""}).items():
-        folder = ScanFolder(path / subgroup)
-        evidence = folder.evidence(identity.read_attributes(folder.path) or attributes)
-        scans[name] = Outcome(evidence, folder.reduce(evidence))
+        own = identity.read_attributes(path / subgroup) if subgroup else attributes
+        if own is None:
+            evidence = _bare_evidence(attributes)
+            outcome = Outcome(evidence, reduced(evidence, []), damaged=() if verify else None)
+        else:
+            outcome = _outcome(ScanFolder(path / subgroup, own), leased, verify)
+        scans[name] = replace(outcome, running=running and not outcome.done.finished)
     return scans, "models" in attributes
 
 
-def _context(evidence: Evidence) -> bytes:
-    return json.dumps({"test_counts": evidence.test_counts, "notes": evidence.notes}).encode()
+def reduced(evidence: Evidence, shards: Sequence[FinishedShard]) -> Reducer:
+    done = Reducer(evidence.grid.shape, len(evidence.classes))
+    for shard in shards:
+        done.add(shard)
+    return done
 
 
-def _write_parquet(path: Path, columns: Mapping[str, Any]) -> None:
+def _outcome(folder: ScanFolder, leased: Location, verify: bool) -> Outcome:
+    shards = folder.ledger.read()
+    try:
+        evidence = folder.evidence()
+    except DamagedRecords:
+        if shards:
+            raise
+        evidence = _bare_evidence(folder.attributes)  # The scan is being set up, or was stopped then.
+    if not verify:
+        return Outcome(evidence, reduced(evidence, shards))
+    sound, damaged = verification.sort_out(folder.labels, shards) if folder.labels else (shards, [])
+    if damaged:
+        try:
+            with lease.held(leased):
+                folder.retract(damaged)
+            sequel = "The next run scans them again."
+        except EdcapError as error:
+            sequel = f"They could not be marked for the next run, so verify again later. {error}"
+        note = f"{verification.describe(damaged)} {sequel}"
+    elif folder.labels:
+        note = f"Verified the labels of {len(shards):,} shard{'s' * (len(shards) != 1)}."
+    else:
+        note = "Verified the ledger; the store has no labels."
+    return Outcome(
+        replace(evidence, notes=(*evidence.notes, note)),
+        reduced(evidence, sound),
+        damaged=tuple(shard.box for shard in damaged),
+    )
+
+
+def _bare_evidence(attributes: Attributes) -> Evidence:
+    """What the attributes alone say. A model that is still waiting for its turn has only its parent's."""
+    grid, classes = Grid.from_records(attributes["grid"]), tuple(attributes.get("classes", ()))
+    return Evidence(grid, classes, attributes.get("reject_label"), None, None, ())
+
+
+def _parquet(columns: Mapping[str, Any]) -> bytes:
     content = pa.BufferOutputStream()
     pq.write_table(pa.table(dict(columns)), content, write_page_checksum=True)
-    durable.replace(path, content.getvalue().to_pybytes())
+    return content.getvalue().to_pybytes()

@@ -1,16 +1,18 @@
 """Whose store is this? Reads a folder's attributes, and refuses one made for anything else."""
 
 import json
-from pathlib import Path
+import zlib
+from contextlib import suppress
 from typing import Any
 
-from edcap_dist import durable
+from edcap_dist.durable.location import TRANSIENT, Location
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Axis, Grid
-from edcap_dist.scanning.store import METADATA
 
+METADATA = "zarr.json"
 FORMAT, FORMAT_VERSION = "edcap-dist", 1
 Attributes = dict[str, Any]
+_CHECKSUM, _CHECKED = "checksum", "checksum_of"
 
 
 def attributes_of(**fields: Any) -> Attributes:
@@ -18,26 +20,53 @@ def attributes_of(**fields: Any) -> Attributes:
     return json.loads(json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, default=str))
 
 
-def read_attributes(folder: Path) -> Attributes | None:
+def sealed(fields: Attributes) -> Attributes:
+    """The fields with a checksum. It names those that it covers, so users can add attributes of their own."""
+    return fields | {_CHECKED: list(fields), _CHECKSUM: zlib.crc32(json.dumps(fields).encode())}
+
+
+def unsealed(stored: Attributes) -> Attributes:
+    """Raises ValueError, KeyError or TypeError if they are not as `sealed` left them."""
+    fields = {name: stored[name] for name in stored[_CHECKED]}
+    if sealed(fields)[_CHECKSUM] != stored[_CHECKSUM]:
+        raise ValueError("the checksum does not match")
+    return fields
+
+
+def read_attributes(folder: Location) -> Attributes | None:
     """None where there is nothing yet. Anything that is not ours is an error."""
-    if not folder.exists():
+    # Listed first: a scan that is starting writes the metadata before all else.
+    if all(name.startswith(TRANSIENT) for name in folder.names()) and not folder.exists():
         return None
     try:
-        # A process killed during the very first write leaves only this.
-        if all(path.match(durable.PARTIAL) for path in folder.iterdir()):
-            return None
-        attributes = json.loads((folder / METADATA).read_bytes())["attributes"]
+        attributes = json.loads((folder / METADATA).read() or b"")["attributes"]
         version = attributes["format_version"] if attributes["format"] == FORMAT else None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         version = None
     if not isinstance(version, int):
+        if (folder / "estimate.json").exists():
+            raise InputError(f"{folder} holds an estimate, not an exact scan. Choose another path.")
         raise InputError(f"{folder} exists and is not an edcap-dist store. Choose another path.")
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version}, which needs a newer edcap-dist.")
-    return attributes
+    try:
+        return unsealed(attributes)
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder / METADATA} is damaged or was edited, so it is not known what the store is a scan of."
+            " Restore that file, or choose another path."
+        ) from None
 
 
-def require_same(folder: Path, stored: Attributes, wanted: Attributes) -> None:
+def checked(folder: Location, wanted: Attributes) -> Attributes | None:
+    """The attributes of the store here, which must be the wanted one; None if there is none yet."""
+    stored = read_attributes(folder)
+    if stored is not None:
+        require_same(folder, stored, wanted)
+    return stored
+
+
+def require_same(folder: Location, stored: Attributes, wanted: Attributes) -> None:
     if ("models" in stored) != ("models" in wanted):
         held = "several models" if "models" in stored else "a single model"
         raise InputError(f"{folder} holds the scan of {held}. Choose another path.")
@@ -59,7 +88,7 @@ def require_same(folder: Path, stored: Attributes, wanted: Attributes) -> None:
         raise refusal(folder, " and ".join(differences))
 
 
-def refusal(folder: Path, difference: str) -> InputError:
+def refusal(folder: Location, difference: str) -> InputError:
     return InputError(
         f"{folder} was made with {difference}. It is untouched; choose another path, or delete it."
     )
@@ -78,3 +107,11 @@ def _describe(axis: Axis) -> str:
         if axis.levels is None
         else f"{axis.name} at {axis.levels[:12]}"
     )
+
+
+def leased_folder(path: Location, attributes: Attributes | None) -> Location:
+    """The lease of a comparison covers its subgroups, also where one is opened by its own path."""
+    with suppress(InputError):
+        if attributes and attributes.get("in_comparison") and (parent := read_attributes(path.parent)):
+            return path.parent if path.name in parent.get("models", {}).values() else path
+    return path

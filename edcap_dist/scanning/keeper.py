@@ -1,22 +1,22 @@
 """Keeps what a scan has done. This keeper has no store, so it starts empty and remembers only the counts."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from edcap_dist.durable import Location
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.reducer import FinishedShard, Reducer
 
 if TYPE_CHECKING:
+    from edcap_dist.scanning.labels import Labels
     from edcap_dist.scanning.runner import Runner
-    from edcap_dist.scanning.store import Labels
 
 
 class Keeper:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.done = Reducer(evidence.grid.shape, len(evidence.classes))
-        self.path: Path | None = None
+        self.path: Location | None = None
         self.chunk: tuple[int, ...] | None = None  # fixed by an earlier run
         self.has_labels = False
         self.labels: Labels | None = None  # once started

@@ -1,42 +1,150 @@
-"""The ledger: a line for each finished shard, each with its own checksum."""
+"""The ledger: a line for each finished shard, each with its own checksum.
 
-import json
-import os
+A bucket cannot append, so the lines lie in pages. A run writes only pages of its own, and rewrites the last as it
+fills. Every line is true whoever wrote it and whenever, so readers need no order among the pages.
+"""
+
+import gc
+import secrets
+import threading
+import time
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from edcap_dist import durable
+import msgspec
+
 from edcap_dist.box import Box
-from edcap_dist.scanning.reducer import FinishedShard
+from edcap_dist.durable import Location
+from edcap_dist.scanning.reducer import FinishedShard, Reducer
+
+_PAGE_LINES = 1024
+# Commits are this far apart, or closer while the run is young.
+_COMMIT_SECONDS, _COMMIT_SHARE_OF_RUN = 0.5, 0.25
+_ENDING = ".txt"
 
 
-def read(path: Path) -> Iterator[FinishedShard]:
-    """A torn or damaged line is passed over, so its shard is scanned again."""
-    with path.open("rb") as lines:
-        for line in lines:
-            checksum, _, entry = line.rstrip(b"\n").partition(b" ")
-            if entry and checksum == _checksum(entry):
-                fields = json.loads(entry)
-                box = Box(tuple(fields["start"]), tuple(fields["stop"]))
-                yield FinishedShard(box, tuple(fields["counts"]), fields["engine"], fields["first"])
+class _Entry(msgspec.Struct, gc=False):
+    first: int
+    start: tuple[int, ...]
+    stop: tuple[int, ...]
+    counts: tuple[int, ...]
+    engine: str
 
 
-def append(path: Path, shard: FinishedShard) -> None:
-    fields = {
-        "start": shard.box.start,
-        "stop": shard.box.stop,
-        "counts": shard.counts,
-        "engine": shard.engine,
-        "first": shard.first,
-    }
-    entry = json.dumps(fields, separators=(",", ":")).encode()
-    with durable.writing(path), path.open("ab") as ledger:
-        # Starting with the line break keeps this entry apart from a torn one before it.
-        ledger.write(b"\n" + _checksum(entry) + b" " + entry)
-        ledger.flush()
-        os.fsync(ledger.fileno())
+_DECODER = msgspec.json.Decoder(_Entry)
 
 
-def _checksum(entry: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(entry)
+class Ledger:
+    def __init__(self, folder: Location, store_id: str) -> None:
+        self.folder = folder
+        # Lines meant for another store, such as an earlier one at this path, fail their checksum.
+        self._seed = zlib.crc32(store_id.encode())
+
+    def read(self) -> list[FinishedShard]:
+        """Disjoint shards in the partition's order. A damaged line is passed over, so its shard is scanned again."""
+        pages = self._pages()
+        with _without_garbage_collection():
+            found = [shard for _, lines in pages for line in lines if (shard := self._decoded(line))]
+            found.sort(key=lambda shard: (shard.first, -sum(shard.counts)))
+        # Two shards are disjoint or one holds the other, as when two runs cut a region differently.
+        shards, end = [], 0
+        for shard in found:
+            if shard.first >= end:
+                shards.append(shard)
+                end = shard.first + sum(shard.counts)
+        return shards
+
+    def retract(self, shards: Sequence[FinishedShard], shape: tuple[int, ...]) -> None:
+        """Remove the lines of these shards, and of any inside them."""
+        gone = Reducer(shape, len(shards[0].counts) - 1)
+        for shard in shards:
+            gone.add(shard)
+        for page, lines in self._pages():
+            kept = [
+                line
+                for line in lines
+                if (listed := self._decoded(line)) and not gone.touches(listed.first, listed.box.cells)
+            ]
+            if len(kept) < len(lines):
+                page.write(b"".join(kept))
+
+    def line(self, shard: FinishedShard) -> bytes:
+        box = shard.box
+        entry = msgspec.json.encode(_Entry(shard.first, box.start, box.stop, shard.counts, shard.engine))
+        return b"%08x %b\n" % (zlib.crc32(entry, self._seed), entry)
+
+    def _decoded(self, line: bytes) -> FinishedShard | None:
+        text = line[9:].rstrip(b"\n")
+        if not text or line[:8] != b"%08x" % zlib.crc32(text, self._seed):
+            return None
+        entry = _DECODER.decode(text)
+        return FinishedShard(Box(entry.start, entry.stop), entry.counts, entry.engine, entry.first)
+
+    def _pages(self) -> list[tuple[Location, list[bytes]]]:
+        pages = [self.folder / name for name in sorted(self.folder.names()) if name.endswith(_ENDING)]
+        return self.folder.each(lambda page: (page, (page.read() or b"").splitlines(keepends=True)), pages)
+
+
+class Recorder:
+    """Commits shards to the ledger in groups from a thread of its own, so that the driver never waits for storage."""
+
+    def __init__(self, ledger: Ledger, may_write: Callable[[], None]) -> None:
+        self._ledger, self._may_write = ledger, may_write
+        self._run = f"{time.time_ns():x}-{secrets.token_hex(4)}"
+        self._lines: list[bytes] = []  # from the start of the page that is filling
+        self._committed = self._page = 0
+        self._failure: Exception | None = None
+        self._arrived, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_committing, name="edcap-ledger", daemon=True)
+        self._thread.start()
+
+    def add(self, shard: FinishedShard) -> None:
+        self._lines.append(self._ledger.line(shard))
+        self._arrived.set()
+        if self._failure is not None:
+            raise self._failure
+
+    def close(self) -> None:
+        """Returns once every shard is durable."""
+        self._closing.set()
+        self._arrived.set()
+        self._thread.join()
+        if self._failure is not None:
+            raise self._failure
+
+    def _keep_committing(self) -> None:
+        began = time.monotonic()
+        try:
+            while not self._closing.is_set():
+                self._arrived.wait()
+                self._arrived.clear()
+                self._commit()
+                self._closing.wait(min(_COMMIT_SECONDS, _COMMIT_SHARE_OF_RUN * (time.monotonic() - began)))
+            self._commit()
+        except Exception as error:
+            self._failure = error
+
+    def _commit(self) -> None:
+        # The driver only appends to the lines, so those counted here stay in place.
+        if (count := len(self._lines)) == self._committed:
+            return
+        self._may_write()
+        for start in range(0, count, _PAGE_LINES):
+            page = self._ledger.folder / f"{self._run}-{self._page + start // _PAGE_LINES:06}{_ENDING}"
+            page.write(b"".join(self._lines[start : min(count, start + _PAGE_LINES)]))
+        full_pages, self._committed = divmod(count, _PAGE_LINES)
+        self._page += full_pages
+        del self._lines[: full_pages * _PAGE_LINES]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collections set off by so many new objects would take longer than the reading."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,133 +1,183 @@
 """The keeper with a store: it picks up where an earlier run stopped, once sure that the model is the same."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.durable import Location, lease, store_path
+from edcap_dist.errors import EdcapError
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
-from edcap_dist.scanning import identity
+from edcap_dist.scanning import identity, verification
 from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.scanning.folder import ComparisonFolder, ScanFolder
+from edcap_dist.scanning.folder import ComparisonFolder, DamagedRecords, ScanFolder, reduced
 from edcap_dist.scanning.keeper import Keeper
+from edcap_dist.scanning.labels import Labels, revoke_tokens
+from edcap_dist.scanning.ledger import Recorder
 from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.plan import why_counts_alone
 from edcap_dist.scanning.reducer import FinishedShard
 from edcap_dist.scanning.runner import Runner
-from edcap_dist.scanning.store import Labels
 
 _SAMPLED_SHARDS, _SAMPLED_CELLS, _RAREST_LABELS, _CELLS_A_LABEL = 8, 2048, 8, 64
 
 
 @contextmanager
 def store_keepers(
-    path: Path,
+    path: Location,
     models: Mapping[str, tuple[Subject, Evidence]],
     data_fingerprint: str | None,
     options: ScanOptions,
     subgroups: bool,
     read_only: bool,
 ) -> Iterator[dict[str, Keeper]]:
-    """A keeper for each model, with the store locked. A store that is refused has not been written to."""
+    """A keeper for each model, with the store's lease held. A store that is refused is left as it was."""
+    path = store_path(path)
     grid = next(subject.grid for subject, _ in models.values())
     common = {"grid": grid.to_records(), "data_fingerprint": data_fingerprint}
-    root, of_root = ComparisonFolder(path), identity.attributes_of(**common, models={})
+    root = ComparisonFolder(path, identity.attributes_of(**common, models={}))
     with ExitStack() as stack:
-        if not read_only:
-            identity.read_attributes(path)  # Refuses what is not a store before it is locked.
-            stack.enter_context(root.locked())
-        folders = root.subgroups(of_root, list(models)) if subgroups else dict.fromkeys(models, "")
+        # This refuses what is not a store, before a lease is put into it.
+        leased = identity.leased_folder(path, identity.read_attributes(path))
+        confirm = (lambda: None) if read_only else stack.enter_context(lease.held(leased)).confirm
+        folders = root.subgroups(list(models)) if subgroups else dict.fromkeys(models, "")
         keepers: dict[str, Keeper] = {}
         for name, (subject, evidence) in models.items():
-            labels = {"classes": evidence.classes, "reject_label": evidence.reject_label}
             wanted = identity.attributes_of(
-                name=name, **common, **labels, model_fingerprint=subject.fingerprint
+                name=name,
+                **common,
+                classes=evidence.classes,
+                reject_label=evidence.reject_label,
+                model_fingerprint=subject.fingerprint,
+                in_comparison=subgroups,
             )
-            keepers[name] = StoreKeeper(ScanFolder(path / folders[name]), wanted, subject, evidence, options)
+            keepers[name] = stack.enter_context(
+                StoreKeeper(path / folders[name], wanted, subject, evidence, options, confirm)
+            )
         if subgroups and not read_only:
-            root.register(of_root, list(models))
+            confirm()
+            root.register(folders)
         yield keepers
 
 
 class StoreKeeper(Keeper):
+    path: Location
+
     def __init__(
         self,
-        folder: ScanFolder,
+        path: Location,
         wanted: identity.Attributes,
         subject: Subject,
         evidence: Evidence,
         options: ScanOptions,
+        confirm_lease: Callable[[], None],
     ) -> None:
         super().__init__(evidence)
-        self._folder, self._wanted, self._subject = folder, wanted, subject
-        self.path, stored = folder.path, folder.check(wanted)
-        if stored is None or not folder.is_ready:
+        self.path, self._wanted, self._subject, self._confirm_lease = path, wanted, subject, confirm_lease
+        self._folder: ScanFolder | None = None
+        self._recorder: Recorder | None = None
+        self._damaged: list[FinishedShard] = []
+        if (stored := identity.checked(path, wanted)) is None:
             reason = why_counts_alone(evidence.grid, len(evidence.classes), options)
             self.has_labels = reason is None
         else:
-            self.chunk, self.has_labels = tuple(stored["chunk"]), stored["has_labels"]
+            self._folder = ScanFolder(path, stored)
+            self.chunk, self.has_labels = self._folder.chunk, stored["has_labels"]
             reason = None if self.has_labels else "that is how it was made"
-            self._continue_from(folder.evidence(stored))
+            self._continue_from(self._folder)
         if reason:
             note = f"The store keeps counts and no labels, since {reason}."
             self.evidence = replace(self.evidence, notes=(*self.evidence.notes, note))
 
+    def __enter__(self) -> "StoreKeeper":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A scan that gets here unconcluded is ending with an error or an interrupt, which says more than this would.
+        with suppress(EdcapError):
+            self._stop_recording()
+
     def recount(self, runner: Runner) -> None:
-        stored = min(self._folder.finished_shards(), key=lambda shard: shard.box.cells)
-        self._require(
-            [shard.counts for shard in runner.run(iter([Shard(stored.box, stored.first)]), None)]
-            == [stored.counts]
-        )
+        stored = self._smallest
+        again = runner.run(iter([Shard(stored.box, stored.first)]), None)
+        self._require([shard.counts for shard in again] == [stored.counts])
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
-        if self.chunk is None:
-            self._folder.create(self._wanted | {"chunk": chunk, "has_labels": self.has_labels}, self.evidence)
+        self._confirm_lease()
+        if self._folder is None:
+            attributes = self._wanted | {"chunk": chunk, "has_labels": self.has_labels}
+            self._folder = ScanFolder.create(self.path, attributes, self.evidence)
         else:
+            revoke_tokens(self.path)
+            if not self.done.finished:
+                self._folder.retract(self._damaged)
             self._folder.refresh(self.evidence)
-        self.labels = Labels(self._folder.path, chunk) if self.has_labels and chunk else None
+        if not self.done.finished:
+            self._recorder = Recorder(self._folder.ledger, self._confirm_lease)
+            self.labels = self._folder.labels and self._folder.labels.with_fresh_token()
 
     def record(self, shard: FinishedShard) -> None:
+        assert self._recorder is not None
         super().record(shard)
-        self._folder.record(shard)
+        self._recorder.add(shard)
 
     def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
+        assert self._folder is not None
+        self._stop_recording()
         self._folder.write_results(results())
 
-    def _continue_from(self, earlier: Evidence) -> None:
-        self.done = self._folder.reduce(earlier)
-        if earlier.training and self.evidence.training:
-            self._require(np.array_equal(earlier.training.labels, self.evidence.training.labels))
-        if self.evidence.test_counts is None:
-            self.evidence = replace(self.evidence, test_counts=earlier.test_counts)
-        if self.has_labels and self.chunk:
-            labels = Labels(self._folder.path, self.chunk)
-            stride = max(1, -(-self.done.shards // _SAMPLED_SHARDS))
-            for shard in itertools.islice(self._folder.finished_shards(), 0, None, stride):
-                self._relabel_sample(shard, labels)
-        # A lowered model's fingerprint covers all that it does.
-        self.needs_recount = not self.has_labels and self._subject.lowered is None and self.done.shards > 0
+    def _stop_recording(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.close()
+            self._confirm_lease()
+            revoke_tokens(self.path)
 
-    def _relabel_sample(self, shard: FinishedShard, labels: Labels) -> None:
-        """Random cells of the shard's first chunk, and some of its rarest labels, which chance would miss."""
-        chunk = next(shard.box.tiles(labels.chunk))
-        stored = labels.read(chunk).ravel()
-        if stored.max() > len(self.evidence.classes):
-            raise InputError(
-                f"The labels in {labels.folder} are missing at {chunk.start}. Delete it and scan again."
+    def _continue_from(self, folder: ScanFolder) -> None:
+        # Damaged records are written again at the start.
+        with suppress(DamagedRecords):
+            earlier = folder.evidence()
+            if earlier.training and self.evidence.training:
+                self._require(np.array_equal(earlier.training.labels, self.evidence.training.labels))
+            if self.evidence.test_counts is None:
+                self.evidence = replace(self.evidence, test_counts=earlier.test_counts)
+        shards = folder.ledger.read()
+        if (labels := folder.labels) is not None:
+            if verification.shows_damage(labels, shards, folder.grid.shape) or not self._relabel(
+                shards, labels
+            ):
+                logging.getLogger(__name__).warning(
+                    "%s has damaged labels, so all are being checked.", self.path
+                )
+                shards, self._damaged = verification.sort_out(labels, shards)
+                self._relabel(shards, labels)
+        # A lowered model's fingerprint covers all that it does.
+        elif shards and self._subject.lowered is None:
+            self.needs_recount, self._smallest = True, min(shards, key=lambda shard: sum(shard.counts))
+        self.done = reduced(self.evidence, shards)
+
+    def _relabel(self, shards: Sequence[FinishedShard], labels: Labels) -> bool:
+        """Refuses a model that disagrees with samples of the stored labels. False if one cannot be read."""
+        for shard in verification.spread(shards, _SAMPLED_SHARDS):
+            chunk = next(shard.box.tiles(labels.chunk))
+            if (stored := labels.read(chunk)) is None or stored.max() > labels.classes:
+                return False
+            # Random cells, and some of the shard's rarest labels, which chance would miss.
+            stored = stored.ravel()
+            rarest = np.argsort(shard.counts, kind="stable")[shard.counts.count(0) :][:_RAREST_LABELS]
+            rare = [np.flatnonzero(stored == label)[:_CELLS_A_LABEL] for label in rarest.tolist()]
+            offsets = np.concatenate(
+                [np.random.default_rng(0).integers(len(stored), size=_SAMPLED_CELLS), *rare]
             )
-        rarest = np.argsort(shard.counts, kind="stable")[shard.counts.count(0) :][:_RAREST_LABELS]
-        rare = [np.flatnonzero(stored == label)[:_CELLS_A_LABEL] for label in rarest.tolist()]
-        offsets = np.concatenate([np.random.default_rng(0).integers(len(stored), size=_SAMPLED_CELLS), *rare])
-        self._require(
-            np.array_equal(self._subject.labeller.label_cells(chunk.indices(offsets)), stored[offsets])
-        )
+            self._require(
+                np.array_equal(self._subject.labeller.label_cells(chunk.indices(offsets)), stored[offsets])
+            )
+        return True
 
     def _require(self, same: bool) -> None:
         if not same:
-            raise identity.refusal(self._folder.path, "a model that gives other labels")
+            raise identity.refusal(self.path, "a model that gives other labels")

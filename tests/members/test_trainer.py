@@ -7,6 +7,7 @@ import torch
 from sklearn.datasets import load_wine
 from torch import nn
 
+from edcap_dist.durable import store_path
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.members import trainer
 from edcap_dist.members.batches import Batches
@@ -108,17 +109,17 @@ def test_an_interrupted_training_ends_with_the_same_members(name, tmp_path, monk
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train(training, keeper=Keeper(tmp_path, interrupt))
-    resumed = train(training, keeper=Keeper(tmp_path, seen.append))
+        train(training, keeper=Keeper(store_path(tmp_path), interrupt))
+    resumed = train(training, keeper=Keeper(store_path(tmp_path), seen.append))
     assert 0.6 * training.member_epochs < seen[len(training.members) - 1] < training.member_epochs
     assert_same(resumed, train(training))
 
 
 def test_only_a_member_with_a_damaged_checkpoint_is_trained_again(tmp_path):
-    first, seen = train(plan(), keeper=Keeper(tmp_path)), []
+    first, seen = train(plan(), keeper=Keeper(store_path(tmp_path))), []
     damaged = tmp_path / "member-2.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\x01")
-    assert_same(first, train(plan(), keeper=Keeper(tmp_path, seen.append)))
+    assert_same(first, train(plan(), keeper=Keeper(store_path(tmp_path), seen.append)))
     assert seen[:4] == [40, 80, 80, 120]
 
 

@@ -10,6 +10,8 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.svm import SVC
 
 import edcap_dist as ed
+from edcap_dist.scanning import labels as labels_module
+from edcap_dist.scanning import ledger
 from tests.oracles import files_in
 
 X, Y = load_iris(return_X_y=True)
@@ -153,3 +155,37 @@ def test_a_comparison_can_gain_a_model(tmp_path):
     ed.compare({"svm": SVC().fit(X, Y)}, X, Y, cells=5, store=tmp_path / "s")
     table = ed.open_scan(tmp_path / "s").table
     assert table.index.tolist() == ["ridge", "svm"] and table.excess["ridge"] == first["ridge"].excess
+
+
+def test_attributes_that_users_add_do_no_harm(tmp_path):
+    report = ed.scan(RIDGE, X, Y, cells=3, store=tmp_path)
+    zarr.open_group(tmp_path).attrs["owner"] = "the lab"
+    assert (
+        ed.scan(RIDGE, X, Y, cells=3, store=tmp_path).excess == ed.open_scan(tmp_path).excess == report.excess
+    )
+    assert zarr.open_group(tmp_path).attrs["owner"] == "the lab"
+
+
+def test_uniform_chunks_are_encoded_once_and_all_stored_in_one_folder(tmp_path, monkeypatch):
+    encodings, encode = [], labels_module._encoded
+    monkeypatch.setattr(labels_module, "_encoded", lambda *given: encodings.append(1) or encode(*given))
+    labels_module._encoded_uniform.cache_clear()
+    grid = ed.Grid([(0, 41), (0, 999)], [41, 999])
+    ed.scan(
+        lambda x: (x == [6.5, 7.5]).all(1) * 1, grid=grid, classes=[0, 1], store=tmp_path, shard_cells=1998
+    )
+    expected = np.zeros(grid.shape)
+    expected[6, 7] = 1
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "labels", mode="r"), expected)
+    # The usual chunk, the one with the odd cell, and the one cut off at the edge.
+    assert len(encodings) == 3 and len(list(tmp_path.glob("labels/c.*"))) == 21
+
+
+def test_a_ledger_of_many_pages_is_read_back_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(ledger, "_PAGE_LINES", 16)
+    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", 0.002)
+    report = ed.scan(RIDGE, X, Y, cells=7, store=tmp_path, shard_cells=7)
+    opened = ed.open_scan(tmp_path)
+    assert opened.shards == 343 and opened.per_class.equals(report.per_class)
+    pages = [page.read_bytes().count(b"\n") for page in sorted(tmp_path.glob("records/ledger/*"))]
+    assert pages == [16] * 21 + [7]
