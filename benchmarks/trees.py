@@ -59,7 +59,7 @@ def own_predict(model):
             return lambda points: winners(model.booster_.predict(points, raw_score=True, num_threads=threads))
         return model.predict
 
-    return Peer("its own library", build)
+    return Peer("its own library", build, batches=(1 << 14, 1 << 17))
 
 
 def interpreted(trees):

@@ -83,7 +83,7 @@ def fitted(name, classes):
     held_out = X[:60], np.roll(y[:60], 1)
     settings = {
         "XGBoost stopped early": {"eval_set": [held_out], "verbose": False},
-        "LightGBM stopped early": {"eval_set": [held_out]},
+        "LightGBM stopped early": {"eval_X": held_out[0], "eval_y": held_out[1]},
         "LightGBM categories": {"categorical_feature": [CODE]},
     }
     return model.fit(X, y, **settings.get(name, {}))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from edcap_dist.graph import nodes
+from edcap_dist.lowering import trees
 from edcap_dist.lowering.columns import Source, as_node
 from edcap_dist.lowering.heads import Heads
 from edcap_dist.lowering.protocol import NotLowered
@@ -16,6 +17,8 @@ def heads_of(model: Any, x: Source) -> Heads:
     """An estimator or a Pipeline, reading `x`."""
     *steps, estimator = stages(model)
     x, name = transformed(x, steps), library_name(estimator) or ""
+    if rule := trees.rule_for(estimator):
+        return rule(estimator, x)
     if name in _ENSEMBLES:
         return _ENSEMBLES[name](estimator, x, heads_of)
     if name in _RULES:

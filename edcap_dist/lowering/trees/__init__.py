@@ -22,7 +22,7 @@ _RULES: dict[str, dict[str, Rule]] = {
         "RandomForestClassifier": scikit.random_forest,
     },
     "xgboost": {"XGBClassifier": xgboost.classifier, "XGBRFClassifier": xgboost.classifier},
-    "lightgbm": {"LGBMClassifier": lightgbm.classifier},
+    "lightgbm": {"Booster": lightgbm.booster, "LGBMClassifier": lightgbm.classifier},
 }
 
 

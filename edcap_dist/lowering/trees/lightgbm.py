@@ -7,7 +7,7 @@ import numpy as np
 
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.columns import Source
-from edcap_dist.lowering.heads import Heads
+from edcap_dist.lowering.heads import Heads, picked
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.trees.tables import coded
 from edcap_dist.lowering.trees.thicket import Thicket, before, boosted, members
@@ -27,15 +27,27 @@ Fields = dict[str, str]
 def classifier(model: Any, x: Source) -> Heads:
     if callable(model.objective_) or any(model.get_params().get(name) for name in _AT_PREDICTION):
         raise NotLowered("its objective is a function, or it stops early as it predicts")
+    return _heads(model.booster_, x)
+
+
+def booster(model: Any, x: Source) -> Heads:
+    """A bare booster predicts probabilities: of two classes, only the second's, for a threshold to cut."""
+    heads = _heads(model, x)
+    if model.num_model_per_iteration() > 1:
+        return heads
+    return replace(heads, scores=picked(heads.method("predict_proba"), [1]))
+
+
+def _heads(model: Any, x: Source) -> Heads:
     # Like `predict`, this leaves out the rounds after the best.
-    text = model.booster_.model_to_string().partition("\nend of trees")[0]
+    text = model.model_to_string().partition("\nend of trees")[0]
     header, *trees = map(_fields, text.split("\nTree="))
-    objective, *settings = header["objective"].split()
+    objective, *settings = header.get("objective", "function").split()
     if objective not in ("binary", "cross_entropy", "multiclass", "multiclassova"):
         raise NotLowered(f"LightGBM's {objective} has no compiled form")
     if not trees or any(tree.get("is_linear") == "1" for tree in trees):
         raise NotLowered("it has no trees, or their leaves are linear models")
-    forest = _forest(header, trees, x, model.booster_.pandas_categorical)
+    forest = _forest(header, trees, x, model.pandas_categorical)
     steepness = float(dict(setting.split(":") for setting in settings).get("sigmoid", 1))
     if objective != "multiclassova":
         return replace(boosted(forest, steepness), decision=None)

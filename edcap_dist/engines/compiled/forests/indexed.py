@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest, odd_ones
 
@@ -48,8 +49,8 @@ class IndexedForest:
     )  # (leaves, 1 + span): the first unit and the values. The first leaf is zeros, in no tree.
 
     @staticmethod
-    def of(forest: Forest, features: Features, first_feature: int) -> "IndexedForest":
-        """The forest's input is the features from `first_feature` on."""
+    def of(forest: Forest, features: Features) -> "IndexedForest":
+        first_feature = forest.source.start if isinstance(forest.source, nodes.Slice) else 0
         used, span, whole = forest.features + first_feature, forest.values.shape[1], fixed_point(forest).whole
         owners, indices = _changes(forest, used, features)
         starts = np.searchsorted(owners, np.arange(len(used)))

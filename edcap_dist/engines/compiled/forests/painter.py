@@ -12,11 +12,10 @@ from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.device import Device, Launch
 from edcap_dist.engines.compiled.forests import layout, patches, sweep
 from edcap_dist.engines.compiled.forests.indexed import IndexedForest, fixed_point
-from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
 
-__all__ = ["Painter", "can_paint", "fixed_point"]
+__all__ = ["Painter", "fixed_point"]
 
 # Room after each unit's cells, for whole vectors. It also keeps each unit on a cache line.
 SPARE = 64
@@ -28,15 +27,10 @@ _CELLS_A_LEAF, _MOST_CPU_SUMS = 64, 1 << 24
 _RECORDS = 1 << 22
 
 
-def can_paint(forest: Forest) -> bool:
-    return _first_feature(forest.source) is not None
-
-
 class Painter:
     def __init__(self, forest: Forest, features: Features, device: Device) -> None:
-        first_feature = _first_feature(forest.source)
-        assert first_feature is not None, "`can_paint` lets no such forest through"
-        self._forest, self._width = IndexedForest.of(forest, features, first_feature), forest.width
+        """The forest reads the graph's input, or a slice of it."""
+        self._forest, self._width = IndexedForest.of(forest, features), forest.width
         self._device, self._gpu = device, device.name != "cpu"
         self._costs = layout.GPU if self._gpu else layout.CPU
         self._cut, self._list_corners = _host_kernels()
@@ -117,12 +111,6 @@ class Painter:
         if len(kept.get(name, ())) < size:
             kept[name] = device.empty(size, dtype)
         return kept[name][:size]
-
-
-def _first_feature(source: nodes.Node) -> int | None:
-    if isinstance(source, nodes.Slice) and isinstance(source.source, nodes.Input):
-        return source.start
-    return 0 if isinstance(source, nodes.Input) else None
 
 
 @lru_cache(16)

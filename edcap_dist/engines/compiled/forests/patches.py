@@ -11,8 +11,7 @@ from llvmlite import ir
 
 from edcap_dist.engines.compiled.forests.scalars import (
     Records,
-    Variable,
-    as_long_as,
+    add,
     at_least,
     bits,
     each,
@@ -40,35 +39,35 @@ def cutting() -> ir.Module:
         sizes = 1, 4, 1, 1, len(AXIS_FIELDS), len(PATCH_FIELDS), 1
         roots, splits, cuts, starts, axes, patches, total = map(Records, [program] * 7, given, sizes)
         last_cell, capacity, _ = given[7:]
-        count, patch = Variable(program, total[0]), Variable(program, total[0])
+        count, patch = program.variable(total[0]), program.variable(total[0])
 
         def append(condition: ir.Value, *fields: Integer | int) -> None:
             # Writing either way spares a branch that cannot be predicted. There is one spare record.
             slot = count.get().minimum(capacity)
             for field, value in enumerate(fields):
                 patches[slot, field] = value
-            count.add(one_if(program, condition))
+            add(count, one_if(program, condition))
 
         append(ir.IntType(1)(1), 0, last_cell, 0, roots[tree])
-        with as_long_as(program, lambda: patch.get() < count.get().minimum(capacity)):
+        with program.loop_while(lambda: patch.get() < count.get().minimum(capacity)):
             first = patches[patch.get(), _FIRST]
-            last, node = (Variable(program, patches[patch.get(), field]) for field in (_LAST, _NODE))
-            with as_long_as(program, lambda: at_least(node.get(), 0)):
+            last, node = (program.variable(patches[patch.get(), field]) for field in (_LAST, _NODE))
+            with program.loop_while(lambda: at_least(node.get(), 0)):
                 split = node.get()
-                axis, cut = splits[split, _AXIS], Variable(program, splits[split, _CUTS])
+                axis, cut = splits[split, _AXIS], program.variable(splits[split, _CUTS])
                 low, high = (
                     bits(cell, axes[axis, _SHIFT], axes[axis, _MASK]) + starts[axis]
                     for cell in (first, last.get())
                 )
-                cut.add(one_if(program, at_least(low, cuts[cut.get()])))
-                with as_long_as(program, lambda: at_least(low, cuts[cut.get()])):
-                    cut.add(1)
+                add(cut, one_if(program, at_least(low, cuts[cut.get()])))
+                with program.loop_while(lambda: at_least(low, cuts[cut.get()])):
+                    add(cut, 1)
                 beyond, step = cuts[cut.get()].minimum(high + 1), axes[axis, _STEP]
                 append(at_least(high, beyond), first + (beyond - low) * step, last.get(), patch.get(), split)
                 last.set(last.get() - (high + 1 - beyond) * step)
                 node.set(splits[split, bits(cut.get() - splits[split, _CUTS], 0, 1)])
             patches[patch.get(), _NODE] = node.get() * -1 + -1
-            patch.add(1)
+            add(patch, 1)
         total[0] = count.get()
     return program.module
 
@@ -90,16 +89,16 @@ def cornering() -> ir.Module:
         builder, first, last = program.builder, patches[patch, _FIRST], patches[patch, _LAST]
         leaf, beneath = (patches[p, _NODE] * (span + 1) for p in (patch, patches[patch, _BENEATH]))
 
-        row, count = Variable(program, 0), Variable(program, 1)
+        row, count = program.variable(0), program.variable(1)
         offsets[0] = 0
         with each(program, levels) as level:
             low, high = (bits(cell, axes[level, _SHIFT], axes[level, _MASK]) for cell in (first, last))
-            row.add(low * axes[level, _ROWS])
+            add(row, low * axes[level, _ROWS])
             with builder.if_then(high + 1 < axes[level, _LENGTH]):
                 # Each corner so far gets an opposite, just past the patch's end.
                 with program.loop(count.get()) as corner:
                     offsets[count.get() + corner] = offsets[corner] + (high + 1 - low) * axes[level, _ROWS]
-                count.add(count.get())
+                add(count, count.get())
 
         with program.loop(span) as unit:
             value = leaves[leaf + unit + 1] - leaves[beneath + unit + 1]

@@ -1,12 +1,12 @@
-"""Traced code that follows links: integers in memory, and loops whose length is not known beforehand."""
+"""Traced code that follows links: records of integers, and small operations on them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.program import I64, Index, Integer, Program, as_value
+from edcap_dist.engines.compiled.program import I64, Index, Integer, Program, Variable, as_value
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,7 @@ class Records:
     fields: int = 1
 
     def __getitem__(self, place: Index | tuple[Index, Index]) -> Integer:
-        builder = self.program.builder
-        return Integer(builder, builder.sext(builder.load(self._address(place)), I64))
+        return self.program.integer(self._address(place), 0)
 
     def __setitem__(self, place: Index | tuple[Index, Index], value: Index) -> None:
         builder = self.program.builder
@@ -28,32 +27,6 @@ class Records:
     def _address(self, place: Index | tuple[Index, Index]) -> ir.Value:
         record, field = place if isinstance(place, tuple) else (place, 0)
         return self.program.address(self.pointer, record * self.fields + field)
-
-
-class Variable:
-    def __init__(self, program: Program, initial: Index) -> None:
-        self._memory = Records(program, program.allocate(I64))
-        self.set(initial)
-
-    def get(self) -> Integer:
-        return self._memory[0]
-
-    def set(self, value: Index) -> None:
-        self._memory[0] = value
-
-    def add(self, amount: Index) -> None:
-        self.set(self.get() + amount)
-
-
-@contextmanager
-def as_long_as(program: Program, condition: Callable[[], ir.Value]) -> Iterator[None]:
-    builder = program.builder
-    body, after = builder.append_basic_block(), builder.append_basic_block()
-    builder.cbranch(condition(), body, after)
-    builder.position_at_end(body)
-    yield
-    builder.cbranch(condition(), body, after)
-    builder.position_at_end(after)
 
 
 @contextmanager
@@ -74,3 +47,7 @@ def bits(word: Integer, shift: Index, mask: Index) -> Integer:
 
 def one_if(program: Program, condition: ir.Value) -> Integer:
     return Integer(program.builder, program.builder.zext(condition, I64))
+
+
+def add(variable: Variable, amount: Index) -> None:
+    variable.set(variable.get() + amount)

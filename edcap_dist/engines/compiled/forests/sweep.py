@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from edcap_dist.engines.compiled.forests import patches
-from edcap_dist.engines.compiled.forests.scalars import Records, Variable, as_long_as, at_least, each
+from edcap_dist.engines.compiled.forests.scalars import Records, at_least, each
 from edcap_dist.engines.compiled.program import I32, Dialect, Index, Integer, Program, as_value
 
 # The rows of the running sums that hold zeros, and whatever will not be read.
@@ -38,10 +38,10 @@ def sweeping(gpu: bool, lanes: int) -> ir.Module:
         with program.loop(blocks) as block:
             builder.store(vector(None), at(running, pitch * ZEROS + first_column + block * lanes), align=4)
         with program.loop(rows) as row, program.loop(blocks) as block:
-            column, corner = first_column + block * lanes, Variable(program, heads[unit * rows + row])
+            column, corner = first_column + block * lanes, program.variable(heads[unit * rows + row])
             builder.store(vector(None), total)
             cells = builder.load(at(columns, column), align=4)
-            with as_long_as(program, lambda: at_least(corner.get(), 1)):
+            with program.loop_while(lambda: at_least(corner.get(), 1)):
                 first, last, value = (
                     corners[corner.get(), name]
                     for name in (patches.FIRST_COLUMN, patches.LAST_COLUMN, patches.VALUE)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.forests.scalars import Records, Variable, as_long_as, at_least, one_if
-from edcap_dist.engines.compiled.program import I32, Index, Integer, Program
+from edcap_dist.engines.compiled.forests.scalars import Records, add, at_least, one_if
+from edcap_dist.engines.compiled.program import I32, Index, Integer, Program, Variable
 from edcap_dist.engines.compiled.vectors import Buffer, Mask, Vector
 from edcap_dist.graph.forests import Forest, rounded_down
 
@@ -63,14 +63,14 @@ class _Walk:
         for extremes, start in zip(self._extremes, (math.inf, -math.inf), strict=False):
             with program.loop(self._span) as unit:
                 extremes[unit] = start
-        waiting = Variable(program, 0)
+        waiting = program.variable(0)
         self._push(
             waiting,
             self._trees[tree, 0],
             Mask(program, ir.VectorType(ir.IntType(1), program.dialect.lanes)(1)),
         )
-        with as_long_as(program, lambda: at_least(waiting.get(), 1)):
-            waiting.add(-1)
+        with program.loop_while(lambda: at_least(waiting.get(), 1)):
+            add(waiting, -1)
             node, packed = self._nodes[waiting.get()], program.load(self._lanes, waiting.get())
             reaching = Mask(
                 program, builder.bitcast(packed, ir.VectorType(ir.IntType(1), program.dialect.lanes))
@@ -123,7 +123,7 @@ class _Walk:
         program.builder.store(
             program.builder.bitcast(lanes.value, self._lane_bits), program.address(self._lanes, waiting.get())
         )
-        waiting.add(one_if(program, lanes.any()))
+        add(waiting, one_if(program, lanes.any()))
 
     def _read(self, pointer: ir.Value, index: Index) -> Vector:
         return Vector.splat(self._program, self._program.load(pointer, index))
