@@ -51,7 +51,7 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
         else:
             graph = _estimator_graph(model, x, own)
         graph, features = survey.joined(graph)
-    lowered = _compilable(graph, features, len(grid.axes))
+    lowered = _compilable(graph, features)
     check_graph(graph, features, own, cells)
     return lowered, labeller
 
@@ -70,7 +70,7 @@ def _network(
     if confidence is not None:
         graph = replace(graph, gate=doubt(probabilities_of(scores, decoder.logits), confidence))
     labeller = ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
-    return _compilable(graph, features, len(grid.axes)), labeller
+    return _compilable(graph, features), labeller
 
 
 def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
@@ -79,7 +79,8 @@ def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
     except AttributeError as error:
         # The rules read private attributes, which another version of a library may not have.
         raise NotLowered(f"it is not laid out as expected ({error})") from error
-    if heads.scores.width - len(own.decoder.outputs) not in (0, len(own.decoder.outputs) == 1):
+    # An outlier detector has a second score, for "reject".
+    if own.decoder.threshold is None and heads.scores.width != max(2, len(own.decoder.outputs)):
         raise NotLowered("it does not have a score for each class")
     graph, confidence = own.decoder.graph(heads.scores), own.decoder.confidence
     if confidence is None:
@@ -98,12 +99,7 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
     )
 
 
-def _compilable(graph: nodes.Graph, features: Features, axes: int) -> Lowered:
-    if features.axes != tuple(range(len(features.axes))) or len(features.axes) < axes:
-        raise NotLowered("its features are not the grid's axes")
-    for node in graph.nodes:
-        if isinstance(node, nodes.Distances | nodes.Coupling | nodes.Product):
-            raise NotLowered(f"{type(node).__name__} has no kernel")
+def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
     if reason := obstacle(graph, features):
         raise NotLowered(reason)
     return Lowered(graph, features)

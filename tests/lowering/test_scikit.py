@@ -148,5 +148,5 @@ def test_text_boolean_and_integer_columns_reach_the_model_as_they_were(ours, tmp
     model = (ed.MLP(epochs=50) if ours else make_pipeline(encoder, LogisticRegression())).fit(table, Y)
     report = ed.scan(model, table, Y, cells=10, store=tmp_path / "s")
     cells = xarray.open_zarr(tmp_path / "s").labels.to_dataframe().reset_index()
-    assert report.grid.shape == (10, 3, 2, 3) and report.engine.startswith("compiled") == ours
+    assert report.grid.shape == (10, 3, 2, 3) and report.engine.startswith("compiled")
     np.testing.assert_array_equal(cells.labels, model.predict(cells[list(table)]))
