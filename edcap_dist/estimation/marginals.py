@@ -12,6 +12,7 @@ _MOST_BINS = 48
 # A table reaches this many standard deviations each way, and a few cells more.
 _REACH, _SPARE_CELLS = 5.5, 2
 _LEAST_DEVIATION = 0.4
+_TAIL_POWER = 0.15
 _NEWTON_STEPS, _LONGEST_STEP = 6, 1.5
 # A histogram replaces the bell as far as its chi-square passes this many times what chance would give.
 _SIGNIFICANCE = 3
@@ -113,9 +114,13 @@ class Bells:
         return bells, Marginals(bins, trust * seen + (1 - trust) * smooth)
 
     def flattened(self, power: float) -> Marginals:
-        """Raised to a power below 1, which divides the variance of a whole bell."""
-        bins = self._bins(power)
-        return Marginals(bins, self._shares(bins, power * self.tilt, power * np.maximum(self.curve, 0)))
+        """Raised to a power below 1, which divides the variance of a whole bell.
+
+        About one axis of each draw is flatter still, to find the spikes and bends of a region.
+        """
+        bins, curve, stray = self._bins(power / 2), np.maximum(self.curve, 0), 1 / (len(self.mean) + 2)
+        body, tail = (self._shares(bins, each * self.tilt, each * curve) for each in (power, _TAIL_POWER * power))
+        return Marginals(bins, (1 - stray) * body + stray * tail)
 
     def _bins(self, power: float) -> Bins:
         reach = (_REACH * self.deviation + _SPARE_CELLS) / power**0.5

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import cache
+from typing import Self
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from edcap_dist.estimation.mixture import Proposal, slices
 from edcap_dist.scanning.worker import Worker
@@ -20,12 +23,21 @@ def keys_of(cells: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Probe:
+    """Inside `with`, only the model gets BLAS's threads: on the sampler's small products they mostly wait."""
+
     worker: Worker
     shape: np.ndarray
     known: np.ndarray  # the sorted keys of cells that are counted exactly
     rng: np.random.Generator
     draws: int = 0
     evaluations: int = 0
+
+    def __enter__(self) -> Self:
+        self._limit = _blas().limit(limits=1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._limit.restore_original_limits()
 
     def draw(self, proposal: Proposal, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Batches of cells and their labels. A draw outside the grid, or on a known cell, yields nothing."""
@@ -43,10 +55,18 @@ class Probe:
             new = self.known.take(np.searchsorted(self.known, keys), mode="clip") != keys
             cells, indices = _chosen(cells, new), _chosen(indices, new)
         self.evaluations += cells.shape[1]
-        return cells, self.worker.label_cells(indices.T) if cells.size else np.empty(0, np.int64)
+        self._limit.restore_original_limits()
+        labels = self.worker.label_cells(indices.T) if cells.size else np.empty(0, np.int64)
+        _blas().limit(limits=1)
+        return cells, labels
 
     def hits(self, proposal: Proposal, count: int, label: int) -> np.ndarray:
         return np.hstack([_chosen(cells, labels == label) for cells, labels in self.draw(proposal, count)])
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _chosen(cells: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -32,8 +32,8 @@ class Sampling:
 
     def __call__(self, worker: Worker, _: object) -> Done:
         rng = np.random.default_rng(np.random.SeedSequence(self.seed[0], spawn_key=self.seed[1:]))
-        probe = Probe(worker, self.shape, self.known, rng)
-        answer = self.answer(probe)
+        with Probe(worker, self.shape, self.known, rng) as probe:
+            answer = self.answer(probe)
         return Done(
             self.seed,
             answer,
