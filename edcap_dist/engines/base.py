@@ -1,7 +1,9 @@
 """What every engine is to a worker, and what every model is to an engine."""
 
+import time
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +29,18 @@ class Engine(ABC):
     thread_safe: bool  # whether calls from several threads are safe, and gain anything
 
     @property
+    def description(self) -> str:
+        return f"{self.name} ({self.device})"
+
+    @property
     def compile_seconds(self) -> float:
         return 0.0
+
+    def timed(self, work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+        """The seconds that the work took, apart from compiling, and its result."""
+        began, compiled = time.perf_counter(), self.compile_seconds
+        result = work(*arguments)
+        return max(time.perf_counter() - began - (self.compile_seconds - compiled), 1e-6), result
 
     @abstractmethod
     def label(self, box: Box, keep_labels: bool) -> Labelled: ...

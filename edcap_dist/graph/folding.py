@@ -47,7 +47,10 @@ def is_sum_over_axes(node: nodes.Distances, axes: Sequence[int]) -> bool:
     return (
         isinstance(layer, nodes.Affine)
         and is_first_layer(layer)
-        and all(len({axes[feature] for feature in np.flatnonzero(column)}) <= 1 for column in layer.weights.T)
+        and all(
+            len({axes[feature] for feature in np.flatnonzero(column).tolist()}) <= 1
+            for column in layer.weights.T
+        )
     )
 
 

@@ -155,8 +155,8 @@ def _bound(
         case nodes.Nearest(), _:
             return Bound(zeros, zeros + 1, zeros + share_error(precision) + 4 * (node.k + 4) * unit)
         case nodes.Coupling(), [x]:
-            error = _COUPLING_GAIN * node.width * (x.error.max() + unit) if precision is FLOAT64 else np.inf
-            return Bound(zeros, zeros + 1, zeros + error)
+            gain = _COUPLING_GAIN * node.width if precision is FLOAT64 else np.inf
+            return Bound(zeros, zeros + 1, zeros + gain * (x.error.max() + unit))
         case Forest(), _:
             if kernel is None:
                 return Bound(node.low, node.high, node.error, node.grain)

@@ -71,9 +71,9 @@ class ShownScan(Observer):
         self._done: Reducer | None = None
 
     def planned(self, plan: Plan, notes: tuple[str, ...]) -> None:
-        self._plan, speed = plan, plan.capacity.speed
+        self._plan = plan
         finished = f", {plan.finished_shards:,} already finished" if plan.finished_shards else ""
-        compiled = f", built in {duration(speed.compile_seconds)}" if speed.compile_seconds else ""
+        compiled = f", built in {duration(plan.compile_seconds)}" if plan.compile_seconds else ""
         labels = (
             f"{amount(plan.label_bytes)}B of labels before compression"
             if plan.label_bytes
@@ -82,17 +82,18 @@ class ShownScan(Observer):
         lines = {
             "cells": plan.grid.describe(),
             "shards": f"{plan.shards:,}{finished}",
-            "engine": speed.engine + compiled,
+            "engine": plan.engine + compiled,
             "workers": plan.capacity.description,
             "disk": f"{labels}, in {self._store}" if self._store else "nothing is stored",
             "time": f"about {duration(plan.seconds)}",
         }
         _say_plan(self._name, lines, notes)
 
-    def advanced(self, done: Reducer) -> None:
-        self._done = done
+    def advanced(self, done: Reducer, share: float) -> None:
+        self._done, cells = done, self._plan.grid.cells
+        worth = cells if done.finished else min(int(share * cells), cells - 1)
         self._meter.update(
-            done.scanned_cells, self._plan.grid.cells, f", {done.shards:,} of {self._plan.shards:,} shards"
+            worth, cells, f", {done.shards:,} of {max(done.shards, self._plan.shards):,} shards"
         )
 
     def ended(self) -> None:

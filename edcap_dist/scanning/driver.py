@@ -13,6 +13,7 @@ from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.plan import Plan, make_plan
 from edcap_dist.scanning.reducer import Reducer
 from edcap_dist.scanning.runner import Runner
+from edcap_dist.scanning.schedule import Schedule
 
 # Takes whether labels will be stored, too.
 OpenRunner = Callable[[Subject, ScanOptions, bool], AbstractContextManager[Runner]]
@@ -24,8 +25,8 @@ class Observer:
     def planned(self, plan: Plan, notes: tuple[str, ...]) -> None:
         """Before anything is written."""
 
-    def advanced(self, done: Reducer) -> None:
-        """At the start, and after each shard."""
+    def advanced(self, done: Reducer, share: float) -> None:
+        """At the start, and after each shard. The share is of the work, which pruning spreads unevenly."""
 
     def ended(self) -> None:
         """The scan has finished, failed or been interrupted."""
@@ -56,21 +57,18 @@ def drive(
     with open_runner(subject, options, keeper.has_labels) as runner:
         if keeper.needs_recount:
             keeper.recount(runner)
-        capacity = runner.measure()
-        plan = make_plan(subject.grid, capacity, done, keeper.chunk, keeper.has_labels, options)
+        plan = make_plan(subject.grid, runner, done, keeper.chunk, keeper.has_labels, options)
         observer.planned(plan, keeper.evidence.notes)
         if dry_run:
             return Outcome(keeper.evidence, done)
         keeper.start(plan.partition.chunk)
-        began = time.perf_counter()
+        began, schedule = time.perf_counter(), Schedule(plan, done)
         try:
-            observer.advanced(done)
-            with closing(
-                runner.run(plan.partition.shards(plan.shard_cells, done), keeper.labels)
-            ) as finished:
-                for shard in finished:
+            observer.advanced(done, schedule.share_done)
+            with closing(runner.perform(schedule.take, keeper.labels)) as results:
+                for shard in filter(None, map(schedule.accept, results)):
                     keeper.record(shard)
-                    observer.advanced(done)
+                    observer.advanced(done, schedule.share_done)
         finally:
             observer.ended()
-        return Outcome(keeper.evidence, done, time.perf_counter() - began, capacity.speed.compile_seconds)
+        return Outcome(keeper.evidence, done, time.perf_counter() - began, plan.compile_seconds)

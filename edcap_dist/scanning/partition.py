@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 from edcap_dist.box import Box
 from edcap_dist.scanning.reducer import Reducer
@@ -21,21 +21,9 @@ class Partition:
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
 
-    def shards(self, most_cells: int, done: Reducer) -> Iterator[Shard]:
-        """The shards still to scan, in order, each as large as `most_cells` and whole chunks allow."""
-        for shard in self.untouched(done):
-            yield from self.within(shard, most_cells)
-
-    def count(self, most_cells: int, done: Reducer) -> int:
-        """How many `shards` gives, without listing them."""
-
-        @cache
-        def within(shape: tuple[int, ...]) -> int:
-            shard = Shard(Box.whole(shape), 0)
-            halves = self.halves(shard) if shard.box.cells > most_cells else ()
-            return sum(within(half.box.shape) for half in halves) or 1
-
-        return sum(within(shard.box.shape) for shard in self.untouched(done))
+    def count(self, shard: Shard, most_cells: int) -> int:
+        """How many shards it makes when halved to `most_cells` or single chunks, without listing them."""
+        return _count(self, shard.box.shape, most_cells)
 
     def untouched(self, done: Reducer) -> Iterator[Shard]:
         """The largest shards with no scanned cell."""
@@ -46,13 +34,6 @@ class Partition:
                 yield shard
             elif not done.covers(shard.first, shard.box.cells):
                 pending += reversed(self.halves(shard))
-
-    def within(self, shard: Shard, most_cells: int) -> Iterator[Shard]:
-        halves = self.halves(shard) if shard.box.cells > most_cells else ()
-        for half in halves:
-            yield from self.within(half, most_cells)
-        if not halves:
-            yield shard
 
     def halves(self, shard: Shard) -> tuple[Shard, ...]:
         """None for a single chunk."""
@@ -65,3 +46,10 @@ class Partition:
         lower = Box(box.start, (*box.stop[:axis], middle, *box.stop[axis + 1 :]))
         upper = Box((*box.start[:axis], middle, *box.start[axis + 1 :]), box.stop)
         return Shard(lower, shard.first), Shard(upper, shard.first + lower.cells)
+
+
+@lru_cache(1 << 14)
+def _count(partition: Partition, shape: tuple[int, ...], most_cells: int) -> int:
+    shard = Shard(Box.whole(shape), 0)
+    halves = partition.halves(shard) if shard.box.cells > most_cells else ()
+    return sum(_count(partition, half.box.shape, most_cells) for half in halves) or 1

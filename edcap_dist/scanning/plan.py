@@ -1,18 +1,21 @@
-"""Decides the sizes of chunks and shards from measured speed, and says what a scan will cost."""
+"""Decides whether to prune and how large chunks and shards are, from measured speed, and says what a scan will cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edcap_dist.box import slab_shape
 from edcap_dist.engines.base import label_type
+from edcap_dist.engines.pruning.engine import MOST_BOX_CELLS
+from edcap_dist.engines.pruning.survey import Forecast
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Grid
 from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.partition import Partition
+from edcap_dist.scanning.partition import Partition, Shard
 from edcap_dist.scanning.reducer import Reducer
-from edcap_dist.scanning.runner import Capacity
+from edcap_dist.scanning.runner import Capacity, Runner
+from edcap_dist.scanning.worker import Pruning, SurveyGrid
 
 MOST_DAYS = 90
-MOST_CELLS = 1 << 62
+MOST_CELLS = 10**24
 # Zarr cannot write an array of more.
 MOST_STORED_AXES = 32
 _CHUNK_BYTES = {False: 1 << 22, True: 1 << 24}  # on a GPU, a chunk must also be worth a launch
@@ -20,23 +23,54 @@ _CHUNK_BYTES = {False: 1 << 22, True: 1 << 24}  # on a GPU, a chunk must also be
 _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.002
 _SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = 4, 200
 _COMPRESSED_BYTES_A_SECOND = 1e9
+# A forecast of a shard rests on at least so many samples' worth of time.
+_SAMPLES_A_SHARD = 4
+# Finding out whether pruning pays may cost this share of a scan that visits every cell.
+_SURVEY_SHARE = 0.14
+_WAYS_ON = "Use fewer cells or features, or estimate the regions: ed.estimate, or --estimate."
 
 
 @dataclass(frozen=True)
 class Plan:
     grid: Grid
     capacity: Capacity
+    pruning: Pruning | None
     partition: Partition
+    # The most that a shard has of cells and, by a forecast, of one thread's seconds.
     shard_cells: int
-    shards: int  # all of them, with those of earlier runs
+    shard_seconds: float
+    shards: int  # all of them, with those of earlier runs; a guess where the forecast is too coarse to tell
     finished_shards: int
     label_bytes: int  # before compression; 0 if labels are not stored
     seconds: float
 
+    @property
+    def engine(self) -> str:
+        return self.pruning.engine if self.pruning else self.capacity.speed.engine
+
+    @property
+    def compile_seconds(self) -> float:
+        return (self.pruning or self.capacity.speed).compile_seconds
+
+    def halves(self, shard: Shard, forecast: Forecast | None) -> tuple[Shard, ...]:
+        """None if the shard is to be handed out as it is, or forecast more finely."""
+        too_long = (
+            forecast is not None
+            and forecast.seconds > max(self.shard_seconds, _SAMPLES_A_SHARD * forecast.resolution)
+            and shard.box.cells > forecast.leaf_cells
+        )
+        return self.partition.halves(shard) if too_long or shard.box.cells > self.shard_cells else ()
+
+    def is_too_coarse(self, forecast: Forecast) -> bool:
+        """Whether a long stretch of work could lie between its samples."""
+        return _SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
+
 
 def refuse_the_impossible(grid: Grid) -> None:
     if grid.cells > MOST_CELLS:
-        raise InputError(f"A grid of {grid.describe()} cannot be scanned. Use fewer cells or features.")
+        raise InputError(
+            f"A grid of {grid.describe()} cannot be scanned; the limit is {MOST_CELLS:.0e}. {_WAYS_ON}"
+        )
 
 
 def why_counts_alone(grid: Grid, classes: int, options: ScanOptions) -> str | None:
@@ -49,38 +83,68 @@ def why_counts_alone(grid: Grid, classes: int, options: ScanOptions) -> str | No
 
 def make_plan(
     grid: Grid,
-    capacity: Capacity,
+    runner: Runner,
     done: Reducer,
     chunk: tuple[int, ...] | None,
     storing: bool,
     options: ScanOptions,
 ) -> Plan:
     """`chunk` is that of the store, if one exists already."""
-    label_size = label_type(len(done.counts) - 1).itemsize
-    rate = capacity.speed.cells_per_second * capacity.processors
+    capacity, label_size = runner.measure(), label_type(len(done.counts) - 1).itemsize
+    speed, left, largest_chunk = (
+        capacity.speed,
+        grid.cells - done.scanned_cells,
+        _CHUNK_BYTES[capacity.speed.on_gpu] // label_size,
+    )
+    dense_rate, pruned = speed.cells_per_second * capacity.processors, None
+    if options.prune and speed.survey_seconds < _SURVEY_SHARE * left / dense_rate:
+        tasks = [
+            SurveyGrid(
+                speed.cells_per_second, (chunk or slab_shape(grid.shape, largest_chunk)) if storing else None
+            )
+        ]
+        (pruned,) = runner.perform(lambda: tasks.pop() if tasks else None, None)
+    forecast, partition = pruned and pruned.forecast, Partition(grid.shape, chunk or (1,) * len(grid.axes))
+    rate = (pruned or speed).cells_per_second * capacity.processors
     if storing:
         rate = 1 / (1 / rate + label_size / (_COMPRESSED_BYTES_A_SECOND * capacity.slots))
-    seconds = (grid.cells - done.scanned_cells) / rate
+    seconds = left / rate
+    if forecast:
+        seconds = (
+            sum(forecast.within(shard.box).seconds for shard in partition.untouched(done))
+            / capacity.processors
+        )
     if seconds > MOST_DAYS * 86400:
         raise InputError(
-            f"A grid of {grid.describe()} would take about {seconds / 86400:,.0f} days at {rate:.2g} cells a second; "
-            f"the limit is {MOST_DAYS}. Use fewer cells or features, or a larger cluster."
+            f"A grid of {grid.describe()} would take about {seconds / 86400:,.0f} days at {rate:.2g} cells a second "
+            f"on {capacity.description}; the limit is {MOST_DAYS} days. {_WAYS_ON}"
         )
+
     usual = min(max(_SHARD_SECONDS, seconds / _ENOUGH_SHARDS_A_SLOT), _LONGEST_SHARD_SECONDS)
     shard_seconds = min(usual, max(_SHORTEST_SHARD_SECONDS, seconds / _SHARDS_A_SLOT))
-    shard_cells = options.shard_cells or max(1, int(shard_seconds * rate / capacity.slots))
-    chunk = chunk or slab_shape(
-        grid.shape, min(shard_cells, _CHUNK_BYTES[capacity.speed.on_gpu] // label_size)
-    )
-    partition = Partition(grid.shape, chunk)
-    shards = done.shards + partition.count(shard_cells, done)
-    return Plan(
-        grid,
-        capacity,
-        partition,
-        shard_cells,
-        shards,
-        done.shards,
+    # Without a forecast, a pruned shard may turn out to have nothing that bounds can prove.
+    even_cells = int(min(shard_seconds * rate, 2 * _LONGEST_SHARD_SECONDS * dense_rate) / capacity.slots)
+    shard_cells = min(options.shard_cells or (MOST_CELLS if forecast else max(1, even_cells)), MOST_BOX_CELLS)
+    if chunk is None and not forecast:
+        partition = Partition(grid.shape, slab_shape(grid.shape, min(shard_cells, largest_chunk)))
+    thread_seconds, label_bytes = (
+        shard_seconds * capacity.processors / capacity.slots,
         storing * grid.cells * label_size,
-        seconds,
     )
+    plan = Plan(
+        grid, capacity, pruned, partition, shard_cells, thread_seconds, 0, done.shards, label_bytes, seconds
+    )
+    return replace(
+        plan, shards=done.shards + sum(_count(plan, shard, forecast) for shard in partition.untouched(done))
+    )
+
+
+def _count(plan: Plan, shard: Shard, forecast: Forecast | None) -> int:
+    within = forecast and forecast.within(shard.box)
+    if within and plan.is_too_coarse(within):
+        return max(
+            plan.partition.count(shard, plan.shard_cells), int(1.5 * within.seconds / plan.shard_seconds)
+        )
+    if within and within.seconds > plan.shard_seconds and (halves := plan.halves(shard, within)):
+        return sum(_count(plan, half, within) for half in halves)
+    return plan.partition.count(shard, plan.shard_cells)

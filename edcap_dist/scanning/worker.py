@@ -1,7 +1,6 @@
 """The one shard loop. The in-process scan calls it, and each Ray actor wraps it."""
 
 import threading
-import time
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from edcap_dist.box import Box, slab_shape
-from edcap_dist.engines.base import label_type
+from edcap_dist.engines.base import Engine, label_type
+from edcap_dist.engines.compiled.engine import CompiledEngine
+from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
+from edcap_dist.engines.pruning.survey import Forecast, Survey, survey_seconds
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.reducer import FinishedShard
@@ -29,6 +31,16 @@ class Speed:
     on_gpu: bool
     cells_per_second: float  # of one thread
     compile_seconds: float
+    survey_seconds: float  # about how long it takes to learn whether pruning pays; infinite without bounds
+
+
+@dataclass(frozen=True)
+class Pruning:
+    engine: str
+    leaf_cells: int
+    cells_per_second: float  # of one thread, over the whole grid
+    compile_seconds: float
+    forecast: Forecast | None  # None where labels are stored, which evens the cost out
 
 
 class Worker:
@@ -37,18 +49,23 @@ class Worker:
     def __init__(self, subject: Subject, on_gpu: bool) -> None:
         self.engine = subject.engine(on_gpu)
         self.stopped = threading.Event()
-        self._name = f"{self.engine.name} ({self.engine.device})"
         self._shape, self._classes = subject.grid.shape, subject.labeller.classes
 
-    def run(self, shard: Shard, labels: "Labels | None" = None) -> FinishedShard:
-        """Count the shard's cells and, given a place for them, make their labels durable first."""
+    def run(
+        self, shard: Shard, labels: "Labels | None" = None, leaf_cells: int | None = None
+    ) -> FinishedShard:
+        """Count the shard's cells and, given a place for them, make their labels durable first.
+
+        With `leaf_cells`, bounds label what they can, and only boxes up to that size are visited.
+        """
+        engine = self.engine if leaf_cells is None else self._pruning(leaf_cells)
         counts = np.zeros(self._classes + 1, np.int64)
         for chunk in [shard.box] if labels is None else shard.box.tiles(labels.chunk):
             parts = []
-            for batch, _ in chunk.slabs(self.engine.batch_cells):
+            for batch, _ in chunk.slabs(engine.batch_cells):
                 if self.stopped.is_set():
                     raise CancelledError
-                labelled = self.engine.label(batch, keep_labels=labels is not None)
+                labelled = engine.label(batch, keep_labels=labels is not None)
                 counts += labelled.counts
                 parts += [] if labelled.labels is None else [labelled.labels]
             if labels is not None:
@@ -56,7 +73,7 @@ class Worker:
                 labels.write(chunk, whole.view(label_type(self._classes)).reshape(chunk.shape))
         if labels is not None:
             labels.flush()
-        return FinishedShard(shard.box, tuple(counts.tolist()), self._name, shard.first)
+        return FinishedShard(shard.box, tuple(counts.tolist()), engine.description, shard.first)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
         """The `(n,)` labels of the cells at the `(n, axes)` indices."""
@@ -69,14 +86,27 @@ class Worker:
             shape = slab_shape(self._shape, cells)
             start = tuple((length - side) // 3 for length, side in zip(self._shape, shape, strict=True))
             sample = Box(start, tuple(first + side for first, side in zip(start, shape, strict=True)))
-            began = time.perf_counter()
-            self.run(Shard(sample, 0))
-            rate = sample.cells / (time.perf_counter() - began)
+            rate = sample.cells / self.engine.timed(self.run, Shard(sample, 0))[0]
             # The first call warms the engine up, so a second always follows if the grid is large.
             larger = min(limit, max(int(rate * _SAMPLE_SECONDS), 4 * cells if cells == _FIRST_SAMPLE else 0))
             if larger < 4 * cells:
-                return Speed(self._name, self.engine.device == "cuda", rate, self.engine.compile_seconds)
+                engine, surveying = self.engine, survey_seconds(self.engine, len(shape))
+                return Speed(
+                    engine.description, engine.device == "cuda", rate, engine.compile_seconds, surveying
+                )
             cells = larger
+
+    def survey(self, box: Box | None, cells_per_second: float) -> Survey:
+        """Of the box, or of the whole grid, given the speed at which every cell is visited."""
+        assert isinstance(self.engine, CompiledEngine)
+        return Survey(self.engine, box or Box.whole(self._shape), cells_per_second, self.stopped)
+
+    def _pruning(self, leaf_cells: int) -> Engine:
+        """On a cluster of unlike nodes, one that cannot prune this graph visits every cell."""
+        if not can_prune(self.engine, len(self._shape)):
+            return self.engine
+        assert isinstance(self.engine, CompiledEngine)
+        return PruningEngine(self.engine, len(self._shape), leaf_cells, self.stopped)
 
 
 @dataclass(frozen=True)
@@ -84,6 +114,40 @@ class ScanShard:
     """The task of an exact scan."""
 
     shard: Shard
+    leaf_cells: int | None = None
 
     def __call__(self, worker: Worker, labels: "Labels | None") -> FinishedShard:
-        return worker.run(self.shard, labels)
+        return worker.run(self.shard, labels, self.leaf_cells)
+
+
+@dataclass(frozen=True)
+class SurveyGrid:
+    """The task that finds how best to prune the grid. Its result is None if that does not pay."""
+
+    cells_per_second: float  # when every cell is visited
+    chunk: tuple[int, ...] | None  # if labels will be stored
+
+    def __call__(self, worker: Worker, _: object) -> Pruning | None:
+        survey = worker.survey(None, self.cells_per_second)
+        if (forecast := survey.best()) is None:
+            return None
+        if self.chunk is None:
+            rate = survey.box.cells / forecast.seconds
+        elif not (rate := survey.storing(forecast.leaf_cells, self.chunk)):
+            return None
+        engine = survey.engine(forecast.leaf_cells).description
+        return Pruning(
+            engine, forecast.leaf_cells, rate, worker.engine.compile_seconds, None if self.chunk else forecast
+        )
+
+
+@dataclass(frozen=True)
+class ForecastShard:
+    """The task that forecasts a part of the grid more finely."""
+
+    shard: Shard
+    leaf_cells: int
+    cells_per_second: float
+
+    def __call__(self, worker: Worker, _: object) -> tuple[Shard, Forecast]:
+        return self.shard, worker.survey(self.shard.box, self.cells_per_second).at(self.leaf_cells)

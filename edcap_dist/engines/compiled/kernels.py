@@ -24,7 +24,7 @@ _FAIR_SAMPLE = 1 << 14
 class Kernels:
     def __init__(self, graph: Graph, features: Features, device: Device) -> None:
         self.graph, self.features, self.device = graph, features, device
-        self.compile_seconds = 0.0
+        self.compile_seconds = self.first_compile_seconds = 0.0
         self._built: dict[Any, Any] = {}
         self._lock = threading.Lock()
         self._specify = cache(lambda precision, tables: specify(graph, features, precision, tables))
@@ -55,6 +55,7 @@ class Kernels:
                     began = time.perf_counter()
                     self._built[key] = build()
                     self.compile_seconds += time.perf_counter() - began
+                    self.first_compile_seconds = self.first_compile_seconds or self.compile_seconds
         return self._built[key]
 
     def record(self, stage: Stage, form: Form, cells: int, doubted: int) -> None:

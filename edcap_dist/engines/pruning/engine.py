@@ -16,9 +16,9 @@ from edcap_dist.engines.pruning.painting import paint
 from edcap_dist.engines.pruning.prover import Prover, dialect_for
 
 # Counts of a box stay within 64 bits.
-MOST_CELLS = 1 << 62
+MOST_BOX_CELLS = 1 << 62
 # Boxes up to this size share a launch. Larger ones are worth their own tables, or their own slice of the labels.
-SMALL_BOX = 1 << 13
+_SMALL_BOX = 1 << 13
 
 
 def can_prune(engine: Engine, axes: int) -> bool:
@@ -39,12 +39,16 @@ class PruningEngine(Engine):
             "compiled and pruned",
             dense.device,
             True,
-            MOST_CELLS,
+            MOST_BOX_CELLS,
         )
         self._dense, self._axes, self._leaf_cells, self._stopped = dense, axes, leaf_cells, stopped
         self._kernels, self._device = dense.kernels, dense.kernels.device
         specification = self._kernels.specification(Form.BOXES)
         self.prover = self._kernels.once(("prover", axes), lambda: Prover(specification, self._device, axes))
+
+    @property
+    def shares_launches(self) -> bool:
+        return self._leaf_cells <= _SMALL_BOX
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
         return self._dense.label_cells(indices)
@@ -74,7 +78,7 @@ class PruningEngine(Engine):
     def label_leaves(self, leaves: Any, labels: Any = None, frame: Box | None = None) -> np.ndarray:
         """Visit each cell of these boxes, and count them. `labels` are those of the `frame` around them."""
         counts = np.zeros(self._kernels.graph.classes + 1, np.int64)
-        if self._leaf_cells > SMALL_BOX:
+        if not self.shares_launches:
             for leaf in map(box_of, self._device.to_host(leaves).T):
                 counts += self._label_large(leaf, labels, frame)
         else:
@@ -114,7 +118,7 @@ class PruningEngine(Engine):
         return np.sum(counts, axis=0)
 
     def _fill(self, labels: Any, frame: Box, proved: Any) -> None:
-        large = proved[self._axes : -1].prod(0) > SMALL_BOX
+        large = proved[self._axes : -1].prod(0) > _SMALL_BOX
         for column in self._device.to_host(proved[:, large]).T:
             labels.reshape(frame.shape)[box_of(column).slices_within(frame)] = int(column[-1])
         paint(self._device, labels, frame, self._device.packed(proved[:, ~large]))

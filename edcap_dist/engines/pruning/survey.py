@@ -1,0 +1,148 @@
+"""Foretells what pruning a box would cost, by following a random sample of its branches down to the leaves."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from edcap_dist.box import Box
+from edcap_dist.engines.base import Engine
+from edcap_dist.engines.compiled.cells import box_array
+from edcap_dist.engines.compiled.engine import CompiledEngine
+from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
+
+# The sizes of leaf that are tried, in turn.
+_LEAF_CELLS = tuple(1 << power for power in (24, 22, 20, 18, 16, 12, 10, 9, 8, 7, 6, 5))
+# A forecast is rough, so pruning must promise to take no more than this share of the dense scan's time.
+_WORTH_IT = 0.8
+_SAMPLED_CELLS = 4096
+_SAMPLING_SECONDS, _COMPILING_RATIO = 0.05, 2.5
+_TIMING_SECONDS, _LONGEST_TIMING_SECONDS = 0.002, 0.01
+_TRIED_CHUNKS, _TRIAL_SECONDS = 64, 0.15
+
+
+@dataclass(frozen=True)
+class Forecast:
+    leaf_cells: int
+    # Cells drawn by the time that they take, `(n, axes)`, and the seconds of one thread that each stands for.
+    samples: np.ndarray
+    resolution: float
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) * self.resolution
+
+    def within(self, box: Box) -> "Forecast":
+        return replace(
+            self, samples=self.samples[((self.samples >= box.start) & (self.samples < box.stop)).all(1)]
+        )
+
+
+def survey_seconds(engine: Engine, axes: int) -> float:
+    """A guess. Most of it is compiling, which takes longer for bounds than it did for the dense kernel."""
+    if not can_prune(engine, axes):
+        return np.inf
+    assert isinstance(engine, CompiledEngine)
+    return _SAMPLING_SECONDS + _COMPILING_RATIO * engine.kernels.first_compile_seconds
+
+
+class Survey:
+    def __init__(
+        self, dense: CompiledEngine, box: Box, cells_per_second: float, stopped: threading.Event
+    ) -> None:
+        """`cells_per_second` is the dense engine's speed."""
+        self._dense, self.box, self._rate, self._device = dense, box, cells_per_second, dense.kernels.device
+        self.engine: Callable[[int], PruningEngine] = lambda leaf: PruningEngine(
+            dense, len(box.shape), leaf, stopped
+        )
+        self._prover, self._random = self.engine(1).prover, np.random.default_rng(0)
+        # The undecided boxes so far are about `_weight` times the sample, and took so many bounds to find.
+        self._sample, self._weight, self._bounds = self._device.upload(box_array([box])), 1.0, 1.0
+        self._seconds_a_bound = np.inf
+
+    def best(self) -> Forecast | None:
+        """The forecast at the cheapest size of leaf, or None if visiting every cell is about as fast."""
+        found, least, seconds_a_cell = None, _WORTH_IT * self.box.cells / self._rate, 1 / self._rate
+        for leaf_cells in (cells for cells in _LEAF_CELLS if cells < self.box.cells):
+            self._descend(leaf_cells)
+            bounding, cells = (
+                self._bounds * self._seconds_a_bound,
+                self._weight * self._cells(self._sample).sum(),
+            )
+            if bounding > least:
+                break
+            if bounding + _WORTH_IT * cells * seconds_a_cell < least:
+                seconds_a_cell = self._seconds_a_cell(leaf_cells)
+                if (seconds := bounding + cells * seconds_a_cell) < least:
+                    found, least = self._forecast(leaf_cells, seconds), seconds
+            # Smaller leaves have a kernel of their own, so the cost of a call says nothing about them.
+            seconds_a_cell = seconds_a_cell if self.engine(leaf_cells).shares_launches else 1 / self._rate
+        return found
+
+    def at(self, leaf_cells: int) -> Forecast:
+        self._descend(leaf_cells)
+        visiting = self._weight * self._cells(self._sample).sum() * self._seconds_a_cell(leaf_cells)
+        return self._forecast(leaf_cells, self._bounds * self._seconds_a_bound + visiting)
+
+    def storing(self, leaf_cells: int, chunk: tuple[int, ...]) -> float:
+        """Cells a second where labels are kept, so that each chunk is pruned by itself; 0 if that does not pay."""
+        engine, cells, seconds = self.engine(leaf_cells), 0, 0.0
+        for cell in self._random.integers(self.box.start, self.box.stop, (_TRIED_CHUNKS, len(chunk))):
+            box = next(Box(tuple((cell // chunk * chunk).tolist()), self.box.stop).tiles(chunk))
+            cells, seconds = cells + box.cells, seconds + self._dense.timed(engine.label, box, True)[0]
+            if seconds > _TRIAL_SECONDS:
+                break
+        return cells / seconds if seconds < _WORTH_IT * cells / self._rate else 0.0
+
+    def _descend(self, leaf_cells: int) -> None:
+        """Knuth's estimate of a tree's size, with many branches at once: keep a sample of each level, and weigh it."""
+        boxes, weight, most = self._sample, self._weight, self._prover.batch_boxes // 4
+        found, weights = [boxes[:, :0]], [np.zeros(0)]
+        while boxes.shape[1]:
+            with self._device.queue():
+                seconds, (_, children, leaves, _) = self._dense.timed(self._prover.branch, boxes, leaf_cells)
+            # The fullest launches are the nearest to a scan's.
+            self._seconds_a_bound = min(self._seconds_a_bound, seconds / boxes.shape[1])
+            self._bounds += weight * children.shape[1]
+            found.append(leaves)
+            weights.append(np.full(leaves.shape[1], weight))
+            kept = self._drawn(np.ones(children.shape[1]), min(most, children.shape[1]))
+            boxes, weight = self._taken(children, kept), weight * children.shape[1] / max(1, len(kept))
+        chances = np.concatenate(weights)
+        kept = self._drawn(chances, min(most, len(chances)))
+        self._sample = self._taken(self._device.arrays.concatenate(found, 1), kept)
+        self._weight = chances.sum() / max(1, len(kept))
+
+    def _seconds_a_cell(self, leaf_cells: int) -> float:
+        """Times more and more of the sampled leaves, until the cost of a call is lost in them."""
+        engine, count, total = self.engine(leaf_cells), 1, self._sample.shape[1]
+        if not total or (not engine.shares_launches and leaf_cells > _LONGEST_TIMING_SECONDS * self._rate):
+            return 1 / self._rate
+        while True:
+            count = min(total, count * (8 if engine.shares_launches else 3))
+            leaves = self._taken(self._sample, self._drawn(np.ones(total), count))
+            with self._device.queue():
+                seconds, _ = self._dense.timed(engine.label_leaves, leaves)
+            if seconds > _TIMING_SECONDS or count == total:
+                return seconds / self._cells(leaves).sum()
+
+    def _forecast(self, leaf_cells: int, seconds: float) -> Forecast:
+        leaves = self._sample if self._sample.shape[1] else self._device.upload(box_array([self.box]))
+        drawn = self._device.to_host(self._taken(leaves, self._drawn(self._cells(leaves), _SAMPLED_CELLS)))
+        starts, lengths = np.split(drawn[:-1], 2)
+        return Forecast(
+            leaf_cells, (starts + self._random.integers(lengths)).T.astype(np.int32), seconds / _SAMPLED_CELLS
+        )
+
+    def _drawn(self, chances: np.ndarray, count: int) -> np.ndarray:
+        """Positions, evenly spaced by chance from a random start. Neighbours stay together, as they do in a scan."""
+        marks = (np.arange(count) + self._random.random()) * (chances.sum() / max(1, count))
+        return np.minimum(chances.cumsum().searchsorted(marks, "right"), len(chances) - 1)
+
+    def _taken(self, boxes: Any, positions: np.ndarray) -> Any:
+        return self._device.finished(boxes[:, self._device.upload(positions)])
+
+    def _cells(self, boxes: Any) -> np.ndarray:
+        return self._device.to_host(boxes[len(boxes) // 2 : -1]).prod(axis=0, dtype=np.float64)
