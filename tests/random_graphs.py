@@ -1,5 +1,6 @@
 """Random classifiers of every shape that a kernel can have, and the check that an engine matches the reference."""
 
+import threading
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.pruning.engine import PruningEngine
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT64
@@ -172,3 +174,20 @@ def assert_listed_cells_match(graph, centres, device):
     np.testing.assert_array_equal(
         engine.label_cells(cells), reference.labels(graph, Features.of(centres).at(cells))
     )
+
+
+def assert_pruned_matches_reference(graph, centres, device, leaves):
+    shape = [len(axis) for axis in centres]
+    expected = reference.labels(graph, Features.of(centres).at(np.indices(shape).reshape(len(shape), -1).T))
+    for leaf_cells in leaves:
+        engine = PruningEngine(engine_for(graph, centres, device), len(shape), leaf_cells, threading.Event())
+        for box, place in Box.whole(shape).slabs(max(1, len(expected) // 2)):
+            kept, counts = (
+                engine.label(box, keep_labels=True),
+                np.bincount(expected[place], minlength=graph.classes + 1),
+            )
+            np.testing.assert_array_equal(kept.labels, expected[place])
+            np.testing.assert_array_equal(
+                [kept.counts, engine.label(box, keep_labels=False).counts], [counts, counts]
+            )
+    return expected

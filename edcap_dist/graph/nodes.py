@@ -1,6 +1,7 @@
 """The nodes. Each maps a point to a vector of `width` numbers, and is equal only to itself."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -223,6 +224,11 @@ class Graph:
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         return tuple(walk(*([] if self.gate is None else [self.gate]), self.scores))
+
+    @cached_property
+    def readers(self) -> Counter[Node]:
+        """How many times each node is read."""
+        return Counter(source for node in self.nodes for source in node.sources)
 
     @cached_property
     def fingerprint(self) -> str:

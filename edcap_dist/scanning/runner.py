@@ -22,7 +22,7 @@ from edcap_dist.scanning.reducer import FinishedShard
 from edcap_dist.scanning.worker import ScanShard, Speed, Worker
 
 if TYPE_CHECKING:
-    from edcap_dist.scanning.store import Labels
+    from edcap_dist.scanning.labels import Labels
 
 # Work for one worker. It can be pickled, and doing it twice does no harm.
 Task = Callable[[Worker, "Labels | None"], Any]

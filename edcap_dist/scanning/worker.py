@@ -17,7 +17,7 @@ from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.reducer import FinishedShard
 
 if TYPE_CHECKING:
-    from edcap_dist.scanning.store import Labels
+    from edcap_dist.scanning.labels import Labels
 
 _FIRST_SAMPLE = 1024
 _SAMPLE_SECONDS = 0.02

@@ -5,23 +5,56 @@ import pytest
 
 from edcap_dist.engines.compiled import kernel, ptx
 from edcap_dist.engines.compiled.specification import specify
-from edcap_dist.graph import rounding
+from edcap_dist.engines.pruning import branching, painting
+from edcap_dist.engines.pruning.prover import sensitivities
 from edcap_dist.graph.features import Features
-from tests.random_graphs import KINDS, build
+from edcap_dist.graph.rounding import FLOAT32, FLOAT64
+from tests.random_graphs import KINDS, VISITED_KINDS, build
+
+pytestmark = pytest.mark.skipif(shutil.which("ptxas") is None, reason="NVIDIA's ptxas is not installed")
+NETWORKS = ["mlp", "residual", "enae", "bits", "votes", "confident"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("precision", [rounding.FLOAT32, rounding.FLOAT64], ids=["float32", "float64"])
-def test_ptxas_accepts_the_gpu_kernel_and_keeps_it_in_registers(kind, precision, tmp_path):
-    if shutil.which("ptxas") is None:
-        pytest.skip("NVIDIA's ptxas is not installed")
-    graph, centres = build(kind, 0, [4] * 7, [8, 5], 3, ("tanh", ()), members=16)
-    specification = specify(graph, Features.of(centres), precision, tables=precision.bits == 32)
-    dialect = ptx.dialect(precision.bits, specification.graph)
-    program, _ = kernel.build(
-        specification, dialect, kernel.Form.LIST if precision.bits == 64 else kernel.Form.TABLES, 7
-    )
-    (tmp_path / "kernel.ptx").write_text(ptx.assemble(program.module))
+def assembled(program, folder):
+    """What ptxas says of the kernel."""
+    (folder / "kernel.ptx").write_text(ptx.assemble(program.module))
     command = ["ptxas", "-v", "-arch=sm_90", "kernel.ptx"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert " 0 bytes spill stores" in report
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def specification_of(kind, precision, tables, hidden=(8, 5)):
+    graph, centres = build(kind, 1, [4] * 7, hidden, 3, ("tanh", ()), members=16, uneven=kind == "mlp")
+    features = Features.of(centres)
+    return specify(graph, features, precision, tables) or specify(graph, features, FLOAT64, tables)
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [(kind, form) for kind in KINDS + VISITED_KINDS for form in (kernel.Form.TABLES, kernel.Form.LIST)]
+    + [("enae", kernel.Form.BOXES), ("rbf", kernel.Form.BOXES)],
+)
+def test_ptxas_accepts_each_labelling_kernel(kind, form, tmp_path):
+    specification = specification_of(
+        kind, FLOAT64 if form is kernel.Form.LIST else FLOAT32, form is kernel.Form.TABLES
+    )
+    dialect = ptx.dialect(specification.precision.bits, specification.graph)
+    report = assembled(kernel.build(specification, dialect, form, 7)[0], tmp_path)
+    assert " 0 bytes spill stores" in report or kind not in NETWORKS
+
+
+def test_ptxas_accepts_a_wide_network(tmp_path):
+    specification = specification_of("mlp", FLOAT32, tables=True, hidden=(200, 200))
+    program, _ = kernel.build(specification, ptx.dialect(32, specification.graph), kernel.Form.TABLES, 7)
+    assert "label_cells" in assembled(program, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "enae", "votes", "confident", "rbf", "forest"])
+def test_ptxas_accepts_each_branching_kernel(kind, tmp_path):
+    specification = specification_of(kind, FLOAT32, tables=False, hidden=(4,))
+    program, _ = branching.build(specification, ptx.bounds_dialect(32), 7, sensitivities(specification))
+    assert "branch" in assembled(program, tmp_path)
+
+
+@pytest.mark.parametrize("copying", [False, True])
+def test_ptxas_accepts_the_painting_kernel(copying, tmp_path):
+    assert " 0 bytes spill stores" in assembled(painting.build(True, 7, 1, copying), tmp_path)

@@ -13,6 +13,13 @@ def finished(shard):
     return FinishedShard(shard.box, (shard.box.cells, 0), "test", shard.first)
 
 
+def halved(partition, shard, most_cells):
+    halves = partition.halves(shard) if shard.box.cells > most_cells else ()
+    yield from (
+        (part for half in halves for part in halved(partition, half, most_cells)) if halves else [shard]
+    )
+
+
 @settings(max_examples=100)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 60), st.randoms())
 def test_runs_with_any_shard_sizes_cover_each_cell_once_in_whole_chunks(shape, chunk_cells, random):
@@ -20,8 +27,8 @@ def test_runs_with_any_shard_sizes_cover_each_cell_once_in_whole_chunks(shape, c
     done, visits = Reducer(tuple(shape), 1), np.zeros(shape, int)
     for last_run in (False, False, True):
         size = random.choice([1, 30, 200, 10_000])
-        shards = list(partition.shards(size, done))
-        assert len(shards) == partition.count(size, done)
+        shards = [part for shard in partition.untouched(done) for part in halved(partition, shard, size)]
+        assert len(shards) == sum(partition.count(shard, size) for shard in partition.untouched(done))
         for shard in random.sample(shards, len(shards) if last_run else len(shards) // 2):
             assert not done.finished
             assert all(
@@ -33,9 +40,10 @@ def test_runs_with_any_shard_sizes_cover_each_cell_once_in_whole_chunks(shape, c
 
 
 def test_a_huge_grid_is_never_listed():
-    partition, done = Partition((100,) * 9, (1,) * 6 + (100,) * 3), Reducer((100,) * 9, 1)
-    assert partition.count(10**6, done) == 10**12
-    assert next(partition.shards(10**6, done)).box.shape == partition.chunk
+    partition = Partition((100,) * 9, (1,) * 6 + (100,) * 3)
+    (whole,) = partition.untouched(Reducer((100,) * 9, 1))
+    assert partition.count(whole, 10**6) == 10**12
+    assert next(halved(partition, whole, 10**6)).box.shape == partition.chunk
 
 
 def test_the_reducer_refuses_overlaps_and_wrong_sums():

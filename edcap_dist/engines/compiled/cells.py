@@ -22,6 +22,7 @@ class TabledCells:
     rows: ir.Value  # to the row's entry for unit 0
     columns: ir.Value  # to the columns' vector of entries for unit 0
     place: Integer  # of the first cell in its box
+    settled: None = None
 
     def entries(self, unit: Index) -> tuple[Vector, Vector]:
         program, dialect = self.program, self.program.dialect
@@ -78,6 +79,7 @@ class BoxedCells:
 
     def __init__(self, operands: Operands, features: Features, boxes: Boxes) -> None:
         self._operands, self._features, self._boxes = operands, features, boxes
+        self.settled = boxes.settled
         self._inverses = [1 / length for length in boxes.lengths]
         self._values = Buffer(operands.program, len(features.axes))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ class Cpu(Device):
         )
 
     def bounds_dialect(self, bits: int, graph: Graph) -> Dialect:
-        return self.dialect(bits, graph)
+        # Forms are many to a unit, and loops over them run no slower and compile much sooner.
+        return replace(self.dialect(bits, graph), unrolled=64)
 
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
         return max(256, _FIRST_LEVEL_CACHE // (max(1, units) * dialect.bits // 8))

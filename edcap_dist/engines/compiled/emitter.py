@@ -1,14 +1,15 @@
 """Walks a graph with traced vectors, which writes the instructions that label one vector of cells."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
+
 from edcap_dist.engines.compiled import settled as bits
 from edcap_dist.engines.compiled.cells import Cells, TabledCells
-from edcap_dist.engines.compiled.forests.painter import fixed_point
+from edcap_dist.engines.compiled.forests.indexed import fixed_point
 from edcap_dist.engines.compiled.forests.walk import emit_walk
 from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
 from edcap_dist.engines.compiled.neighbours import emit_length, emit_nearest
@@ -20,6 +21,7 @@ from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Wa
 from edcap_dist.graph import coupling, members, nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
 from edcap_dist.graph.forests import Forest
+from edcap_dist.graph.rounding import FLOAT64
 
 # Two to this power is still a float32.
 _LARGEST_EXPONENT = 120
@@ -27,64 +29,80 @@ _LARGEST_EXPONENT = 120
 _LEAST_EXPONENT = -52
 
 
-def emit_labels(
-    specification: Specification, operands: Operands, cells: Cells, settled: Vector | None
-) -> tuple[Vector, Vector]:
+def emit_labels(specification: Specification, operands: Operands, cells: Cells) -> tuple[Vector, Vector]:
     """Each lane's label, and its slack, which is negative where rounding could have changed the label."""
-    graph, program = specification.graph, operands.program
-    slack, label, gate = (Buffer(program, 1) for _ in range(3))
+    graph, program, settled = specification.graph, operands.program, cells.settled
+    slack, label = Buffer(program, 1), Buffer(program, 1)
     slack[0] = math.inf
     walk = _Numbers(
         program=program,
         specification=specification,
         operands=operands,
         cells=cells,
-        readers=Counter(source for node in graph.nodes for source in node.sources),
         slack=slack,
-        settled=settled,
         exact={},
     )
     if graph.gate is None:
         return walk.argmax((graph.scores,)), slack[0]
     if settled is None:
-        gate[0] = walk.signed((graph.gate,))(0)
-    else:
-        gate[0] = 0.0
-        with program.builder.if_then(bits.is_open(settled, bits.GATE).any()):
-            gate[0] = walk.branch().signed((graph.gate,))(0)
-    passes = gate[0].compare("<=", 0.0)
-    label[0], slack_at_gate = graph.classes, slack[0]
-    with program.builder.if_then(passes.any()):
-        label[0] = passes.choose(walk.argmax((graph.scores,)), graph.classes)
-        slack[0] = passes.choose(slack[0], slack_at_gate)
+        passes = walk.signed((graph.gate,))(0).compare("<=", 0.0)
+        label[0], slack_at_gate = graph.classes, slack[0]
+        with program.builder.if_then(passes.any()):
+            label[0] = passes.choose(walk.argmax((graph.scores,)), graph.classes)
+            slack[0] = passes.choose(slack[0], slack_at_gate)
+        return label[0], slack[0]
+    # What a gate rejects plainly is gone before cells come in boxes, and few of the scores are left to compute.
+    label[0], slack_of_scores = walk.argmax((graph.scores,)), slack[0]
+    stands = label[0].compare("<", graph.classes) | slack_of_scores.compare("<", 0.0)
+    with program.builder.if_then((stands & bits.is_open(settled, bits.GATE)).any()):
+        slack[0] = math.inf
+        rejects = walk.signed((graph.gate,))(0).compare(">", 0.0)
+        label[0] = rejects.choose(graph.classes, label[0])
+        slack[0] = stands.choose(rejects.choose(slack[0], slack[0].minimum(slack_of_scores)), slack_of_scores)
     return label[0], slack[0]
 
 
 @dataclass(kw_only=True)
 class _Numbers(Walk[Units]):
     cells: Cells
-    readers: Counter[nodes.Node]
     slack: Buffer
-    settled: Vector | None
     exact: dict[Bundle, Vector]  # for some forests, 0 in the lanes where their sums have no error
 
     def emit(self, bundle: Bundle) -> Units:
         units, node = self._emit(bundle), bundle[0]
-        return self.held(units, node.width) if self.readers[node] > 1 and not members.streams(node) else units
+        return (
+            self.held(units, node.width)
+            if self.specification.graph.readers[node] > 1 and not members.streams(node)
+            else units
+        )
 
     def argmax(self, bundle: Bundle) -> Vector:
         """The index of the first largest unit. Too small a lead uses up the slack."""
-        scores = self.value(bundle)
+        scores, specification = self.value(bundle), self.specification
+        # Where some units drift far more than others, each is raised by its own drift, and the winner pays for its own.
+        uneven = bundle not in self.exact and any(
+            specification.drift[node].min() < specification.drift[node].max() / 4 for node in bundle
+        )
+        reach = self.parameter(
+            [
+                specification.reach(node) + FLOAT64.roundoff if uneven else np.zeros(node.width)
+                for node in bundle
+            ]
+        )
 
         def step(before: Index, carried: list[Vector]) -> list[Vector]:
-            (best, second, winner), score = carried, scores(before + 1)
-            winner = score.compare(">", best).choose(Vector.count(self.program, before + 1), winner)
-            loser = best.minimum(score)
-            return [best.maximum(score), loser if before == 0 else second.maximum(loser), winner]
+            (best, second, winner, own), score = carried, scores(before + 1) + reach(before + 1)
+            ahead, loser = score.compare(">", best), best.minimum(score)
+            return [
+                best.maximum(score),
+                loser if before == 0 else second.maximum(loser),
+                ahead.choose(Vector.count(self.program, before + 1), winner),
+                ahead.choose(reach(before + 1), own) if uneven else own,
+            ]
 
-        initial = [scores(0), self.vector(-self.specification.precision.largest), self.vector(0.0)]
-        best, second, winner = self.program.reduce(bundle[0].width - 1, initial, step, ELEMENTWISE_WORK)
-        margin = self.parameter([self.specification.margin(node) for node in bundle])(0)
+        initial = [scores(0) + reach(0), *map(self.vector, (-specification.precision.largest, 0.0, reach(0)))]
+        best, second, winner, own = self.program.reduce(bundle[0].width - 1, initial, step, ELEMENTWISE_WORK)
+        margin = own * 2 if uneven else self.parameter([specification.margin(node) for node in bundle])(0)
         if bundle in self.exact:
             margin = self.exact[bundle].compare("==", 0.0).choose(0.0, margin)
         self._require(best - second, margin)
@@ -258,14 +276,16 @@ class _Numbers(Walk[Units]):
             self.each_unit(part[0].width, write)
 
         def place_unless_lost(walk: _Numbers, part: Bundle, position: Index, start: Index) -> None:
-            assert self.settled is not None
+            assert self.cells.settled is not None
             lost = -self.specification.precision.largest
             self.each_unit(part[0].width, lambda index: result.__setitem__(start + index, lost))
-            may_win = bits.is_open(self.settled, self.operands.parameter([bits.of_parts(graph)], 0)(position))
+            may_win = bits.is_open(
+                self.cells.settled, self.operands.parameter([bits.of_parts(graph)], 0)(position)
+            )
             with self.program.builder.if_then(may_win.any()):
                 place(walk.branch(), part, position, start)
 
-        skipping = self.settled is not None and node is graph.scores and bits.has_parts(graph)
+        skipping = self.cells.settled is not None and node is graph.scores and bits.has_parts(graph)
         self.each_part(bundle, place_unless_lost if skipping else place)
         return result.__getitem__
 

@@ -75,7 +75,6 @@ class _Task:
     first: Index  # column
     length: Integer
     cells: Callable[[Integer], Cells]  # of each turn
-    settled: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class _Kernel:
 
         with program.loop((task.length + (lanes - 1)) // lanes) as turn:
             place, room = task.row * arguments.columns + task.first + turn * lanes, task.length - turn * lanes
-            labels, slack = emit_labels(self.specification, self.operands, task.cells(turn), task.settled)
+            labels, slack = emit_labels(self.specification, self.operands, task.cells(turn))
             self._store(labels, place, room)
             countable[0], doubtful = labels, slack.compare("<", 0.0)
             with program.builder.if_then(program.builder.or_(doubtful.any(), room < lanes), likely=False):
@@ -141,27 +140,28 @@ class _Kernel:
             boxed.move_to(offsets.minimum(size - 1))
             return boxed
 
-        return _Task(task, 0, self._whole(size.lane(0)), cells, boxes.settled)
+        return _Task(task, 0, self._whole(size.lane(0)), cells)
 
     def _in_list(self, task: Integer) -> _Task:
         program, arguments, lanes = self.program, self.arguments, self.program.dialect.lanes
         builder, first = program.builder, task * arguments.segment
+        box_columns = builder.trunc(as_value(arguments.box_columns), I32)
 
         def cells(turn: Integer) -> Cells:
             # Lane by lane in a loop, which keeps the kernel short.
-            fields = Buffer(program, 2 * self.axes + 1)
+            rows, fields = 2 * self.axes + 1, Buffer(program, 2 * self.axes + 2)
             with program.loop(lanes) as lane:
-                place = program.integer(
+                place = program.load(
                     arguments.listed, (first + turn * lanes + lane).minimum(arguments.columns + -1)
                 )
-                box, offset = place // arguments.box_columns, place % arguments.box_columns
-                for row in range(2 * self.axes):
-                    fields.set_lane(row, lane, self._field(row, box))
-                fields.set_lane(2 * self.axes, lane, builder.sitofp(as_value(offset), program.real))
+                box, offset = (part(place, box_columns) for part in (builder.udiv, builder.urem))
+                for row in range(rows):
+                    fields.set_lane(row, lane, self._field(row, Integer.of(builder, box)))
+                fields.set_lane(rows, lane, builder.sitofp(offset, program.real))
             boxed = BoxedCells(
                 self.operands, self.specification.features, Boxes.read(fields.__getitem__, self.axes)
             )
-            boxed.move_to(fields[2 * self.axes])
+            boxed.move_to(fields[rows])
             return boxed
 
         return _Task(0, first, (arguments.columns - first).minimum(arguments.segment), cells)

@@ -1,8 +1,10 @@
 """A graph's kernels on one device, each built when it is first needed."""
 
+import gc
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -53,7 +55,8 @@ class Kernels:
             with self._lock:
                 if key not in self._built:
                     began = time.perf_counter()
-                    self._built[key] = build()
+                    with _collector_paused():
+                        self._built[key] = build()
                     self.compile_seconds += time.perf_counter() - began
                     self.first_compile_seconds = self.first_compile_seconds or self.compile_seconds
         return self._built[key]
@@ -61,6 +64,18 @@ class Kernels:
     def record(self, stage: Stage, form: Form, cells: int, doubted: int) -> None:
         if stage.precision is FLOAT32:
             self._record[form] = self._record[form][0] + cells, self._record[form][1] + doubted
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A kernel's many small objects would set off full collections, which take longer than compiling does."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def kernels_of(graph: Graph, features: Features, device: Device) -> Kernels:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edcap_dist.engines.compiled.forests.painter import fixed_point
+from edcap_dist.engines.compiled.forests.indexed import fixed_point
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_first_layer, is_painted, is_sum_over_axes
@@ -26,6 +26,7 @@ class Specification:
     # The part of that drift which is the reference's own.
     reference_error: dict[nodes.Node, np.ndarray]
     sizes: dict[nodes.Node, np.ndarray]
+    grains: dict[nodes.Node, float]  # that divides every value of a node that has no drift; else 0
 
     def margin(self, node: nodes.Node) -> np.ndarray:
         """The lead, `(1,)`, that makes the largest unit of this node the reference's largest too."""
@@ -61,7 +62,8 @@ def specify(
             reference_error[node] = reference_error[node] + in_reference[original].error
     drift = {node: bound.error + reference_error[node] for node, bound in in_kernel.items()}
     sizes = {node: bound.size for node, bound in in_kernel.items()}
-    return Specification(folded, features, precision, tabled, drift, reference_error, sizes)
+    grains = {node: 0.0 if drift[node].any() else bound.grain for node, bound in in_kernel.items()}
+    return Specification(folded, features, precision, tabled, drift, reference_error, sizes, grains)
 
 
 def _tabled(graph: nodes.Graph, features: Features) -> list[nodes.Node]:

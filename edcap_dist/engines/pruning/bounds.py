@@ -1,11 +1,8 @@
 """Walks a graph with affine forms, which writes the instructions that prove the labels of a vector of boxes."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
-
-import numpy as np
 
 from edcap_dist.engines.compiled import settled as bits
 from edcap_dist.engines.compiled.forests.walk import emit_walk
@@ -20,7 +17,6 @@ from edcap_dist.engines.pruning.forms import Forms, FormWalk
 from edcap_dist.graph import nodes
 from edcap_dist.graph.folding import is_first_layer
 from edcap_dist.graph.forests import Forest
-from edcap_dist.graph.rounding import FLOAT64
 
 UNDECIDED = -1.0
 
@@ -40,20 +36,9 @@ def emit_proof(
     specification: Specification, operands: Operands, centres: Units, radii: Units, settled: Vector
 ) -> Proof:
     """For boxes whose features lie within the radii of the centres."""
-    program, graph, symbols = operands.program, specification.graph, len(specification.features.axes)
-    label, known, shares = Buffer(program, 1), Buffer(program, 1), Buffer(program, symbols + 1)
-    walk = _Bounds(
-        program=program,
-        specification=specification,
-        operands=operands,
-        centres=centres,
-        radii=radii,
-        settled=known,
-        shares=shares,
-        readers=Counter(source for node in graph.nodes for source in node.sources),
-    )
-    walk.each_unit(symbols + 1, lambda index: shares.__setitem__(index, 0.0), work=1)
-    label[0], known[0] = UNDECIDED, settled
+    program, graph = operands.program, specification.graph
+    walk, label = Bounds.over(specification, operands, centres, radii, settled), Buffer(program, 1)
+    label[0], known, shares = UNDECIDED, walk.settled, walk.shares
     if graph.gate is None:
         return Proof(walk.winner(), known[0], shares.__getitem__)
     with program.builder.if_then(bits.is_open(settled, bits.GATE).any()):
@@ -69,12 +54,29 @@ def emit_proof(
 
 
 @dataclass(kw_only=True)
-class _Bounds(FormWalk):
+class Bounds(FormWalk):
     centres: Units
     radii: Units
     settled: Buffer
     shares: Buffer
-    readers: Counter[nodes.Node]
+
+    @staticmethod
+    def over(
+        specification: Specification, operands: Operands, centres: Units, radii: Units, settled: Vector
+    ) -> "Bounds":
+        program, symbols = operands.program, len(specification.features.axes)
+        walk = Bounds(
+            program=program,
+            specification=specification,
+            operands=operands,
+            centres=centres,
+            radii=radii,
+            settled=Buffer(program, 1),
+            shares=Buffer(program, symbols + 1),
+        )
+        walk.settled[0] = settled
+        walk.each_unit(symbols + 1, lambda index: walk.shares.__setitem__(index, 0.0), work=1)
+        return walk
 
     @property
     def blame(self) -> Blame:
@@ -89,8 +91,7 @@ class _Bounds(FormWalk):
         unit_bits = self.operands.parameter([bits.of_units(graph)], 0)
         leader, wins = contest(
             self,
-            self.value((graph.scores,)),
-            self._margin((graph.scores,)),
+            (graph.scores,),
             self.blame,
             lambda unit, beaten: self.settle(unit_bits(unit), beaten),
         )
@@ -99,7 +100,7 @@ class _Bounds(FormWalk):
     def emit(self, bundle: Bundle) -> Forms:
         forms = self._emit(bundle)
         # Tracing errors back along every path would take time exponential in a residual network's depth.
-        return replace(forms, traced_error=None) if self.readers[bundle[0]] > 1 else forms
+        return replace(forms, traced_error=None) if self.specification.graph.readers[bundle[0]] > 1 else forms
 
     def _emit(self, bundle: Bundle) -> Forms:
         node, graph = bundle[0], self.specification.graph
@@ -154,7 +155,7 @@ class _Bounds(FormWalk):
     def _vote(self, source: Bundle, x: Forms) -> Forms:
         possible = Buffer(self.program, x.width)
         note = lambda unit, beaten: possible.__setitem__(unit, beaten.choose(0.0, 1.0))  # noqa: E731
-        leader, wins = contest(self, x, self._margin(source), self.blame, note)
+        leader, wins = contest(self, source, self.blame, note)
         ends = lambda unit: ((wins & leader.is_unit(unit)).choose(1.0, 0.0), possible[unit])  # noqa: E731
         return self.intervals(x.width, ends, 1.0, lambda _: self.vector(0.0))
 
@@ -174,8 +175,3 @@ class _Bounds(FormWalk):
         return bits.is_open(
             self.settled[0], self.operands.parameter([bits.of_parts(self.specification.graph)], 0)(position)
         )
-
-    def _margin(self, bundle: Bundle) -> Operand:
-        """The lead of true scores that the reference cannot lose in its own rounding."""
-        errors = (self.specification.reference_error[node].max(keepdims=True) for node in bundle)
-        return self.parameter([np.asarray(2 * error + FLOAT64.roundoff) for error in errors])(0)

@@ -15,8 +15,8 @@ from edcap_dist.engines.compiled.vectors import Buffer, Mask, Vector
 from edcap_dist.engines.pruning.bounds import UNDECIDED, Proof, emit_proof
 
 CHILDREN, LEAVES, PROVED = range(3)
-# Halving an axis halves its slope's part of the doubt, but quarters its part of the curves' errors.
-_ERROR_WEIGHT = 2.0
+# Where nothing is to blame, the feature that matters most is cut.
+_LEAST_BLAME = 1e-3
 
 
 class Arguments(NamedTuple):
@@ -118,7 +118,7 @@ class _Kernel:
         program, axes = self.program, self.specification.features.axes
         reaches = [radii[feature] * float(weight) for feature, weight in enumerate(self.sensitivities)]
         total = reduce(Vector.__add__, reaches) + self.specification.precision.underflow
-        share = proof.blame(len(axes)).multiply_add(_ERROR_WEIGHT, 1e-3) / total
+        share = (proof.blame(len(axes)) + _LEAST_BLAME) / total
         most, chosen = Vector.of(program, -1.0), Vector.of(program, 0.0)
         for axis, length in enumerate(boxes.lengths):
             parts = [

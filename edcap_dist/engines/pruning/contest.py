@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.vectors import Buffer, Mask, Operand, Vector
-from edcap_dist.engines.compiled.walk import Units
+from edcap_dist.engines.compiled.walk import Bundle, Units
 from edcap_dist.engines.pruning.forms import Forms, FormWalk
+from edcap_dist.graph.rounding import FLOAT64
 
 
 @dataclass(frozen=True)
@@ -74,15 +75,21 @@ def leader_of(walk: FormWalk, x: Forms) -> Leader:
 
 
 def contest(
-    walk: FormWalk, x: Forms, margin: Operand, blame: Blame, on_rival: Callable[[Index, Mask], object]
+    walk: FormWalk, bundle: Bundle, blame: Blame, on_rival: Callable[[Index, Mask], object]
 ) -> tuple[Leader, Mask]:
     """The leader, and where it wins at every cell. `on_rival` is told where each unit loses at every cell."""
+    x, specification = walk.value(bundle), walk.specification
+    # The lead that the reference cannot lose in its own rounding.
+    margin = 2 * max(specification.reference_error[node].max() for node in bundle) + FLOAT64.roundoff
+    # Scores that are whole steps apart tie where they differ by less than a step, and the first wins a tie.
+    tie = 0.75 * min(specification.grains[node] for node in bundle)
     program, leader, rivals = walk.program, leader_of(walk, x), Buffer(walk.program, 1)
     rivals[0], dust = 0.0, walk.dust(x.size * 2) + margin
     with program.loop(x.width) as unit:
         slopes = walk.held(lambda symbol: leader.slopes(symbol) - x.slope(symbol, unit), walk.symbols)
         rest, itself = walk.spread(slopes) + dust, leader.is_unit(unit)
         room, rival = itself.choose(-1.0, leader.centre - x.centre(unit) - rest), Vector.count(program, unit)
+        room = rival.compare(">", leader.index).choose(room + tie, room)
 
         def difference(other: Index) -> Vector:
             against = rival.compare("==", Vector.count(program, other)).choose(-1.0, 0.0)

@@ -37,7 +37,8 @@ class Prover:
     def branch(self, boxes: Any, leaf_cells: int, keep_proved: bool = False) -> Branching:
         device, lanes, (rows, count) = self._device, self._dialect.lanes, boxes.shape
         padded = device.empty((rows, count + lanes), "int32")
-        padded[:, :count] = boxes
+        # Lanes skip a member only together, so boxes with the same members settled go side by side.
+        padded[:, :count] = boxes[:, boxes[-1].argsort(stable=True)] if boxes[-1].any() else boxes
         lists = [device.empty((rows, count * room), "int32") for room in (2, 1, keep_proved)]
         totals = device.zeros(3 + (self._classes + 1) * self._dialect.stripes, "int64")
         self._executable.launch(

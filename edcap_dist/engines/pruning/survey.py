@@ -18,7 +18,7 @@ _LEAF_CELLS = tuple(1 << power for power in (24, 22, 20, 18, 16, 12, 10, 9, 8, 7
 # A forecast is rough, so pruning must promise to take no more than this share of the dense scan's time.
 _WORTH_IT = 0.8
 _SAMPLED_CELLS = 4096
-_SAMPLING_SECONDS, _COMPILING_RATIO = 0.05, 2.5
+_SAMPLING_SECONDS, _COMPILING_RATIO = 0.05, 3
 _TIMING_SECONDS, _LONGEST_TIMING_SECONDS = 0.002, 0.01
 _TRIED_CHUNKS, _TRIAL_SECONDS = 64, 0.15
 
