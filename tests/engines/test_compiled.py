@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled import cpu, ptx
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
+from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
+from edcap_dist.graph.rounding import FLOAT64
 from tests.random_graphs import (
     FUNCTIONS,
     KINDS,
@@ -137,5 +139,7 @@ def test_more_than_255_classes():
 def test_the_kernels_settle_nearly_every_cell_themselves(kind):
     graph, centres = build(kind, 1, [20] * 4, [8], 3, TANH, members=8)
     labeller = Unasked()
-    CompiledEngine(graph, Features.of(centres), labeller, CPU).label(Box.whole([20] * 4), keep_labels=False)
-    assert labeller.asked <= 160
+    engine = CompiledEngine(graph, Features.of(centres), labeller, CPU)
+    engine.kernels.stage(Form.LIST, 4, FLOAT64)
+    engine.label(Box.whole([20] * 4), keep_labels=False)
+    assert labeller.asked <= 64

@@ -80,8 +80,8 @@ def test_a_scan_that_bounds_cannot_shorten_enough_is_refused_with_the_way_on():
 def test_pruning_steps_aside_where_bounds_prove_nothing(monkeypatch):
     monkeypatch.setattr(plan, "_SURVEY_SHARE", math.inf)
     torch.manual_seed(0)
-    noise = torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.Tanh(), torch.nn.Linear(16, 8, bias=False))
-    report = ed.scan(noise, grid=ed.Grid([(-50, 50)] * 6, 6))
+    noise = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 8, bias=False))
+    report = ed.scan(noise, grid=ed.Grid([(-50, 50)] * 8, 8))
     assert report.engine == "compiled (cpu)"
 
 

@@ -165,7 +165,15 @@ class Bounds(FormWalk):
         radius = self.held(lambda unit: self.radius(x, unit) + dust + margin(unit), x.width)
         low = self.held(lambda unit: x.centre(unit) - radius(unit), x.width)
         high = self.held(lambda unit: x.centre(unit) + radius(unit), x.width)
-        least, greatest = emit_walk(self.program, node, low, high, self.operands.array)
+        straddled = Buffer(self.program, x.width)
+        self.each_unit(x.width, lambda unit: straddled.__setitem__(unit, 0.0))
+        least, greatest = emit_walk(self.program, node, low, high, self.operands.array, straddled)
+        total = self.fold(x.width, 0.0, lambda before, unit: before + straddled[unit])
+        shares = self.held(
+            lambda unit: straddled[unit] / (radius(unit) + specification.precision.underflow**0.5), x.width
+        )
+        parts = lambda symbol: self.weighted(shares, lambda unit: abs(x.slope(symbol, unit)), x.width)  # noqa: E731
+        self.blame.add(total.compare(">", 0.0), parts, self.vector(0.0), total)
         slack, size = self.parameter([2 * specification.reach(node)]), 2 * specification.sizes[node].max()
         return self.intervals(
             node.width, lambda i: (least[i], greatest[i]), size, lambda i: self.vector(slack(i))

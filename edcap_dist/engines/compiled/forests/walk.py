@@ -18,15 +18,16 @@ _FEATURE, _FIRST_CUT = 2, 3
 
 
 def emit_walk(
-    program: Program, forest: Forest, low: Inputs, high: Inputs, table: Table
+    program: Program, forest: Forest, low: Inputs, high: Inputs, table: Table, straddled: Buffer | None = None
 ) -> tuple[Buffer, Buffer]:
     """Each unit's least and greatest sum for inputs from `low` to `high`, but for `forest.summing_error`.
 
-    Passing one function for both is faster, and then the two results are one.
+    Passing one function for both is faster, and then the two results are one. For each
+    feature, `straddled` is raised by the splits at which the lane took both ways.
     """
     walk = _Walk(program, forest, low, high, table)
     with program.loop(len(forest.roots)) as tree:
-        walk.add_tree(tree)
+        walk.add_tree(tree, straddled)
     return walk.sums[0], walk.sums[-1]
 
 
@@ -58,7 +59,7 @@ class _Walk:
                 forest.width, lambda unit, sums=sums: sums.__setitem__(unit, self._read(bias, unit))
             )
 
-    def add_tree(self, tree: Integer) -> None:
+    def add_tree(self, tree: Integer, straddled: Buffer | None) -> None:
         program, builder, first_unit = self._program, self._program.builder, self._trees[tree, 1]
         for extremes, start in zip(self._extremes, (math.inf, -math.inf), strict=False):
             with program.loop(self._span) as unit:
@@ -84,8 +85,11 @@ class _Walk:
                         unit,
                     )
                 with at_split:
-                    for child, side in enumerate(self._sides(node)):
+                    for child, side in enumerate(sides := self._sides(node)):
                         self._push(waiting, self._splits[node, child], reaching & side)
+                    if straddled:
+                        count = straddled[feature := self._splits[node, _FEATURE]]
+                        straddled[feature] = (reaching & sides[0] & sides[1]).choose(count + 1, count)
         for sums, extremes in zip(self.sums, self._extremes, strict=False):
             with program.loop(self._span) as unit:
                 sums[first_unit + unit] = sums[first_unit + unit] + extremes[unit]
