@@ -1,12 +1,12 @@
 """The user's labels, and one more that means "no class"."""
 
-from itertools import count
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
+from edcap_dist.values import unused_label
 
 
 def check_labels(y: Any) -> None:
@@ -22,10 +22,8 @@ def check_labels(y: Any) -> None:
 def reject_label_for(classes: np.ndarray, wanted: Any) -> Any:
     """The wanted label; by default -1 among numbers and "rejected" among text, or the like if taken."""
     taken = classes.tolist()
-    textual = isinstance(taken[0], str)
     if wanted is None:
-        candidates = ("rejected" + "_" * n for n in count()) if textual else count(-1, -1)
-        return next(label for label in candidates if label not in taken)
+        return unused_label(taken)
     if wanted in taken:
         raise InputError(f"reject_label {wanted!r} is one of the classes.")
     return wanted

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from obstore.store import S3Store
 
 # How long a throttled or failing request is tried again, with exponential backoff.
-_PATIENT_SECONDS, _IMPATIENT_SECONDS = 60.0, 3.0
+_PATIENT_SECONDS, _IMPATIENT_SECONDS = 90.0, 3.0
+_CREATE_PAUSE_SECONDS = 0.1
 _URL = re.compile(r"s3://([A-Za-z0-9._-]+)(/[^?#\x00-\x1f]*)?", re.IGNORECASE)
 _REFUSALS = {
     "301": "the bucket is in another region; set AWS_REGION",
@@ -139,19 +141,21 @@ class BucketLocation(Location):
         return InputError(f"Could not {verb} {self}: the AWS settings are wrong ({type(error).__name__}).")
 
 
-def _create(client: "S3Store", key: str, content: bytes, attempts: int = 5) -> bool:
+def _create(client: "S3Store", key: str, content: bytes) -> bool:
     from obstore.exceptions import AlreadyExistsError, GenericError
 
-    try:
-        client.put(key, content, mode="create")
-    except AlreadyExistsError:
-        return False
-    except GenericError as error:
-        # obstore does not repeat a conditional request whose answer was lost. Comparing the content makes it safe.
-        if _status(error) or attempts == 1:
-            raise
-        return _create(client, key, content, attempts - 1)
-    return True
+    deadline = time.monotonic() + _PATIENT_SECONDS
+    while True:
+        try:
+            client.put(key, content, mode="create")
+            return True
+        except AlreadyExistsError:
+            return False
+        except GenericError as error:
+            # obstore does not repeat a conditional request whose answer was lost. Comparing contents makes it safe.
+            if _status(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(_CREATE_PAUSE_SECONDS)
 
 
 def _status(error: Exception) -> str | None:
@@ -186,7 +190,7 @@ def _clients(bucket: str, settings: tuple[tuple[str, str], ...]) -> dict[bool, "
             endpoint=endpoint.rstrip("/"),
             credential_provider=credentials,
             disable_bulk_delete=True,  # which some servers lack
-            client_options={"allow_http": True, "timeout": timedelta(seconds=3 * seconds)},
+            client_options={"allow_http": True, "timeout": timedelta(seconds=60 if patient else 10)},
             retry_config={
                 "max_retries": 100,
                 "retry_timeout": timedelta(seconds=seconds),

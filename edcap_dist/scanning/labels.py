@@ -5,7 +5,7 @@ They are encoded here: Zarr's own path runs through one thread, and never forces
 
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -25,26 +25,25 @@ _GLANCED_CELLS = 64
 
 @dataclass(frozen=True)
 class Labels:
-    """A token is a file in the store. Reading it proves that a worker shares the storage, and while it exists
-    the worker may replace a chunk."""
+    """The labels of one scan, with a worker's token.
+
+    A token is a file in the store. Finding it proves that the worker shares the storage. Only while it exists may
+    the worker replace a chunk, so a late write cannot undo the work of the worker's successor.
+    """
 
     folder: Location
     chunk: tuple[int, ...]
     classes: int
     token: str = ""
-    _proved: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def with_fresh_token(self) -> "Labels":
-        labels = replace(self, token=secrets.token_hex(16), _proved=set())
+        labels = replace(self, token=secrets.token_hex(16))
         labels._token_file.write(b"")
         return labels
 
     def prove_shared(self) -> None:
-        if self.token not in self._proved and not self._token_file.exists():
-            raise RunError(
-                f"A worker does not see the same {self.folder}. Put the store on storage that all nodes share."
-            )
-        self._proved.add(self.token)
+        """One small request, the first time that this process is asked."""
+        _prove_shared(self)
 
     def revoke(self) -> None:
         self._token_file.delete()
@@ -103,6 +102,14 @@ class Labels:
 def revoke_tokens(folder: Location) -> None:
     records = folder / RECORDS
     records.each(lambda name: (records / name).delete(), [n for n in records.names() if n.startswith(_TOKEN)])
+
+
+@lru_cache(maxsize=64)
+def _prove_shared(labels: Labels) -> None:
+    if not labels._token_file.exists():
+        raise RunError(
+            f"A worker does not see the same {labels.folder}. Put the store on storage that all nodes share."
+        )
 
 
 def _encoded(labels: np.ndarray, chunk: tuple[int, ...]) -> bytes:
