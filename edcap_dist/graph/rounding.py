@@ -5,7 +5,7 @@ Errors of a `Step` or `Vote` itself are not carried on: a cell where one could f
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.forests import Forest
+from edcap_dist.graph.quantising import Quantised, is_worth_quantising, quantised
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Kernel:
     input_error: np.ndarray
     tabled: frozenset[nodes.Node]  # worked out beforehand, in float64
     painting_errors: Mapping[Forest, np.ndarray]
+    quantises: bool = False  # whether its wide layers work in 16-bit whole numbers
 
 
 def share_error(precision: Precision) -> float:
@@ -56,6 +58,13 @@ class Bound:
     error: np.ndarray
     # A power of two that divides every value, where the arithmetic is known to be exact; else 0.
     grain: float = 0.0
+    # A bound on the errors' Euclidean norm. Through many layers it grows more slowly than each unit's.
+    joint_error: float = np.inf
+    quantised: Quantised | None = None  # the arithmetic that this bound holds for
+
+    @property
+    def error_norm(self) -> float:
+        return min(self.joint_error, float(np.linalg.norm(self.error)))
 
     @property
     def size(self) -> np.ndarray:
@@ -99,21 +108,30 @@ def _bound(
             return Bound(low, high, error, min(x.grain for x in sources))
         case nodes.Sum(), _:
             low, high, error, size = np.sum([(x.low, x.high, x.error, x.size) for x in sources], axis=0)
-            return _rounded(
-                Bound(low, high, error, min(x.grain for x in sources)), len(sources), size, precision
+            carried = Bound(
+                low, high, error, min(x.grain for x in sources), sum(x.error_norm for x in sources)
             )
+            return _rounded(carried, len(sources), size, precision)
         case nodes.Rescale(_, shift, scale), [x]:
             ends = (x.low - shift) * scale, (x.high - shift) * scale
             carried = Bound(np.minimum(*ends), np.maximum(*ends), x.error * abs(scale))
+            carried = replace(carried, joint_error=x.error_norm * abs(scale).max())
             return _rounded(carried, 4, (x.size + abs(shift)) * abs(scale), precision, x.size.max())
         case nodes.Affine(_, weights, bias), [x]:
             middle, radius = (x.high + x.low) / 2 @ weights + bias, (x.high - x.low) / 2 @ abs(weights)
             grain = x.grain and min(x.grain * _grain(weights), _grain(bias))
-            carried = Bound(middle - radius, middle + radius, x.error @ abs(weights), grain)
+            error = np.minimum(x.error @ abs(weights), x.error_norm * np.linalg.norm(weights, axis=0))
+            carried = Bound(middle - radius, middle + radius, error, grain)
             terms = np.count_nonzero(weights, axis=0)
             if kernel and node not in kernel.tabled:
                 terms = np.minimum(terms, SUMMED_TOGETHER + len(weights) // SUMMED_TOGETHER + 1)
             roundings = 2 if tabled else terms + 1
+            # The spectral norm takes a while, and gains nothing where the layer's own rounding is the larger.
+            if np.max(roundings) * unit * np.linalg.norm(x.size) < x.error_norm < precision.largest:
+                carried = replace(carried, joint_error=x.error_norm * _spectral_norm(weights))
+            if kernel and kernel.quantises and is_worth_quantising(node):
+                layer = quantised(node, x.low - x.error, x.high + x.error)
+                return replace(_widened(carried, layer.error), quantised=layer)
             size = x.size @ abs(weights) + abs(bias)
             return _rounded(carried, roundings, size, precision, 0 if tabled else x.size.sum())
         case nodes.Activation(), [x]:
@@ -191,9 +209,10 @@ def _activation_bound(node: nodes.Activation, x: Bound, precision: Precision) ->
         candidates.append(np.clip(function.lowest_at, *candidates))
     values = function.exact(np.array(candidates), *node.arguments)
     low, high = values.min(axis=0), values.max(axis=0)
-    carried = np.minimum(x.error * function.steepest(*node.arguments), high - low)
+    steepest = function.steepest(*node.arguments)
+    carried = np.minimum(x.error * steepest, high - low)
     own = function.roundoffs * precision.roundoff * np.maximum(1, abs(values).max(axis=0))
-    return Bound(low, high, carried + own)
+    return _widened(Bound(low, high, carried, joint_error=x.error_norm * steepest), own)
 
 
 def _rounded(
@@ -204,7 +223,18 @@ def _rounded(
         return carried
     relative = roundings * precision.roundoff
     error = relative / (1 - relative) * size + precision.underflow * (roundings + inputs)
-    return Bound(carried.low, carried.high, carried.error + error)
+    return _widened(carried, error)
+
+
+def _widened(carried: Bound, own: np.ndarray) -> Bound:
+    joint_error = carried.error_norm + float(np.linalg.norm(own))
+    return Bound(carried.low, carried.high, carried.error + own, joint_error=joint_error)
+
+
+def _spectral_norm(weights: np.ndarray) -> float:
+    """The most that the matrix stretches any vector, with room for the rounding of this sum itself."""
+    gram = weights.T @ weights if len(weights) > weights.shape[1] else weights @ weights.T
+    return float(np.sqrt(np.linalg.eigvalsh(gram)[-1]) * (1 + 1e-6)) if np.isfinite(gram).all() else np.inf
 
 
 def _grain(values: np.ndarray) -> float:

@@ -26,6 +26,10 @@ class Cpu(Device):
     def __init__(self) -> None:
         self._features = binding.get_host_cpu_features()
 
+    @property
+    def quantises(self) -> bool:
+        return all(self._features.get(name) for name in ("avx512vnni", "avx512bw", "avx512dq"))
+
     def dialect(self, bits: int, graph: Graph) -> Dialect:
         avx512 = bool(self._features.get("avx512dq"))
         register_bits = 512 if avx512 else 256 if self._features.get("avx") else 128

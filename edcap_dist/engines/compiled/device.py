@@ -32,6 +32,11 @@ class Device(ABC):
     most_boxes: int
     most_stack_bytes: int  # of a task
 
+    @property
+    def quantises(self) -> bool:
+        """Whether it multiplies 16-bit whole numbers faster than floats."""
+        return False
+
     @abstractmethod
     def dialect(self, bits: int, graph: nodes.Graph) -> Dialect:
         """How to write this graph's kernel."""

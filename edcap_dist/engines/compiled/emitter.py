@@ -15,6 +15,7 @@ from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
 from edcap_dist.engines.compiled.neighbours import emit_length, emit_nearest
 from edcap_dist.engines.compiled.operands import Operands, Tabled
 from edcap_dist.engines.compiled.program import Index
+from edcap_dist.engines.compiled.quantised_layers import emit_quantised_layer
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import SATURATED, Buffer, Operand, Vector
 from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Walk, sources
@@ -134,6 +135,9 @@ class _Numbers(Walk[Units]):
                 # A CPU overlaps the long chains of neighbouring units only if nothing stands between them.
                 together = not self.program.dialect.gpu and node.width * ELEMENTWISE_WORK <= unrolled
                 return self.held(self._logistic(source), node.width) if together else self._logistic(source)
+            case nodes.Affine() if node in self.specification.quantised:
+                layers = [self.specification.quantised[each] for each in bundle]
+                return emit_quantised_layer(self, layers, self.value(source))
             case nodes.Affine():
                 weights, biases = [each.weights for each in bundle], [each.bias for each in bundle]
                 return emit_layer(self, weights, self.value(source), biases, is_often_zero(node.source))

@@ -15,6 +15,7 @@ from edcap_dist.engines.compiled.specification import Specification, specify
 from edcap_dist.engines.compiled.stage import Stage
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.nodes import Graph
+from edcap_dist.graph.quantising import is_worth_quantising
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64, Precision
 
 Built = TypeVar("Built")
@@ -45,7 +46,20 @@ class Kernels:
     def stage(self, form: Form, axes: int, precision: Precision | None = None) -> Stage:
         specification = self.specification(form, precision)
         key = form, axes, specification.precision
-        return self.once(key, lambda: Stage(specification, self.device, form, axes))
+        stage = self.once(key, lambda: Stage(specification, self.device, form, axes))
+        if form is Form.TABLES and stage.precision is FLOAT32 and stage.tally.invites_quantising:
+            quantised = self.once(("quantised", axes), lambda: self._quantised_stage(axes))
+            return quantised if quantised and quantised.tally.beats(stage.tally) else stage
+        return stage
+
+    def _quantised_stage(self, axes: int) -> Stage | None:
+        """The kernel whose wide layers work in 16-bit whole numbers, if the graph and the device allow one."""
+        if not self.device.quantises or not any(
+            map(is_worth_quantising, self.specification(Form.TABLES).graph.nodes)
+        ):
+            return None
+        specification = specify(self.graph, self.features, FLOAT32, tables=True, quantise=True)
+        return specification and Stage(specification, self.device, Form.TABLES, axes)
 
     def has(self, form: Form, axes: int) -> bool:
         return (form, axes, FLOAT64) in self._built
@@ -62,7 +76,7 @@ class Kernels:
         return self._built[key]
 
     def record(self, stage: Stage, form: Form, cells: int, doubted: int) -> None:
-        if stage.precision is FLOAT32:
+        if stage.precision is FLOAT32 and not stage.quantised:
             self._record[form] = self._record[form][0] + cells, self._record[form][1] + doubted
 
 

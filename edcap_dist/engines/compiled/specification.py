@@ -9,6 +9,7 @@ from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_first_layer, is_painted, is_sum_over_axes
 from edcap_dist.graph.forests import Forest
+from edcap_dist.graph.quantising import Quantised
 
 # Tables of more distances than this would take longer to build than they save.
 _MOST_TABLED_DISTANCES = 8192
@@ -27,6 +28,7 @@ class Specification:
     reference_error: dict[nodes.Node, np.ndarray]
     sizes: dict[nodes.Node, np.ndarray]
     grains: dict[nodes.Node, float]  # that divides every value of a node that has no drift; else 0
+    quantised: dict[nodes.Node, Quantised]  # the layers that work in 16-bit whole numbers
 
     def margin(self, node: nodes.Node) -> np.ndarray:
         """The lead, `(1,)`, that makes the largest unit of this node the reference's largest too."""
@@ -40,7 +42,11 @@ class Specification:
 
 
 def specify(
-    graph: nodes.Graph, features: Features, precision: rounding.Precision, tables: bool
+    graph: nodes.Graph,
+    features: Features,
+    precision: rounding.Precision,
+    tables: bool,
+    quantise: bool = False,
 ) -> Specification | None:
     """The specification over these features, or None where the precision is not enough."""
     (low, high), origin = features.hull, features.origin
@@ -51,6 +57,7 @@ def specify(
         input_error=features.line_error + 4 * precision.roundoff * (high - origin),
         tabled=tabled,
         painting_errors={n: fixed_point(n).error for n in tabled if isinstance(n, Forest)},
+        quantises=quantise,
     )
     in_reference = rounding.bounds(graph, low, high, rounding.FLOAT64)
     in_kernel = rounding.bounds(folded, low - origin, high - origin, precision, arithmetic)
@@ -63,7 +70,8 @@ def specify(
     drift = {node: bound.error + reference_error[node] for node, bound in in_kernel.items()}
     sizes = {node: bound.size for node, bound in in_kernel.items()}
     grains = {node: 0.0 if drift[node].any() else bound.grain for node, bound in in_kernel.items()}
-    return Specification(folded, features, precision, tabled, drift, reference_error, sizes, grains)
+    quantised = {node: bound.quantised for node, bound in in_kernel.items() if bound.quantised}
+    return Specification(folded, features, precision, tabled, drift, reference_error, sizes, grains, quantised)
 
 
 def _tabled(graph: nodes.Graph, features: Features) -> list[nodes.Node]:

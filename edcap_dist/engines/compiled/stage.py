@@ -1,6 +1,7 @@
 """One labelling kernel, at one precision and in one form, ready to run."""
 
 import math
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from edcap_dist.engines.compiled.executable import Executable
 from edcap_dist.engines.compiled.forests.painter import Painter
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.tables import Tables
+from edcap_dist.engines.compiled.tally import Tally
+from edcap_dist.graph import members
 
 
 class Outcome(NamedTuple):
@@ -27,7 +30,8 @@ class Stage:
         self._device, self._graph, self.precision = device, specification.graph, specification.precision
         self._dialect = device.dialect(specification.precision.bits, self._graph)
         program, layout = kernel.build(specification, self._dialect, form, axes)
-        self.tables = Tables(layout.tabled, features, self._dialect, device)
+        self.tables = Tables(layout.tabled, features, self._dialect, device, members.work(*self._graph.nodes))
+        self.quantised, self.tally = bool(specification.quantised), Tally()
         self._executable = Executable(program, layout, device)
         self._painters = {forest: Painter(forest, features, device) for forest in self._executable.forests}
         self.most_cells = min([device.most_cells, *(each.batch_cells for each in self._painters.values())])
@@ -62,6 +66,7 @@ class Stage:
         device, last = self._device, kernel.possible_labels(self._graph) - 1
         counters = device.zeros((last + 1, self._dialect.stripes), "int64")
         unsure = device.empty(min(cells, device.most_unsure), "int32")
+        began = time.thread_time()
         self._executable.launch(
             kernel.Arguments(*[0] * len(kernel.Arguments._fields))._replace(
                 pool=self._executable.pool,
@@ -81,5 +86,6 @@ class Stage:
         counts = np.zeros(self._graph.classes + 1, np.int64)
         counts[: last + 1] = device.to_host(counters.sum(1))
         unsure_cells = int(counts[last])
+        self.tally.add(cells, unsure_cells, time.thread_time() - began)
         counts[last] = cells - counts.sum()
         return Outcome(counts, unsure[:unsure_cells] if unsure_cells <= len(unsure) else None)

@@ -14,17 +14,20 @@ from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 
-# What it costs to build one entry of a table and to start one row, in cells labelled.
-_ENTRY_COST, _ROW_COST = 0.5, 16
+# What it costs to build one entry of a table and to start one row, in cells labelled, where a cell
+# takes the usual work for each unit. A wide network's cells take far more.
+_ENTRY_COST, _ROW_COST, _USUAL_WORK = 0.5, 16, 16
 
 
 class Tables:
     def __init__(
-        self, tabled: Sequence[Tabled], features: Features, dialect: Dialect, device: Device
+        self, tabled: Sequence[Tabled], features: Features, dialect: Dialect, device: Device, work: int
     ) -> None:
+        """`work` is the arithmetic of one cell."""
         self._tabled, self._features, self._dialect, self._device = tabled, features, dialect, device
         widths = [each.node.width for each in tabled]
         self.units = sum(widths)
+        self._cell_cost = max(1, work / (_USUAL_WORK * max(1, self.units)))
         self._bias = device.upload(np.hstack([[], *(_constant_part(each.node) for each in tabled)]))
         rates, least = np.repeat([[t.rate for t in tabled], [t.least for t in tabled]], widths, axis=1)
         self._powers = [device.upload(each) for each in (rates, least)] if rates.any() else None
@@ -43,7 +46,8 @@ class Tables:
             if (rows + columns) * self.units <= self._device.most_table_entries or box.cells == 1:
                 padded_rows = max(rows, self._dialect.row_block)
                 costs[split] = (
-                    padded_rows * (columns + _ROW_COST) + (rows + columns) * self.units * _ENTRY_COST
+                    padded_rows * (columns * self._cell_cost + _ROW_COST)
+                    + (rows + columns) * self.units * _ENTRY_COST
                 )
         return min(costs, key=costs.__getitem__, default=None)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -174,10 +175,10 @@ class Vector:
             return (self.exp2(bounded) + 1).inverse(bounded)
         # With 2^x = 2^n p / q, this is q / (q + 2^n p): the one division serves the fraction too.
         power = self if bounded else self.maximum(-SATURATED)
-        fraction = power._by_register("reduce", I32(_ABOVE_FLOOR))
+        fraction = power._avx512("reduce", I32(_ABOVE_FLOOR))
         *numerator, q0, q1 = _exp2_quotient()
         q = (fraction + q1).multiply_add(fraction, q0)
-        return q / (q + fraction._polynomial(numerator)._by_register("scalef", power))
+        return q / (q + fraction._polynomial(numerator)._avx512("scalef", power))
 
     def inverse(self, bounded: bool) -> "Vector":
         """1 over a logistic function's denominator. It is `bounded` if known to stay below 2^SATURATED."""
@@ -191,6 +192,21 @@ class Vector:
             shared = self._instruction("rcp.approx", builder.fmul(first, second))
             results += [builder.fmul(shared, second), builder.fmul(shared, first)]
         return Vector.gather(self.program, results)
+
+    def by_register(self, instruction: Callable[..., ir.Value], *others: "Vector") -> "Vector":
+        """An AVX-512 instruction on this vector and the others, for each register's worth of lanes."""
+
+        def lanes(first: ir.Value, second: ir.Value, start: int, count: int) -> ir.Value:
+            order = ir.VectorType(I32, count)([*range(start, start + count)])
+            return self.program.builder.shuffle_vector(first, second, order)
+
+        parts = [
+            instruction(*(lanes(each.value, each.value, start, 16) for each in (self, *others)))
+            for start in range(0, self.program.dialect.lanes, 16)
+        ]
+        while len(parts) > 1:
+            parts = [lanes(a, b, 0, 2 * a.type.count) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return self.like(parts[0])
 
     def total(self) -> ir.Value:
         """The sum over the lanes, in any order."""
@@ -212,28 +228,12 @@ class Vector:
             total = total.multiply_add(self, term)
         return total
 
-    def _by_register(self, instruction: str, operand: "Vector | ir.Value") -> "Vector":
-        """An AVX-512 instruction, for each register's worth of lanes."""
-        builder, register = self.program.builder, ir.VectorType(self.program.real, 16)
+    def _avx512(self, instruction: str, operand: "Vector | ir.Value") -> "Vector":
+        def call(part: ir.Value, other: Any = operand) -> ir.Value:
+            name, unmasked = f"llvm.x86.avx512.mask.{instruction}.ps.512", ir.IntType(16)(-1)
+            return self.program.call(name, part.type, part, other, part, unmasked, I32(_CURRENT_ROUNDING))
 
-        def lanes(first: ir.Value, second: ir.Value, start: int, count: int) -> ir.Value:
-            return builder.shuffle_vector(
-                first, second, ir.VectorType(I32, count)([*range(start, start + count)])
-            )
-
-        parts = []
-        for start in range(0, self.program.dialect.lanes, 16):
-            part = lanes(self.value, self.value, start, 16)
-            other = lanes(operand.value, operand.value, start, 16) if isinstance(operand, Vector) else operand
-            unmasked = part, ir.IntType(16)(-1), I32(_CURRENT_ROUNDING)
-            parts.append(
-                self.program.call(
-                    f"llvm.x86.avx512.mask.{instruction}.ps.512", register, part, other, *unmasked
-                )
-            )
-        while len(parts) > 1:
-            parts = [lanes(a, b, 0, 2 * a.type.count) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        return self.like(parts[0])
+        return self.by_register(call, *[operand] if isinstance(operand, Vector) else [])
 
     def _special(self, instruction: str) -> "Vector":
         lanes = map(self.lane, range(self.program.dialect.lanes))

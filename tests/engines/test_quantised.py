@@ -1,0 +1,82 @@
+"""Layers in 16-bit whole numbers give the reference's labels, and are used only while they pay."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edcap_dist.box import Box
+from edcap_dist.engines.compiled import cpu, tally
+from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.graph import nodes
+from edcap_dist.graph.quantising import quantised
+from tests.random_graphs import assert_matches_reference, build, engine_for
+
+needs_vnni = pytest.mark.skipif(not cpu.Cpu().quantises, reason="this processor has no AVX-512 VNNI")
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 999), st.sampled_from([33, 128, 301]), st.sampled_from([0, 1, 1e6]), st.booleans())
+def test_no_sum_overflows_and_the_error_is_within_its_bound_at_the_worst_corners(seed, inputs, offset, even):
+    random = np.random.default_rng(seed)
+    weights = random.normal(size=(inputs, 5)) * 10.0 ** random.integers(-4, 4, 5)
+    low = offset * random.normal(size=inputs)
+    high = low + (1 if even else random.random(inputs) ** 4 * random.integers(2, size=inputs))
+    node = nodes.Affine(nodes.Input(inputs), np.sign(weights) if even else weights, random.normal(size=5))
+    layer = quantised(node, low, high)
+    runs, run, _ = layer.weights.shape
+    residuals = (
+        node.weights / layer.scales[:, None] - (layer.weights * layer.steps[:, None]).reshape(-1, 5)[:inputs]
+    )
+    x = np.vstack([np.where(signs.T > 0, high, low) for signs in (node.weights, -node.weights, residuals)])
+
+    whole = np.rint(x * layer.scales - layer.offsets).astype(np.int64)
+    by_run = np.pad(whole, ((0, 0), (0, runs * run - inputs))).reshape(-1, runs, run)
+    sums = np.einsum("nri,rio->nro", by_run, layer.weights.astype(np.int64))
+    assert abs(whole).max() < 2**15 and abs(sums).max() < 2**31 and abs(layer.offsets).max() < 2**21
+    found = layer.bias + (sums * layer.steps).sum(axis=1)
+    assert (abs(found - (x @ node.weights + node.bias)) <= layer.error).all()
+
+
+@pytest.fixture
+def always_quantised(monkeypatch):
+    monkeypatch.setattr(tally.Tally, "invites_quantising", True)
+    monkeypatch.setattr(tally.Tally, "beats", lambda *_: True)
+
+
+@needs_vnni
+@pytest.mark.parametrize(
+    ("kind", "hidden", "function"),
+    [("mlp", [301, 41], "relu"), ("mlp", [33, 50, 25], "gelu"), ("votes", [40, 24], "tanh")],
+)
+def test_quantised_layers_give_the_reference_label_at_every_cell(kind, hidden, function, always_quantised):
+    graph, centres = build(kind, 1, [13, 20, 31], hidden, 5, (function, ()), gain=1.0)
+    device = cpu.Cpu()
+    assert len(set(assert_matches_reference(graph, centres, device))) > 2
+    stage = engine_for(graph, centres, device).kernels.stage(Form.TABLES, 3)
+    assert stage.quantised and 0 < stage.tally.doubted < stage.tally.cells / 2
+
+
+@needs_vnni
+def test_cells_closer_to_a_boundary_than_sixteen_bits_can_tell(always_quantised):
+    graph, (line,) = build("mlp", 3, [5000], [64, 64], 5, ("tanh", ()))
+    edge = np.flatnonzero(np.diff(assert_matches_reference(graph, [line], cpu.Cpu())))[0]
+    assert_matches_reference(graph, [np.r_[0, np.linspace(line[edge], line[edge + 1], 5000), 1]], cpu.Cpu())
+
+
+@needs_vnni
+def test_quantising_starts_after_a_while_and_stops_if_it_doubts_too_much():
+    graph, centres = build("mlp", 2, [9, 9], [40, 40], 3, ("tanh", ()))
+    engine = engine_for(graph, centres, cpu.Cpu())
+    engine.label(Box.whole([9, 9]), keep_labels=False)
+    plain = engine.kernels.stage(Form.TABLES, 2)
+    assert not plain.quantised and plain.tally.cells == 81
+    plain.tally.add(cells=10**6, doubted=100, seconds=1.0)
+    trial = engine.kernels.stage(Form.TABLES, 2)
+    trial.tally.add(cells=10**6, doubted=1000, seconds=0.5)
+    assert trial.quantised and engine.kernels.stage(Form.TABLES, 2) is trial
+    trial.tally.add(cells=10**6, doubted=500_000, seconds=0.5)
+    assert engine.kernels.stage(Form.TABLES, 2) is plain
+    assert not replace(plain.tally, doubted=50_000).invites_quantising
