@@ -137,8 +137,8 @@ class Survey:
         )
 
     def _drawn(self, chances: np.ndarray, count: int) -> np.ndarray:
-        """Positions, evenly spaced by chance from a random start. Neighbours stay together, as they do in a scan."""
-        marks = (np.arange(count) + self._random.random()) * (chances.sum() / max(1, count))
+        """A position from each of `count` runs of equal chance. Neighbours stay together, as they do in a scan."""
+        marks = (np.arange(count) + self._random.random(count)) * (chances.sum() / max(1, count))
         return np.minimum(chances.cumsum().searchsorted(marks, "right"), len(chances) - 1)
 
     def _taken(self, boxes: Any, positions: np.ndarray) -> Any:
