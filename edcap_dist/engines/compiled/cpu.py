@@ -20,7 +20,7 @@ class Cpu(Device):
     name, arrays, place = "cpu", np, "cpu"
     most_cells = most_unsure = 1 << 22
     most_work = 1 << 33
-    most_table_entries = 1 << 21
+    most_table_entries = 1 << 23
     most_boxes, most_stack_bytes = 1 << 13, 1 << 22
 
     def __init__(self) -> None:
@@ -48,7 +48,9 @@ class Cpu(Device):
         return replace(self.dialect(bits, graph), unrolled=64)
 
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
-        return max(256, _FIRST_LEVEL_CACHE // (max(1, units) * dialect.bits // 8))
+        # So many columns of a wide table would overflow the second-level cache.
+        least = 256 if units <= 128 else dialect.lanes
+        return max(least, _FIRST_LEVEL_CACHE // (max(1, units) * dialect.bits // 8))
 
     def _compile(self, kernel: ir.Function) -> Launch:
         processor = binding.get_process_triple(), binding.get_host_cpu_name(), self._features.flatten()

@@ -90,7 +90,9 @@ class _Layer:
 
             units = [block * size + column for column in range(size)]
             initial = [walk.vector(bias(unit) if bias else 0.0) for unit in units]
-            for unit, total in zip(units, program.reduce(count, initial, step, size + 2), strict=True):
+            # A run into one or two outputs is quicker to compile, and no slower, as a loop.
+            totals = program.reduce(count, initial, step, max(5, size + 2))
+            for unit, total in zip(units, totals, strict=True):
                 self.result[unit] = total if bias else self.result[unit] + total
 
         program.repeat(self.blocks, emit_block, length * size)
