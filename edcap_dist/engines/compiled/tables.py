@@ -1,5 +1,6 @@
 """Builds the row and column tables of a box, as `operands` describes them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,6 +19,9 @@ from edcap_dist.graph.features import Features
 # takes the usual work for each unit. A wide network's cells take far more.
 _ENTRY_COST, _ROW_COST, _USUAL_WORK = 0.5, 16, 16
 
+# For some axes, each one's number and the start and stop of its cells.
+Spans = tuple[tuple[int, int, int], ...]
+
 
 class Tables:
     def __init__(
@@ -29,8 +33,7 @@ class Tables:
         self.units = sum(widths)
         self._cell_cost = max(1, work / (_USUAL_WORK * max(1, self.units)))
         self._bias = device.upload(np.hstack([[], *(_constant_part(each.node) for each in tabled)]))
-        rates, least = np.repeat([[t.rate for t in tabled], [t.least for t in tabled]], widths, axis=1)
-        self._powers = [device.upload(each) for each in (rates, least)] if rates.any() else None
+        self._runs = _runs(tabled)
         self._terms = lru_cache(256)(lambda *span: device.finished(device.upload(self._along(*span))))
         # Boxes that follow each other mostly share their trailing axes.
         self._columns = lru_cache(4)(
@@ -56,22 +59,43 @@ class Tables:
         rows = self._table(spans[:split], self._dialect.row_block, biased=True)
         return rows, self._columns(spans[split:])
 
-    def _table(self, spans: tuple[tuple[int, int, int], ...], block: int, biased: bool) -> Any:
-        arrays = self._device.arrays
+    def _table(self, spans: Spans, block: int, biased: bool) -> Any:
+        # Only the last step is as large as the table, so it is done once, in the kernel's own floats.
+        cut = max([0, *(position for position, span in enumerate(spans) if span[2] - span[1] > 1)])
+        head, tail = self._sums(spans[:cut], biased)[:, None], self._sums(spans[cut:], biased=False)
+        values = self._device.empty((len(head), len(tail), self.units), f"float{self._dialect.bits}")
+        for (rate, least), units in self._runs:
+            self._join(head[..., units], tail[:, units], rate, least, values[..., units])
+        values = values.reshape(len(head) * len(tail), self.units)
+        return values if block == 1 else self._interleaved(values, block)
+
+    def _sums(self, spans: Spans, biased: bool) -> Any:
         sums = self._bias[None] * float(biased)
         for span in spans:
             sums = (sums[:, None] + self._terms(*span)).reshape(len(sums) * (span[2] - span[1]), self.units)
-        if self._powers is not None:
-            rates, least = self._powers
-            sums = arrays.where(rates == 0, sums, arrays.exp2(arrays.maximum(sums * rates, least)))
-        whole, rest = divmod(len(sums), block)
+        return sums
+
+    def _join(self, head: Any, tail: Any, rate: float, least: float, out: Any) -> None:
+        arrays = self._device.arrays
+        if rate == 0:
+            arrays.add(head, tail, out=out)
+        elif least == -math.inf:
+            arrays.exp2((head + tail) * rate, out=out)
+        else:
+            # Neither factor is above 1, so raising one to the floor changes no product that is above it.
+            factors = (arrays.exp2((part * rate).clip(least, None)) for part in (head, tail))
+            arrays.multiply(*(arrays.asarray(factor, dtype=out.dtype) for factor in factors), out=out)
+            arrays.clip(out, 2.0**least, None, out=out)
+
+    def _interleaved(self, values: Any, block: int) -> Any:
+        whole, rest = divmod(len(values), block)
         table = self._device.empty((whole + bool(rest), self.units, block), f"float{self._dialect.bits}")
         entries = table.swapaxes(1, 2)
-        entries[:whole] = sums[: whole * block].reshape(whole, block, self.units)
+        entries[:whole] = values[: whole * block].reshape(whole, block, self.units)
         if rest:
             # Spare lanes repeat a real cell, so that they stay within the proven bounds.
-            entries[whole] = sums[-1]
-            entries[whole, :rest] = sums[whole * block :]
+            entries[whole] = values[-1]
+            entries[whole, :rest] = values[whole * block :]
         return table
 
     def _along(self, axis: int, start: int, stop: int) -> np.ndarray:
@@ -81,6 +105,16 @@ class Tables:
         offsets = np.array([features.values[f][start:stop] - features.origin[f] for f in on_axis])
         offsets = offsets.reshape(len(on_axis), stop - start).T
         return np.hstack([offsets[:, :0], *(_terms(each.node, on_axis, offsets) for each in self._tabled)])
+
+
+def _runs(tabled: Sequence[Tabled]) -> list[tuple[tuple[float, float], slice]]:
+    """The units that have one rate and one floor, in order."""
+    runs, start = [], 0
+    for kind, run in itertools.groupby(tabled, lambda each: (each.rate, each.least)):
+        stop = start + sum(each.node.width for each in run)
+        runs.append((kind, slice(start, stop)))
+        start = stop
+    return runs
 
 
 def _terms(node: Any, on_axis: list[int], offsets: np.ndarray) -> np.ndarray:

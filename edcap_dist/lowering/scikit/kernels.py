@@ -11,18 +11,16 @@ from edcap_dist.lowering.protocol import NotLowered
 
 # libsvm keeps the probability of a pair this far from 0 and 1.
 _LEAST_PROBABILITY = 1e-7
+# With more, the pairs alone are more units than a kernel holds.
+_MOST_CLASSES = 64
 _POWERS = {"manhattan": 1, "cityblock": 1, "l1": 1, "euclidean": 2, "l2": 2}
 
 
 def support_vectors(model: Any, x: nodes.Node) -> Heads:
-    classes, coefficients = len(model.classes_), floats(model._dual_coef_)
-    owners = np.repeat(np.arange(classes), model.n_support_)
-    weights = [
-        coefficients[second - 1] * (owners == first) + coefficients[first] * (owners == second)
-        for first, second in itertools.combinations(range(classes), 2)
-    ]
-    # For each pair, how far its first class is ahead.
-    leads = affine(_kernel(model, x), np.transpose(weights), model._intercept_)
+    classes = len(model.classes_)
+    if classes > _MOST_CLASSES:
+        raise NotLowered(f"it is an SVM with more than {_MOST_CLASSES} classes")
+    leads = _leads(model, x)
     probabilities = _coupled(model, leads) if hasattr(model, "predict_proba") else None
     if classes == 2:
         return Heads(against_zero(leads, first=True), probabilities, scaled(leads, -1))
@@ -32,7 +30,9 @@ def support_vectors(model: Any, x: nodes.Node) -> Heads:
 
 
 def one_class(model: Any, x: nodes.Node) -> Heads:
-    lead = affine(_kernel(model, x), floats(model._dual_coef_).T, model._intercept_)
+    lead = affine(
+        _kernel(model, x, floats(model.support_vectors_)), floats(model._dual_coef_).T, model._intercept_
+    )
     return Heads(against_zero(lead, first=True))
 
 
@@ -65,8 +65,24 @@ def nystroem(step: Any, x: nodes.Node) -> nodes.Node:
     return affine(nodes.Decay(distances, float(rate)), step.normalization_.T)
 
 
-def _kernel(model: Any, x: nodes.Node) -> nodes.Node:
-    vectors, gamma = floats(model.support_vectors_), float(model._gamma)
+def _leads(model: Any, x: nodes.Node) -> nodes.Node:
+    """For each pair of classes, how far the first is ahead. A vector counts only in its own class's pairs."""
+    classes, vectors = len(model.classes_), floats(model.support_vectors_)
+    pairs = np.array(list(itertools.combinations(range(classes), 2)))
+    own_pairs = [np.eye(len(pairs))[(pairs == owner).any(axis=1)] for owner in range(classes)]
+    borders = np.cumsum(model.n_support_)[:-1]
+    coefficients = np.split(floats(model._dual_coef_).T, borders)
+    if model.kernel == "linear" or classes == 2 or len(vectors) < 2 * classes**2 or 0 in model.n_support_:
+        weights = np.vstack([own @ spread for own, spread in zip(coefficients, own_pairs, strict=True)])
+        return affine(_kernel(model, x, vectors), weights, model._intercept_)
+    # Summing class by class saves the products with all the other pairs' zeros.
+    blocks = zip(np.split(vectors, borders), coefficients, strict=True)
+    sums = tuple(affine(_kernel(model, x, own_vectors), own) for own_vectors, own in blocks)
+    return affine(nodes.Concat(sums), np.vstack(own_pairs), model._intercept_)
+
+
+def _kernel(model: Any, x: nodes.Node, vectors: np.ndarray) -> nodes.Node:
+    gamma = float(model._gamma)
     match model.kernel:
         case "rbf":
             return nodes.Decay(nodes.Distances(x, vectors), gamma)
