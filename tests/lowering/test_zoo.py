@@ -14,6 +14,7 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, OrdinalEncoder, TargetEncoder
 from sklearn.tree import DecisionTreeClassifier
+from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier
 
 import edcap_dist as ed
@@ -53,6 +54,13 @@ WITH_TREES = {
     ),
 }
 MODELS = zoo.CLASSIFIERS | zoo.MULTICLASS | zoo.BINARY | zoo.DETECTORS | WITH_TREES
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_library_thread():
+    """On so few rows, OpenMP's threads only wait for each other."""
+    with threadpool_limits(1):
+        yield
 
 
 def test_the_grid_has_centres_on_splits_and_on_ties():
