@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from statistics import mean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
     from edcap_dist.scanning.labels import Labels
 
 _FIRST_SAMPLE = 1024
-_SAMPLE_SECONDS = 0.02
+_SAMPLES, _SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 6, 0.01, 0.5
 # Measuring repeats work, so it takes at most this share of the grid.
-_SAMPLE_SHARE = 64
+_SAMPLE_SHARE = 128
 
 
 @dataclass(frozen=True)
@@ -80,21 +81,29 @@ class Worker:
         return self.engine.label_cells(indices)
 
     def measure(self) -> Speed:
-        """Time ever larger boxes, a third of the way along each axis, until the cost of a call is lost in them."""
-        limit, cells = Box.whole(self._shape).cells // _SAMPLE_SHARE, _FIRST_SAMPLE
-        while True:
+        """Time ever larger boxes until the cost of a call is lost in them, and then several, at random places."""
+        engine, random, cells = self.engine, np.random.default_rng(0), _FIRST_SAMPLE
+        limit, timings = Box.whole(self._shape).cells // _SAMPLE_SHARE, []
+        while len(timings) < _SAMPLES:
             shape = slab_shape(self._shape, cells)
-            start = tuple((length - side) // 3 for length, side in zip(self._shape, shape, strict=True))
-            sample = Box(start, tuple(first + side for first, side in zip(start, shape, strict=True)))
-            rate = sample.cells / self.engine.timed(self.run, Shard(sample, 0))[0]
+            start = random.integers(np.subtract(self._shape, shape) + 1)
+            sample = Box(tuple(start.tolist()), tuple((start + shape).tolist()))
+            seconds, _ = engine.timed(self.run, Shard(sample, 0))
             # The first call warms the engine up, so a second always follows if the grid is large.
-            larger = min(limit, max(int(rate * _SAMPLE_SECONDS), 4 * cells if cells == _FIRST_SAMPLE else 0))
-            if larger < 4 * cells:
-                engine, surveying = self.engine, survey_seconds(self.engine, len(shape))
-                return Speed(
-                    engine.description, engine.device == "cuda", rate, engine.compile_seconds, surveying
-                )
-            cells = larger
+            larger = min(
+                limit,
+                max(int(sample.cells / seconds * _SAMPLE_SECONDS), 4 * cells * (cells == _FIRST_SAMPLE)),
+            )
+            if larger >= 3 * cells and not timings:
+                cells = larger
+                continue
+            timings.append(seconds / sample.cells)
+            if len(timings) * seconds > limit * min(timings) or seconds > _LONGEST_SAMPLE_SECONDS:
+                break
+        surveying = survey_seconds(engine, len(self._shape))
+        return Speed(
+            engine.description, engine.device == "cuda", 1 / mean(timings), engine.compile_seconds, surveying
+        )
 
     def survey(self, box: Box | None, cells_per_second: float) -> Survey:
         """Of the box, or of the whole grid, given the speed at which every cell is visited."""

@@ -29,15 +29,9 @@ class Blame:
 
 def signs(walk: FormWalk, x: Forms, unit: Index, margin: Operand, blame: Blame) -> tuple[Mask, Mask]:
     """Where the unit is above the margin at every cell, and where it is below minus the margin."""
-    chosen = Vector.count(walk.program, unit)
-    error = _refined(
-        walk,
-        x,
-        lambda other: chosen.compare("==", Vector.count(walk.program, other)).choose(1.0, 0.0),
-        x.error(unit),
-        room := abs(x.centre(unit))
-        - (rest := walk.spread(lambda f: x.slope(f, unit)) + walk.dust(x.size) + margin),
-    )
+    rest = walk.spread(lambda symbol: x.slope(symbol, unit)) + walk.dust(x.size) + margin
+    room = abs(x.centre(unit)) - rest
+    error = _refined(walk, x, walk.only(unit), x.error(unit), room)
     decided, positive = room.compare(">", error), x.centre(unit).compare(">", 0.0)
     blame.add(~decided, lambda symbol: x.slope(symbol, unit), error, rest + error)
     return decided & positive, decided & ~positive
@@ -92,8 +86,7 @@ def contest(
         room = rival.compare(">", leader.index).choose(room + tie, room)
 
         def difference(other: Index) -> Vector:
-            against = rival.compare("==", Vector.count(program, other)).choose(-1.0, 0.0)
-            return leader.is_unit(other).choose(against + 1, against)
+            return leader.is_unit(other).choose(1.0, 0.0) - walk.only(unit)(other)
 
         error = _refined(walk, x, difference, leader.error + x.error(unit), room)
         beaten = room.compare(">", error)

@@ -48,9 +48,22 @@ def norm(walk: FormWalk, x: Forms) -> Forms:
     )
     error = walk.final_error(x, direction)
     spread = walk.spread(slopes.__getitem__)
-    least, across = length - spread - error, emit_length(walk, lambda unit: walk.radius(x, unit), x.width, 2)
-    half_gap = (least.multiply_add(least, across).sqrt() - least) * 0.5
-    centre, error = length + half_gap, error + half_gap + dust * 8
+    least, half_gap = length - spread - error, Buffer(walk.program, 1)
+
+    def write_gap(errors: Units) -> None:
+        across = emit_length(walk, lambda i: walk.spread(lambda f: x.slope(f, i)) + errors(i), x.width, 2)
+        half_gap[0] = (least.multiply_add(least, across).sqrt() - least) * 0.5
+
+    write_gap(x.error)
+    # Tracing each unit's error costs half as much again, and pays where the gap is what keeps a small box open.
+    if x.traced_error is not None:
+        promising = least.compare(">", length * 0.5) & half_gap[0].compare(">", (spread + error) * 0.25)
+        with walk.program.builder.if_then(promising.any()):
+            errors = Buffer(walk.program, x.width)
+            with walk.program.loop(x.width) as unit:
+                errors[unit] = walk.final_error(x, walk.held(walk.only(unit), x.width))
+            write_gap(errors.__getitem__)
+    centre, error = length + half_gap[0], error + half_gap[0] + dust * 8
     return Forms(
         1, lambda _: centre, lambda symbol, _: slopes[symbol], lambda _: error, centre + spread + error
     )

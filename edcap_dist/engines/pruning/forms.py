@@ -69,6 +69,11 @@ class FormWalk(Walk[Forms]):
     def radius(self, x: Forms, unit: Index) -> Vector:
         return self.spread(lambda symbol: x.slope(symbol, unit)) + x.error(unit)
 
+    def only(self, unit: Index) -> Units:
+        """Weights that pick one unit."""
+        chosen = Vector.count(self.program, unit)
+        return lambda other: chosen.compare("==", Vector.count(self.program, other)).choose(1.0, 0.0)
+
     def weighted(self, weights: Units, values: Units, width: int) -> Vector:
         return self.fold(width, -0.0, lambda total, i: weights(i).multiply_add(values(i), total), work=3)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edcap_dist.engines.compiled.device import Device
+from edcap_dist.engines.compiled.device import Device, widest_layer
 from edcap_dist.engines.compiled.executable import Executable
 from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.engines.compiled.specification import Specification
@@ -13,6 +13,7 @@ from edcap_dist.engines.pruning import branching
 from edcap_dist.graph import members, nodes, reference
 
 _SAMPLED_POINTS = 128
+_NARROW = 24
 
 
 class Branching(NamedTuple):
@@ -64,17 +65,21 @@ class Prover:
 
 
 def dialect_for(specification: Specification, device: Device) -> Dialect | None:
-    """The usual one, with fewer lanes where the forms would not fit the stack; None if even those do not."""
+    """The usual one, with fewer lanes where that is faster or the forms need it; None if they overflow the stack."""
     graph, dialect = (
         specification.graph,
         device.bounds_dialect(specification.precision.bits, specification.graph),
     )
     units = members.working_units(graph) + sum(node.width for node in graph.nodes if members.streams(node))
     lane_bytes = units * (len(specification.features.axes) + 8) * dialect.bits // 8
-    for lanes in (dialect.lanes, dialect.lanes // 2, dialect.lanes // 4):
-        if lanes >= (16 if dialect.avx512 else 1) and lanes * lane_bytes <= device.most_stack_bytes:
-            return replace(dialect, lanes=lanes)
-    return None
+    fewest = min(dialect.lanes, 16 if dialect.avx512 else 8)
+    # Only a wide layer gains from sharing its weights among several registers. Fewer boxes skip more members.
+    lanes = dialect.lanes if widest_layer(graph) > _NARROW else fewest
+    while lanes > fewest and lanes * lane_bytes > device.most_stack_bytes:
+        lanes //= 2
+    if lanes * lane_bytes > device.most_stack_bytes:
+        return None
+    return replace(dialect, lanes=lanes, accumulators=dialect.accumulators * dialect.lanes // lanes)
 
 
 def sensitivities(specification: Specification) -> np.ndarray:

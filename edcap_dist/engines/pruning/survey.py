@@ -73,7 +73,7 @@ class Survey:
             )
             if bounding > least:
                 break
-            if bounding + _WORTH_IT * cells * seconds_a_cell < least:
+            if cells < _WORTH_IT * self.box.cells and bounding + _WORTH_IT * cells * seconds_a_cell < least:
                 seconds_a_cell = self._seconds_a_cell(leaf_cells)
                 if (seconds := bounding + cells * seconds_a_cell) < least:
                     found, least = self._forecast(leaf_cells, seconds), seconds
@@ -125,6 +125,9 @@ class Survey:
             leaves = self._taken(self._sample, self._drawn(np.ones(total), count))
             with self._device.queue():
                 seconds, _ = self._dense.timed(engine.label_leaves, leaves)
+                # A pause of the process would look like a slow kernel, so a long time is taken twice.
+                if seconds > _TIMING_SECONDS:
+                    seconds = min(seconds, self._dense.timed(engine.label_leaves, leaves)[0])
             if seconds > _TIMING_SECONDS or count == total:
                 return seconds / self._cells(leaves).sum()
 
