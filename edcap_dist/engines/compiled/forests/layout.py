@@ -25,8 +25,11 @@ class Costs:
     running_sum: float  # for one cell and axis
 
 
-CPU = Costs(lanes=64, fewest_lanes=1, corner=10, test=0.035, row=4, running_sum=0.04)
-GPU = Costs(lanes=1, fewest_lanes=1 << 17, corner=10, test=5e-4, row=0, running_sum=4e-3)
+# The GPU's are estimates.
+COSTS = {
+    "cpu": Costs(lanes=64, fewest_lanes=1, corner=10, test=0.035, row=4, running_sum=0.04),
+    "cuda": Costs(lanes=1, fewest_lanes=1 << 17, corner=10, test=5e-4, row=0, running_sum=4e-3),
+}
 
 
 @dataclass(frozen=True)
