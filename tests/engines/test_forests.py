@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from llvmlite import ir
 
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled import ptx
 from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.engine import device_named
 from edcap_dist.engines.compiled.forests import layout, painter, sweep
-from edcap_dist.engines.compiled.forests.painter import Painter, fixed_point
+from edcap_dist.engines.compiled.forests.indexed import fixed_point
+from edcap_dist.engines.compiled.forests.painter import Painter
 from edcap_dist.engines.compiled.forests.walk import emit_walk
 from edcap_dist.engines.compiled.program import I32, Dialect, Program
 from edcap_dist.engines.compiled.vectors import Vector
@@ -63,6 +63,14 @@ def test_painting_gives_each_cell_its_sums_in_every_layout(shape, device, monkey
             assert_painted(brush, forest, features, box, first)
 
 
+def test_columns_may_fill_the_whole_word(monkeypatch):
+    monkeypatch.setattr(layout, "cheapest_split", lambda *_: 0)
+    rng, shape = np.random.default_rng(0), (2,) * 16
+    features = random_features(rng, shape)
+    forest = random_forest(rng, features, trees=3, depth=7)
+    assert_painted(Painter(forest, features, device_named("cpu")), forest, features, Box.whole(shape))
+
+
 def test_trees_without_splits_are_painted():
     rng = np.random.default_rng(0)
     features = random_features(rng, (3, 4))
@@ -91,7 +99,7 @@ def test_threads_share_a_painter_on_a_grid_of_many_axes():
         )
 
 
-def walking(forest, dialect, points):
+def walking(forest, dialect):
     """A kernel from `(2, features, lanes)` ends to `(2, width, lanes)` sums, and the tables that it takes."""
     kinds, tables = [dialect.real] * 2 + [I32, I32] + [dialect.real] * 3, []
     with Program.kernel("walk", dialect, kinds, 1) as (program, arguments, _):
@@ -109,20 +117,19 @@ def walking(forest, dialect, points):
             )
             for first in (0, forest.source.width)
         )
-        for end, sums in enumerate(emit_walk(program, forest, low, low if points else high, table)):
+        for end, sums in enumerate(emit_walk(program, forest, low, high, table)):
             for unit in range(forest.width):
                 program.builder.store(sums[unit].value, at(arguments[1], end * forest.width + unit), align=4)
     return program.module, tables
 
 
-@pytest.mark.parametrize("points", [False, True], ids=["intervals", "points"])
 @pytest.mark.parametrize(("bits", "lanes"), [(32, 32), (64, 4), (32, 1)])
 @pytest.mark.parametrize("most_cuts", [1, 3])
-def test_the_walk_bounds_each_lane_as_a_literal_walk_does(most_cuts, bits, lanes, points):
+def test_the_walk_bounds_each_lane_as_a_literal_walk_does(most_cuts, bits, lanes):
     rng = np.random.default_rng([most_cuts, bits, lanes])
     features = random_features(rng, (6, 5, 7))
     forest = random_forest(rng, features, boosted=bits == 64, most_cuts=most_cuts)
-    module, tables = walking(forest, Dialect(False, bits, lanes, 4, 256, 1, 1), points)
+    module, tables = walking(forest, Dialect(False, bits, lanes, 4, 256, 1, 1))
     launch, slack = (
         device_named("cpu").compile(module),
         forest.summing_error(2.0**-24 if bits == 32 else 2.0**-52),
@@ -137,19 +144,16 @@ def test_the_walk_bounds_each_lane_as_a_literal_walk_does(most_cuts, bits, lanes
         launch((ends, sums, *tables, 1))
         for lane in range(lanes):
             low, high = ends[:, :, lane].astype(float)
-            assert np.all(
-                abs(sums[..., lane] - literal_bounds(forest, low, low if points else high)) <= slack
-            )
+            assert np.all(abs(sums[..., lane] - literal_bounds(forest, low, high)) <= slack)
 
 
-@pytest.mark.parametrize("kernel", ["sweep", "walk of points", "walk of intervals"])
-def test_ptxas_accepts_the_gpu_kernels(kernel, tmp_path):
+@pytest.mark.parametrize(("kernel", "bits", "lanes"), [("sweep", 32, 1), ("walk", 32, 4), ("walk", 64, 1)])
+def test_ptxas_accepts_the_gpu_kernels(kernel, bits, lanes, tmp_path):
     if shutil.which("ptxas") is None:
         pytest.skip("NVIDIA's ptxas is not installed")
-    rng = np.random.default_rng(0)
-    forest, points = random_forest(rng, random_features(rng, (6, 5))), kernel == "walk of points"
-    dialect = Dialect(True, 32 if points else 64, 4 if points else 1, 32, 800, 1, 1)
-    module: ir.Module = sweep.sweeping(True, 1) if kernel == "sweep" else walking(forest, dialect, points)[0]
+    rng, dialect = np.random.default_rng(0), Dialect(True, bits, lanes, 32, 800, 1, 1)
+    forest = random_forest(rng, random_features(rng, (6, 5)))
+    module = sweep.sweeping(True, lanes) if kernel == "sweep" else walking(forest, dialect)[0]
     (tmp_path / "kernel.ptx").write_text(ptx.assemble(module))
     command = ["ptxas", "-v", "-arch=sm_90", "kernel.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr

@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 from sklearn import compose, decomposition, ensemble, linear_model, preprocessing
 from sklearn.pipeline import make_pipeline
-from tests.lowering.cell_by_cell import assert_labels, assert_own_labels
 
 import edcap_dist as ed
 from edcap_dist.grid import Axis
 from edcap_dist.lowering.labellers import ModelLabeller
 from tests import oracles
+from tests.lowering.cell_by_cell import assert_labels, assert_own_labels
 from tests.lowering.tree_zoo import MODELS, ONLY, around, data, fitted, lgbm, thresholds, xgb
 
 X, Y = data(3)
@@ -42,7 +42,9 @@ def test_centres_on_and_beside_thresholds_get_the_models_labels(name, classes, t
 @pytest.mark.parametrize("name", ["random forest", "nearly pure forest"])
 def test_ties_between_pure_leaves_are_settled_without_the_model(name, tmp_path, monkeypatch):
     model, asked, label_cells = fitted(name, 2), [], ModelLabeller.label_cells
-    monkeypatch.setattr(ModelLabeller, "label_cells", lambda *given: asked.append(len(given[1])) or label_cells(*given))
+    monkeypatch.setattr(
+        ModelLabeller, "label_cells", lambda *given: asked.append(len(given[1])) or label_cells(*given)
+    )
     assert_own_labels(model, tmp_path, grid=GRID)
     points = np.array(list(itertools.product(*(axis.centres for axis in GRID.axes))))
     ties = np.count_nonzero(model.predict_proba(points)[:, 0] == 0.5)
@@ -51,7 +53,13 @@ def test_ties_between_pure_leaves_are_settled_without_the_model(name, tmp_path, 
 
 @pytest.mark.parametrize(
     ("name", "confidence"),
-    [("random forest", 4 / 6), ("shallow forest", 0.6), ("AdaBoost", 0.36), ("XGBoost", 0.5), ("LightGBM", 0.4)],
+    [
+        ("random forest", 4 / 6),
+        ("shallow forest", 0.6),
+        ("AdaBoost", 0.36),
+        ("XGBoost", 0.5),
+        ("LightGBM", 0.4),
+    ],
 )
 def test_a_confidence_rejects_as_the_models_probabilities_do(name, confidence, tmp_path):
     model = fitted(name, 3)
@@ -93,7 +101,9 @@ def test_trees_compose_with_other_steps(name, tmp_path):
 
 def with_categories(words):
     """The second table lists its categories in another order, and lacks one."""
-    table = pd.DataFrame({"size": X[:, 0], "count": X[:, 2].astype(int), "word": pd.Series(X[:, 3]).map(words)})
+    table = pd.DataFrame(
+        {"size": X[:, 0], "count": X[:, 2].astype(int), "word": pd.Series(X[:, 3]).map(words)}
+    )
     table = table.astype({"count": "category", "word": "category"})
     later = table[table.word != words[1]]
     return table, later.assign(word=later.word.cat.set_categories(sorted(set(later.word), reverse=True)))
@@ -121,7 +131,9 @@ def test_pandas_categories_keep_their_meaning(name, first_word, tmp_path):
 def test_a_bare_lightgbm_booster_is_compiled(tmp_path):
     three, two = fitted("LightGBM", 3), fitted("LightGBM", 2).booster_
     assert_labels(three.booster_, three.predict, tmp_path / "three", grid=GRID)
-    assert_labels(two, lambda points: (two.predict(points) > 0.45) * 1, tmp_path / "two", grid=GRID, threshold=0.45)
+    assert_labels(
+        two, lambda points: (two.predict(points) > 0.45) * 1, tmp_path / "two", grid=GRID, threshold=0.45
+    )
 
 
 def test_the_boosters_libraries_are_not_imported_for_other_models():

@@ -104,7 +104,9 @@ class Painter:
         running = _SCRATCH.array("running", max(sums, running_stride * self._width), self._device)
         arrays = heads, corners, plan.links, plan.columns, running, field
         sizes = plan.guards, rows, levels, plan.length, blocks, groups
-        self._sweep((*arrays, *sizes, running_stride, first_cell, field.shape[1], pitch, groups * self._width))
+        self._sweep(
+            (*arrays, *sizes, running_stride, first_cell, field.shape[1], pitch, groups * self._width)
+        )
 
 
 @lru_cache(16)

@@ -15,6 +15,7 @@ from edcap_dist.engines.compiled.forests.scalars import (
     at_least,
     bits,
     each,
+    leaf_of,
     one_if,
 )
 from edcap_dist.engines.compiled.program import I32, I64, Dialect, Integer, Program, as_value
@@ -66,7 +67,7 @@ def cutting() -> ir.Module:
                 append(at_least(high, beyond), first + (beyond - low) * step, last.get(), patch.get(), split)
                 last.set(last.get() - (high + 1 - beyond) * step)
                 node.set(splits[split, bits(cut.get() - splits[split, _CUTS], 0, 1)])
-            patches[patch.get(), _NODE] = node.get() * -1 + -1
+            patches[patch.get(), _NODE] = leaf_of(node.get())
             add(patch, 1)
         total[0] = count.get()
     return program.module

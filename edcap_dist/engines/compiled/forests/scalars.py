@@ -51,3 +51,8 @@ def one_if(program: Program, condition: ir.Value) -> Integer:
 
 def add(variable: Variable, amount: Index) -> None:
     variable.set(variable.get() + amount)
+
+
+def leaf_of(node: Integer) -> Integer:
+    """`~node`."""
+    return node * -1 + -1
