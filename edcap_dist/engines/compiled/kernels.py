@@ -13,15 +13,14 @@ from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.specification import Specification, specify
 from edcap_dist.engines.compiled.stage import Stage
+from edcap_dist.engines.compiled.tally import Detour
+from edcap_dist.graph import members
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.nodes import Graph
 from edcap_dist.graph.quantising import is_worth_quantising
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64, Precision
 
 Built = TypeVar("Built")
-# Past this share of near-ties, a float32 pass costs more than it saves.
-_HOPELESS_SHARE = 0.35
-_FAIR_SAMPLE = 1 << 14
 
 
 class Kernels:
@@ -31,14 +30,18 @@ class Kernels:
         self._built: dict[Any, Any] = {}
         self._lock = threading.Lock()
         self._specify = cache(lambda precision, tables: specify(graph, features, precision, tables))
-        # Of the cells that float32 has seen in each form, how many they were and how many it doubted.
-        self._record = dict.fromkeys(Form, (0, 0))
+        launch_cells = min(device.most_cells, device.most_work // members.work(*graph.nodes))
+        self._detours = {form: Detour(launch_cells) for form in Form}
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 doubted too many cells when it was last tried."""
+        return self._detours[Form.TABLES].failures > 0
 
     def specification(self, form: Form, precision: Precision | None = None) -> Specification:
-        """By default at float32, unless that could overflow or has doubted too many cells."""
-        seen, doubted = self._record[form]
-        hopeless = doubted > _HOPELESS_SHARE * max(seen, _FAIR_SAMPLE)
-        found = self._specify(precision or (FLOAT64 if hopeless else FLOAT32), form is Form.TABLES)
+        """By default at float32, unless that could overflow or has lately doubted too many cells."""
+        precision = precision or (FLOAT64 if self._detours[form].cells > 0 else FLOAT32)
+        found = self._specify(precision, form is Form.TABLES)
         found = found or self._specify(FLOAT64, form is Form.TABLES)
         assert found is not None, "`obstacle` lets no such graph through"
         return found
@@ -76,8 +79,8 @@ class Kernels:
         return self._built[key]
 
     def record(self, stage: Stage, form: Form, cells: int, doubted: int) -> None:
-        if stage.precision is FLOAT32 and not stage.quantised:
-            self._record[form] = self._record[form][0] + cells, self._record[form][1] + doubted
+        if not stage.quantised:
+            self._detours[form].record(cells, doubted, in_float64=stage.precision is FLOAT64)
 
 
 @contextmanager
@@ -95,6 +98,11 @@ def _collector_paused() -> Iterator[None]:
 def kernels_of(graph: Graph, features: Features, device: Device) -> Kernels:
     """The same kernels for equal graphs, so that a second scan does not compile again."""
     return _kernels(_Request((graph.fingerprint, features.fingerprint, device), graph, features, device))
+
+
+def forget() -> None:
+    """The next scan of any graph compiles again."""
+    _kernels.cache_clear()
 
 
 @dataclass(frozen=True)

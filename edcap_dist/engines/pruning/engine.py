@@ -11,9 +11,12 @@ from edcap_dist.engines.base import Engine, Labelled
 from edcap_dist.engines.compiled.cells import box_array, box_of
 from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES, CompiledEngine
 from edcap_dist.engines.compiled.kernel import Form, possible_labels
+from edcap_dist.engines.compiled.kernels import Kernels
+from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.pruning.bounds import has_rule
 from edcap_dist.engines.pruning.painting import paint
 from edcap_dist.engines.pruning.prover import Prover, dialect_for
+from edcap_dist.graph.rounding import FLOAT32, FLOAT64
 
 # Counts of a box stay within 64 bits.
 MOST_BOX_CELLS = 1 << 62
@@ -28,8 +31,13 @@ def can_prune(engine: Engine, axes: int) -> bool:
     return (
         max(axes, len(kernels.features.axes)) <= MOST_BOXED_FEATURES
         and all(map(has_rule, kernels.graph.nodes))
-        and dialect_for(kernels.specification(Form.BOXES), kernels.device) is not None
+        and dialect_for(_specification(kernels), kernels.device) is not None
     )
+
+
+def _specification(kernels: Kernels) -> Specification:
+    """Where float32 cannot label single cells, its bounds prove nothing either."""
+    return kernels.specification(Form.BOXES, FLOAT64 if kernels.needs_float64 else FLOAT32)
 
 
 class PruningEngine(Engine):
@@ -43,8 +51,9 @@ class PruningEngine(Engine):
         )
         self._dense, self._axes, self._leaf_cells, self._stopped = dense, axes, leaf_cells, stopped
         self._kernels, self._device = dense.kernels, dense.kernels.device
-        specification = self._kernels.specification(Form.BOXES)
-        self.prover = self._kernels.once(("prover", axes), lambda: Prover(specification, self._device, axes))
+        specification = _specification(self._kernels)
+        key = "prover", axes, specification.precision
+        self.prover = self._kernels.once(key, lambda: Prover(specification, self._device, axes))
 
     @property
     def shares_launches(self) -> bool:

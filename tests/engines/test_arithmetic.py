@@ -1,4 +1,4 @@
-"""Layers in 16-bit whole numbers give the reference's labels, and are used only while they pay."""
+"""Layers in 16-bit whole numbers give the reference's labels, and each arithmetic is used only while it pays."""
 
 from dataclasses import replace
 
@@ -80,3 +80,19 @@ def test_quantising_starts_after_a_while_and_stops_if_it_doubts_too_much():
     trial.tally.add(cells=10**6, doubted=500_000, seconds=0.5)
     assert engine.kernels.stage(Form.TABLES, 2) is plain
     assert not replace(plain.tally, doubted=50_000).invites_quantising
+
+
+def test_float32_is_passed_over_for_ever_longer_while_it_fails():
+    detour, lengths = tally.Detour(launch_cells=1000), []
+    for _ in range(2):
+        detour.record(1000, 900, in_float64=False)
+        lengths.append(0)
+        while detour.cells > 0:
+            detour.record(1000, 0, in_float64=True)
+            lengths[-1] += 1
+    assert lengths == [8, 64]
+    detour.record(1000, 100, in_float64=False)
+    assert detour.failures == 0
+    detour.record(1000, 900, in_float64=False)
+    detour.record(1000, 900, in_float64=True)
+    assert detour.cells == detour.failures == 0
