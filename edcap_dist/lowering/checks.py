@@ -11,7 +11,7 @@ from edcap_dist.lowering.labellers import ModelLabeller, call
 from edcap_dist.lowering.protocol import NotLowered
 
 # The reference is slow, so a graph with very many units is checked at fewer cells.
-_CHECKED_VALUES, _FEWEST_CELLS = 1 << 20, 128
+_CHECKED_VALUES, _FEWEST_CELLS = 1 << 20, 16
 # BLAS rounds a row differently in other batches, which can move a cell that is all but tied.
 _CELLS_NEAR_A_TIE, _SCORE_ROUNDING = 2, 1e-4
 

@@ -10,7 +10,7 @@ from edcap_dist.engines.compiled.vectors import Buffer, Vector
 from edcap_dist.engines.compiled.walk import Units, Walk
 from edcap_dist.graph import nodes, rounding
 
-_LEAF_POINTS = 12
+_LEAF_POINTS = 32
 # Rows that repeat are equally near, so a search keeps more than k, up to this many more.
 _MOST_SPARE = 16
 
@@ -38,11 +38,13 @@ def _tree(node: nodes.Nearest) -> _Tree:
         hulls.append(np.stack([low, high], axis=-1))
         if level < depth:
             split_features.append(widest := np.argmax(high - low, axis=1))
-            order = points[np.arange(len(points)), :, widest].argsort(axis=1)
+            order = points[np.arange(len(points)), :, widest].argpartition(points.shape[1] // 2, axis=1)
             points = np.take_along_axis(points, order[..., None], axis=1).reshape(
                 2 * len(points), -1, rows.shape[1]
             )
-    repeats = np.unique(node.source.points, axis=0, return_counts=True)[1].max()
+    # Counting one projection is much faster than counting rows, and can only overestimate.
+    direction = np.random.default_rng(0).random(rows.shape[1] - 1)
+    repeats = np.unique((node.source.points * direction).sum(axis=1), return_counts=True)[1].max()
     filled, hull = (np.nan_to_num(array, nan=np.inf) for array in (points, np.concatenate(hulls)))
     return _Tree(depth, filled, hull, np.concatenate(split_features), int(repeats))
 
