@@ -26,7 +26,7 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
     X, y: the training rows, in the model's own units. Without them the report has region sizes alone.
     cells, step or grid: the cells an axis, a cell's side as a share of each range, or an `ed.Grid`.
     test: (X, y) of held-out rows, for precision, recall and F-score.
-    store: a folder for the labels and results. The same call resumes an interrupted scan.
+    store: a folder or s3:// URL for the labels and results. The same call resumes an interrupted scan.
     cluster: an `ed.Cluster`. Without one, the scan runs in this process, on all cores.
     progress: show the plan and the progress on standard error.
     drop_missing: leave out rows with a missing value, instead of refusing them.
@@ -34,9 +34,8 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
     The other keywords are those of `edcap_dist.options.ScanOptions`: classes, reject_label, threshold,
     confidence, input_shape, device, threads, engine, prune, disk_budget_gb and shard_cells.
     """
-    model = _loaded(model)
-    name = getattr(model, "__name__", type(model).__name__)
-    return _audit(X, y, **arguments).run({name: model}, subgroups=False)[0]
+    models = {_name(model): _loaded(model)}
+    return _audit(X, y, **arguments).run(models, subgroups=False)[0]
 
 
 def estimate(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> EstimateReport:
@@ -60,12 +59,20 @@ def compare(models: Mapping[str, Any], X: Any = None, y: Any = None, **arguments
     return Comparison(_audit(X, y, **arguments).run(loaded, subgroups=True))
 
 
-def open_scan(store: PathLike) -> Report | Comparison:
-    """The report of a stored scan, finished or not; a comparison where the store holds several models."""
+def open_scan(store: PathLike, verify: bool = False) -> Report | Comparison:
+    """The report of a stored scan or estimate, finished or not; a comparison where there are several models.
+
+    verify: read every stored label, and report the shards that are damaged.
+    """
+    from edcap_dist.estimation.store import stored_estimates
     from edcap_dist.scanning.folder import stored_scans
 
-    scans, several = stored_scans(store_path(store))
-    reports = [Report(name, outcome) for name, outcome in scans.items()]
+    folder = store_path(store)
+    estimates, several = stored_estimates(folder)
+    reports: list[Report] = [EstimateReport(name, *each) for name, each in estimates.items()]
+    if not reports:
+        scans, several = stored_scans(folder, verify)
+        reports = [Report(name, outcome) for name, outcome in scans.items()]
     return Comparison(reports) if several else reports[0]
 
 
@@ -100,6 +107,14 @@ def _audit(
 
 def _table(X: Any, y: Any, drop_missing: bool) -> Table:
     return image_table(X, y) if are_images(X) else as_table(X, y, drop_missing=drop_missing)
+
+
+def _name(model: Any) -> str:
+    if not isinstance(model, str | os.PathLike):
+        return getattr(model, "__name__", type(model).__name__)
+    from edcap_dist.files.models import model_name
+
+    return model_name(os.fspath(model))
 
 
 def _loaded(model: Any) -> Any:

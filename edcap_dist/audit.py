@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from msgspec import structs
 
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.cluster.scan_runner import ray_runner
-from edcap_dist.durable import store_path
+from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
 from edcap_dist.estimation.driver import estimate
 from edcap_dist.files.image_table import ImageTable
@@ -44,7 +43,7 @@ class Audit:
     test: Table | None
     grid: Grid | None
     options: ScanOptions
-    store: Path | None
+    store: Location | None
     cluster: Cluster | None
     progress: bool
     dry_run: bool = False
@@ -97,7 +96,7 @@ class Audit:
                 from edcap_dist.estimation.store import estimate_store
 
                 opened = estimate_store(
-                    store_path(self.store),
+                    self.store,
                     prepared,
                     self._data_fingerprint(),
                     self.options.samples,

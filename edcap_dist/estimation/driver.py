@@ -35,8 +35,7 @@ def estimate(
     # Rows without labels give no measures, but still show where the regions are.
     rows = np.empty((0, len(grid.axes)), np.int64) if located is None else located
     known = Known(
-        evidence.training
-        or training_cells(subject, rows, np.full(len(rows), classes), (rows >= 0).all(axis=1))
+        evidence.training or training_cells(subject, rows, np.full(len(rows), classes), rows.min(axis=1) >= 0)
     )
     with ExitStack() as stack:
         runner = stack.enter_context(open_runner(subject, options, False))

@@ -119,7 +119,9 @@ class Bells:
         About one axis of each draw is flatter still, to find the spikes and bends of a region.
         """
         bins, curve, stray = self._bins(power / 2), np.maximum(self.curve, 0), 1 / (len(self.mean) + 2)
-        body, tail = (self._shares(bins, each * self.tilt, each * curve) for each in (power, _TAIL_POWER * power))
+        body, tail = (
+            self._shares(bins, each * self.tilt, each * curve) for each in (power, _TAIL_POWER * power)
+        )
         return Marginals(bins, (1 - stray) * body + stray * tail)
 
     def _bins(self, power: float) -> Bins:

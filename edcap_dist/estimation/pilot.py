@@ -11,7 +11,7 @@ from edcap_dist.estimation.patch import Patch
 from edcap_dist.estimation.probing import Probe
 from edcap_dist.estimation.splitting import split
 
-_MOST_ROUNDS, _REMEMBERED_ROUNDS = 16, 3
+_MOST_ROUNDS, _REMEMBERED_ROUNDS = 16, 4
 _LEAST_ROUND, _MOST_ROUND = 400, 12_000
 # A round whose draws are each worth this much, twice running, ends the pilot.
 _GOOD_EFFICIENCY = 0.08

@@ -44,7 +44,7 @@ class Probe:
         self.draws += count
         for batch in slices(count, len(self.shape), _BATCH_VALUES):
             cells = proposal.draw(batch.stop - batch.start, self.rng)
-            yield self.label(_chosen(cells, ((cells >= 0) & (cells < self.shape)).all(axis=0)))
+            yield self.label(_chosen(cells, np.all((cells >= 0) & (cells < self.shape), axis=0)))
 
     def label(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.worker.stopped.is_set():

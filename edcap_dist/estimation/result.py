@@ -54,7 +54,7 @@ class Sizer:
 
     def __init__(self, sample: Sample, known: Sequence[int], cells: int) -> None:
         self._sample, self._known, self._cells = sample, known, cells
-        self._classes = range(len(known) - 1)
+        self._classes, self._unknown = range(len(known) - 1), cells - sum(known)
 
     def figures(self, training: TrainingCells | None) -> Figures:
         regions, accepted = [self._region(label) for label in self._classes], self._accepted()
@@ -64,11 +64,9 @@ class Sizer:
         return Figures(regions, accepted, math.ceil(self._sample.unseen), per_class, any_class, ends)
 
     def _region(self, label: int, miss: float = MISS) -> Size:
-        sample = self._sample
-        low, value, high = self._whole(sample.interval({label: Fraction(1)}, miss), self._known[label])
-        return Size(
-            low, value, high, round(float(sample.effective_hits[label]), 1), bool(sample.rough[label])
-        )
+        hits = self._sample.labels[label]
+        low, value, high = self._whole(self._sample.interval({label: Fraction(1)}, miss), self._known[label])
+        return Size(low, value, high, round(hits.all.effective_hits, 1), hits.rough)
 
     def _accepted(self) -> Size:
         """Of "accepted" and "rejected", the smaller is known more precisely, and gives the other."""
@@ -103,7 +101,7 @@ class Sizer:
 
     def _whole(self, sampled: Interval, known: int) -> list[int]:
         ends = math.floor(sampled.low), round(sampled.value), math.ceil(sampled.high)
-        return [known + min(end, self._cells - sum(self._known)) for end in ends]
+        return [known + min(end, self._unknown) for end in ends]
 
 
 def _count(

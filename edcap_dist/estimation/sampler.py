@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from edcap_dist.estimation.known import Known
-from edcap_dist.estimation.mixture import Proposal
+from edcap_dist.estimation.mixture import Proposal, Uniform
 from edcap_dist.estimation.pilot import Leads
-from edcap_dist.estimation.tally import Sample, Tally
-from edcap_dist.estimation.tasks import Pilot, Sampling, Survey, Weighing, log_uniform_weight, log_weights
+from edcap_dist.estimation.tally import Hits, Sample, Tally
+from edcap_dist.estimation.tasks import Guide, GuidedDraws, Pilot, Sampling, Survey, UniformDraws
 from edcap_dist.grid import Grid
 from edcap_dist.scanning.runner import Runner
 
@@ -79,34 +80,33 @@ class Sampler:
         return {task.label: proposal for task, proposal in answers if proposal is not None}
 
     def _weigh(self, proposals: dict[int, Proposal], each: int, uniform_draws: int) -> Sample:
-        labels, plan = self._classes + 1, {label: (proposal, each) for label, proposal in proposals.items()}
-        tasks = [
-            Weighing(*part, self._shape, self._known.keys(), None, labels, uniform_draws, plan)
+        weight, shape, known = (
+            Uniform(self._shape).log_cells - math.log(uniform_draws),
+            self._shape,
+            self._known,
+        )
+        guides = {label: Guide(proposal, each, weight) for label, proposal in proposals.items()}
+        uniform = [
+            UniformDraws(*part, shape, known.keys(), self._classes + 1, guides)
             for part in self._parts(uniform_draws, _UNIFORM)
         ]
-        first_guided = len(tasks)
-        tasks += [
-            Weighing(
-                *part,
-                self._shape,
-                self._known.keys(label),
-                label,
-                labels,
-                uniform_draws,
-                {label: plan[label]},
-            )
-            for label in plan
+        guided = [
+            GuidedDraws(*part, shape, known.keys(label), label, guide)
+            for label, guide in guides.items()
             for part in self._parts(each, _GUIDED, label)
         ]
-        tallies, nothing = self._perform(tasks), Tally.empty(labels)
-        uniform, guided = sum(tallies[:first_guided], nothing), sum(tallies[first_guided:], nothing)
-        weight, total = log_uniform_weight(self._shape, uniform_draws), (uniform + guided).total
-        guided_draws, unreached = np.zeros(labels), np.zeros(labels, bool)
-        for label, proposal in proposals.items():
+        answers = self._perform([*uniform, *guided])
+        counts, tallies = zip(*answers[: len(uniform)], strict=True)
+        labels = [Hits(Tally.of_equal(hits, weight)) for hits in np.sum(counts, axis=0).tolist()]
+        own = dict.fromkeys(guides, Tally())
+        for task, tally in zip(guided, answers[len(uniform) :], strict=True):
+            own[task.label] += tally
+        for label, guide in guides.items():
+            hits = Hits(sum((part[label] for part in tallies if label in part), Tally()), own[label], each)
             # If one hit at a training cell would outweigh the whole sample, nothing like it was ever drawn.
-            strays = log_weights(self._known.members(label), proposal, each, weight) > total[label]
-            guided_draws[label], unreached[label] = each, strays.sum() > _STRAYS * len(strays)
-        return Sample(uniform, guided, uniform_draws, weight, guided_draws, unreached)
+            strays = guide.log_weights(known.members(label)) > hits.all.total
+            labels[label] = replace(hits, unreached=bool(strays.sum() > _STRAYS * len(strays)))
+        return Sample(labels, uniform_draws, weight)
 
     def _parts(self, draws: int, *stage: int) -> Iterable[tuple[tuple[int, ...], int]]:
         """The seed and the draws of each task."""

@@ -7,7 +7,7 @@ from edcap_dist.estimation.patch import MOST_CORRELATED_AXES, moments
 
 _MOST_GROUPS, _STEPS = 12, 4
 # A split must gain this many nats a cell, besides paying for its parameters.
-_LEAST_GAIN = 0.12
+_LEAST_GAIN = 0.04
 _NEGLIGIBLE = 0.02
 
 Group = tuple[np.ndarray, np.ndarray]  # cells, and their weights
@@ -15,7 +15,7 @@ Group = tuple[np.ndarray, np.ndarray]  # cells, and their weights
 
 def split(cells: np.ndarray, weights: np.ndarray) -> list[Group]:
     """Halve the heaviest group again and again, for as long as two Gaussians fit it better than one."""
-    waiting, groups = [(cells, weights)], []
+    waiting, groups = [(cells, weights)], list[Group]()
     while waiting and len(waiting) + len(groups) < _MOST_GROUPS and len(cells) <= MOST_CORRELATED_AXES:
         waiting.sort(key=lambda group: group[1].sum())
         group = waiting.pop()

@@ -28,6 +28,7 @@ class EstimateStore:
     folder: Location
     contents: identity.Attributes
     wanted: dict[str, identity.Attributes]
+    held: lease.Lease | None
 
     def keep(self, name: str, evidence: Evidence, estimate: Estimate) -> None:
         entry = {
@@ -37,6 +38,8 @@ class EstimateStore:
         }
         others = self.contents["estimates"] if self.contents["several"] else {}
         self.contents["estimates"] = others | {name: self.wanted[name] | entry}
+        if self.held is not None:
+            self.held.confirm()
         (self.folder / FILE).write(json.dumps(identity.sealed(self.contents)).encode())
 
 
@@ -64,8 +67,7 @@ def estimate_store(
     }
     with ExitStack() as stack:
         _read(folder)  # Refuses any other folder before a lease is put into it.
-        if not read_only:
-            stack.enter_context(lease.held(folder))
+        held = None if read_only else stack.enter_context(lease.held(folder))
         stored = _read(folder) or common | {"estimates": {}}
         identity.require_same(folder, stored, common)
         if stored["several"] != several:
@@ -75,13 +77,13 @@ def estimate_store(
                 identity.require_same(folder, stored | entry, common | own)
                 if entry["estimate"]["samples"] > samples:
                     raise identity.refusal(folder, f"more samples ({entry['estimate']['samples']:,})")
-        yield EstimateStore(folder, stored, wanted)
+        yield EstimateStore(folder, stored, wanted, held)
 
 
-def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estimate]], bool] | None:
-    """Each model's estimate, and whether the store is one of several models. None if it holds no estimates."""
+def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estimate]], bool]:
+    """Each model's estimate, and whether the store is one of several models. Empty for any other folder."""
     if not (folder / FILE).exists() or (stored := _read(folder)) is None:
-        return None
+        return {}, False
     grid, estimates = Grid.from_records(stored["grid"]), {}
     for name, entry in stored["estimates"].items():
         labels = tuple(entry["classes"]), entry["reject_label"]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,7 +14,8 @@ from edcap_dist.estimation.mixture import log_sum
 # The chance that the truth lies outside an interval.
 MISS = 0.05
 # With fewer effective hits than this, a few weights decide the sum and say nothing of those not drawn.
-_ENOUGH_HITS = 100
+_ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 100, 100
+_TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL, _UNMET = 64, 0.7, 0.8, 1
 _DIGITS = 6
 
 
@@ -23,98 +25,114 @@ class Interval(NamedTuple):
     high: Fraction
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tally:
-    """For each label: its hits, and the logarithms of their weights' sum, sum of squares and maximum."""
+    """Some hits, and the logarithms of their weights' sum, of the sum of squares, and of the largest weights."""
 
-    hits: np.ndarray
-    total: np.ndarray
-    squares: np.ndarray
-    largest: np.ndarray
-
-    @classmethod
-    def empty(cls, labels: int) -> Self:
-        return cls.of_equal_weights(np.zeros(labels, np.int64), 0)
+    hits: int = 0
+    total: float = -math.inf
+    squares: float = -math.inf
+    largest: tuple[float, ...] = ()
 
     @classmethod
-    def of_equal_weights(cls, hits: np.ndarray, weight: float) -> Self:
-        logs = np.log(hits, out=np.full(len(hits), -np.inf), where=hits > 0)
-        return cls(hits, logs + weight, logs + 2 * weight, np.where(hits > 0, weight, -np.inf))
+    def of(cls, weights: np.ndarray) -> Self:
+        if not len(weights):
+            return cls()
+        largest = tuple(np.sort(weights)[::-1][:_TAIL].tolist())
+        return cls(len(weights), float(log_sum(weights)), float(log_sum(2 * weights)), largest)
 
-    def add(self, label: int, weights: np.ndarray) -> None:
-        if len(weights):
-            self.hits[label] += len(weights)
-            self.total[label] = np.logaddexp(self.total[label], log_sum(weights))
-            self.squares[label] = np.logaddexp(self.squares[label], log_sum(2 * weights))
-            self.largest[label] = max(self.largest[label], weights.max())
+    @classmethod
+    def of_equal(cls, hits: int, weight: float) -> Self:
+        return cls(hits, math.log(hits) + weight, math.log(hits) + 2 * weight, (weight,)) if hits else cls()
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
             self.hits + other.hits,
-            np.logaddexp(self.total, other.total),
-            np.logaddexp(self.squares, other.squares),
-            np.maximum(self.largest, other.largest),
+            float(np.logaddexp(self.total, other.total)),
+            float(np.logaddexp(self.squares, other.squares)),
+            tuple(sorted(self.largest + other.largest, reverse=True)[:_TAIL]),
         )
 
+    @property
+    def effective_hits(self) -> float:
+        return math.exp(2 * self.total - self.squares) if self.hits else 0.0
 
+    @property
+    def tail(self) -> float:
+        """Hill's index of the weights' tail. From 1/2 up such weights have no variance, and from 1 no mean."""
+        logs = self.largest[: max(2, self.hits // 5)]
+        return float(np.mean(logs[:-1]) - logs[-1]) if len(logs) > 1 else 0.0
+
+
+@dataclass(frozen=True)
+class Hits:
+    """What the draws say of one label."""
+
+    uniform: Tally
+    guided: Tally = Tally()
+    guided_draws: int = 0
+    unreached: bool = False  # its proposal is known to neglect part of the region
+
+    @cached_property
+    def all(self) -> Tally:
+        return self.uniform + self.guided
+
+    @property
+    def rough(self) -> bool:
+        """Uniform draws alone have equal weights, so their interval holds however few the hits are."""
+        if not (self.guided_draws and self.all.hits):
+            return not self.all.hits
+        enough = _ENOUGH_HITS if self.all.tail < _HEAVY_TAIL else _ENOUGH_HEAVY_HITS
+        return self.unreached or self.all.effective_hits < enough
+
+    @property
+    def log_unmet(self) -> float:
+        """The weight to allow for hits heavier than any drawn: their expected sum, and at least one like it."""
+        tail = min(self.all.tail, _HEAVIEST_TAIL)
+        return self.all.largest[0] + math.log(max(1, _UNMET * tail / (1 - tail)))
+
+
+@dataclass(frozen=True)
 class Sample:
     """All the draws of an estimate. Its intervals are of cells that were not counted exactly."""
 
-    def __init__(
-        self,
-        uniform: Tally,
-        guided: Tally,
-        uniform_draws: int,
-        uniform_weight: float,
-        guided_draws: np.ndarray,
-        unreached: np.ndarray,
-    ) -> None:
-        """`unreached` marks the labels whose proposal is known to miss part of the region."""
-        self._uniform, self._guided, self._all = uniform, guided, uniform + guided
-        self._uniform_draws, self._uniform_weight = uniform_draws, uniform_weight
-        self._guided_draws = np.maximum(guided_draws, 1)
-        self.hits = self._all.hits
-        self.effective_hits = np.exp(2 * self._all.total - np.where(self.hits > 0, self._all.squares, 0))
-        # Uniform draws alone have equal weights, so their interval holds however few the hits are.
-        self.rough = (self.hits == 0) | (guided_draws > 0) & (
-            unreached | (self.effective_hits < _ENOUGH_HITS)
-        )
+    labels: list[Hits]
+    uniform_draws: int
+    uniform_weight: float
 
     @property
     def unseen(self) -> Fraction:
         """A region of this size would have had a uniform hit, but for a chance of `MISS`."""
-        return _number(self._uniform_weight, -math.log(MISS))
+        return _number(self.uniform_weight, -math.log(MISS))
 
     def interval(self, factors: Mapping[int, Fraction], miss: float = MISS) -> Interval:
         """Of the sum of these labels' sizes, each times its factor."""
-        firm = {label: factor for label, factor in factors.items() if not self.rough[label]}
-        rough = {label: factor for label, factor in factors.items() if self.rough[label]}
-        seen = {label: factor for label, factor in factors.items() if self.hits[label]}
-        interval = self._weighed(seen, miss)
-        if not rough:
+        terms = [(self.labels[label], factor) for label, factor in factors.items()]
+        interval = self._weighed([term for term in terms if term[0].all.hits], miss)
+        if not (rough := [term for term in terms if term[0].rough]):
             return interval
         # Whatever the proposals missed, the uniform draws still bound it.
-        hits = int(self._uniform.hits[list(rough)].sum())
-        bound = max(rough.values()) * _number(
-            self._uniform_weight, _gamma_quantile(hits + 1, hits + 1, 1 - miss / 2)
+        hits = 1 + sum(each.uniform.hits for each, _ in rough)
+        bound = max(factor for _, factor in rough) * _number(
+            self.uniform_weight, _gamma_quantile(hits, hits, 1 - miss / 2)
         )
-        return interval._replace(high=max(interval.high, self._weighed(firm, miss).high + bound))
+        firm = self._weighed([term for term in terms if not term[0].rough], miss)
+        return interval._replace(high=max(interval.high, firm.high + bound))
 
-    def _weighed(self, factors: Mapping[int, Fraction], miss: float) -> Interval:
-        """The gamma interval for a weighted sum of counts: it allows for one more hit of the largest weight."""
-        if not factors:
+    def _weighed(self, terms: list[tuple[Hits, Fraction]], miss: float) -> Interval:
+        """The gamma interval for a weighted sum of counts, whose upper end allows for one more heavy hit."""
+        if not terms:
             return Interval(*[Fraction(0)] * 3)
-        labels, logs = list(factors), np.log([float(factor) for factor in factors.values()])
-        unit = float((self._all.largest[labels] + logs).max())
-        uniform, guided = (np.exp(part.total[labels] + logs - unit) for part in (self._uniform, self._guided))
-        total, squares = (
-            uniform.sum() + guided.sum(),
-            np.exp(self._all.squares[labels] + 2 * (logs - unit)).sum(),
+        logs = np.array([(e.uniform.total, e.guided.total, e.all.squares / 2, e.log_unmet) for e, _ in terms])
+        logs += np.log([[float(factor)] for _, factor in terms])
+        unit = float(logs[:, -1].max())
+        uniform, guided, roots, _ = np.exp(logs - unit).T
+        total, guided_draws = uniform.sum() + guided.sum(), [each.guided_draws or 1 for each, _ in terms]
+        variance = max(
+            0, roots @ roots - uniform.sum() ** 2 / self.uniform_draws - np.sum(guided**2 / guided_draws)
         )
-        explained = uniform.sum() ** 2 / self._uniform_draws + (guided**2 / self._guided_draws[labels]).sum()
-        variance = max(squares - explained, 0)
         # Where nearly every draw hits, what is rare is a miss, so the lower end allows for one more of those.
-        spare = self._uniform.hits[labels].sum() / self._uniform_draws
+        spare = sum(each.uniform.hits for each, _ in terms) / self.uniform_draws
         low = _gamma_quantile(total - spare, variance + 2 * spare**2, miss / 2)
         high = _gamma_quantile(total + 1, variance + 1, 1 - miss / 2)
         return Interval(*(_number(unit, end) for end in (low, total, high)))

@@ -1,6 +1,7 @@
 """What workers do for an estimate. A task has its own seed, so it gives the same answer wherever it runs."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,43 +71,50 @@ class Pilot(Sampling):
 
 
 @dataclass(frozen=True)
-class Weighing(Sampling):
-    """Draws for the estimate itself: from one class's proposal, for that class alone, or uniform ones for all.
+class Guide:
+    """A class's proposal, frozen, with all the draws that it gets."""
 
-    A hit weighs 1 / the expected number of times that its cell is drawn for its label, by either kind of draw.
-    """
+    proposal: Proposal
+    draws: int
+    uniform_weight: float  # the logarithm of the cells for each uniform draw
 
-    label: int | None
-    labels: int
-    uniform_draws: int
-    proposals: dict[int, tuple[Proposal, int]]  # with all the draws that each one gets
+    def log_weights(self, cells: np.ndarray) -> np.ndarray:
+        """A hit weighs 1 / the expected number of times that its cell is drawn, by either kind of draw."""
+        return -np.logaddexp(
+            self.proposal.log_probability(cells) + math.log(self.draws), -self.uniform_weight
+        )
+
+
+@dataclass(frozen=True)
+class GuidedDraws(Sampling):
+    """They count for their own class alone, so the cost of weighing does not grow with the classes."""
+
+    label: int
+    guide: Guide
 
     def answer(self, probe: Probe) -> Tally:
-        tally = Tally.empty(self.labels)
-        if self.label is not None:
-            for cells, labels in probe.draw(self.proposals[self.label][0], self.draws):
-                tally.add(
-                    self.label, self._log_weights(self.label, cells.compress(labels == self.label, axis=1))
-                )
-            return tally
+        batches = probe.draw(self.guide.proposal, self.draws)
+        hits = (cells.compress(labels == self.label, axis=1) for cells, labels in batches)
+        return sum((Tally.of(self.guide.log_weights(cells)) for cells in hits), Tally())
+
+
+@dataclass(frozen=True)
+class UniformDraws(Sampling):
+    """They count for every label. The answer has each label's hits, and tallies for those with a guide."""
+
+    labels: int
+    guides: dict[int, Guide]
+
+    def answer(self, probe: Probe) -> tuple[np.ndarray, dict[int, Tally]]:
+        hits, tallies = np.zeros(self.labels, np.int64), defaultdict[int, Tally](Tally)
         for cells, labels in probe.draw(Uniform(self.shape), self.draws):
-            hits = np.bincount(labels, minlength=self.labels)
-            for label in self.proposals.keys() & np.flatnonzero(hits).tolist():
-                tally.add(label, self._log_weights(label, cells.compress(labels == label, axis=1)))
-                hits[label] = 0
-            tally += Tally.of_equal_weights(hits, log_uniform_weight(self.shape, self.uniform_draws))
-        return tally
-
-    def _log_weights(self, label: int, cells: np.ndarray) -> np.ndarray:
-        return log_weights(cells, *self.proposals[label], log_uniform_weight(self.shape, self.uniform_draws))
-
-
-def log_uniform_weight(shape: np.ndarray, draws: int) -> float:
-    return Uniform(shape).log_cells - math.log(draws)
-
-
-def log_weights(cells: np.ndarray, proposal: Proposal, draws: int, uniform_weight: float) -> np.ndarray:
-    return -np.logaddexp(proposal.log_probability(cells) + math.log(draws), -uniform_weight)
+            counts = np.bincount(labels, minlength=self.labels)
+            hits += counts
+            for label in self.guides.keys() & np.flatnonzero(counts).tolist():
+                tallies[label] += Tally.of(
+                    self.guides[label].log_weights(cells.compress(labels == label, axis=1))
+                )
+        return hits, tallies
 
 
 def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:

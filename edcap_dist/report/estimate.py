@@ -1,5 +1,6 @@
 """The results of one model's estimate."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
@@ -46,7 +47,7 @@ class EstimateReport(Report):
 
     @cached_property
     def _rows(self) -> list[dict[str, Any]]:
-        counts = self._counts or [None] * len(self.classes)
+        counts: Sequence[Counts | None] = self._counts or [None] * len(self.classes)
         return [
             row | _intervals(size, each) | {"effective_hits": size.effective_hits, "rough": size.rough}
             for row, size, each in zip(super()._rows, self._estimated.regions, counts, strict=True)

@@ -2,11 +2,11 @@
 
 import sys
 import time
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from edcap_dist.durable import Location
 from edcap_dist.report.text import literal
 from edcap_dist.scanning.driver import Observer
 from edcap_dist.scanning.evidence import Evidence
@@ -66,7 +66,7 @@ class Meter:
 
 
 class ShownScan(Observer):
-    def __init__(self, name: str, store: Path | None) -> None:
+    def __init__(self, name: str, store: Location | None) -> None:
         self._name, self._store, self._meter = name, store, Meter(name, "cells")
         self._done: Reducer | None = None
 
@@ -111,7 +111,7 @@ class ShownEstimate:
     def __init__(self, name: str, samples: int, visible: bool) -> None:
         self._name, self._samples, self._meter = name, samples, Meter(name, "samples") if visible else None
 
-    def planned(self, evidence: Evidence, store: object) -> None:
+    def planned(self, evidence: Evidence, store: Location | None) -> None:
         lines = {
             "cells": evidence.grid.describe(),
             "method": f"an estimate from at most {self._samples:,} of them",
