@@ -83,7 +83,7 @@ def sheet(axes=13, cells=100, thin=4, reach=24, thickness=3, bend=0.0):
     return Region(holds, lattice_points(wide, reach**2) * thickness**thin, rows, cells)
 
 
-def corner(axes=13, cells=100, total=134):
+def corner(axes=13, cells=100, total=108):
     """The cells whose indices sum to at most `total`."""
     size = sum(
         (-1) ** k * math.comb(axes, k) * math.comb(total - k * cells + axes, axes)

@@ -40,8 +40,8 @@ WITH_NAN[3, 2] = np.nan
         ({"X": None}, "without X"),
         ({"X": None, "y": None}, "needs grid"),
         ({"cells": None}, "either cells"),
-        ({"cells": 10**6}, "cannot be scanned"),
-        ({"cells": 40_000}, "would take about .* days"),
+        ({"cells": None, "grid": ed.Grid([(0, 1)] * 5, 10**6)}, "cannot be scanned"),
+        ({"cells": 40_000, "prune": False}, "would take about .* days"),
         ({"grid": ed.Grid([(0, 1)] * 4, 2)}, "in place of cells"),
         ({"threshold": 0.9}, "this one predicts labels"),
         ({"model": OneClassSVM().fit(X), "reject_label": 1}, "the model's own is -1"),
@@ -51,7 +51,7 @@ WITH_NAN[3, 2] = np.nan
         ({"test": X}, "a pair"),
         ({"test": (X[:, :2], Y)}, "2 features"),
         ({"cluster": "local"}, "ed.Cluster"),
-        ({"store": "s3://bucket/scan.zarr"}, "URLs are not supported"),
+        ({"store": "gs://bucket/scan.zarr"}, "A store is a folder, or"),
     ],
 )
 def test_bad_input_is_named_and_leaves_no_store(change, message, tmp_path):

@@ -38,8 +38,8 @@ class Known:
         return len(self._labelled.get(label, _NONE))
 
     def members(self, label: int) -> np.ndarray:
-        """A sample of the cells that have this label."""
-        return self._sample(self._labelled.get(label, _NONE))
+        """A sample of the cells that have this label, from the other end than the anchors, to check those by."""
+        return self._sample(self._labelled.get(label, _NONE)[::-1])
 
     def anchors(self, label: int) -> np.ndarray:
         """With those of the class's rows too: a thin region may pass near them and miss their centres."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,13 @@ from edcap_dist.estimation.tasks import Guide, GuidedDraws, Pilot, Sampling, Sur
 from edcap_dist.grid import Grid
 from edcap_dist.scanning.runner import Runner
 
-_SURVEY_SHARE, _LONGEST_SURVEY = 0.05, 1 << 20
+_SURVEY_SHARE, _LONGEST_SURVEY = 0.08, 1 << 20
 _PILOT_SHARE, _SHORTEST_PILOT = 0.35, 50
 _LEAST_UNIFORM_SHARE = 0.25
 # A class needs no proposal if it has this share of the box, or this much of an even share.
 _COMMON, _COMMON_AMONG_MANY, _SURE_HITS = 0.05, 0.3, 5
 _TASK_VALUES, _FEWEST_TASK_DRAWS, _MOST_TASKS = 1 << 19, 1 << 13, 2048
 _MOST_FOUND = 2000
-# A proposal may neglect this share of the training cells in its region.
-_STRAYS = 0.05
 _SURVEY, _PILOT, _UNIFORM, _GUIDED = range(4)
 
 
@@ -103,9 +100,7 @@ class Sampler:
             own[task.label] += tally
         for label, guide in guides.items():
             hits = Hits(sum((part[label] for part in tallies if label in part), Tally()), own[label], each)
-            # If one hit at a training cell would outweigh the whole sample, nothing like it was ever drawn.
-            strays = guide.log_weights(known.members(label)) > hits.all.total
-            labels[label] = replace(hits, unreached=bool(strays.sum() > _STRAYS * len(strays)))
+            labels[label] = hits.checked_against(guide.log_weights(known.members(label)))
         return Sample(labels, uniform_draws, weight)
 
     def _parts(self, draws: int, *stage: int) -> Iterable[tuple[tuple[int, ...], int]]:

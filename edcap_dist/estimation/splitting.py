@@ -3,9 +3,9 @@
 import numpy as np
 
 from edcap_dist.estimation.mixture import effective_size
-from edcap_dist.estimation.patch import MOST_CORRELATED_AXES, moments
+from edcap_dist.estimation.patch import CELL_VARIANCE, MOST_CORRELATED_AXES, moments
 
-_MOST_GROUPS, _STEPS = 12, 4
+_MOST_GROUPS, _STEPS, _PRINCIPAL_AXES = 12, 4, 3
 # A split must gain this many nats a cell, besides paying for its parameters.
 _LEAST_GAIN = 0.04
 _NEGLIGIBLE = 0.02
@@ -30,10 +30,7 @@ def _halves(cells: np.ndarray, weights: np.ndarray) -> list[Group]:
     least = 3 * axes + 10
     if size < 2 * least:
         return []
-    mean, covariance = moments(cells, weights)
-    scale = np.sqrt(covariance.diagonal())
-    longest = np.linalg.eigh(covariance / scale / scale[:, None])[1][:, -1] / scale
-    first = (longest @ (cells - mean) > 0).astype(float)
+    first = _first_cut(cells, weights)
     for _ in range(_STEPS):
         parts = weights * first, weights * (1 - first)
         if min(part.sum() for part in parts) * size < least * weights.sum():
@@ -45,6 +42,20 @@ def _halves(cells: np.ndarray, weights: np.ndarray) -> list[Group]:
         return []
     kept = [(share > _NEGLIGIBLE, weights * share) for share in (first, 1 - first)]
     return [(cells[:, chosen], part[chosen]) for chosen, part in kept if chosen.any()]
+
+
+def _first_cut(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """1 for the cells on one side. Of the grid's axes and the principal ones, it crosses the most two-humped."""
+    mean, covariance = moments(cells, weights)
+    principal = np.linalg.eigh(covariance)[1][:, -_PRINCIPAL_AXES:].T
+    weights, centred = weights / weights.sum(), cells - mean
+    along = np.vstack([centred, principal @ centred])
+    squares = along * along
+    second, third, fourth = (powers @ weights for powers in (squares, squares * along, squares * squares))
+    # Kurtosis less the squared skew is 1 for two points and 3 for a bell. A patch's tables fit a few levels as they are.
+    spread = np.maximum(second, CELL_VARIANCE)
+    humps = np.where(second > 1, fourth / spread**2 - third**2 / spread**3, 3)
+    return (along[humps.argmin()] > 0).astype(float)
 
 
 def _log_density(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:

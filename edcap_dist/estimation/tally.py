@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -14,8 +14,12 @@ from edcap_dist.estimation.mixture import log_sum
 # The chance that the truth lies outside an interval.
 MISS = 0.05
 # With fewer effective hits than this, a few weights decide the sum and say nothing of those not drawn.
-_ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 100, 100
-_TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL, _UNMET = 64, 0.7, 0.8, 1
+_ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 20, 100
+# The number of weights that the tail's index comes from, the index that counts as heavy, and its cap.
+_TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.5, 0.8
+# A proposal neglects its region if this share of the training cells there would weigh more than any hit, and more
+# than this share of the whole. That is harmless if the uniform draws hit the region often enough to find such parts.
+_STRAYS, _STRAY_WEIGHT, _TELLING_UNIFORM_HITS = 0.05, 0.01, 5
 _DIGITS = 6
 
 
@@ -77,6 +81,12 @@ class Hits:
     def all(self) -> Tally:
         return self.uniform + self.guided
 
+    def checked_against(self, weights: np.ndarray) -> Self:
+        """Given the weights that cells known to lie in the region would have had, if drawn."""
+        heaviest = max([self.all.total + math.log(_STRAY_WEIGHT), *self.all.largest])
+        neglected = np.sum(weights > heaviest) > _STRAYS * len(weights)
+        return replace(self, unreached=bool(neglected) and self.uniform.hits < _TELLING_UNIFORM_HITS)
+
     @property
     def rough(self) -> bool:
         """Uniform draws alone have equal weights, so their interval holds however few the hits are."""
@@ -89,7 +99,7 @@ class Hits:
     def log_unmet(self) -> float:
         """The weight to allow for hits heavier than any drawn: their expected sum, and at least one like it."""
         tail = min(self.all.tail, _HEAVIEST_TAIL)
-        return self.all.largest[0] + math.log(max(1, _UNMET * tail / (1 - tail)))
+        return self.all.largest[0] + math.log(max(1, tail / (1 - tail)))
 
 
 @dataclass(frozen=True)
