@@ -12,10 +12,14 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.scan
+	$(BIN)/python -m benchmarks.trees
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.networks
+	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.training
 
 $(INSTALLED): pyproject.toml constraints.txt

@@ -84,7 +84,9 @@ def compare(kind, case, arguments):
     device, threads, labels = arguments.device, arguments.threads, len(np.unique(case.y)) + 1
 
     def ours(grid, **options):
-        return ed.scan(case.model, case.X, case.y, grid=grid, device=device, threads=threads, **options)
+        return ed.scan(
+            case.model, case.X, case.y, grid=grid, device=device, threads=threads, prune=False, **options
+        )
 
     def mislabelled(report, counts):
         cells = int(abs(counts - [*report.per_class.region_cells, report.rejected_cells]).sum()) // 2

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled import cpu, ptx
+from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.graph import nodes, reference
@@ -34,10 +36,28 @@ class Narrow(cpu.Cpu):
 
 
 class GpuShaped(cpu.Cpu):
-    """The GPU's lanes, tables, counters and limits, run by the CPU."""
+    """The GPU's lanes, tables, counters, limits and torch arrays, run by the CPU."""
 
     most_unsure, most_table_entries = 100, 20_000
-    most_boxes = 300
+    most_boxes, arrays, empty = 300, torch, Device.empty
+
+    def _compile(self, kernel):
+        launch = super()._compile(kernel)
+        # On a CPU the painter keeps its lists in numpy. Its GPU form has tests of its own.
+        passed = (int, np.ndarray) if kernel.name == "sweep_rows" else int
+        return lambda given: launch(
+            [each if isinstance(each, passed) else self.address(each) for each in given]
+        )
+
+    def address(self, array):
+        assert array.is_contiguous()
+        return array.data_ptr()
+
+    def packed(self, array):
+        return array.contiguous()
+
+    def to_host(self, array):
+        return array.numpy().copy()
 
     def dialect(self, bits, graph):
         return ptx.Dialect(**vars(ptx.dialect(bits, graph)) | {"gpu": False})
@@ -86,9 +106,9 @@ def test_cells_closer_to_a_boundary_than_float32_can_tell(function, device):
 
 
 @settings(max_examples=15)
-@given(cases)
-def test_listed_cells_get_the_reference_label(case):
-    assert_listed_cells_match(*case, CPU)
+@given(cases, st.sampled_from([CPU, GpuShaped()]))
+def test_listed_cells_get_the_reference_label(case, device):
+    assert_listed_cells_match(*case, device)
 
 
 @pytest.mark.parametrize("kind", ["rbf", "neighbours", "forest", "mlp"])

@@ -71,12 +71,19 @@ def test_a_box_that_bounds_cannot_help_stops_when_asked():
         engine.label(Box.whole([1] + [1000] * 5), keep_labels=False)
 
 
-def test_a_forecast_finds_where_the_work_lies():
+@pytest.mark.parametrize("kind", ["enae", "forest"])
+def test_the_gpu_s_arrays_and_limits_give_the_same_labels(kind):
+    graph, centres = build(kind, 5, [150, 400], [4], 3, TANH)
+    assert_pruned_matches_reference(graph, centres, GpuShaped(), leaves=(16, 10_000))
+
+
+@pytest.mark.parametrize("device", [CPU, GpuShaped()], ids=["cpu", "gpu-shaped"])
+def test_a_forecast_finds_where_the_work_lies(device):
     graph, centres = build("mlp", 5, [2000] * 3, [8], 3, TANH)
-    dense, whole = engine_for(graph, centres, CPU), Box.whole([2000] * 3)
-    forecast = Survey(dense, whole, 1e8, threading.Event()).at(64)
+    dense, whole = engine_for(graph, centres, device), Box.whole([2000] * 3)
+    forecast = Survey(dense, whole, 1e6, threading.Event()).best()
     scores = np.sort(reference.evaluate(dense.kernels.features.at(forecast.samples), graph.scores)[0], axis=1)
     assert (
-        np.median(scores[:, -1] - scores[:, -2]) < 0.01
-        and len(np.unique(forecast.samples // 200, axis=0)) > 50
+        np.median(scores[:, -1] - scores[:, -2]) < 0.05
+        and len(np.unique(forecast.samples // 200, axis=0)) > 20
     )

@@ -4,12 +4,22 @@ import torch
 from hypothesis import given, settings
 
 import edcap_dist as ed
+from benchmarks.paper_models import load_seeds_model
 from edcap_dist.engines.compiled.engine import device_named
 from tests import oracles
 from tests import test_reference_models as reference_models
 from tests.engines import test_compiled
 from tests.lowering import test_pytorch
-from tests.random_graphs import FUNCTIONS, assert_matches_reference, build, cases
+from tests.random_graphs import (
+    FUNCTIONS,
+    KINDS,
+    VISITED_KINDS,
+    assert_listed_cells_match,
+    assert_matches_reference,
+    assert_pruned_matches_reference,
+    build,
+    cases,
+)
 
 
 @pytest.fixture
@@ -26,6 +36,26 @@ def test_kernel_gives_the_reference_label_at_every_cell(gpu, case):
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function[0])
 def test_cells_closer_to_a_boundary_than_float32_can_tell(gpu, function):
     test_compiled.test_cells_closer_to_a_boundary_than_float32_can_tell(function, gpu)
+
+
+@pytest.mark.parametrize("kind", KINDS + VISITED_KINDS)
+def test_each_kind_in_each_form(gpu, kind):
+    graph, centres = build(kind, 5, [40, 30, 50], [70], 3, ("relu", ()), uneven=True)
+    assert_matches_reference(graph, centres, gpu)
+    assert_listed_cells_match(graph, centres, gpu)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pruning_gives_the_reference_label_at_every_cell(gpu, kind):
+    assert_pruned_matches_reference(
+        *build(kind, 5, [300, 400], [8], 3, ("tanh", ())), gpu, leaves=(16, 10_000)
+    )
+
+
+def test_a_pruned_scan_has_the_counts_of_a_dense_one(shared):
+    case = load_seeds_model(shared / "seeds-models" / "seeds_enae_sigmoid.npz")
+    pruned, dense = (ed.scan(case.model, grid=case.grid(48), device="cuda", prune=on) for on in (True, False))
+    assert pruned.engine == "compiled and pruned (cuda)" and pruned.per_class.equals(dense.per_class)
 
 
 def test_more_near_ties_than_the_list_holds(gpu, monkeypatch):
@@ -60,7 +90,7 @@ def test_actors_share_the_gpu(shared, cluster, tmp_path):
 @pytest.mark.parametrize("on_ray", [False, True])
 @pytest.mark.parametrize("given_on", ["cpu", "cuda"])
 def test_a_module_that_does_not_lower_stays_on_the_gpu(on_ray, given_on, cluster, tmp_path):
-    module = test_pytorch.BLACK_BOXES["gelu"]().double()
+    module = test_pytorch.BLACK_BOXES["sine"]().double()
     expected = test_pytorch.float64_scores(module).argmax(1)
     report, labels = test_pytorch.labels_of(
         module.to(given_on), tmp_path, cluster=cluster if on_ray else None

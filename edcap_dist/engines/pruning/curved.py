@@ -57,7 +57,7 @@ def norm(walk: FormWalk, x: Forms) -> Forms:
     write_gap(x.error)
     # Tracing each unit's error costs half as much again, and pays where the gap is what keeps a small box open.
     if x.traced_error is not None:
-        promising = least.compare(">", length * 0.5) & half_gap[0].compare(">", (spread + error) * 0.25)
+        promising = least.compare(">", length * 0.7) & half_gap[0].compare(">", (spread + error) * 0.25)
         with walk.program.builder.if_then(promising.any()):
             errors = Buffer(walk.program, x.width)
             with walk.program.loop(x.width) as unit:

@@ -19,7 +19,8 @@ _LEAF_CELLS = tuple(1 << power for power in (24, 22, 20, 18, 16, 12, 10, 9, 8, 7
 _WORTH_IT = 0.8
 _SAMPLED_CELLS = 4096
 _SAMPLING_SECONDS, _COMPILING_RATIO = 0.05, 3
-_TIMING_SECONDS, _LONGEST_TIMING_SECONDS = 0.002, 0.01
+# A longer scan can afford to time its leaves for longer.
+_TIMING_SHARE, _TIMING_SECONDS = 5e-5, (0.002, 0.02)
 _TRIED_CHUNKS, _TRIAL_SECONDS = 64, 0.15
 
 
@@ -118,17 +119,19 @@ class Survey:
     def _seconds_a_cell(self, leaf_cells: int) -> float:
         """Times more and more of the sampled leaves, until the cost of a call is lost in them."""
         engine, count, total = self.engine(leaf_cells), 1, self._sample.shape[1]
-        if not total or (not engine.shares_launches and leaf_cells > _LONGEST_TIMING_SECONDS * self._rate):
+        enough = float(np.clip(_TIMING_SHARE * self.box.cells / self._rate, *_TIMING_SECONDS))
+        if not total or (not engine.shares_launches and leaf_cells > 4 * enough * self._rate):
             return 1 / self._rate
+        most = self._prover.batch_boxes if engine.shares_launches else total
         while True:
-            count = min(total, count * (8 if engine.shares_launches else 3))
+            count = min(most, count * (8 if engine.shares_launches else 3))
             leaves = self._taken(self._sample, self._drawn(np.ones(total), count))
             with self._device.queue():
                 seconds, _ = self._dense.timed(engine.label_leaves, leaves)
                 # A pause of the process would look like a slow kernel, so a long time is taken twice.
-                if seconds > _TIMING_SECONDS:
+                if seconds > enough:
                     seconds = min(seconds, self._dense.timed(engine.label_leaves, leaves)[0])
-            if seconds > _TIMING_SECONDS or count == total:
+            if seconds > enough or count == most:
                 return seconds / self._cells(leaves).sum()
 
     def _forecast(self, leaf_cells: int, seconds: float) -> Forecast:
