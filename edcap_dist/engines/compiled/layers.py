@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edcap_dist.engines.compiled.program import I64, Index, Integer, as_value
+from edcap_dist.engines.compiled.program import I64, Dialect, Index, Integer, as_value
 from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
 from edcap_dist.engines.compiled.walk import Units, Walk
 from edcap_dist.graph import nodes
@@ -13,10 +13,20 @@ from edcap_dist.graph.rounding import SUMMED_TOGETHER
 
 # Looking for an input's zeros pays once it feeds so many blocks.
 _BLOCKS_WORTH_A_TEST = 3
+# With fewer sums than this, loading the inputs takes longer than multiplying them.
+_LEAST_FULL_SPEED_BLOCK = 5
 
 
 def is_often_zero(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Activation) and node.function == "relu"
+
+
+def blocks_of(outputs: int, dialect: Dialect) -> tuple[int, int]:
+    """How many blocks there are, and their size. Slightly smaller ones may leave less padding."""
+    blocks = -(-outputs // dialect.accumulators)
+    size = -(-outputs // blocks)
+    padded = blocks * size > outputs and size > _LEAST_FULL_SPEED_BLOCK
+    return (outputs // (size - 1), size - 1) if padded and outputs % (size - 1) == 0 else (blocks, size)
 
 
 def emit_layer(
@@ -28,8 +38,7 @@ def emit_layer(
 ) -> Units:
     """`x @ weights + bias`, of the running member. If `sparse`, inputs that are 0 in every lane are passed over."""
     program, (inputs, outputs) = walk.program, weights[0].shape
-    blocks = -(-outputs // program.dialect.accumulators)
-    size, run = -(-outputs // blocks), min(inputs, SUMMED_TOGETHER)
+    (blocks, size), run = blocks_of(outputs, program.dialect), min(inputs, SUMMED_TOGETHER)
     runs = -(-inputs // run)
     padded = [np.pad(matrix, ((0, runs * run - inputs), (0, blocks * size - outputs))) for matrix in weights]
     layer = _Layer(

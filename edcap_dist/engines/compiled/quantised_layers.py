@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
+from edcap_dist.engines.compiled.layers import blocks_of
 from edcap_dist.engines.compiled.program import I32, Index
 from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
 from edcap_dist.engines.compiled.walk import Units, Walk
@@ -18,8 +19,7 @@ def emit_quantised_layer(walk: Walk, members: Sequence[Quantised], x: Units) -> 
     """As in `layers`, a block of sums stays in registers while a run of inputs streams past."""
     program, builder, inputs = walk.program, walk.program.builder, len(members[0].scales)
     runs, run, outputs = members[0].weights.shape
-    blocks = -(-outputs // program.dialect.accumulators)
-    size, pairs = -(-outputs // blocks), run // 2
+    (blocks, size), pairs = blocks_of(outputs, program.dialect), run // 2
 
     def padded(array: np.ndarray) -> np.ndarray:
         return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, blocks * size - outputs)])
