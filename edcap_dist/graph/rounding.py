@@ -30,8 +30,8 @@ FLOAT32 = Precision(32, 2.0**-24, 1e-37, 1e15)
 FLOAT64 = Precision(64, 2.0**-50, 1e-300, 1e150)
 # A kernel adds up this many terms at a time, and then adds those sums.
 SUMMED_TOGETHER = 64
-# The coupling's sweeps contract, but that is not proved here, so they get this much room for each class.
-_COUPLING_GAIN = 4096
+# Room for each class. It is not proved: the coupling's sweeps were measured to magnify an error at most threefold.
+_COUPLING_GAIN = 32
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class Worker:
                 cells = larger
                 continue
             timings.append(seconds / sample.cells)
-            if len(timings) * seconds > limit * min(timings) or seconds > _LONGEST_SAMPLE_SECONDS:
+            if (len(timings) + 1) * sample.cells > limit or seconds > _LONGEST_SAMPLE_SECONDS:
                 break
         surveying = survey_seconds(engine, len(self._shape))
         return Speed(

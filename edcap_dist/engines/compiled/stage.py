@@ -34,7 +34,9 @@ class Stage:
         self.quantised, self.tally = bool(specification.quantised), Tally()
         self._executable = Executable(program, layout, device)
         self._painters = {forest: Painter(forest, features, device) for forest in self._executable.forests}
-        self.most_cells = min([device.most_cells, *(each.batch_cells for each in self._painters.values())])
+        # Several forests share the memory that one would take.
+        shares = (max(1, each.batch_cells // len(self._painters)) for each in self._painters.values())
+        self.most_cells = min([device.most_cells, *shares])
 
     def run_tables(self, box: Box, split: int, labels: Any) -> Outcome:
         rows, (row_table, column_table) = math.prod(box.shape[:split]), self.tables.of(box, split)
