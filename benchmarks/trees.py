@@ -25,6 +25,7 @@ from benchmarks.side_by_side import Peer
 
 # Each with its library's defaults, but for the number of rounds.
 MODELS = {
+    "one-tree": lambda _: ensemble.RandomForestClassifier(1, random_state=0),
     "forest": lambda n: ensemble.RandomForestClassifier(n, random_state=0),
     "extra-trees": lambda n: ensemble.ExtraTreesClassifier(n, random_state=0),
     "boosting": lambda n: ensemble.GradientBoostingClassifier(n_estimators=n, random_state=0),
@@ -33,7 +34,7 @@ MODELS = {
     "lightgbm": lambda n: lightgbm.LGBMClassifier(n_estimators=n, verbose=-1),
 }
 ROUNDS = {"seeds": 100, "seeds-x10": 1000, "wine": 100, "pendigits": 100}
-# The second is for a GPU, the larger models and the other data sets.
+# The second is for a GPU, one tree, the larger models and the other data sets.
 TARGET, LOWER_TARGET = 50, 2
 
 
@@ -101,20 +102,6 @@ def exported(model, X):
     return side_by_side.onnx_runtime(graph.SerializeToString())
 
 
-def intel(model, trees):
-    import daal4py
-
-    is_booster = isinstance(model, xgboost.XGBModel | lightgbm.LGBMModel)
-    twin = daal4py.mb.convert_model(model if is_booster else trees)
-
-    # Its pool of threads is the process's, so it is given them all.
-    def build(threads):
-        daal4py.daalinit(threads)
-        return twin.predict
-
-    return Peer("oneDAL", build, batches=(1 << 14, 1 << 16), one_caller=True)
-
-
 def on_gpu(trees):
     import nvforest
 
@@ -130,8 +117,7 @@ def rivals(model, X, arguments):
     trees = as_treelite(model)
     if arguments.device == "cuda":
         return [on_gpu(trees)]
-    peers = [own_predict(model), interpreted(trees), compiled(trees, arguments.cache)]
-    return [*peers, exported(model, X), intel(model, trees)]
+    return [own_predict(model), interpreted(trees), compiled(trees, arguments.cache), exported(model, X)]
 
 
 def main():
@@ -145,11 +131,12 @@ def main():
     for data in arguments.data:
         X, y = side_by_side.load(data.removesuffix("-x10"))
         grid = ed.Grid.from_data(X, arguments.cells)
-        target = TARGET if (data, arguments.device) == ("seeds", "cpu") else LOWER_TARGET
         for name in arguments.models:
             model = MODELS[name](ROUNDS[data]).fit(X, y)
             peers = rivals(model, X, arguments)
-            met.append(side_by_side.compare(f"{name} on {data}", model, grid, peers, target, arguments, X, y))
+            is_headline = (data, arguments.device) == ("seeds", "cpu") and name != "one-tree"
+            title, target = f"{name} on {data}", TARGET if is_headline else LOWER_TARGET
+            met.append(side_by_side.compare(title, model, grid, peers, target, arguments, X, y, prune=False))
     sys.exit(0 if all(met) else "A target was missed.")
 
 

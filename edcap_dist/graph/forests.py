@@ -95,7 +95,9 @@ class Forest(nodes.Unary):
         whole = self.values.shape[1] == self.width and not self.blur and not self.bias.any()
         if not whole or self.grain or self.by_tree(np.logical_and, inexact).any():
             return None
-        return replace(self, values=np.column_stack([self.values, inexact]), bias=np.zeros(self.width + 1))
+        # Marks this small leave the largest sum as it is, and with it the fixed point's scale.
+        values = np.column_stack([self.values, inexact * self._finest_grain])
+        return replace(self, values=values, bias=np.zeros(self.width + 1))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         """The `(n, width)` sums at the `(n, source.width)` points."""

@@ -31,12 +31,12 @@ def test_only_sums_that_float32_holds_have_no_error():
         assert replace(halves, values=values).error.all()
 
 
-def test_an_extra_unit_counts_the_few_inexact_leaves_that_a_point_reaches():
+def test_an_extra_unit_marks_the_points_that_reach_one_of_a_few_inexact_leaves():
     pure, points = grown(1, whole=True)
     values = pure.values.copy()
     values[::7, 1] += 1 / 3000
     mixed = replace(pure, values=values)
     counts = mixed.counting_inexact().evaluate(points)[:, -1]
     assert 0 < np.count_nonzero(counts) < len(points)
-    assert np.allclose(counts, 3000 * (mixed.evaluate(points) - pure.evaluate(points))[:, 1])
+    assert np.array_equal(counts > 0, (mixed.evaluate(points) != pure.evaluate(points))[:, 1])
     assert pure.counting_inexact() is None and replace(pure, values=values + 0.1).counting_inexact() is None

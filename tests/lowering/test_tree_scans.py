@@ -146,6 +146,11 @@ def test_a_bare_lightgbm_booster_is_compiled(tmp_path):
     )
 
 
+def test_a_booster_of_several_targets_is_refused():
+    with pytest.raises(ed.InputError, match="several targets"):
+        ed.scan(xgb().fit(X, np.column_stack([Y == 0, Y == 1])), grid=GRID)
+
+
 def test_the_boosters_libraries_are_not_imported_for_other_models():
     code = "import sys, edcap_dist.lowering.trees; sys.exit(bool({'xgboost', 'lightgbm'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -20,6 +20,7 @@ _BY_CATEGORY, _MISSING_LEFT, _ZERO_IS_MISSING = 1, 2, 4
 _AT_PREDICTION = ("pred_early_stop", "start_iteration_predict", "num_iteration_predict")
 # Where each class has its own logistic function, sums further apart than this may round to a tie.
 _WORST_BLUR = 1e-3
+_UNDERFLOW = -700
 
 Fields = dict[str, str]
 
@@ -51,9 +52,9 @@ def _heads(model: Any, x: Source) -> Heads:
     steepness = float(dict(setting.split(":") for setting in settings).get("sigmoid", 1))
     if objective != "multiclassova":
         return replace(boosted(forest, steepness), decision=None)
-    # The logistic function flattens, above until it rounds to 1 and below until it underflows.
-    flattest = steepness * max(np.sort(forest.high)[-2], -forest.low.max() - 700, 0.0)
-    if flattest > np.log(_WORST_BLUR / forest.roundoff):
+    # A tie takes two classes, so the second highest sum says how flat their curves can be there.
+    flattest = steepness * max(np.sort(forest.high)[-2], 0.0)
+    if flattest > np.log(_WORST_BLUR / forest.roundoff) or steepness * forest.low.max() < _UNDERFLOW:
         raise NotLowered("its probabilities may round to ties")
     blur = 16 * forest.roundoff * float(np.exp(flattest)) / steepness
     return Heads(replace(forest, blur=blur))
@@ -92,12 +93,9 @@ def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[An
         thicket.cut(np.full(len(codes), node), np.where(codes, before(codes), -1.0), before(codes + 1))
 
     width = int(header["num_tree_per_iteration"])
-    values = spread("leaf_value", float, ~is_split) / (
-        len(trees) // width if "average_output" in header else 1
-    )
-    return thicket.forest(
-        coded(x, levels or []), values[:, None], np.zeros(width), np.arange(len(trees)) % width
-    )
+    averaged_rounds = len(trees) // width if "average_output" in header else 1
+    values = spread("leaf_value", float, ~is_split) / averaged_rounds
+    return thicket.forest(coded(x, levels), values[:, None], np.zeros(width), np.arange(len(trees)) % width)
 
 
 def _categories(tree: Fields, number: int) -> np.ndarray:

@@ -23,12 +23,12 @@ def category_columns(x: Source) -> list[int]:
     return [column for column, kind in enumerate(kinds) if isinstance(kind, pd.CategoricalDtype)]
 
 
-def coded(x: Source, known: Sequence[Sequence[Any] | None]) -> nodes.Node:
-    """`known`: the levels that the model has for each of the `category_columns`; None to use the column's own."""
+def coded(x: Source, known: Sequence[Sequence[Any]] | None) -> nodes.Node:
+    """`known`: the levels that the model has for each of the `category_columns`, if it keeps them."""
     if not isinstance(x, Columns) or not (columns := category_columns(x)):
         return numbers(x)
     table = x.table.copy()
-    for position, levels in zip(columns, known, strict=True):
+    for position, levels in zip(columns, known or [None] * len(columns), strict=True):
         column = table.iloc[:, position]
         codes = (column if levels is None else column.cat.set_categories(levels)).cat.codes
         if codes.min() < 0:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
+from edcap_dist.errors import InputError
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.columns import Columns, Source
 from edcap_dist.lowering.heads import Heads, floats
@@ -23,6 +24,8 @@ _WITH_PROBABILITIES = (*_LOGISTIC, "multi:softprob", "multi:softmax")
 # Where `predict` turns to the second class, for the objectives that give no probabilities.
 _TURNING_POINTS = {"binary:hinge": 0.0, "binary:logitraw": 0.5}
 
+Trees = list[dict[str, Any]]
+
 
 def classifier(model: Any, x: Source) -> Heads:
     learner = json.loads(model.get_booster().save_raw("json"))["learner"]
@@ -30,6 +33,8 @@ def classifier(model: Any, x: Source) -> Heads:
     if booster["name"] == "gblinear" or objective not in (*_WITH_PROBABILITIES, *_TURNING_POINTS):
         raise NotLowered(f"XGBoost's {booster['name']} with {objective} has no compiled form")
     parameters = learner["learner_model_param"]
+    if int(parameters["num_target"]) > 1:
+        raise InputError("The model predicts several targets; a scan takes one.")
     bias = np.zeros(max(1, int(parameters["num_class"])), np.float32)
     bias[:] = json.loads(parameters["base_score"])
     if objective in _LOGISTIC:
@@ -48,71 +53,76 @@ def _forest(model: Any, booster: dict[str, Any], x: Source, bias: np.ndarray) ->
     if not trees:
         raise NotLowered("it has no trees")
 
-    def joined(name: str, kind: type = np.int64) -> np.ndarray:
-        return np.fromiter(itertools.chain.from_iterable(tree[name] for tree in trees), kind)
-
     sizes = [len(tree["left_children"]) for tree in trees]
-    thicket = Thicket(sizes, joined("left_children"), joined("right_children"), joined("split_indices"))
-    conditions, missing = joined("split_conditions", np.float32), _missing_range(model, x)
-    by_category, missing_left = joined("split_type") > 0, joined("default_left") > 0
+    columns = (_joined(trees, name) for name in ("left_children", "right_children", "split_indices"))
+    thicket = Thicket(sizes, *columns)
+    _cut(thicket, trees, _missing_range(model, x))
+    weights = np.array(booster.get("weight_drop", [1.0] * len(trees)), np.float32)
+    values = _values(thicket, trees) * weights[thicket.trees, None]
+    roundoff = _ROUNDOFF * (_DART_ROUNDINGS if "weight_drop" in booster else 1)
+    units = stored["tree_info"][: len(trees)]
+    return thicket.forest(coded(x, _levels(stored, x)), values, bias, units, roundoff=roundoff)
 
+
+def _joined(trees: Trees, name: str, kind: type = np.int64) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(tree[name] for tree in trees), kind)
+
+
+def _cut(thicket: Thicket, trees: Trees, missing: tuple[float, float] | None) -> None:
+    by_category = thicket.is_split & (_joined(trees, "split_type") > 0)
     plain = np.flatnonzero(thicket.is_split & ~by_category)
-    thresholds = below_in_float32(conditions[plain])
+    thresholds = below_in_float32(_joined(trees, "split_conditions", np.float32)[plain])
     thicket.cut(plain, thresholds)
-    if missing:
-        thicket.divert(plain, *missing, thresholds, missing_left[plain])
 
-    # The categories that a node lists go to the right.
-    sets = joined("categories_nodes") + np.repeat(
-        thicket.starts[:-1], [len(t["categories_nodes"]) for t in trees]
-    )
-    owners, codes = np.repeat(sets, joined("categories_sizes")), joined("categories")
-    owners, codes = owners[thicket.is_split[owners]], codes[thicket.is_split[owners]]
+    # The categories that a node lists go to the right. Pruning can leave a list at a leaf.
+    roots = np.repeat(thicket.starts[:-1], [len(tree["categories_nodes"]) for tree in trees])
+    owners = np.repeat(roots + _joined(trees, "categories_nodes"), _joined(trees, "categories_sizes"))
+    owners, codes = owners[by_category[owners]], _joined(trees, "categories")[by_category[owners]]
     low, high = below_in_float32(codes), below_in_float32(codes + 1)
     thicket.cut(owners, low, high)
-    if missing:
-        listed = np.isin(np.arange(len(conditions)), owners[(low < missing[1]) & (missing[1] <= high)])
-        thicket.cut(np.flatnonzero(thicket.is_split & by_category & (listed == missing_left)), *missing)
 
-    values = conditions[:, None]
-    if int(trees[0]["tree_param"]["size_leaf_vector"]) > 1:
-        values = joined("base_weights", np.float32).reshape(len(conditions), -1)
-        if "leaf_weights" in trees[0]:
-            leaves = np.flatnonzero(~thicket.is_split)
-            order = np.lexsort((joined("right_children")[leaves], thicket.trees[leaves]))
-            values[leaves[order]] = joined("leaf_weights", np.float32).reshape(len(leaves), -1)
-    weights = np.array(booster.get("weight_drop", [1.0] * len(trees)), np.float32)
-    return thicket.forest(
-        coded(x, [_levels(stored, column) for column in category_columns(x)]),
-        floats(values) * weights[thicket.trees, None],
-        bias,
-        stored["tree_info"][: len(trees)],
-        roundoff=_ROUNDOFF * (_DART_ROUNDINGS if "weight_drop" in booster else 1),
-    )
+    if missing:
+        goes_left = _joined(trees, "default_left") > 0
+        thicket.divert(plain, *missing, thresholds, goes_left[plain])
+        listed = np.isin(np.arange(len(goes_left)), owners[(low < missing[1]) & (missing[1] <= high)])
+        thicket.cut(np.flatnonzero(by_category & (listed == goes_left)), *missing)
+
+
+def _values(thicket: Thicket, trees: Trees) -> np.ndarray:
+    """A leaf has its value in place of a threshold or, if that is a vector, its number in place of a child."""
+    span = int(trees[0]["tree_param"]["size_leaf_vector"])
+    if span <= 1:
+        return floats(_joined(trees, "split_conditions", np.float32))[:, None]
+    if "leaf_weights" not in trees[0]:
+        raise NotLowered("this version of XGBoost keeps its leaves' vectors in another way")
+    values, leaves = np.zeros((len(thicket.trees), span)), np.flatnonzero(~thicket.is_split)
+    order = np.lexsort((_joined(trees, "right_children")[leaves], thicket.trees[leaves]))
+    values[leaves[order]] = _joined(trees, "leaf_weights", np.float32).reshape(-1, span)
+    return values
 
 
 def _missing_range(model: Any, x: Source) -> tuple[float, float] | None:
     """The cuts around the value that stands for "missing", if that is a number."""
     stated = np.nan if model.missing is None else float(np.float32(model.missing))
-    if not (isinstance(x, Columns) and issparse(x.table)):
-        return (
-            None if np.isnan(stated) else (float(below_in_float32(stated)), float(at_most_in_float32(stated)))
-        )
-    # What a sparse matrix leaves out is missing, but a zero that it stores is not.
-    if not np.isnan(stated) or x.table.count_nonzero() < x.table.nnz:
-        raise NotLowered("its sparse input has both missing values and others that read as zero")
-    return float(before(0)), 0.0
+    if isinstance(x, Columns) and issparse(x.table):
+        # What a sparse matrix leaves out is missing, but a zero that it stores is not.
+        if not np.isnan(stated) or x.table.count_nonzero() < x.table.nnz:
+            raise NotLowered("its sparse input has both missing values and others that read as zero")
+        return float(before(0)), 0.0
+    return None if np.isnan(stated) else (float(below_in_float32(stated)), float(at_most_in_float32(stated)))
 
 
-def _levels(stored: dict[str, Any], column: int) -> list[Any] | None:
+def _levels(stored: dict[str, Any], x: Source) -> list[list[Any]] | None:
     """The categories that it was trained on, which versions before 3.1 do not keep."""
     encodings = stored.get("cats", {}).get("enc")
-    if not encodings:
-        return None
-    values, offsets = encodings[column]["values"], encodings[column].get("offsets")
-    if offsets is None:
+    return [_names(encodings[column]) for column in category_columns(x)] if encodings else None
+
+
+def _names(encoding: dict[str, Any]) -> list[Any]:
+    values = encoding["values"]
+    if "offsets" not in encoding:
         return values
     # XGBoost 3.2 measures names in characters but stores them as bytes, which garbles them.
     if min(values, default=0) < 0:
         raise NotLowered("XGBoost does not keep the names of categories that are not ASCII")
-    return [bytes(values[start:stop]).decode() for start, stop in itertools.pairwise(offsets)]
+    return [bytes(values[start:stop]).decode() for start, stop in itertools.pairwise(encoding["offsets"])]
