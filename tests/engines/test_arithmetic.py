@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edcap_dist.box import Box
-from edcap_dist.engines.compiled import cpu, tally
+from edcap_dist.engines.compiled import tally
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.graph import nodes
 from edcap_dist.graph.quantising import quantised
+from tests.engines.test_compiled import CPU, Narrow
 from tests.random_graphs import assert_matches_reference, build, engine_for
 
-needs_vnni = pytest.mark.skipif(not cpu.Cpu().quantises, reason="this processor has no AVX-512 VNNI")
+needs_vnni = pytest.mark.skipif(not CPU.quantises, reason="this processor has no AVX-512 VNNI")
 
 
 @settings(max_examples=40)
@@ -53,7 +54,7 @@ def always_quantised(monkeypatch):
 )
 def test_quantised_layers_give_the_reference_label_at_every_cell(kind, hidden, function, always_quantised):
     graph, centres = build(kind, 1, [13, 20, 31], hidden, 5, (function, ()), gain=1.0)
-    device = cpu.Cpu()
+    device = CPU
     assert len(set(assert_matches_reference(graph, centres, device))) > 2
     stage = engine_for(graph, centres, device).kernels.stage(Form.TABLES, 3)
     assert stage.quantised and 0 < stage.tally.doubted < stage.tally.cells / 2
@@ -62,14 +63,14 @@ def test_quantised_layers_give_the_reference_label_at_every_cell(kind, hidden, f
 @needs_vnni
 def test_cells_closer_to_a_boundary_than_sixteen_bits_can_tell(always_quantised):
     graph, (line,) = build("mlp", 3, [5000], [64, 64], 5, ("tanh", ()))
-    edge = np.flatnonzero(np.diff(assert_matches_reference(graph, [line], cpu.Cpu())))[0]
-    assert_matches_reference(graph, [np.r_[0, np.linspace(line[edge], line[edge + 1], 5000), 1]], cpu.Cpu())
+    edge = np.flatnonzero(np.diff(assert_matches_reference(graph, [line], CPU)))[0]
+    assert_matches_reference(graph, [np.r_[0, np.linspace(line[edge], line[edge + 1], 5000), 1]], CPU)
 
 
 @needs_vnni
 def test_quantising_starts_after_a_while_and_stops_if_it_doubts_too_much():
     graph, centres = build("mlp", 2, [9, 9], [40, 40], 3, ("tanh", ()))
-    engine = engine_for(graph, centres, cpu.Cpu())
+    engine = engine_for(graph, centres, CPU)
     engine.label(Box.whole([9, 9]), keep_labels=False)
     plain = engine.kernels.stage(Form.TABLES, 2)
     assert not plain.quantised and plain.tally.cells == 81
@@ -96,3 +97,23 @@ def test_float32_is_passed_over_for_ever_longer_while_it_fails():
     detour.record(1000, 900, in_float64=False)
     detour.record(1000, 900, in_float64=True)
     assert detour.cells == detour.failures == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "gain", "device"),
+    [("mlp", [50] * 4, 2, CPU), ("mlp", [32, 64, 33], 400, CPU), ("votes", [33] * 3, 2, Narrow())],
+)
+def test_deep_relu_layers_pass_over_the_units_that_are_off(kind, hidden, gain, device):
+    """The short last axis keeps neighbours alike, as on a fine grid. The large gain needs float64."""
+    graph, centres = build(kind, 4, [40, 40, 64], hidden, 5, ("relu", ()), gain=gain)
+    centres[-1] = centres[-1] / 30
+    assert len(set(assert_matches_reference(graph, [axis[::2] for axis in centres], device, 4000))) > 2
+
+
+def test_a_relu_layer_may_be_off_altogether():
+    x = nodes.Input(1)
+    for bias in (0.0, 0.0, -1.0):
+        x = nodes.Activation(nodes.Affine(x, np.full((x.width, 32), 1 / x.width), np.full(32, bias)), "relu")
+    scores = nodes.Affine(x, np.eye(32)[:, -2:] * [0, 1], np.array([0.5, 0]))
+    labels = assert_matches_reference(nodes.Graph(scores, 2), [np.linspace(-3, 3, 1000)], CPU)
+    assert labels.sum() == 250

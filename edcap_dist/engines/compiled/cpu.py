@@ -73,6 +73,11 @@ class Cpu(Device):
         memory = np.empty(size + _CACHE_LINE, np.uint8)
         return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
+    def upload(self, array: np.ndarray) -> Any:
+        aligned = self.empty(array.shape, array.dtype.str)
+        aligned[...] = array
+        return aligned
+
     def to_host(self, array: Any) -> np.ndarray:
         return array
 

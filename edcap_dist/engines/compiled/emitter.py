@@ -16,6 +16,7 @@ from edcap_dist.engines.compiled.neighbours import emit_length, emit_nearest
 from edcap_dist.engines.compiled.operands import Operands, Tabled
 from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.quantised_layers import emit_quantised_layer
+from edcap_dist.engines.compiled.rectified_layers import emit_rectified_layers, ends_rectified_layers
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import SATURATED, Buffer, Operand, Vector
 from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Walk, sources
@@ -148,6 +149,8 @@ class _Numbers(Walk[Units]):
                 x, scale = self.value(source), self.parameter([each.scale for each in bundle])
                 offset = self.parameter([-each.shift * each.scale for each in bundle])
                 return lambda index: x(index).multiply_add(scale(index), offset(index))
+            case nodes.Activation() if ends_rectified_layers(self, node):
+                return emit_rectified_layers(self, bundle)
             case nodes.Activation():
                 x = self.value(source)
                 return lambda index: ACTIVATIONS[node.function].traced(x(index), *node.arguments)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from edcap_dist.engines.compiled.program import I64, Dialect, Index, Integer, as_value
+from edcap_dist.engines.compiled.program import I64, Dialect, Index, Integer, Program, as_value
 from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
 from edcap_dist.engines.compiled.walk import Units, Walk
 from edcap_dist.graph import nodes
@@ -19,6 +20,36 @@ _LEAST_FULL_SPEED_BLOCK = 5
 
 def is_often_zero(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Activation) and node.function == "relu"
+
+
+class Live:
+    """A list of the units that are not 0 in every lane. If all are, it holds the last that it was offered."""
+
+    def __init__(self, program: Program, most: int) -> None:
+        self._program, self._kept = program, program.variable(0)
+        self._values, self._positions = Buffer(program, most + 1), program.allocate(I64, most + 1)
+
+    @classmethod
+    def of(cls, walk: Walk, x: Units, width: int) -> Self:
+        live = cls(walk.program, width)
+        walk.each_unit(width, lambda index: live.offer(index, x(index)))
+        return live
+
+    def offer(self, position: Index, value: Vector) -> None:
+        builder, slot = self._program.builder, self._kept.get()
+        self._values[slot] = value
+        builder.store(as_value(position), self._program.address(self._positions, slot))
+        self._kept.set(slot + Integer(builder, builder.zext(value.compare("!=", 0.0).any(), I64)))
+
+    @property
+    def count(self) -> Integer:
+        return self._kept.get().maximum(1)
+
+    def value(self, slot: Index) -> Vector:
+        return self._values[slot]
+
+    def position(self, slot: Index) -> Index:
+        return self._program.integer(self._positions, slot)
 
 
 def blocks_of(outputs: int, dialect: Dialect) -> tuple[int, int]:
@@ -85,7 +116,8 @@ class _Layer:
         count: Index = length
         position: Callable[[Index], Index] = lambda index: index  # noqa: E731
         if self.sparse:
-            values, position, count = self._without_zeros(value, length)
+            live = Live.of(walk, value, length)
+            values, position, count = live.value, live.position, live.count
         else:
             values = walk.held(value, length) if self.blocks > 1 else value
 
@@ -105,17 +137,3 @@ class _Layer:
                 self.result[unit] = total if bias else self.result[unit] + total
 
         program.repeat(self.blocks, emit_block, length * size)
-
-    def _without_zeros(self, x: Units, length: int) -> tuple[Units, Callable[[Index], Index], Integer]:
-        """The inputs that some lane needs, their positions, and how many they are: at least one."""
-        program, builder = self.walk.program, self.walk.program.builder
-        values, positions, kept = Buffer(program, length), program.allocate(I64, length), program.variable(0)
-
-        def keep(index: Index) -> None:
-            value, slot = x(index), kept.get()
-            values[slot] = value
-            builder.store(as_value(index), program.address(positions, slot))
-            kept.set(slot + Integer(builder, builder.zext(value.compare("!=", 0.0).any(), I64)))
-
-        self.walk.each_unit(length, keep)
-        return values.__getitem__, lambda slot: program.integer(positions, slot), kept.get().maximum(1)

@@ -25,6 +25,8 @@ from edcap_dist.lowering.protocol import NotLowered
 # A prime, so that no layer is as wide by chance.
 _COMPARED_CELLS = 251
 _SAME_SCORES = 1e-5
+# On the CPU, a run is quickest while a layer's inputs and outputs stay in the second-level cache.
+_CACHED_VALUES, _FEWEST_ROWS = 1 << 17, 256
 
 
 class OnnxNetwork(Network):
@@ -87,6 +89,7 @@ class OnnxNetwork(Network):
         if not runtime.takes_any_batch and self._batches_alike(feed):
             runtime = self._runtime_for(self._labels or self._scores, free=True)
         widest = max((max(each.dims, default=1) for each in self._model.graph.initializer), default=1)
+        runtime = replace(runtime, most_rows=max(_FEWEST_ROWS, _CACHED_VALUES // widest))
         return OnnxLabeller(runtime, feed, decoder, thread_safe=True, widest=widest)
 
     @property
@@ -131,7 +134,7 @@ class OnnxLabeller(NetworkLabeller):
     def on(self, device: str) -> Self:
         if device == "cpu":
             return self
-        moved = replace(self, predict=replace(self.predict, device=device))
+        moved = replace(self, predict=replace(self.predict, device=device, most_rows=None))
         moved.fit_batch_to(device, item_bytes=4)
         return moved
 

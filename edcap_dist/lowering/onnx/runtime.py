@@ -61,6 +61,7 @@ class Runtime:
     model: bytes
     ports: list[Port]
     device: str = "cpu"
+    most_rows: int | None = None  # in one run of the session
 
     @staticmethod
     def of(model: onnx.ModelProto) -> "Runtime":
@@ -81,7 +82,11 @@ class Runtime:
         """The model's one output, `(n, values)`, for an array or DataFrame of `n` points."""
         feeds = self._feeds(points)
         if self.takes_any_batch:
-            return self._run(feeds, len(points))
+            size = -(-len(points) // -(-len(points) // (self.most_rows or len(points))))
+            parts = [
+                {name: x[at : at + size] for name, x in feeds.items()} for at in range(0, len(points), size)
+            ]
+            return np.concatenate([self._run(part, len(part[self.ports[0].name])) for part in parts])
         (size,) = self.ports[0].rows or (1,)
         # The last batch is filled up with the first rows.
         batches = np.arange(-(-len(points) // size) * size).reshape(-1, *self.ports[0].rows) % len(points)
