@@ -4,13 +4,11 @@ A bucket cannot append, so the lines lie in pages. A run writes only pages of it
 fills. Every line is true whoever wrote it and whenever, so readers need no order among the pages.
 """
 
-import gc
 import secrets
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -43,10 +41,8 @@ class Ledger:
 
     def read(self) -> list[FinishedShard]:
         """Disjoint shards in the partition's order. A damaged line is passed over, so its shard is scanned again."""
-        pages = self._pages()
-        with _without_garbage_collection():
-            found = [shard for _, lines in pages for line in lines if (shard := self._decoded(line))]
-            found.sort(key=lambda shard: (shard.first, -sum(shard.counts)))
+        found = [shard for _, lines in self._pages() for line in lines if (shard := self._decoded(line))]
+        found.sort(key=lambda shard: (shard.first, -sum(shard.counts)))
         # Two shards are disjoint or one holds the other, as when two runs cut a region differently.
         shards, end = [], 0
         for shard in found:
@@ -136,15 +132,3 @@ class Recorder:
         full_pages, self._committed = divmod(count, _PAGE_LINES)
         self._page += full_pages
         del self._lines[: full_pages * _PAGE_LINES]
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Collections set off by so many new objects would take longer than the reading."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
