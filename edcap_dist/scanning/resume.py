@@ -146,26 +146,32 @@ class StoreKeeper(Keeper):
             if self.evidence.test_counts is None:
                 self.evidence = replace(self.evidence, test_counts=earlier.test_counts)
         shards = folder.ledger.read()
-        if (labels := folder.labels) is not None:
-            if verification.shows_damage(labels, shards, folder.grid.shape) or not self._relabel(
-                shards, labels
-            ):
-                logging.getLogger(__name__).warning(
-                    "%s has damaged labels, so all are being checked.", self.path
-                )
-                shards, self._damaged = verification.sort_out(labels, shards)
-                self._relabel(shards, labels)
-        # A lowered model's fingerprint covers all that it does.
-        elif shards and self._subject.lowered is None:
+        if folder.labels is not None:
+            shards = self._sound(shards, folder.labels)
+        elif (
+            shards and self._subject.lowered is None
+        ):  # A lowered model's fingerprint covers all that it does.
             self.needs_recount, self._smallest = True, min(shards, key=lambda shard: sum(shard.counts))
         self.done = reduced(self.evidence, shards)
 
-    def _relabel(self, shards: Sequence[FinishedShard], labels: Labels) -> bool:
-        """Refuses a model that disagrees with samples of the stored labels. False if one cannot be read."""
+    def _sound(self, shards: list[FinishedShard], labels: Labels) -> list[FinishedShard]:
+        """The shards to keep. Stored labels that are whole and are not the model's have the store refused."""
+        if not verification.shows_damage(labels, shards, self.evidence.grid.shape):
+            doubted = self._doubted(shards, labels)
+            if doubted is None:
+                return shards
+            self._require(not verification.sort_out(labels, [doubted])[0])
+        logging.getLogger(__name__).warning("%s has damaged labels, so all are being checked.", self.path)
+        shards, self._damaged = verification.sort_out(labels, shards)
+        self._require(self._doubted(shards, labels) is None)
+        return shards
+
+    def _doubted(self, shards: Sequence[FinishedShard], labels: Labels) -> FinishedShard | None:
+        """The first of a few shards in which the model disagrees with a sample of the stored labels."""
         for shard in verification.spread(shards, _SAMPLED_SHARDS):
             chunk = next(shard.box.tiles(labels.chunk))
-            if (stored := labels.read(chunk)) is None or stored.max() > labels.classes:
-                return False
+            if (stored := labels.read(chunk)) is None:
+                return shard
             # Random cells, and some of the shard's rarest labels, which chance would miss.
             stored = stored.ravel()
             rarest = np.argsort(shard.counts, kind="stable")[shard.counts.count(0) :][:_RAREST_LABELS]
@@ -173,10 +179,11 @@ class StoreKeeper(Keeper):
             offsets = np.concatenate(
                 [np.random.default_rng(0).integers(len(stored), size=_SAMPLED_CELLS), *rare]
             )
-            self._require(
-                np.array_equal(self._subject.labeller.label_cells(chunk.indices(offsets)), stored[offsets])
-            )
-        return True
+            if not np.array_equal(
+                self._subject.labeller.label_cells(chunk.indices(offsets)), stored[offsets]
+            ):
+                return shard
+        return None
 
     def _require(self, same: bool) -> None:
         if not same:

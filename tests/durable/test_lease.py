@@ -9,7 +9,6 @@ import pytest
 
 import edcap_dist as ed
 from edcap_dist.durable import lease, store_path
-from edcap_dist.scanning.folder import stored_scans
 from tests.s3 import bucket as bucket
 from tests.s3 import s3_server as s3_server
 from tests.stores import GRID, Stripes, assert_complete, scan
@@ -90,16 +89,14 @@ def test_a_running_scan_shows_its_progress_and_keeps_others_out(store):
     def look():
         while not ed.open_scan(f"{store}/first").scanned_cells:
             time.sleep(0.01)
-        seen.update(
-            stored_scans(store_path(store))[0], alone=stored_scans(store_path(store) / "first")[0]["first"]
-        )
+        seen.update(ed.open_scan(store), alone=ed.open_scan(f"{store}/first"))
         with pytest.raises(ed.InputError, match="Another scan is writing"):
             scan(f"{store}/first")
 
     ed.compare(
         {"first": Stripes(30_000, look), "second": Stripes()}, grid=GRID, store=store, shard_cells=10_000
     )
-    assert all(outcome.running for outcome in seen.values())
-    assert 0 < seen["first"].done.scanned_cells < GRID.cells and seen["second"].done.scanned_cells == 0
-    assert not any(outcome.running for outcome in stored_scans(store_path(store))[0].values())
+    assert all(report.running for report in seen.values()) and "Running" in repr(seen["first"])
+    assert 0 < seen["first"].scanned_cells < GRID.cells and seen["second"].scanned_cells == 0
+    assert not any(report.running for report in ed.open_scan(store).values())
     assert_complete(scan(f"{store}/first"), f"{store}/first")

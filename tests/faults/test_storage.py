@@ -4,9 +4,11 @@ import collections
 import itertools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import zarr
 
 import edcap_dist as ed
 from edcap_dist.box import Box
@@ -94,6 +96,35 @@ def test_damage_that_a_resume_does_not_look_at_changes_no_count(tmp_path, monkey
     with pytest.raises(ValueError, match="checksum"):
         stored_labels(tmp_path)
     (tmp_path / "labels/c.0.0.0").unlink()  # This one is in the sample, and has all the others checked.
+    assert_complete(scan(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("label", [0, 77, 255])
+def test_a_chunk_that_another_program_overwrote_is_scanned_again(label, tmp_path):
+    scan(tmp_path)
+    zarr.open_array(tmp_path / "labels", mode="r+")[:2] = label
+    assert_complete(scan(tmp_path), tmp_path)
+
+
+def test_damage_found_while_a_scan_runs_is_reported_and_left_for_later(tmp_path):
+    scan(tmp_path)
+    (tmp_path / "labels/c.3.0.0").unlink()
+    with lease.held(store_path(tmp_path)):
+        found = ed.open_scan(tmp_path, verify=True)
+    assert found.damaged_shards == 1 and "verify again later" in " ".join(repr(found).split())
+    assert ed.open_scan(tmp_path, verify=True).damaged_shards == 1
+
+
+def test_two_writers_of_one_chunk_leave_it_whole(tmp_path):
+    stop_half_way(tmp_path)
+    labels = folder_of(tmp_path).labels.with_fresh_token()
+
+    def write_and_read(label):
+        labels.fill(FIRST_CHUNK, label)
+        return np.ptp(labels.read(FIRST_CHUNK))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, [0, 1, 2] * 30)) == {0}
     assert_complete(scan(tmp_path), tmp_path)
 
 

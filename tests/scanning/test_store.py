@@ -76,6 +76,16 @@ def test_300_classes_are_stored_in_16_bits(tmp_path):
     assert xarray.open_zarr(tmp_path / "s").labels.values.tolist() == list(range(300))
 
 
+@pytest.mark.parametrize("classes", [254, 255])
+def test_rejected_is_never_taken_for_not_scanned(classes, tmp_path):
+    grid = ed.Grid([(0, classes + 1)], classes + 1)
+    options = {"classes": range(classes), "reject_label": classes, "store": tmp_path}
+    ed.scan(lambda x: x[:, 0].astype(int), grid=grid, **options)
+    labels = zarr.open_array(tmp_path / "labels", mode="r")
+    assert labels[:].tolist() == list(range(classes + 1)) and labels.fill_value > classes
+    assert ed.open_scan(tmp_path, verify=True).damaged_shards == 0
+
+
 NUDGED = X.copy()
 NUDGED[5, 0] += 1e-6
 
