@@ -63,22 +63,19 @@ def exported(model, X):
 
 def intel(model, X, y):
     """scikit-learn-intelex has its own SVC and k-NN, which are fitted to the same rows."""
-    import daal4py
     from sklearnex import neighbors, svm
 
-    if isinstance(model, VotingClassifier):
-        twin = copy.deepcopy(model)
-        twin.estimators_[-1] = neighbors.KNeighborsClassifier().fit(X, y)
-    elif isinstance(model, SVC):
-        twin = svm.SVC(gamma=model.gamma, C=model.C).fit(X, y)
-    else:
-        twin = neighbors.KNeighborsClassifier().fit(X, y)
-
-    # Its pool of threads is the process's, so it is given them all.
     def build(threads):
-        daal4py.daalinit(threads)
-        return twin.predict
+        if isinstance(model, SVC):
+            return svm.SVC(gamma=model.gamma, C=model.C, n_jobs=threads).fit(X, y).predict
+        knn = neighbors.KNeighborsClassifier(n_jobs=threads).fit(X, y)
+        if isinstance(model, KNeighborsClassifier):
+            return knn.predict
+        vote = copy.deepcopy(model)
+        vote.estimators_[-1] = knn
+        return vote.predict
 
+    # Its pool of threads is the process's, so one caller has them all.
     return Peer("sklearn-intelex", build, torch.float64, (1 << 14, 1 << 16), one_caller=True)
 
 

@@ -91,6 +91,11 @@ def test_onnx_exports(name, tmp_path):
     assert_labels(to_onnx(model, ROWS[:1]), model.predict, tmp_path, ON_TIES)
 
 
+def test_a_kernel_that_never_decays(tmp_path):
+    vote = ensemble.VotingClassifier(zoo.named(zoo.SVC(gamma=0), zoo.LDA()))
+    assert_own_labels(vote.fit(X[20:], Y[20:]), tmp_path)
+
+
 def test_a_class_that_means_rejected_keeps_the_ties_that_it_wins(tmp_path):
     assert_own_labels(zoo.KNN(2).fit(X, Y), tmp_path, reject_label=1)
 

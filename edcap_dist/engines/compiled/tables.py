@@ -77,15 +77,15 @@ class Tables:
 
     def _join(self, head: Any, tail: Any, rate: float, least: float, out: Any) -> None:
         arrays = self._device.arrays
-        if rate == 0:
-            arrays.add(head, tail, out=out)
-        elif least == -math.inf:
-            arrays.exp2((head + tail) * rate, out=out)
-        else:
+        if least > -math.inf:
             # Neither factor is above 1, so raising one to the floor changes no product that is above it.
             factors = (arrays.exp2((part * rate).clip(least, None)) for part in (head, tail))
             arrays.multiply(*(arrays.asarray(factor, dtype=out.dtype) for factor in factors), out=out)
             arrays.clip(out, 2.0**least, None, out=out)
+        elif rate:
+            arrays.exp2((head + tail) * rate, out=out)
+        else:
+            arrays.add(head, tail, out=out)
 
     def _interleaved(self, values: Any, block: int) -> Any:
         whole, rest = divmod(len(values), block)

@@ -93,7 +93,7 @@ def _kernel(model: Any, x: nodes.Node, vectors: np.ndarray) -> nodes.Node:
             return nodes.Product((affine(x, gamma * vectors.T, model.coef0),) * model.degree)
         case "sigmoid":
             return nodes.Activation(affine(x, gamma * vectors.T, model.coef0), "tanh")
-    raise NotLowered(f"its kernel {getattr(model.kernel, '__name__', model.kernel)} has no compiled form")
+    raise NotLowered("its kernel has no compiled form")
 
 
 def _coupled(model: Any, leads: nodes.Node) -> nodes.Node:
