@@ -26,7 +26,7 @@ INLIER, OUTLIER = 1, -1
 def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions) -> ModelLabeller:
     """The labeller that calls the model itself."""
     predict = _method(model, "predict", feed, options)
-    if library_name(model) and np.size(call(predict, feed.at(probes[:2]))) > 2:
+    if hasattr(model, "fit") and _has_several_targets(model, predict, feed, probes):
         raise InputError("The model predicts several targets; a scan takes one.")
     decoder = _decoder(model, lambda: call(predict, feed.at(probes)), y, options)
     if options.confidence is not None:
@@ -50,6 +50,14 @@ def is_outlier_detector(model: Any) -> bool:
 def stated_classes(model: Any) -> list[Any] | None:
     classes = getattr(model, "classes_", None)
     return None if classes is None or np.ndim(classes[0]) else [plain(label) for label in classes]
+
+
+def _has_several_targets(model: Any, predict: Callable[[Any], Any], feed: Feed, probes: np.ndarray) -> bool:
+    if np.size(call(predict, feed.at(probes[:2]))) <= 2:
+        return False
+    # Another library's `predict` may give scores, or a 1 for the winner.
+    columns = np.asarray(call(predict, feed.at(probes)))
+    return bool(library_name(model) or (np.isin(columns, (0, 1)).all() and (columns.sum(axis=1) != 1).any()))
 
 
 def _method(model: Any, name: str, feed: Feed, options: ScanOptions) -> Callable[[Any], Any]:

@@ -16,6 +16,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
+from xgboost import XGBClassifier
 
 import edcap_dist as ed
 from tests.lowering.cell_by_cell import GRID, X, Y, assert_labels, assert_own_labels
@@ -148,6 +149,12 @@ def test_nan_behind_predict_is_an_error(model):
 def test_a_nan_score_at_a_single_cell_is_an_error():
     with pytest.raises(ed.InputError, match="NaN"):
         ed.scan(lambda points: np.where(in_the_corner(points)[:, None], np.nan, points), grid=GRID)
+
+
+@pytest.mark.parametrize("model", [KNeighborsClassifier(), XGBClassifier(n_estimators=3, n_jobs=1)])
+def test_several_targets_are_not_taken_for_scores(model):
+    with pytest.raises(ed.InputError, match="several targets"):
+        ed.scan(clone(model).fit(X, np.column_stack([Y == 1, Y == 2]) * 1), grid=GRID, engine="black-box")
 
 
 def test_a_black_box_may_keep_and_overwrite_its_input(tmp_path):
