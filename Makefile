@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := scan trees models networks pruning estimates store cluster training
+BENCHMARKS := scan trees models networks pruning estimates store cluster training attacks
 
 .PHONY: demo test bench
 

@@ -91,52 +91,62 @@ def make_plan(
 ) -> Plan:
     """`chunk` is that of the store, if one exists already."""
     capacity, label_size = runner.measure(), label_type(len(done.counts) - 1).itemsize
-    speed, left, largest_chunk = (
-        capacity.speed,
-        grid.cells - done.scanned_cells,
-        _CHUNK_BYTES[capacity.speed.on_gpu] // label_size,
+    speed, cells_left = capacity.speed, grid.cells - done.scanned_cells
+    dense_rate, most_chunk_cells = (
+        speed.cells_per_second * capacity.processors,
+        _CHUNK_BYTES[speed.on_gpu] // label_size,
     )
-    dense_rate, pruned = speed.cells_per_second * capacity.processors, None
-    if options.prune and speed.survey_seconds < _SURVEY_SHARE * left / dense_rate:
-        tasks = [
-            SurveyGrid(
-                speed.cells_per_second, (chunk or slab_shape(grid.shape, largest_chunk)) if storing else None
-            )
-        ]
-        (pruned,) = runner.perform(lambda: tasks.pop() if tasks else None, None)
-    forecast, partition = pruned and pruned.forecast, Partition(grid.shape, chunk or (1,) * len(grid.axes))
-    rate = (pruned or speed).cells_per_second * capacity.processors
+    pruning = None
+    if options.prune and speed.survey_seconds < _SURVEY_SHARE * cells_left / dense_rate:
+        stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
+        pruning = runner.perform_one(SurveyGrid(speed.cells_per_second, stored_chunk))
+    forecast = pruning.forecast if pruning else None
+    # Without labels, a pruned scan's shards need no chunks, and may be cut anywhere.
+    partition = Partition(grid.shape, chunk or (1,) * len(grid.axes))
+
+    rate = (pruning or speed).cells_per_second * capacity.processors
     if storing:
         rate = 1 / (1 / rate + label_size / (_COMPRESSED_BYTES_A_SECOND * capacity.slots))
-    seconds = left / rate
+    seconds = cells_left / rate
     if forecast:
         seconds = (
             sum(forecast.within(shard.box).seconds for shard in partition.untouched(done))
             / capacity.processors
         )
+    _refuse_the_endless(grid, capacity, seconds, rate)
+
+    usual = min(max(_SHARD_SECONDS, seconds / _ENOUGH_SHARDS_A_SLOT), _LONGEST_SHARD_SECONDS)
+    shard_seconds = min(usual, max(_SHORTEST_SHARD_SECONDS, seconds / _SHARDS_A_SLOT))
+    # Without a forecast, a pruned shard may turn out to have nothing that bounds can prove.
+    timed_cells = max(
+        1, int(min(shard_seconds * rate, 2 * _LONGEST_SHARD_SECONDS * dense_rate) / capacity.slots)
+    )
+    shard_cells = min(options.shard_cells or (MOST_BOX_CELLS if forecast else timed_cells), MOST_BOX_CELLS)
+    if chunk is None and not forecast:
+        partition = Partition(grid.shape, slab_shape(grid.shape, min(shard_cells, most_chunk_cells)))
+    plan = Plan(
+        grid,
+        capacity,
+        pruning,
+        partition,
+        shard_cells,
+        shard_seconds=shard_seconds * capacity.processors / capacity.slots,
+        shards=0,
+        finished_shards=done.shards,
+        label_bytes=storing * grid.cells * label_size,
+        seconds=seconds,
+    )
+    return replace(
+        plan, shards=done.shards + sum(_count(plan, shard, forecast) for shard in partition.untouched(done))
+    )
+
+
+def _refuse_the_endless(grid: Grid, capacity: Capacity, seconds: float, rate: float) -> None:
     if seconds > MOST_DAYS * 86400:
         raise InputError(
             f"A grid of {grid.describe()} would take about {seconds / 86400:,.0f} days at {rate:.2g} cells a second "
             f"on {capacity.description}; the limit is {MOST_DAYS} days. {_WAYS_ON}"
         )
-
-    usual = min(max(_SHARD_SECONDS, seconds / _ENOUGH_SHARDS_A_SLOT), _LONGEST_SHARD_SECONDS)
-    shard_seconds = min(usual, max(_SHORTEST_SHARD_SECONDS, seconds / _SHARDS_A_SLOT))
-    # Without a forecast, a pruned shard may turn out to have nothing that bounds can prove.
-    even_cells = int(min(shard_seconds * rate, 2 * _LONGEST_SHARD_SECONDS * dense_rate) / capacity.slots)
-    shard_cells = min(options.shard_cells or (MOST_CELLS if forecast else max(1, even_cells)), MOST_BOX_CELLS)
-    if chunk is None and not forecast:
-        partition = Partition(grid.shape, slab_shape(grid.shape, min(shard_cells, largest_chunk)))
-    thread_seconds, label_bytes = (
-        shard_seconds * capacity.processors / capacity.slots,
-        storing * grid.cells * label_size,
-    )
-    plan = Plan(
-        grid, capacity, pruned, partition, shard_cells, thread_seconds, 0, done.shards, label_bytes, seconds
-    )
-    return replace(
-        plan, shards=done.shards + sum(_count(plan, shard, forecast) for shard in partition.untouched(done))
-    )
 
 
 def _count(plan: Plan, shard: Shard, forecast: Forecast | None) -> int:

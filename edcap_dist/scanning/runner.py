@@ -54,6 +54,11 @@ class Runner(ABC):
         Closing the generator stops the work.
         """
 
+    def perform_one(self, task: Task) -> Any:
+        tasks = iter([task])
+        (result,) = self.perform(lambda: next(tasks, None), None)
+        return result
+
     def run(self, shards: Iterator[Shard], labels: "Labels | None") -> Generator[FinishedShard]:
         tasks = map(ScanShard, shards)
         return self.perform(lambda: next(tasks, None), labels)

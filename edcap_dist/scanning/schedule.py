@@ -14,7 +14,7 @@ _EVEN_SHARE = 0.01
 
 class Schedule:
     def __init__(self, plan: Plan, done: Reducer) -> None:
-        self._plan, forecast = plan, plan.pruning and plan.pruning.forecast
+        self._plan, forecast = plan, plan.pruning.forecast if plan.pruning else None
         untouched = list(plan.partition.untouched(done))
         # The last is the next.
         self._pending = [(shard, forecast and forecast.within(shard.box)) for shard in reversed(untouched)]
@@ -30,7 +30,7 @@ class Schedule:
             elif forecast and plan.is_too_coarse(forecast):
                 return ForecastShard(shard, forecast.leaf_cells, plan.capacity.speed.cells_per_second)
             else:
-                return ScanShard(shard, plan.pruning and plan.pruning.leaf_cells)
+                return ScanShard(shard, plan.pruning.leaf_cells if plan.pruning else None)
         return None
 
     def accept(self, result: FinishedShard | tuple[Shard, Forecast]) -> FinishedShard | None:

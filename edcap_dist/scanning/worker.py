@@ -83,7 +83,8 @@ class Worker:
     def measure(self) -> Speed:
         """Time ever larger boxes until the cost of a call is lost in them, and then several, at random places."""
         engine, random, cells = self.engine, np.random.default_rng(0), _FIRST_SAMPLE
-        limit, timings = Box.whole(self._shape).cells // _SAMPLE_SHARE, []
+        limit = Box.whole(self._shape).cells // _SAMPLE_SHARE
+        timings: list[float] = []
         while len(timings) < _SAMPLES:
             shape = slab_shape(self._shape, cells)
             start = random.integers(np.subtract(self._shape, shape) + 1)

@@ -62,7 +62,7 @@ class Kernels:
         ):
             return None
         specification = specify(self.graph, self.features, FLOAT32, tables=True, quantise=True)
-        return specification and Stage(specification, self.device, Form.TABLES, axes)
+        return Stage(specification, self.device, Form.TABLES, axes) if specification else None
 
     def has(self, form: Form, axes: int) -> bool:
         return (form, axes, FLOAT64) in self._built
