@@ -42,7 +42,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Layout:
-    """What the kernels of `patches` and `sweep` take."""
+    """What the kernels of `corners` and `sweep` take."""
 
     levels: np.ndarray  # the rows of `Packing.axes` for the leading axes that are longer than one
     links: np.ndarray

@@ -11,6 +11,7 @@ from edcap_dist.box import Box
 from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.device import Device, Launch
 from edcap_dist.engines.compiled.forests import layout, patches, sweep
+from edcap_dist.engines.compiled.forests.corners import CORNER_FIELDS, cornering
 from edcap_dist.engines.compiled.forests.indexed import IndexedForest
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
@@ -82,27 +83,30 @@ class Painter:
         return found[: count[0]] if count[0] <= self._capacity else None
 
     def _corners(self, found: np.ndarray, plan: layout.Layout) -> tuple[np.ndarray, np.ndarray] | None:
-        """The first of each unit and row, and all of them; None if there are too many."""
-        (rows, levels), count = plan.links.shape[:2], np.ones(1, np.int64)
-        heads, offsets = np.zeros(self._width * rows, np.int32), np.empty(rows, np.int32)
-        corners = self._records("corners", len(patches.CORNER_FIELDS), "int32")
-        arrays = self._forest.leaves, plan.levels, found, offsets, heads, corners, count
-        self._list_corners((*arrays, self._span, levels, rows, plan.column_mask, self._capacity, len(found)))
-        return (heads, corners[: count[0]]) if count[0] < self._capacity else None
+        """Where those of each unit and row start, and all of them; None if there are too many."""
+        (rows, levels), count = plan.links.shape[:2], np.empty(1, np.int64)
+        starts, offsets = np.zeros(self._width * rows + 2, np.int32), np.empty(rows, np.int32)
+        listed, ordered = (self._records(name, len(CORNER_FIELDS), "int32") for name in ("listed", "ordered"))
+        arrays = plan.levels, found, count, self._forest.leaves, offsets, starts, listed, ordered
+        sizes = len(found), self._span, levels, rows, self._width * rows
+        self._list_corners((*arrays, *sizes, plan.column_mask, self._capacity, 1))
+        return (starts, ordered[: count[0]]) if count[0] <= self._capacity else None
 
     def _records(self, name: str, fields: int, dtype: str) -> np.ndarray:
         return _SCRATCH.array(name, (self._capacity + 1) * fields, _HOST, dtype).reshape(-1, fields)
 
-    def _sweep_rows(self, plan: layout.Layout, heads: Any, corners: Any, field: Any, first_cell: int) -> None:
+    def _sweep_rows(
+        self, plan: layout.Layout, starts: Any, corners: Any, field: Any, first_cell: int
+    ) -> None:
         (rows, levels), pitch = plan.links.shape[:2], len(plan.columns)
         sums, vectors = plan.running_rows * pitch, pitch // self._costs.lanes
         # A CPU takes the units in turn, in the same memory. A GPU thread takes one column of one unit.
         blocks, groups, running_stride = vectors, 1, 0
         if self._device.name != "cpu":
             blocks, groups, running_stride = 1, vectors, sums
-            heads, corners = self._device.upload(heads), self._device.upload(corners)
+            starts, corners = self._device.upload(starts), self._device.upload(corners)
         running = _SCRATCH.array("running", max(sums, running_stride * self._width), self._device)
-        arrays = heads, corners, plan.links, plan.columns, running, field
+        arrays = starts, corners, plan.links, plan.columns, running, field
         sizes = plan.guards, rows, levels, plan.length, blocks, groups
         self._sweep(
             (*arrays, *sizes, running_stride, first_cell, field.shape[1], pitch, groups * self._width)
@@ -118,7 +122,7 @@ def _layout(shape: tuple[int, ...], split: int, device: Device) -> layout.Layout
 
 @cache
 def _host_kernels() -> tuple[Launch, Launch]:
-    return _HOST.compile(patches.cutting()), _HOST.compile(patches.cornering())
+    return _HOST.compile(patches.cutting()), _HOST.compile(cornering())
 
 
 @cache

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.program import I64, Index, Integer, Program, Variable, as_value
+from edcap_dist.engines.compiled.program import I64, Dialect, Index, Integer, Program, Variable, as_value
+
+SCALAR = Dialect(gpu=False, bits=32, lanes=1, accumulators=1, unrolled=0, row_block=1, stripes=1)
 
 
 @dataclass(frozen=True)
