@@ -77,7 +77,16 @@ def test_on_splits_and_ties(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["RBF SVC", "neighbours by brute force", "QDA", "nearest centroid", "PCA", "random forest"]
+    "name",
+    [
+        "RBF SVC",
+        "narrow RBF SVC",
+        "neighbours by brute force",
+        "QDA",
+        "nearest centroid",
+        "PCA",
+        "random forest",
+    ],
 )
 def test_far_from_the_origin_with_two_text_classes(name, tmp_path):
     rows = X + 1e4
