@@ -43,7 +43,10 @@ class Known:
 
     def anchors(self, label: int) -> np.ndarray:
         """With those of the class's rows too: a thin region may pass near them and miss their centres."""
-        return self._sample(np.union1d(self._labelled.get(label, _NONE), self._owned.get(label, _NONE)))
+        labelled, owned = (
+            places.get(label, _NONE)[:_MOST_ANCHORS] for places in (self._labelled, self._owned)
+        )
+        return self._sample(np.union1d(labelled, owned))
 
     def _sample(self, places: np.ndarray) -> np.ndarray:
         most = np.clip(_ANCHOR_VALUES // self.rows.indices.shape[1], _FEWEST_ANCHORS, _MOST_ANCHORS)

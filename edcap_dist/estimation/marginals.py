@@ -28,7 +28,14 @@ class Bins:
 
     @cached_property
     def edges(self) -> np.ndarray:
-        return self.low + np.ceil(np.arange(self.count + 1) * self.span / self.count)
+        numbers = np.arange(self.count + 1)
+        return self.low + (
+            np.ceil(numbers * self.span / self.count) if self._coarse else np.minimum(numbers, self.span)
+        )
+
+    @cached_property
+    def _coarse(self) -> bool:
+        return bool(self.span.max() > self.count)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -42,8 +49,9 @@ class Bins:
     def find(self, values: np.ndarray) -> np.ndarray:
         """Places in a flattened table that has one more column at each end, for values outside."""
         places = values - self.low
-        places *= self.count
-        places /= self.span
+        if self._coarse:
+            places *= self.count
+            places /= self.span
         np.clip(places, -1, self.count, out=places)
         places += 1 + (self.count + 2) * np.arange(len(self.low))[:, None]
         return places.astype(np.intp)

@@ -15,12 +15,16 @@ _MOST_ROUNDS, _REMEMBERED_ROUNDS = 16, 4
 _LEAST_ROUND, _MOST_ROUND = 400, 12_000
 # A round whose draws are each worth this much, twice running, ends the pilot.
 _GOOD_EFFICIENCY = 0.08
-_ELITE_SHARE, _MOST_FITTED = 0.05, 3000
+_ELITE_SHARE, _FEWEST_FITTED, _MOST_FITTED = 0.05, 20, 3000
 _OPENING_ANCHORS, _MOST_RUNGS = 96, 8
-_OPENING_POWERS = (1, 1 / 4, 1 / 16, 1 / 64)
+_OPENING_POWERS = (1, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
+# While a round has fewer effective hits than this, the region is far larger than the proposal, so it leaps.
+_LOST, _LEAPING_POWERS = 3, (0.8, 0.6, 0.3)
 # Of a fitted proposal, the shares of its parts as they are, of their wider copies, and of one wide patch.
 _FITTED, _WIDER, _WIDEST = 0.6, 0.3, 0.1
-_LEAST_SHARE, _HALO_TRIAL = 0.02, 0.25
+_HALO_TRIAL, _MOST_HALO = 0.25, 0.98
+# In nats a cell. Weighing costs time for each anchor.
+_LEAST_GAIN, _GAIN_AN_ANCHOR = 0.01, 2e-4
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Pool:
     def elite(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Cells and weights to fit. The largest weights are levelled, so that no few cells decide the fit."""
         logs = -np.logaddexp(log_sum(self._densities), self._uniform)
-        levelled = min(len(logs) // 2, max(int(_ELITE_SHARE * len(logs)), 100 + 2 * len(self.cells)))
+        levelled = min(len(logs) // 2, max(int(_ELITE_SHARE * len(logs)), 100 + len(self.cells)))
         ceiling = np.sort(logs)[-1 - levelled]
         weights = relative(np.minimum(logs, ceiling), ceiling)
         # Light cells are thinned out, and those that remain carry their weight.
@@ -65,24 +69,30 @@ class Pool:
 
 
 def fit_proposal(probe: Probe, label: int, leads: Leads, budget: int) -> Proposal | None:
-    """None if no cell of the region was found."""
+    """None if it found nothing better than uniform draws."""
     shape, rng = probe.shape, probe.rng
     draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
-    pool, proposal, good_rounds = Pool(leads, shape), _opening(leads.anchors, leads.found, shape), 0
-    halo, trial = None, _HALO_TRIAL
+    pool, efficiencies = Pool(leads, shape), []
+    proposal = tried = _opening(leads.anchors, leads.found, shape)
+    halo = Halo(leads.anchors, np.square(shape / 64), shape) if leads.anchors.size else None
+    trial = _HALO_TRIAL
     for _ in range(min(_MOST_ROUNDS, budget // draws)):
-        efficiency = pool.add(proposal, draws, probe.hits(proposal, draws, label))
-        if pool.cells.shape[1] < 20 + len(shape) / 4:
-            proposal = _opening(leads.anchors, pool.cells, shape) if pool.cells.size else proposal
+        efficiencies.append(pool.add(tried, draws, probe.hits(tried, draws, label)))
+        if pool.cells.shape[1] < _FEWEST_FITTED + len(shape) / 4:
+            proposal = tried = _opening(leads.anchors, pool.cells, shape) if pool.cells.size else tried
             continue
         cells, weights = pool.elite(rng)
-        if trial and leads.anchors.size:
-            halo = Halo(leads.anchors, np.square(shape / 64), shape).refitted(cells, weights)
-        proposal, halo = _refit(cells, weights, shape, halo, trial)
-        good_rounds, trial = (good_rounds + 1) * (efficiency > _GOOD_EFFICIENCY), 0
-        if good_rounds == 2:
+        if halo and trial:
+            halo = halo.refitted(
+                cells, weights
+            )  # Its first variances are a guess, so it takes a second step.
+        proposal, whole, halo = _refit(cells, weights, shape, halo, trial)
+        if len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY:
             break
-    return proposal if pool.cells.size else None
+        leaps = [whole.flattened(power) for power in _LEAPING_POWERS if efficiencies[-1] * draws < _LOST]
+        tried, trial = Mixture((1, part) for part in (proposal, *leaps)), 0
+    uniform = leads.found.shape[1] / leads.uniform_draws
+    return proposal if max(efficiencies) > uniform else None
 
 
 def _opening(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Proposal:
@@ -99,16 +109,17 @@ def _opening(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Propo
 
 def _refit(
     cells: np.ndarray, weights: np.ndarray, shape: np.ndarray, halo: Halo | None, trial: float
-) -> tuple[Proposal, Halo | None]:
-    """The next proposal, and the halo if it still earns its cost. It gets a share of at least `trial`."""
+) -> tuple[Proposal, Patch, Halo | None]:
+    """The next proposal, one patch over it all, and the halo if it has earned a share, or is given `trial`."""
     groups = split(cells, weights)
-    parts: list[Patch | Halo] = [Patch.fit(*group, shape) for group in groups]
-    whole = parts[0] if len(parts) == 1 else Patch.fit(cells, weights, shape)
+    patches = [Patch.fit(*group, shape) for group in groups]
+    whole = patches[0] if len(patches) == 1 else Patch.fit(cells, weights, shape)
+    parts: list[Patch | Halo] = [*patches]
     shares = np.array([group[1].sum() for group in groups]) / weights.sum()
     if halo is not None:
         halo = halo.refitted(cells, weights)
-        share = max(trial, _best_share(halo, Mixture(zip(shares, parts, strict=True)), cells, weights))
-        if share < _LEAST_SHARE:
+        share = max(trial, _earned_share(halo, Mixture(zip(shares, parts, strict=True)), cells, weights))
+        if not share:
             halo = None
         else:
             shares, parts = np.append((1 - share) * shares, share), [*parts, halo]
@@ -117,12 +128,13 @@ def _refit(
     mixture: list[tuple[float, Proposal]] = [(_WIDEST, whole.flattened(power**2))]
     for share, part in zip(shares, parts, strict=True):
         mixture += [(_FITTED * share, part), (_WIDER * share, part.flattened(power))]
-    return Mixture(mixture), halo
+    return Mixture(mixture), whole, halo
 
 
-def _best_share(one: Proposal, other: Proposal, cells: np.ndarray, weights: np.ndarray) -> float:
-    """The share of `one` in the mixture of the two that makes the cells likeliest."""
-    odds, share = np.exp(np.clip(other.log_probability(cells) - one.log_probability(cells), -50, 50)), 0.5
+def _earned_share(halo: Halo, patches: Proposal, cells: np.ndarray, weights: np.ndarray) -> float:
+    """The halo's share in the mixture that makes the cells likeliest; 0 if that is not worth its time."""
+    odds, share = np.exp(np.clip(halo.log_probability(cells) - patches.log_probability(cells), -50, 50)), 0.5
     for _ in range(20):
-        share = float(np.average(share / (share + (1 - share) * odds), weights=weights))
-    return min(share, 1 - _LEAST_SHARE)
+        share = float(np.average(share * odds / (share * odds + 1 - share), weights=weights))
+    gain = np.average(np.log(share * odds + 1 - share), weights=weights)
+    return min(share, _MOST_HALO) if gain > _LEAST_GAIN + _GAIN_AN_ANCHOR * halo.anchors.shape[1] else 0

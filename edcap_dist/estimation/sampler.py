@@ -45,6 +45,7 @@ class Sampler:
     def sample(self, draws: int) -> Sample:
         leads, common = self._survey(min(int(_SURVEY_SHARE * draws), _LONGEST_SURVEY))
         proposals = self._pilot(leads, int(_PILOT_SHARE * draws))
+        common += sum(lead.found.size > 0 for label, lead in leads.items() if label not in proposals)
         rare_share = min(1 - _LEAST_UNIFORM_SHARE, len(proposals) / max(1, len(proposals) + common))
         each = int((draws - self._spent) * rare_share / max(1, len(proposals)))
         return self._weigh(proposals, each, draws - self._spent - each * len(proposals))

@@ -14,11 +14,11 @@ from edcap_dist.estimation.mixture import log_sum
 # The chance that the truth lies outside an interval.
 MISS = 0.05
 # With fewer effective hits than this, a few weights decide the sum and say nothing of those not drawn.
-_ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 20, 100
+_ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 30, 100
 # The number of weights that the tail's index comes from, the index that counts as heavy, and its cap.
-_TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.5, 0.8
-# A proposal neglects its region if this share of the training cells there would weigh more than any hit, and more
-# than this share of the whole. That is harmless if the uniform draws hit the region often enough to find such parts.
+_TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.7, 0.8
+# A proposal neglects its region if this share of the training cells there, beyond what the interval allows for, would
+# weigh more than any hit and than this share of the whole. Enough uniform hits would have found such parts.
 _STRAYS, _STRAY_WEIGHT, _TELLING_UNIFORM_HITS = 0.05, 0.01, 5
 _DIGITS = 6
 
@@ -83,8 +83,11 @@ class Hits:
 
     def checked_against(self, weights: np.ndarray) -> Self:
         """Given the weights that cells known to lie in the region would have had, if drawn."""
-        heaviest = max([self.all.total + math.log(_STRAY_WEIGHT), *self.all.largest])
-        neglected = np.sum(weights > heaviest) > _STRAYS * len(weights)
+        if not self.all.hits:
+            return self
+        heaviest = max(self.all.total + math.log(_STRAY_WEIGHT), self.all.largest[0])
+        allowed = _STRAYS + 2 * math.exp(self.log_unmet - self.all.total)
+        neglected = np.sum(weights > heaviest) > 1 + allowed * len(weights)
         return replace(self, unreached=bool(neglected) and self.uniform.hits < _TELLING_UNIFORM_HITS)
 
     @property
@@ -98,7 +101,8 @@ class Hits:
     @property
     def log_unmet(self) -> float:
         """The weight to allow for hits heavier than any drawn: their expected sum, and at least one like it."""
-        tail = min(self.all.tail, _HEAVIEST_TAIL)
+        # The index is noisy, so it is taken one standard error higher.
+        tail = min(self.all.tail * (1 + _TAIL**-0.5), _HEAVIEST_TAIL)
         return self.all.largest[0] + math.log(max(1, tail / (1 - tail)))
 
 

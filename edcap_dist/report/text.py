@@ -120,14 +120,13 @@ def _interval(scan: "Report", name: str) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def _overall(scan: "Report") -> dict[str, str]:
+def _overall(scan: Any) -> dict[str, str]:
     row = {name: getattr(scan, name) for name in _OVERALL}
     if scan.exact or scan.excess is None:
         return _cells(row)
     row |= {name: getattr(scan, name) for name in ("log10_excess", "log10_approx")}
-    return _cells(row | {"rough": scan.per_class["rough"].any()}) | {
-        "excess_interval": _interval(scan, "excess")
-    }
+    rough = scan.log10_excess_high - scan.log10_excess_low > 1
+    return _cells(row | {"rough": rough}) | {"excess_interval": _interval(scan, "excess")}
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, str]:

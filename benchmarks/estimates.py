@@ -1,0 +1,144 @@
+"""Checks estimates against exact counts, and times them.
+
+python -m benchmarks.estimates [coverage] [billionth] [speed] [mnist] [--data FOLDER] [--seeds 200]
+"""
+
+import argparse
+import math
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from sklearn.datasets import load_iris, load_wine
+
+import edcap_dist as ed
+from benchmarks import regions
+from benchmarks.paper_models import load_seeds_model
+
+COVERAGE_SAMPLES = 200_000
+BILLIONTHS = {
+    "ball": regions.ball,
+    "ball, 12 cells an axis": partial(regions.ball, cells=12, square=6),
+    "cube in a corner": regions.cube,
+    "simplex in a corner": regions.corner,
+    "thin tilted sheet": partial(regions.sheet, reach=34, thickness=5),
+    "100 separate balls": regions.scattered,
+}
+
+
+def scanned(model, X, y, **grid):
+    """A function that estimates, and the sizes from an exact scan."""
+    return partial(ed.estimate, model, X, y, **grid), ed.scan(model, X, y, **grid).per_class["region_cells"]
+
+
+def counted(region):
+    return region.estimate, [region.size]
+
+
+def coverage_cases(data):
+    iris = load_iris(return_X_y=True)
+    yield "Iris EnAE, 60^4", *scanned(ed.EnAE().fit(*iris), *iris, cells=60)
+    for name in ("seeds_enae_sigmoid", "seeds_dnn") if data else ():
+        case = load_seeds_model(data / "seeds-models" / f"{name}.npz")
+        yield f"{name}, 12^7", *scanned(case.model, case.X, case.y, grid=case.grid(12))
+    yield "thin tilted sheet, 100^13", *counted(BILLIONTHS["thin tilted sheet"]())
+    for near, square in (("1e-9", 414), ("1e-4", 2400)):
+        island = regions.with_island(regions.ball(square=square), (10, 10, 10))
+        yield f"ball of {near} and an island of 0.1%, 100^13", *counted(island)
+
+
+def coverage(data, seeds):
+    print(
+        f"{seeds} seeds of {COVERAGE_SAMPLES:,} samples, by class: coverage, median half-width, mean over truth"
+    )
+    met = True
+    for title, estimate, truth in coverage_cases(data):
+        tables = [estimate(samples=COVERAGE_SAMPLES, random_state=seed).per_class for seed in range(seeds)]
+        low, size, high = (
+            np.array([table[f"region_{end}"] for table in tables], float) / np.array(truth, float)
+            for end in ("low", "cells", "high")
+        )
+        covered, width = np.mean((low <= 1) & (high >= 1), axis=0), np.median(high - low, axis=0) / 2
+        columns = (covered, ".1%"), (width, ".1%"), (size.mean(axis=0), ".3f")
+        print(
+            f"  {title:46}",
+            *(", ".join(f"{x:{form}}" for x in row) for row, form in columns),
+            sep=" | ",
+            flush=True,
+        )
+        met &= bool(covered.min() >= 0.91 and width.max() < 0.15)
+    return met
+
+
+def billionth(data, seeds):
+    print("13 axes, a million samples, 10 seeds: share of the box, worst error, median half-width")
+    met = True
+    for title, make in BILLIONTHS.items():
+        region = make()
+        rows = [region.estimate(random_state=seed).per_class.iloc[0] for seed in range(10)]
+        error = max(abs(row["region_cells"] / region.size - 1) for row in rows)
+        width = np.median([(row["region_high"] - row["region_low"]) / (2 * region.size) for row in rows])
+        print(f"  {title:24} | {region.size / region.grid.cells:.1e} | {error:.1%} | {width:.1%}", flush=True)
+        met &= error < 0.1
+    return met
+
+
+def thousand_classes():
+    """A ball for each class, on a 10 by 10 by 10 lattice in the first three of 8 axes."""
+
+    def predict(points):
+        cells = points.astype(np.int64)
+        offsets = np.hstack([cells[:, :3] % 100 - 50, cells[:, 3:] - 500])
+        return np.where((offsets**2).sum(axis=1) <= 400, cells[:, :3] // 100 @ [100, 10, 1], regions.REJECTED)
+
+    y = np.repeat(np.arange(1000), 20)
+    centres = np.column_stack(
+        [100 * np.array(np.unravel_index(y, (10, 10, 10))).T + 50, np.full((len(y), 5), 500)]
+    )
+    X = centres + 5 * np.random.default_rng(0).normal(size=centres.shape)
+    return partial(
+        ed.estimate, predict, X, y, grid=ed.Grid([(0, 1000)] * 8, 1000), reject_label=regions.REJECTED
+    )
+
+
+def speed(data, seeds):
+    crowded, wine = regions.ball(), load_wine(return_X_y=True)
+    crowded.rows = np.rint(50 + 3.5 * np.random.default_rng(0).normal(size=(10**6, 13)))
+    cases = {
+        "ball as a function, 150 rows": regions.ball().estimate,
+        "the same with a million rows": crowded.estimate,
+        "a function with 1,000 classes": thousand_classes(),
+        "Wine EnAE, 12^13": partial(ed.estimate, ed.EnAE().fit(*wine), *wine, cells=12),
+    }
+    regions.ball().estimate(samples=1000)  # Loads the libraries.
+    print("Seconds for a whole call with a million samples")
+    for title, estimate in cases.items():
+        began, report = time.perf_counter(), estimate()
+        print(f"  {title:30} | {time.perf_counter() - began:.1f}", flush=True)
+    print(report)
+    return True
+
+
+def mnist(data, seeds):
+    if not data:
+        sys.exit("mnist needs --data.")
+    images, labels = ed.load_images(data / "images" / "mnist", split="train")
+    model = ed.MLP(layers=(32,), epochs=3, batch_size=128, learning_rate=0.002).fit(images, labels)
+    began, report = time.perf_counter(), ed.estimate(model, images, labels, cells=12)
+    print(f"{report}\n{time.perf_counter() - began:.0f} s")
+    return math.isfinite(report.log10_excess_high) and math.isfinite(report.log10_approx_low)
+
+
+if __name__ == "__main__":
+    checks = {check.__name__: check for check in (coverage, billionth, speed, mnist)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "checks", nargs="*", default=["coverage", "billionth", "speed"], help=", ".join(checks)
+    )
+    parser.add_argument("--data", type=Path, help="a folder with seeds-models/ and images/mnist/")
+    parser.add_argument("--seeds", type=int, default=200)
+    arguments = parser.parse_args()
+    missed = [name for name in arguments.checks if not checks[name](arguments.data, arguments.seeds)]
+    sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
