@@ -22,6 +22,7 @@ class Feed:
     values: list[Any]  # for each axis, what the model is given at each cell
     order: list[int]  # the axis behind each of the model's columns
     names: list[str] | None  # of the model's columns, if it takes a DataFrame
+    dtype: str = "float64"  # that numbers within a box are rounded to
 
     def at(self, indices: np.ndarray) -> Any:
         """The model's input for the cells at the `(n, axes)` indices."""
@@ -62,7 +63,7 @@ class Feed:
         if (template := self._templates.get(box.shape)) is None:
             if len(self._templates) >= _MOST_TEMPLATES:
                 self._templates.clear()
-            points = box.fill(np.empty((box.cells, len(self.values))), self.values)
+            points = box.fill(np.empty((box.cells, len(self.values)), self.dtype), self.values)
             template = self._templates[box.shape] = box, points
         points, before = template[1].copy(), 1
         for axis, (span, length) in enumerate(zip(box.slices, box.shape, strict=True)):

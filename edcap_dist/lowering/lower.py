@@ -10,6 +10,7 @@ from edcap_dist.engines.compiled.engine import obstacle
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
+from edcap_dist.graph.forests import Forest
 from edcap_dist.grid import Axis, Grid
 from edcap_dist.lowering import networks
 from edcap_dist.lowering.checks import check_graph
@@ -69,7 +70,11 @@ def _network(
     graph = decoder.graph(scores)
     if confidence is not None:
         graph = replace(graph, gate=doubt(probabilities_of(scores, decoder.logits), confidence))
-    labeller = ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
+    # Whole regions of a forest tie, and how the runtime rounds decides them.
+    has_trees = any(isinstance(node, Forest) for node in graph.nodes)
+    labeller = (
+        own if has_trees else ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
+    )
     return _compilable(graph, features), labeller
 
 

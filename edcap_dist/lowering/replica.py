@@ -32,7 +32,7 @@ class Replica(Network):
     def __init__(
         self, module: torch.nn.Module | torch.export.ExportedProgram, input_shape: Sequence[int] | None = None
     ) -> None:
-        self._row_shape: Sequence[int] = (-1,)
+        self.row_shape: Sequence[int] = (-1,)
         if isinstance(module, torch.export.ExportedProgram):
             example = next(
                 node for node in module.graph.nodes if node.name in module.graph_signature.user_inputs
@@ -57,7 +57,7 @@ class Replica(Network):
         # A dense network may have been trained on flattened images.
         with contextlib.suppress(Exception):
             if input_shape and self.module(torch.zeros(2, *input_shape, dtype=self.dtype)).ndim <= 2:
-                self._row_shape = input_shape
+                self.row_shape = input_shape
 
     def on(self, device: str) -> Self:
         moved = copy.deepcopy(self)
@@ -65,26 +65,26 @@ class Replica(Network):
         return moved
 
     def __call__(self, points: Any) -> np.ndarray:
-        scores = self.scores(torch.tensor(np.asarray(points, float), dtype=self.dtype, device=self.device))
-        return (scores.double() if scores.is_floating_point() else scores).cpu().numpy()
+        scores = self.scores(self._tensor(points))
+        # numpy has no bfloat16.
+        return (scores.float() if scores.dtype == torch.bfloat16 else scores).cpu().numpy()
 
     def scores(self, points: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():
-            scores = self.module(points.reshape(len(points), *self._row_shape))
+            scores = self.module(points.reshape(len(points), *self.row_shape))
         if not isinstance(scores, torch.Tensor):
             raise InputError(f"The module returned a {type(scores).__name__}, not a tensor of scores.")
         return scores
 
     def trace(self, points: np.ndarray) -> nodes.Node:
-        return pytorch.trace(self.module, points.reshape(len(points), *self._row_shape))
+        return pytorch.trace(self.module, points.reshape(len(points), *self.row_shape))
 
     def labeller(self, feed: Feed, decoder: Decoder) -> "ReplicaLabeller":
         if any(axis.dtype == object for axis in feed.values):
             raise InputError("A torch module takes numbers, but a feature holds text.")
-        pair = torch.tensor(
-            np.asarray(feed.at(np.zeros((2, len(feed.values)), int)), float), dtype=self.dtype
-        )
+        pair = self._tensor(feed.at(np.zeros((2, len(feed.values)), int)))
         widest = call(partial(pytorch.widest_tensor, self.scores), pair) // 2
+        feed = replace(feed, dtype="float32") if self.dtype == torch.float32 else feed
         return ReplicaLabeller(self, feed, decoder, thread_safe=False, widest=widest)
 
     @property
@@ -93,6 +93,12 @@ class Replica(Network):
         for tensor in self._tensors:
             digest.update(tensor.detach().cpu().double().numpy().tobytes())
         return digest.digest()
+
+    def _tensor(self, points: Any) -> torch.Tensor:
+        # A copy, since the module may write to it.
+        values = np.asarray(points)
+        values = values if values.dtype.kind == "f" else values.astype(np.float64)
+        return torch.tensor(values, dtype=self.dtype, device=self.device)
 
     @property
     def _tensors(self) -> list[torch.Tensor]:

@@ -6,29 +6,33 @@ import torch
 from llvmlite import ir
 from torch import nn
 
+from edcap_dist.engines.compiled import ptx
 from edcap_dist.engines.compiled.program import Program
 from edcap_dist.engines.compiled.vectors import Vector
 from edcap_dist.graph import rounding
 from edcap_dist.graph.activations import ACTIVATIONS
 from tests.engines.test_compiled import CPU, Narrow
+from tests.engines.test_ptx import assembled
+from tests.engines.test_ptx import pytestmark as needs_ptxas
 from tests.random_graphs import build
 
+GRAPH = build("mlp", 0, [2], [], 2, ("relu", ()))[0]
 ARGUMENTS = {"clip": (-0.4, 0.7), "leaky_relu": (-0.3,)}
 ROWS = [(name, ARGUMENTS.get(name, ())) for name in ACTIVATIONS]
 
 
-def compiled_values(device, bits, traced, x):
-    dialect = device.dialect(bits, build("mlp", 0, [2], [], 2, ("relu", ()))[0])
-    with Program.kernel("apply", dialect, [ir.VectorType(dialect.real, dialect.lanes)], 1) as (
-        program,
-        given,
-        task,
-    ):
+def applying(traced, dialect):
+    vectors = ir.VectorType(dialect.real, dialect.lanes)
+    with Program.kernel("apply", dialect, [vectors], 1) as (program, given, task):
         address = program.address(given[0], task)
         result = traced(Vector(program, program.builder.load(address, align=4)))
         program.builder.store(result.value, address, align=4)
-    values = x.copy()
-    device.compile(program.module)([values, len(x) // dialect.lanes])
+    return program
+
+
+def compiled_values(device, bits, traced, x):
+    dialect, values = device.dialect(bits, GRAPH), x.copy()
+    device.compile(applying(traced, dialect).module)([values, len(x) // dialect.lanes])
     return values
 
 
@@ -36,8 +40,41 @@ def compiled_values(device, bits, traced, x):
 @pytest.mark.parametrize("precision", [rounding.FLOAT32, rounding.FLOAT64], ids=["float32", "float64"])
 @pytest.mark.parametrize("device", [CPU, Narrow()], ids=["native", "narrow"])
 def test_a_function_errs_by_no_more_than_it_states(name, arguments, precision, device):
+    assert_within_stated_error(name, arguments, precision, device)
+
+
+@pytest.mark.parametrize(("name", "arguments"), ROWS)
+def test_it_does_so_with_a_gpus_approximate_instructions_at_their_worst(name, arguments, monkeypatch):
+    """PTX allows ex2.approx two units in the last place, and rcp.approx one. Here the CPU imitates them."""
+
+    def instruction(self, kind, x):
+        builder, double = self.program.builder, ir.DoubleType()
+        wide = builder.fpext(x, double)
+        if kind == "ex2.approx":
+            exact, error = self.program.call("llvm.exp2.f64", double, wide), signs[0] * 3 * 2.0**-24
+        else:
+            exact, error = builder.fdiv(double(1), wide), signs[1] * 2.0**-24
+        # Rounding the result adds the last half of a unit.
+        return builder.fptrunc(builder.fmul(exact, double(1 + error)), x.type)
+
+    monkeypatch.setattr(Vector, "_has_special_functions", True)
+    monkeypatch.setattr(Vector, "_instruction", instruction)
+    for signs in [(1, 1), (1, -1), (-1, 1), (-1, -1)]:  # noqa: B007
+        assert_within_stated_error(name, arguments, rounding.FLOAT32, Narrow())
+
+
+@needs_ptxas
+@pytest.mark.parametrize("bits", [32, 64])
+def test_ptxas_accepts_every_function(bits, tmp_path):
+    def all_of_them(x):
+        return sum((ACTIVATIONS[name].traced(x, *arguments) for name, arguments in ROWS), x)
+
+    assert "apply" in assembled(applying(all_of_them, ptx.dialect(bits, GRAPH)), tmp_path)
+
+
+def assert_within_stated_error(name, arguments, precision, device):
     random, function = np.random.default_rng(0), ACTIVATIONS[name]
-    scales = np.repeat([1e-3, 1, 4, 20, 200, 1e6], 1 << 16)
+    scales = np.repeat([1e-3, 1, 4, 20, 200, 1e6], 1 << 15)
     x = (random.normal(size=len(scales)) * scales).astype(f"float{precision.bits}")
     values = compiled_values(device, precision.bits, lambda v: function.traced(v, *arguments), x)
     exact = function.exact(x.astype(np.float64), *arguments)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn import compose, linear_model, preprocessing, svm
+from sklearn import compose, ensemble, linear_model, preprocessing, svm
 from sklearn.decomposition import PCA
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
@@ -184,6 +184,8 @@ ESTIMATORS = {
     "binary MLP": (MLPClassifier(9, solver="lbfgs"), (Y == "fig") * 5 - 2),
     "logistic": (make_pipeline(preprocessing.StandardScaler(), PCA(2), linear_model.LogisticRegression()), Y),
     "binary SVM": (svm.LinearSVC(), np.where(Y == "fig", "fig", "other")),
+    "RBF SVC": (make_pipeline(preprocessing.StandardScaler(), svm.SVC()), Y),
+    "binary polynomial SVC": (svm.SVC(kernel="poly", coef0=1), np.where(Y == "fig", "fig", "other")),
     "naive Bayes": (GaussianNB(), Y),
 }
 
@@ -210,6 +212,41 @@ def test_a_confidence_reads_the_probabilities_behind_zipmap(name, engine, tmp_pa
     sure = estimator.predict_proba(POINTS).max(1) >= 0.9
     np.testing.assert_array_equal(labels, np.where(sure, estimator.predict(POINTS).astype(object), None))
     assert 0 < sure.mean() < 1
+
+
+def boosted(library, y):
+    tools, types = map(pytest.importorskip, ("onnxmltools", "onnxmltools.convert.common.data_types"))
+    if library == "xgboost":
+        estimator = pytest.importorskip(library).XGBClassifier(n_estimators=5, n_jobs=1)
+    else:
+        estimator = pytest.importorskip(library).LGBMClassifier(n_estimators=5, n_jobs=1, verbose=-1)
+    convert = getattr(tools, f"convert_{library}")
+    return convert(estimator.fit(TENTHS, y), initial_types=[("x", types.FloatTensorType([None, 3]))])
+
+
+def grown(estimator, y):
+    return skl2onnx.to_onnx(estimator.fit(TENTHS, y), X[:1].astype(np.float32))
+
+
+TENTHS, NOISY = (X / 2).round(1), np.where(np.arange(90) % 4, X.argmax(1), np.arange(90) % 3)
+FORESTS = {
+    "random forest": lambda y: grown(ensemble.RandomForestClassifier(10, random_state=0), y),
+    "gradient boosting": lambda y: grown(ensemble.GradientBoostingClassifier(n_estimators=5), y),
+    "xgboost": lambda y: boosted("xgboost", y),
+    "lightgbm": lambda y: boosted("lightgbm", y),
+}
+
+
+@pytest.mark.parametrize("y", [NOISY, NOISY % 2], ids=["three classes", "two"])
+@pytest.mark.parametrize("name", FORESTS)
+def test_trees_keep_onnxruntimes_labels_on_thresholds_and_at_ties(name, y, tmp_path):
+    model, bounds = FORESTS[name](y), [(-0.525, 0.525)] * 3
+    report, labels = scanned(model, tmp_path, ed.Grid(bounds, 21))
+    assert report.engine.startswith("compiled"), report.notes
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    points = oracles.centres(bounds, [21] * 3).astype(np.float32)
+    np.testing.assert_array_equal(labels, session.run(None, {session.get_inputs()[0].name: points})[0])
+    assert len(set(labels)) > 1
 
 
 @pytest.mark.parametrize("text", [False, True])

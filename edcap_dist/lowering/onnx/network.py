@@ -90,6 +90,8 @@ class OnnxNetwork(Network):
             runtime = self._runtime_for(self._labels or self._scores, free=True)
         widest = max((max(each.dims, default=1) for each in self._model.graph.initializer), default=1)
         runtime = replace(runtime, most_rows=max(_FEWEST_ROWS, _CACHED_VALUES // widest))
+        if all(port.dtype == np.float32 for port in runtime.ports):
+            feed = replace(feed, dtype="float32")
         return OnnxLabeller(runtime, feed, decoder, thread_safe=True, widest=widest)
 
     @property

@@ -9,6 +9,7 @@ from onnx import inliner, numpy_helper
 from edcap_dist.graph import nodes
 from edcap_dist.lowering import tensors
 from edcap_dist.lowering.onnx import rewriting, rules, signature
+from edcap_dist.lowering.onnx.classifiers import CHOOSERS
 from edcap_dist.lowering.onnx.runtime import run_node
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.tensors import Tensor, is_traced, require
@@ -22,12 +23,20 @@ def trace(model: onnx.ModelProto, output: str, features: int, labels: bool) -> n
     model = inliner.inline_local_functions(model) if model.functions else model
     chooser = _chooser(model.graph, output) if labels else None
     values = _values(rewriting.giving(model, chooser.input if chooser else [output]), features)
+    if chooser and chooser.op_type == "TreeEnsembleClassifier" and not _takes_float32(model):
+        raise NotLowered("its trees do not take float32")
     scores = values[chooser.input[0] if chooser else output]
     try:
         require(is_traced(scores))
         return tensors.node_of(_compared(chooser, scores) if chooser else scores, last=True)
-    except (TypeError, ValueError) as error:
-        raise NotLowered("its output has no compiled form") from error
+    except (LookupError, TypeError, ValueError) as error:
+        raise NotLowered(f"its {chooser.op_type if chooser else 'output'} has no compiled form") from error
+
+
+def _takes_float32(model: onnx.ModelProto) -> bool:
+    casts = [signature.attributes(node)["to"] for node in model.graph.node if node.op_type == "Cast"]
+    narrowed = onnx.TensorProto.FLOAT16 in casts
+    return all(port.dtype == np.float32 for port in signature.ports(model.graph)) and not narrowed
 
 
 def _chooser(graph: onnx.GraphProto, output: str) -> onnx.NodeProto:
@@ -36,19 +45,13 @@ def _chooser(graph: onnx.GraphProto, output: str) -> onnx.NodeProto:
     *_, node = None, *signature.chain(made_by, output)
     if node and signature.is_lookup(node, made_by):
         *_, node = signature.chain(made_by, node.input[1])
-    if not node or node.op_type not in ("ArgMax", "LinearClassifier"):
+    if not node or node.op_type not in CHOOSERS:
         raise NotLowered(f"ONNX's {node.op_type if node else 'output'} has no compiled form")
     return node
 
 
 def _compared(chooser: onnx.NodeProto, x: Tensor) -> Tensor:
-    """The scores of which the chooser takes the first largest."""
-    settings = signature.attributes(chooser)
-    if chooser.op_type == "ArgMax":
-        require(x.shape[settings.get("axis", 0)] == x.size and not settings.get("select_last_index"))
-        return x
-    scores = rules.linear_scores(x, settings["coefficients"], settings.get("intercepts"))
-    return np.append(0.0, scores) if scores.size == 1 else scores
+    return CHOOSERS[chooser.op_type](x, signature.attributes(chooser))
 
 
 def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
