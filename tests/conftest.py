@@ -5,6 +5,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import edcap_dist as ed
+from tests.s3 import bucket, s3_server  # noqa: F401
+from tests.stores import store  # noqa: F401
+
+# No test may look for instance credentials, whatever it does with a URL.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 settings.register_profile(
     "seeded",

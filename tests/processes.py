@@ -1,7 +1,27 @@
-"""Running a scan in a process of its own, and stopping it part of the way through."""
+"""Watching other processes, and stopping them part of the way through."""
 
 import subprocess
 import time
+
+import psutil
+
+
+def wait_for(condition, process=None, seconds=120):
+    """Fails at once if the process, which should bring the condition about, has ended."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert process is None or process.poll() is None or condition(), process.communicate()
+        assert time.monotonic() < deadline, f"Nothing came of {seconds} s of waiting."
+        time.sleep(0.01)
+    return result
+
+
+def command_line(process):
+    """Empty once the process has ended."""
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
 
 
 def signal_once_under_way(command, ledger, signal, shards=3):
@@ -15,5 +35,4 @@ def signal_once_under_way(command, ledger, signal, shards=3):
 
 
 def _lines(records):
-    files = [*records.glob("ledger.txt"), *records.glob("ledger/*.txt")]
-    return sum(file.read_bytes().count(b"\n") for file in files)
+    return sum(file.read_bytes().count(b"\n") for file in records.glob("ledger/*.txt"))

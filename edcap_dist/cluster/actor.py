@@ -1,24 +1,32 @@
 """The Ray actor: a worker with one replica of the model."""
 
+import pickle
 from typing import TYPE_CHECKING, Any
 
-from edcap_dist.lowering.subject import Subject
+import ray
+
+from edcap_dist.errors import RunError
 from edcap_dist.scanning.runner import Task
 from edcap_dist.scanning.worker import Speed, Worker
 
 if TYPE_CHECKING:
-    from edcap_dist.scanning.store import Labels
+    from edcap_dist.scanning.labels import Labels
 
 
+@ray.remote
 class ScanActor:
-    def __init__(self) -> None:
-        self._labels: dict[Labels | None, Labels | None] = {}
-
     # Not the constructor, whose errors Ray reports as a death.
-    def load(self, subject: Subject, on_gpu: bool) -> Speed:
-        self._worker = Worker(subject, on_gpu)
-        return self._worker.measure()
+    def load(self, subject: bytes, on_gpu: bool) -> tuple[str, Speed]:
+        """Returns this node's id, too."""
+        self._worker = Worker(pickle.loads(subject), on_gpu)
+        return ray.get_runtime_context().get_node_id(), self._worker.measure()
 
-    def run(self, task: Task, labels: "Labels | None") -> Any:
-        # The first copy to arrive is kept, with its array open.
-        return task(self._worker, self._labels.setdefault(labels, labels))
+    def join(self, labels: "Labels") -> None:
+        try:
+            labels.prove_shared()
+        except RunError as error:
+            raise RunError(f"On node {ray.util.get_node_ip_address()}: {error}") from error
+        self._labels = labels
+
+    def run(self, task: Task, storing: bool) -> Any:
+        return task(self._worker, self._labels if storing else None)

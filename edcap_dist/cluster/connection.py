@@ -2,13 +2,17 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 from unittest import mock
 
 from edcap_dist.errors import InputError, RunError
+from edcap_dist.options import ClusterOptions
 
 # By default Ray listens on every interface and reports usage. These keep it on loopback and silent.
 _PRIVATE_ENVIRONMENT = {
@@ -16,6 +20,7 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
 }
+_DEFAULTS = ClusterOptions()
 
 
 class Cluster:
@@ -29,12 +34,18 @@ class Cluster:
     """
 
     def __init__(
-        self, address: str = "local", workers: int | None = None, start_timeout: float = 300
+        self,
+        address: str = "local",
+        workers: int | None = None,
+        start_timeout: float = _DEFAULTS.start_timeout,
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise InputError(f"workers must be a whole number from 1, not {workers!r}.")
         if address.startswith(("http://", "https://")):
-            raise InputError(f"{address} is a dashboard. Give the head node's host:port, 'auto' or 'local'.")
+            raise InputError(
+                "That address is a dashboard's, which `edcap-dist submit` takes. "
+                "Here, give the head node's host:port, 'auto' or 'local'."
+            )
         self.address = address
         self.workers = workers
         self.start_timeout = start_timeout
@@ -42,6 +53,10 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"Cluster({self.address!r}, workers={self.workers})"
+
+    @property
+    def can_grow(self) -> bool:
+        return self.address != "local"
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -57,11 +72,16 @@ class Cluster:
         self._entered.pop().close()
 
 
+def is_in_job_folder(path: Path) -> bool:
+    """Whether the path is where Ray unpacks what is uploaded with a job, which it removes afterwards."""
+    return "/runtime_resources/working_dir_files/" in path.as_posix()
+
+
 @contextmanager
 def _private(workers: int | None) -> Iterator[None]:
     # Workers must import whatever this process can, the user's own model classes included.
     search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    with _environment(_PRIVATE_ENVIRONMENT | {"PYTHONPATH": search_path}):
+    with environment(_PRIVATE_ENVIRONMENT | {"PYTHONPATH": search_path}):
         from ray._private import node, ray_constants, utils
 
         cores = max(workers or 0, utils.get_num_cpus())
@@ -70,13 +90,15 @@ def _private(workers: int | None) -> Iterator[None]:
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             # The API server asks cloud metadata addresses, and has no switch. Patching fails if it moves.
             mock.patch.object(node.Node, "start_api_server"),
+            # Ray then starts its agent without the servers and reporters that only a dashboard needs.
+            mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
             _session("local", num_cpus=cores, include_dashboard=False, object_store_memory=1 << 30),
         ):
             yield
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     """Afterwards these alone are put back; whatever else the caller sets meanwhile stays."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
@@ -90,10 +112,12 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
+    from ray.exceptions import AuthenticationError
+
     with ExitStack() as stack:
         try:
             stack.enter_context(_session(address))
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, AuthenticationError) as error:
             raise RunError(f"Could not join the Ray cluster at {address!r}: {error}") from error
         yield
 
@@ -102,8 +126,17 @@ def _joined(address: str) -> Iterator[None]:
 def _session(address: str, **settings: object) -> Iterator[None]:
     import ray
 
-    try:
+    before = signal.getsignal(signal.SIGTERM)
+    with ExitStack() as stack:
+        stack.callback(_on_sigterm, before)
+        stack.callback(ray.shutdown)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)  # type: ignore[arg-type]
+        # Ray has taken SIGTERM over, and would abort with a native dump. Where nobody else handles it,
+        # it acts as Ctrl-C does, so that the work is wound up.
+        _on_sigterm(signal.default_int_handler if before == signal.SIG_DFL else before)
         yield
-    finally:
-        ray.shutdown()
+
+
+def _on_sigterm(handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

@@ -6,7 +6,7 @@ that is a barrier for all ranks, and needs a disk that all nodes share.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from math import ceil, floor
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from edcap_dist.cluster.connection import Cluster
-from edcap_dist.errors import EdcapError, InputError, RunError
+from edcap_dist.cluster.resources import gpu_share, survey
+from edcap_dist.durable import Location
+from edcap_dist.errors import EdcapError, RunError
 from edcap_dist.members.keeper import Keeper
 from edcap_dist.members.plan import Device, Snapshot, Training
 
@@ -33,7 +35,7 @@ def run_on_workers(
     training: Training,
     device: Device,
     cluster: Cluster,
-    folder: Path,
+    folder: Location,
     scratch: Path,
     report: Callable[[int], None],
 ) -> None:
@@ -83,21 +85,19 @@ def run_on_workers(
 
 def _scaling(training: Training, device: Device, cluster: Cluster) -> ScalingConfig:
     """By default a worker for each GPU, on which its members run side by side, or else for each free core."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    if device == "cuda" and not gpus and cluster.address == "local":  # Any other cluster may still grow.
-        raise InputError("device is 'cuda', but Ray finds no GPU on this machine.")
-    use_gpu = device == "cuda" or (device == "auto" and gpus > 0 and training.suits_a_gpu())
+    present = survey(cluster.can_grow)
+    if device == "cuda":
+        present.require_gpu()
+    use_gpu = device == "cuda" or (device == "auto" and present.expected_gpus > 0 and training.suits_a_gpu())
     free_cores = int(ray.available_resources().get("CPU", 0))
-    workers = min(cluster.workers or (gpus if use_gpu else free_cores) or 1, len(training.members))
+    workers = min(cluster.workers or (present.gpus if use_gpu else free_cores) or 1, len(training.members))
     resources: dict[str, float] = {"CPU": 1}
     if use_gpu:
-        resources["GPU"] = floor(1000 / ceil(workers / gpus)) / 1000 if gpus else 1
+        resources["GPU"] = gpu_share(present.workers_a_gpu(workers))
     elif training.suits_a_gpu():
         # Large members use more threads: as many as still let all the workers fit on the nodes.
         shares = range(1, free_cores // workers + 1)
-        fitting = [cores for cores in shares if sum(node.get("CPU", 0) // cores for node in nodes) >= workers]
-        resources["CPU"] = max(fitting, default=1)
+        resources["CPU"] = max((cores for cores in shares if present.fitting(cores) >= workers), default=1)
     return ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources)
 
 

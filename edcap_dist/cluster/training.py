@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from edcap_dist.cluster.connection import Cluster
+from edcap_dist.durable import Location
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.members.keeper import Keeper, Progress, folder_for
 from edcap_dist.members.plan import Device, FittedMember, Snapshot, Training
@@ -14,7 +15,7 @@ def fit_members(
     training: Training,
     device: Device,
     cluster: Cluster | None,
-    checkpoints: str | Path | None,
+    checkpoints: str | Path | Location | None,
     progress: Progress | None,
 ) -> list[FittedMember]:
     if not isinstance(cluster, Cluster | None):

@@ -1,9 +1,6 @@
 """Ray Train on a real private Ray with two workers."""
 
-import os
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -14,6 +11,7 @@ from torch import nn
 
 import edcap_dist as ed
 from edcap_dist.members.tensor_file import read_tensors
+from tests.processes import command_line
 
 X, Y = load_wine(return_X_y=True)
 # Long enough to pass a checkpoint, which is saved every two seconds.
@@ -22,13 +20,8 @@ LONG = {"epochs": 10_000, "activation": "tanh"}
 
 def workers():
     """The Ray Train workers of the Ray that this process started."""
-    found = []
-    for process in psutil.Process().children(recursive=True):
-        try:
-            found += [process] if " ".join(process.cmdline()).startswith("ray::RayTrainWorker") else []
-        except psutil.Error:
-            continue
-    return found
+    children = psutil.Process().children(recursive=True)
+    return [process for process in children if command_line(process).startswith("ray::RayTrainWorker")]
 
 
 def assert_same_members(model, other):
@@ -122,18 +115,3 @@ def test_workers_that_never_come_are_an_error(cluster):
 def test_a_gpu_that_this_machine_lacks_is_not_waited_for(cluster):
     with pytest.raises(ed.InputError, match="no GPU on this machine"):
         ed.Ensemble(device="cuda").fit(X, Y, cluster=cluster)
-
-
-def test_a_fit_that_starts_its_own_ray_prints_nothing_and_leaves_nothing(tmp_path):
-    script = (
-        "import edcap_dist as ed;"
-        "ed.Ensemble(epochs=5).fit([[0], [1]], [0, 1], cluster=ed.Cluster('local', workers=2))"
-    )
-    environment = os.environ | {"HOME": str(tmp_path)}
-    run = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    # Ray says so when it makes a user's first token.
-    complaints = [line for line in run.stderr.splitlines() if "authentication token" not in line]
-    assert (run.returncode, run.stdout, complaints) == (0, "", [])
-    assert not (tmp_path / "ray_results").exists()

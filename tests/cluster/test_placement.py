@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+import edcap_dist as ed
+from edcap_dist.cluster.placement import Needs, Seat
+from edcap_dist.cluster.resources import Node, Resources
+from edcap_dist.lowering.subject import prepare
+from edcap_dist.options import ScanOptions
+
+HEAD, CPUS, GPUS = Node("head", 0, 0), Node("cpus", 6, 0), Node("gpus", 24, 2)
+BLACK_BOX = {"engine": "black-box"}
+
+
+def place(nodes, most_gpus=0, storing=True, workers=None, can_grow=True, **options):
+    options = ScanOptions(**options)
+    subject, _ = prepare(torch.nn.Linear(3, 3), ed.Grid([(0, 1)] * 3, 4), None, None, options)
+    return Needs(subject, options, storing, workers).place(Resources(nodes, can_grow, most_gpus))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "given", "seats"),
+    [
+        ([GPUS], {}, {Seat(12, 12, 1): 2}),
+        ([GPUS], {"workers": 6}, {Seat(4, 4, 0.3333): 6}),
+        ([GPUS], {"workers": 6, "most_gpus": 8}, {Seat(12, 12, 1): 6}),
+        ([GPUS], BLACK_BOX, {Seat(1, 1, 0.5): 4}),
+        ([GPUS], BLACK_BOX | {"storing": False}, {Seat(1, 1, 1): 2}),
+        ([GPUS, Node("small", 4, 1)], {}, {Seat(4, 4, 1): 3}),
+        ([CPUS, GPUS], {}, {Seat(12, 12, 1): 2, Seat(1, 1): 6}),
+        ([CPUS, GPUS], {"device": "cuda"}, {Seat(12, 12, 1): 2}),
+        ([CPUS, GPUS], {"device": "cpu", "threads": 4}, {Seat(4, 4): 7}),
+        ([CPUS, GPUS], BLACK_BOX, {Seat(1, 1, 0.5): 4}),
+        ([CPUS], {"most_gpus": 8}, {Seat(1, 1): 6}),
+        ([HEAD], {"most_gpus": 8}, {Seat(1, 1, 1): 1}),
+        ([HEAD], {}, {Seat(1, 1): 1}),
+    ],
+)
+def test_actors_suit_the_nodes(nodes, given, seats):
+    assert list(place(nodes, **given).seats.items()) == list(seats.items())
+
+
+def test_only_a_cluster_that_may_grow_is_asked_for_more():
+    assert place([CPUS], most_gpus=8).spare.gpu_share == 1 and place([CPUS]).spare.gpu_share == 0
+    assert place([CPUS], workers=2).spare is None and place([CPUS], can_grow=False).spare is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"device": "cuda"}, "no GPU"), ({"threads": 7}, "fewer cores")]
+)
+def test_what_a_private_ray_lacks_is_not_waited_for(options, message):
+    with pytest.raises(ed.InputError, match=message):
+        place([CPUS], can_grow=False, **options)

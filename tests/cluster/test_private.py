@@ -1,0 +1,61 @@
+"""The default local cluster, traced in a network namespace."""
+
+import os
+import re
+import subprocess
+import sys
+
+from tests.nodes import ROOT, require_namespaces
+
+SCRIPT = """
+import edcap_dist as ed
+with ed.Cluster() as cluster:
+    model = ed.Ensemble(n_members=2, epochs=200).fit([[0], [1]] * 4, [0, 1] * 4, cluster=cluster)
+    report = ed.scan(model, grid=ed.Grid([(0, 1)], 1000), store="s", cluster=cluster)
+assert report.per_class.region_cells.equals(ed.scan(model, grid=ed.Grid([(0, 1)], 1000)).per_class.region_cells)
+"""
+# Beside loopback there is an address that Ray could take, and no route out.
+NETWORK = """
+ip link set lo up
+ip link add out type veth peer name nowhere
+ip address add 10.77.0.1/24 dev out
+ip link set out up
+exec "$@"
+"""
+
+
+def test_training_and_scanning_stay_on_loopback_and_print_nothing(tmp_path):
+    require_namespaces("strace")
+    trace = [
+        "strace",
+        "--seccomp-bpf",
+        "-fqq",
+        "-e",
+        "trace=bind,connect,sendto,sendmsg,sendmmsg",
+        "-o",
+        "trace",
+    ]
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-ec",
+        NETWORK,
+        "sh",
+        *trace,
+        sys.executable,
+        "-c",
+        SCRIPT,
+    ]
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    # Ray says so when it makes a user's first token.
+    complaints = [line for line in run.stderr.splitlines() if "authentication token" not in line]
+    assert (run.returncode, run.stdout, complaints) == (0, "", [])
+    assert not (tmp_path / "ray_results").exists()
+    calls = re.findall(
+        r'(\w+)\(\d+, .*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text()
+    )
+    assert {"bind", "connect"} <= {call for call, _ in calls}
+    assert {address for _, address in calls} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

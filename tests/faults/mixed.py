@@ -1,0 +1,49 @@
+"""Runs tasks on a cluster with one GPU. Each CPU finishes one task and then stalls, as if on a shard far too big."""
+
+import itertools
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import ray
+from sklearn.linear_model import RidgeClassifier
+
+import edcap_dist as ed
+from edcap_dist.cluster.scan_runner import ray_runner
+from edcap_dist.lowering.subject import Subject, prepare
+from edcap_dist.options import ScanOptions
+
+
+class WithoutCuda(Subject):
+    def engine(self, on_gpu):
+        return super().engine(False)
+
+
+@dataclass
+class Errand:
+    number: int
+
+    def __call__(self, worker, labels):
+        gpus = len(ray.get_gpu_ids())
+        time.sleep(3600 if not gpus and hasattr(worker, "tired") else 0.02)
+        worker.tired = True
+        return self.number, int(os.environ["NODE"]), gpus, int(os.environ["OMP_NUM_THREADS"])
+
+
+if __name__ == "__main__":
+    model, options = RidgeClassifier().fit(np.eye(3), [0, 1, 2]), ScanOptions()
+    subject = WithoutCuda(**vars(prepare(model, ed.Grid([(0, 1)] * 3, 4), None, None, options)[0]))
+    errands, done = map(Errand, itertools.count()), []
+
+    def take():
+        return next(errands) if len({node for _, node, *_ in done}) < 3 else None
+
+    with ray_runner(ed.Cluster(sys.argv[1]), subject, options, storing=False) as runner:
+        description = runner.measure().description
+        for result in runner.perform(take, None):
+            done.append(result)
+    assert next(errands).number == len(done)
+    print(json.dumps([description, done]))

@@ -1,0 +1,159 @@
+"""Scans on a real private Ray with two actors, which the tests make fail."""
+
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+import edcap_dist as ed
+from edcap_dist.cluster import dispatch
+from edcap_dist.cluster.crew import Crew
+from tests import oracles
+from tests.faults.held import GRID, Held, assert_undisturbed, is_actor, stripes
+from tests.processes import wait_for
+
+
+def on_actors(act, above=0.5):
+    """The stripes model, which also acts when an actor labels cells past this point of the first axis."""
+
+    def model(points):
+        if points[:, 0].min() > above and is_actor():
+            act()
+        return stripes(points)
+
+    return model
+
+
+def first_time(path):
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+@pytest.fixture
+def held_scan(cluster, tmp_path):
+    """A scan under way in another thread, with both actors held. The test must leave its results undisturbed."""
+    model = Held(tmp_path)
+    with ThreadPoolExecutor() as pool:
+        scan = pool.submit(ed.scan, model, grid=GRID, store=tmp_path / "s", cluster=cluster, shard_cells=2000)
+        try:
+            wait_for(lambda: len(model.actors()) == 2 or (scan.done() and scan.result()))
+            yield model, scan
+        finally:
+            model.let_go()
+    assert_undisturbed(scan.result().per_class.region_cells, tmp_path / "s")
+
+
+def test_a_killed_actor_is_replaced_and_an_idle_one_released(held_scan, monkeypatch):
+    monkeypatch.setattr(dispatch, "IDLE_SECONDS", 0.1)
+    model, scan = held_scan
+    killed, busy = model.actors()
+    os.kill(killed[1], signal.SIGKILL)
+    [replacement] = wait_for(lambda: set(model.actors()) - {killed, busy})
+    model.let_go(replacement)
+    wait_for(lambda: not psutil.pid_exists(replacement[1]))
+    assert psutil.pid_exists(busy[1]) and not scan.done()
+
+
+def test_a_silent_actor_is_given_up_on_and_its_late_write_changes_nothing(cluster, tmp_path, monkeypatch):
+    """Ray's kill never reaches this actor, which wakes after the others have done its work, with wrong labels."""
+    store, unreachable, dismiss = tmp_path / "s", [], Crew.dismiss
+
+    def model(points):
+        if points[:, 0].min() > 0.5 and is_actor() and first_time(tmp_path / "hung"):
+            wait_for((tmp_path / "woken").exists)
+            return np.zeros(len(points), int)
+        return stripes(points)
+
+    def lose_touch(crew, actor):
+        if actor.errands:
+            unreachable.append(actor.handle)
+            del crew.actors[actor]
+        else:
+            dismiss(crew, actor)
+
+    monkeypatch.setattr(Crew, "dismiss", lose_touch)
+    monkeypatch.setattr(dispatch, "SILENT_SECONDS", 2)
+    report = ed.scan(model, grid=GRID, store=store, cluster=cluster, shard_cells=2000)
+    (tmp_path / "woken").touch()
+    # Its calls run in order, so this one is answered after the write.
+    assert [handle.__ray_ready__.remote().future().result() for handle in unreachable] and unreachable.pop()
+    assert_undisturbed(report.per_class.region_cells, store)
+
+
+def test_actors_continue_a_scan_begun_in_process_through_passing_errors(cluster, tmp_path):
+    class Model:
+        scratch = None
+
+        def __call__(self, points):
+            self.scratch[0] += 1  # Ray would make this array read-only.
+            if (
+                points[:, 0].min() > 0.5
+                and not is_actor()
+                and (tmp_path / "s").exists()
+                and first_time(tmp_path / "a")
+            ):
+                raise KeyboardInterrupt
+            if points[:, 0].min() > 0.9 and is_actor() and any(first_time(tmp_path / name) for name in "bcd"):
+                raise OSError("for now")
+            return stripes(points)
+
+    (model := Model()).scratch = np.zeros(1000)
+    with pytest.raises(KeyboardInterrupt):
+        ed.scan(model, grid=GRID, store=tmp_path / "s", shard_cells=2000)
+    assert ed.open_scan(tmp_path / "s").scanned_cells > 0
+    report = ed.scan(model, grid=GRID, store=tmp_path / "s", cluster=cluster)
+    assert_undisturbed(report.per_class.region_cells, tmp_path / "s")
+    assert (tmp_path / "d").exists()
+
+
+@pytest.mark.parametrize(
+    ("act", "above", "attempts", "message"),
+    [
+        (lambda: 1 / 0, 0.95, 4, "A shard failed 4 times. The model raised ZeroDivisionError"),
+        (lambda: sys.exit(1), 0.95, 2, "A shard failed 2 times. .*(died|SystemExit)"),
+        (lambda: os._exit(1), 0, 2, "died 2 times as they started"),
+    ],
+    ids=["raises", "exits", "crashes at the start"],
+)
+def test_work_that_always_fails_stops_the_scan(act, above, attempts, message, cluster, monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_ATTEMPTS", attempts)
+    with pytest.raises(ed.RunError, match=message):
+        ed.scan(on_actors(act, above), grid=GRID, cluster=ed.Cluster("local", 1), shard_cells=2000)
+
+
+def test_a_replacement_must_prove_that_it_sees_the_store(cluster, tmp_path, monkeypatch):
+    """It is sent a token that it cannot find, as on a node with a disk of its own."""
+    admit = Crew.admit
+
+    def admit_to_another_disk(crew, actor, labels):
+        if (tmp_path / "died").exists():
+            monkeypatch.setattr(
+                type(labels), "with_fresh_token", lambda mine: replace(mine, token="elsewhere")
+            )
+        admit(crew, actor, labels)
+
+    monkeypatch.setattr(Crew, "admit", admit_to_another_disk)
+    model = on_actors(lambda: first_time(tmp_path / "died") and os._exit(1))
+    with pytest.raises(ed.RunError, match=r"On node .* storage that all nodes share"):
+        ed.scan(model, grid=GRID, store=tmp_path / "s", cluster=ed.Cluster("local", 1), shard_cells=2000)
+    assert set(oracles.stored_labels(tmp_path / "s")[GRID.cells // 2 :]) == {255}
+
+
+def test_resources_that_never_come_end_at_the_deadline(cluster):
+    with pytest.raises(ed.RunError, match="No Ray actor was ready within 1 s"):
+        ed.scan(stripes, grid=GRID, threads=4096, cluster=ed.Cluster("auto", start_timeout=1))
+
+
+def test_a_model_that_cannot_travel_is_named(cluster):
+    lock = threading.Lock()
+    with pytest.raises(ed.InputError, match="cannot be sent"):
+        ed.scan(lambda x: lock and stripes(x), grid=GRID, cluster=cluster)
