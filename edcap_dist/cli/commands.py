@@ -1,77 +1,107 @@
-"""One function for each command. Each returns the reports to print, if it has any."""
+"""One function for each command."""
 
 import json
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
 from edcap_dist.api import open_scan
 from edcap_dist.audit import Audit
 from edcap_dist.cli.flags import options_from
-from edcap_dist.durable import store_path
-from edcap_dist.files.images import is_image_source, load_images
 from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 
+if TYPE_CHECKING:
+    from edcap_dist.job.definition import Job
 
-def scan(arguments: Namespace) -> list[Report]:
-    from edcap_dist.files.models import load_model
-    from edcap_dist.job.steps import cluster_from, read_rows
+CHECK_FAILED = 1
+_FENCE = "-------- results --------"
+
+
+class Ending(NamedTuple):
+    results: str = ""  # for standard output
+    code: int = 0
+
+
+def scan(arguments: Namespace) -> Ending:
+    from edcap_dist.files.models import model_name
+    from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows
 
     options, columns = options_from(arguments, ScanOptions), options_from(arguments, TableOptions)
-    stems = [Path(path).stem for path in arguments.models]
+    stems = [model_name(path) for path in arguments.models]
     names = stems if len(set(stems)) == len(stems) else arguments.models
     models = {
-        name: load_model(path, arguments.trust) for name, path in zip(names, arguments.models, strict=True)
+        name: open_model(path, arguments.trust) for name, path in zip(names, arguments.models, strict=True)
     }
     audit = Audit(
         table=read_rows(arguments.data, columns, models.values()),
         test=read_rows(arguments.test, columns, models.values()) if arguments.test else None,
         grid=None,
         options=options,
-        store=store_path(arguments.output) if arguments.output else None,
+        store=output_at(arguments.output) if arguments.output else None,
         cluster=cluster_from(options_from(arguments, ClusterOptions)),
         progress=True,
         dry_run=arguments.dry_run,
     )
-    return audit.run(models, subgroups=len(models) > 1)
+    reports = audit.run(models, subgroups=len(models) > 1)
+    return Ending("" if arguments.dry_run else _render(reports, arguments.json))
 
 
-def train(arguments: Namespace) -> None:
-    from edcap_dist.files.models import check_destination
+def train(arguments: Namespace) -> Ending:
     from edcap_dist.files.recipes import build_estimator
-    from edcap_dist.job.steps import cluster_from, read_rows, train_into
+    from edcap_dist.job.steps import check_model_file, cluster_from, output_at, read_rows, train_into
 
-    estimator, cluster = (
-        build_estimator(arguments.recipe),
-        cluster_from(options_from(arguments, ClusterOptions)),
-    )
-    path = check_destination(arguments.output, arguments.overwrite)
-    if is_image_source(arguments.data):
-        images, labels = load_images(arguments.data)
-        say(f"Read {len(images):,} images of {' x '.join(map(str, images.shape[1:]))}.")
-        train_into(path, estimator, images, labels, cluster, arguments.overwrite)
-    else:
-        table = read_rows(arguments.data, options_from(arguments, TableOptions))
-        train_into(path, estimator, table.X, table.y, cluster, arguments.overwrite)
+    estimator, file = build_estimator(arguments.recipe), output_at(arguments.output)
+    cluster = cluster_from(options_from(arguments, ClusterOptions))
+    check_model_file(file, arguments.overwrite)
+    rows = read_rows(arguments.data, options_from(arguments, TableOptions))
+    train_into(file, estimator, rows, cluster, arguments.overwrite)
     say(f"Saved {arguments.output}.")
+    return Ending()
 
 
-def report(arguments: Namespace) -> list[Report]:
-    stored = open_scan(arguments.store)
-    return [stored] if isinstance(stored, Report) else list(stored.values())
+def report(arguments: Namespace) -> Ending:
+    stored = open_scan(arguments.store, verify=arguments.verify)
+    reports = [stored] if isinstance(stored, Report) else list(stored.values())
+    damaged = any(each.damaged_shards for each in reports)
+    return Ending(_render(reports, arguments.json), CHECK_FAILED if damaged else 0)
 
 
-def run(arguments: Namespace) -> list[Report]:
+def run(arguments: Namespace) -> Ending:
     from edcap_dist.job.definition import load_job
     from edcap_dist.job.experiment import run_job
 
-    job = load_job(Path(arguments.job))
+    reports = run_job(
+        _overridden(load_job(Path(arguments.job)), arguments), arguments.trust, arguments.dry_run
+    )
+    results = "" if arguments.dry_run else _render(reports, arguments.json)
+    return Ending(f"\n{_FENCE}\n{results}\n{_FENCE}" if arguments.fenced else results)
+
+
+def submit(arguments: Namespace) -> Ending:
+    from edcap_dist.job import remote
+    from edcap_dist.job.definition import load_job, read_job
+
+    path = Path(arguments.job)
+    # The output is a name on the cluster, so this machine's folders and links must not change it.
+    job = _overridden(structs.replace(load_job(path), output=read_job(path).output), arguments)
+    flags = [
+        f"--{name.replace('_', '-')}" for name in ("trust", "dry_run", "json") if getattr(arguments, name)
+    ]
+    running = remote.submit(job, path.parent, arguments.dashboard, [*flags, "--fenced"])
+    if not arguments.no_wait:
+        return Ending(*remote.follow(running, _FENCE))
+    say(f"`ray job logs --follow {running.id}` shows its log, and `ray job stop {running.id}` stops it.")
+    return Ending(running.id)
+
+
+def _overridden(job: "Job", arguments: Namespace) -> "Job":
     resized = "cells" in arguments or "step" in arguments
-    job = structs.replace(
+    return structs.replace(
         job,
         data=arguments.data or job.data,
         output=arguments.output or job.output,
@@ -81,10 +111,9 @@ def run(arguments: Namespace) -> list[Report]:
         ),
         cluster=options_from(arguments, ClusterOptions, job.cluster),
     )
-    return run_job(job, arguments.trust, arguments.dry_run)
 
 
-def render(reports: list[Report], as_json: bool) -> str:
+def _render(reports: list[Report], as_json: bool) -> str:
     if as_json:
         return "\n".join(json.dumps(each.to_dict(), allow_nan=False) for each in reports)
     return repr(Comparison(reports))

@@ -10,9 +10,11 @@ from msgspec import inspect, structs
 from edcap_dist.options import Checked, Options, checked
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Options], title: str) -> None:
+def add_flags(parser: argparse.ArgumentParser, kind: type[Options], title: str, without: str = "") -> None:
     group = parser.add_argument_group(title)
     for field in inspect.type_info(kind).fields:  # type: ignore[attr-defined]
+        if field.name == without:
+            continue
         types = _types(field.type.type)
         settings: dict[str, Any] = {
             "help": field.type.extra_json_schema["description"],

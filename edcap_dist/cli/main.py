@@ -1,6 +1,7 @@
 """Parses the command line, and turns errors into messages and exit codes."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -10,20 +11,23 @@ from edcap_dist.errors import EdcapError, InputError
 from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
-_TABLE = "a table: CSV, TSV, spaced text, Excel or Parquet; or sklearn:wine, sklearn:iris"
+_DATA = "a table (CSV, TSV, spaced text, Excel or Parquet), sklearn:wine, sklearn:iris, or images"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    # Schedulers and `ray job stop` send SIGTERM, and the work should be wound up as it is after Ctrl-C.
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # Imported late, so that --help does not wait for the libraries.
         from edcap_dist.cli import commands
 
         # Ray's warnings, and whatever a model prints, must not end up among the results.
         with redirect_stdout(sys.stderr):
-            reports = getattr(commands, arguments.command)(arguments)
-        if reports and not getattr(arguments, "dry_run", False):
-            print(commands.render(reports, arguments.json))
+            results, code = getattr(commands, arguments.command)(arguments)
+        if results:
+            print(results)
+        return code
     except EdcapError as error:
         from edcap_dist.report.progress import say
 
@@ -32,14 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
-    return 0
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="edcap-dist",
         description="Audit classifiers: label every cell of a grid over the input space, and report EDCAP.",
-        epilog="Exit codes: 0 done, 2 bad input, 3 a run failed, 130 interrupted.",
+        epilog="Exit codes: 0 done, 1 a check failed, 2 bad input, 3 a run failed, 130 interrupted.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -47,38 +52,59 @@ def build_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
 
     scan = command("scan", "label every cell of a grid with each model, and report EDCAP")
-    scan.add_argument("data", help=_TABLE)
+    scan.add_argument("data", help=_DATA)
     scan.add_argument(
-        "models", nargs="+", metavar="model", help="a .safetensors or .skops file; others with --trust"
+        "models",
+        nargs="+",
+        metavar="model",
+        help="a model's file, or module:function; a pickle needs --trust",
     )
     scan.add_argument(
-        "-o", "--output", metavar="STORE", help="keep labels and results here, and resume from here"
+        "-o", "--output", metavar="STORE", help="a folder or s3:// URL to keep the scan in, and resume from"
     )
     scan.add_argument("--test", metavar="TABLE", help="held-out rows, for precision, recall and F-score")
 
     train = command("train", "fit a classifier, and save it")
-    train.add_argument("data", help=f"{_TABLE}; or images")
+    train.add_argument("data", help=_DATA)
     train.add_argument("recipe", help="a recipe file, or enae, mlp, rmaggnet, ensemble or ccat")
     train.add_argument("-o", "--output", metavar="FILE", required=True, help="the .safetensors file to write")
     train.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
 
     report = command("report", "show the results of a stored scan, or how far it got")
-    report.add_argument("store")
+    report.add_argument("store", help="a folder or s3:// URL")
+    report.add_argument(
+        "--verify",
+        action="store_true",
+        help="check all stored labels, and have the next run redo damaged shards",
+    )
 
     run = command("run", "train and scan as a job file says; flags override the file")
-    run.add_argument("job", help="a TOML job file")
-    run.add_argument("--data", help="the table")
-    run.add_argument("-o", "--output", metavar="FOLDER", help="the folder for models and the store")
+    run.add_argument("--fenced", action="store_true", help=argparse.SUPPRESS)
 
-    for each in (scan, run):
+    submit = command("submit", "run a job file on a cluster, through Ray's Jobs API; flags override the file")
+    submit.add_argument(
+        "--address",
+        dest="dashboard",
+        metavar="URL",
+        help="the cluster's dashboard (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or a Ray on this machine)",
+    )
+    submit.add_argument("--no-wait", action="store_true", help="print the job's id, and leave it running")
+
+    for each in (run, submit):
+        each.add_argument("job", help="a TOML job file")
+        each.add_argument("--data", help="the table")
+        each.add_argument(
+            "-o", "--output", metavar="FOLDER", help="a folder or s3:// URL for models and the store"
+        )
+    for each in (scan, run, submit):
         each.add_argument("--dry-run", action="store_true", help="show the plan, and stop")
         each.add_argument(
-            "--trust", action="store_true", help="load model files that can run code, such as pickles"
+            "--trust", action="store_true", help="load models that can run code, such as pickles"
         )
         add_flags(each, ScanOptions, "scan")
-    for each in (scan, report, run):
+    for each in (scan, report, run, submit):
         each.add_argument("--json", action="store_true", help="print a line of JSON for each model")
-    for each in (scan, train, run):
+    for each in (scan, train, run, submit):
         add_flags(each, TableOptions, "table")
-        add_flags(each, ClusterOptions, "cluster")
+        add_flags(each, ClusterOptions, "cluster", without="address" if each is submit else "")
     return parser

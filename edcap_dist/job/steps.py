@@ -1,17 +1,22 @@
-"""The steps that commands and jobs share: reading rows, and training a model into a file."""
+"""The steps that commands and jobs share: reading rows and models, and training a model into a file."""
 
-import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from edcap_dist.cluster.connection import Cluster
+from edcap_dist.cluster.connection import Cluster, is_in_job_folder
+from edcap_dist.durable import Location, is_url, store_path
+from edcap_dist.durable.lease import held
 from edcap_dist.errors import InputError
 from edcap_dist.files.datasets import load_table
-from edcap_dist.files.models import save_model
+from edcap_dist.files.image_table import ImageTable, image_table
+from edcap_dist.files.images import is_image_source, load_images
+from edcap_dist.files.models import check_destination, load_model, save_model
 from edcap_dist.files.tables import Table
-from edcap_dist.lowering.subject import stated_classes
+from edcap_dist.lowering.adapters import stated_classes
 from edcap_dist.options import ClusterOptions, TableOptions
 from edcap_dist.report.progress import Meter, say
 
@@ -19,29 +24,86 @@ from edcap_dist.report.progress import Meter, say
 def cluster_from(options: ClusterOptions) -> Cluster | None:
     if options.address is None and options.workers is not None:
         raise InputError("workers counts Ray's workers, so it needs an address, such as 'local'.")
-    return None if options.address is None else Cluster(options.address, options.workers)
+    return (
+        None if options.address is None else Cluster(options.address, options.workers, options.start_timeout)
+    )
 
 
 def read_rows(source: str, options: TableOptions, models: Iterable[Any] = ()) -> Table:
-    """Read the table that these models expect, and say what was read."""
+    """Read images, or the table that these models expect, and say what was read."""
     models = list(models)
     classes = next(filter(None, map(stated_classes, models)), None)
     features = next(
         (model.feature_names_in_ for model in models if hasattr(model, "feature_names_in_")), None
     )
-    table = load_table(source, options, classes, features)
+    with _on_disk(source) as path:
+        if is_image_source(path):
+            images = image_table(*load_images(path))
+            say(f"Read {len(images.X):,} images of {' x '.join(map(str, images.shape))}.")
+            return images
+        table = load_table(path, options, classes, features)
     say("\n".join(table.notes))
     return replace(table, notes=())
 
 
-def train_into(path: Path, estimator: Any, X: Any, y: Any, cluster: Cluster | None, overwrite: bool) -> None:
+def open_model(name: str, trust: bool) -> Any:
+    with _on_disk(name) as path:
+        return load_model(path, trust)
+
+
+def output_at(name: str) -> Location:
+    output = store_path(name)
+    if output.local and is_in_job_folder(output.local):
+        raise InputError(
+            f"{output} is in the Ray job's temporary folder, and would be lost with it. "
+            "Give an s3:// URL, or an absolute path on a disk that all nodes share."
+        )
+    return output
+
+
+def check_model_file(file: Location, overwrite: bool) -> None:
+    """Refuses now what could not be saved after a long fit."""
+    if file.local:
+        check_destination(file.local, overwrite)
+    elif not file.name.endswith(".safetensors"):
+        raise InputError(f"Let the name of {file} end in .safetensors.")
+    elif file.exists() and not overwrite:
+        raise InputError(f"{file} exists already. Choose another name, or pass --overwrite.")
+
+
+def train_into(
+    file: Location,
+    estimator: Any,
+    rows: Table,
+    cluster: Cluster | None,
+    overwrite: bool = False,
+    before_saving: Callable[[], object] = lambda: None,
+) -> None:
     """Fit and save. An interrupted fit continues from a folder beside the file, which is removed at the end."""
-    if y is None and estimator.__sklearn_tags__().target_tags.required:
+    if rows.y is None and estimator.__sklearn_tags__().target_tags.required:
         raise InputError(f"{type(estimator).__name__} needs labels. EnAE can learn a table that has none.")
-    checkpoints, meter = path.with_name(f".{path.name}.checkpoints"), Meter(f"Training {path.stem}", "epochs")
-    try:
-        estimator.fit(X, y, cluster=cluster, checkpoints=checkpoints, progress=meter.update)
-    finally:
-        meter.close()
-    save_model(estimator, path, overwrite=overwrite)
-    shutil.rmtree(checkpoints, ignore_errors=True)
+    X = rows.X.to_numpy().reshape(-1, *rows.shape) if isinstance(rows, ImageTable) else rows.X
+    checkpoints = file.parent / f".{file.name}.checkpoints"
+    with held(checkpoints), TemporaryDirectory(prefix="edcap-dist-") as scratch:
+        check_model_file(file, overwrite)
+        with closing(Meter(f"Training {Path(file.name).stem}", "epochs")) as meter:
+            estimator.fit(X, rows.y, cluster=cluster, checkpoints=checkpoints, progress=meter.update)
+        before_saving()
+        save_model(estimator, path := file.local or Path(scratch, file.name), overwrite=overwrite)
+        if not file.local:
+            file.write(path.read_bytes())
+    checkpoints.delete_all()
+
+
+@contextmanager
+def _on_disk(name: str) -> Iterator[str]:
+    """The name itself or, for a URL, that of a passing copy."""
+    if not is_url(name):
+        yield name
+        return
+    source = store_path(name)
+    if (content := source.read()) is None:
+        raise InputError(f"There is no file at {source}.")
+    with TemporaryDirectory(prefix="edcap-dist-") as scratch:
+        Path(scratch, source.name).write_bytes(content)
+        yield str(Path(scratch, source.name))

@@ -2,7 +2,6 @@ import json
 import os
 import pickle
 import pty
-import signal
 import subprocess
 import sys
 
@@ -11,11 +10,10 @@ import pytest
 import skops.io
 from sklearn.datasets import load_iris
 from sklearn.linear_model import RidgeClassifier
-from sklearn.svm import SVC
 
 import edcap_dist as ed
 from edcap_dist.cli.main import main
-from tests.processes import signal_once_under_way
+from edcap_dist.durable import store_path
 
 IRIS = load_iris(as_frame=True)
 X, Y = IRIS.data, IRIS.target.map(dict(enumerate(IRIS.target_names))).rename("species")
@@ -108,7 +106,7 @@ class Talkative(RidgeClassifier):
 
 
 def test_results_alone_reach_standard_output(run, monkeypatch):
-    monkeypatch.setattr("edcap_dist.files.models.load_model", lambda *_: Talkative().fit(X, Y))
+    monkeypatch.setattr("edcap_dist.job.steps.load_model", lambda *_: Talkative().fit(X, Y))
     shown = run("scan iris.csv talkative.pkl --cells 3 --json")
     assert json.loads(shown.out)["cells"] == 81 and "thinking" in shown.err
 
@@ -117,20 +115,25 @@ def test_a_failed_run_exits_with_3(run):
     assert "Could not write" in run("scan iris.csv ridge.skops --cells 3 -o iris.csv/s.zarr", code=3).err
 
 
-@pytest.mark.parametrize("workers", ["", " --address local --workers 2"])
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill -9"])
-def test_stopped_then_the_same_command(workers, stop, run, tmp_path):
-    skops.io.dump(svm := SVC().fit(X, Y), "svm.skops")
-    line = "scan iris.csv svm.skops --cells 40 -o s.zarr --shard-cells 20000 --json"
-    code, errors = signal_once_under_way(
-        [*COMMAND, *(line + workers).split()], tmp_path / "s.zarr/records/ledger.txt", stop
-    )
-    if stop == signal.SIGINT:
-        assert code == 130 and "Run the same command to continue" in errors and "Traceback" not in errors
-    assert "Unfinished" in run("report s.zarr").out
-    resumed = run(line)
-    assert "already finished" in resumed.err
-    assert json.loads(resumed.out)["excess"] == ed.scan(svm, X, Y, cells=40).excess
+def test_verification_finds_a_damaged_shard_and_the_next_run_redoes_it(run, tmp_path):
+    line = "scan iris.csv ridge.skops --cells 12 -o s.zarr --shard-cells 4000 --json"
+    whole = json.loads(run(line).out)["per_class"]
+    run("report s.zarr --verify")
+    chunk = max(tmp_path.glob("s.zarr/labels/c.*"))
+    intact = chunk.read_bytes()
+    chunk.write_bytes(intact[:-1])
+    assert json.loads(run("report s.zarr --verify --json", code=1).out)["damaged_shards"] == 1
+    assert json.loads(run(line).out)["per_class"] == whole and chunk.read_bytes() == intact
+
+
+def test_tables_models_and_stores_may_be_in_a_bucket(run, bucket, tmp_path):
+    store_path(f"{bucket}/iris.csv").write((tmp_path / "iris.csv").read_bytes())
+    run(f"train {bucket}/iris.csv quick.toml -o {bucket}/m.safetensors")
+    assert "--overwrite" in run(f"train iris.csv quick.toml -o {bucket}/m.safetensors", code=2).err
+    assert "no file at s3://" in run(f"scan iris.csv {bucket}/n.safetensors --cells 5", code=2).err
+    scanned = run(f"scan {bucket}/iris.csv {bucket}/m.safetensors --cells 5 -o {bucket}/s.zarr")
+    assert run(f"report {bucket}/s.zarr --verify").out.startswith(scanned.out[:200])
+    assert sorted(store_path(bucket).names()) == ["iris.csv", "m.safetensors", "s.zarr"]
 
 
 def test_a_terminal_gets_a_bar(run):

@@ -1,12 +1,15 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import edcap_dist as ed
 from edcap_dist.cli.main import main
+from edcap_dist.durable import store_path
 from edcap_dist.files.recipes import build_estimator
 from edcap_dist.job.definition import load_job
+from edcap_dist.report.progress import Meter
 from tests.oracles import files_in
 
 JOBS = Path(__file__).parents[2] / "jobs"
@@ -53,6 +56,38 @@ def test_a_job_continues_and_never_takes_up_a_stale_model(capsys, tmp_path):
     job.write_text(JOB.replace("30", "31"))
     code, _, shown = run(capsys, job)
     assert code == 2 and "another recipe" in shown and files_in(tmp_path / "results") == before
+
+
+def test_training_continues_from_a_bucket_wherever_the_job_is_run(bucket, capsys, tmp_path, monkeypatch):
+    """A submitted job gets a new folder each time."""
+    checkpoints, first_epochs = store_path(f"{bucket}/out/.enae.safetensors.checkpoints"), []
+
+    def stop_at_a_checkpoint(meter, done, total):
+        if done % 400 == 0 and any((checkpoints / name).names() for name in checkpoints.names()):
+            raise KeyboardInterrupt
+
+    def stop_at_once(meter, done, total):
+        first_epochs.append(done)
+        raise KeyboardInterrupt
+
+    for folder, update in ((tmp_path / "a", stop_at_a_checkpoint), (tmp_path / "b", stop_at_once)):
+        folder.mkdir()
+        (folder / "job.toml").write_text(JOB.replace("30", "1_000_000").replace("results", f"{bucket}/out"))
+        monkeypatch.setattr(Meter, "update", update)
+        assert run(capsys, folder / "job.toml")[0] == 130
+    assert first_epochs[0] > 400
+
+
+def test_a_job_may_estimate_a_python_model_on_images(capsys, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(40, 4, 4), dtype=np.uint8)
+    np.savez(tmp_path / "images.npz", x_train=images, y_train=(images[:, 0, 0] > 127).astype(int))
+    (tmp_path / "corner.py").write_text("def bright(images): return (images[:, 0, 0, 0] > 0.5).astype(int)")
+    models = "[models.corner]\nfile = 'corner:bright'\n[models.mlp]\nrecipe = { kind = 'mlp', epochs = 2 }"
+    (tmp_path / "job.toml").write_text(f"data = 'images.npz'\noutput = 'out'\n{models}")
+    code, (corner, mlp), _ = run(capsys, tmp_path / "job.toml", "--estimate", "--cells", 4, "--samples", 5000)
+    assert code == 0 and corner["cells"] == mlp["cells"] == 4**16 and not corner["exact"]
+    assert corner["per_class"][0]["region_cells"] == pytest.approx(4**16 / 2, rel=0.05)
+    assert list(ed.open_scan(tmp_path / "out/estimate")) == ["corner", "mlp"]
 
 
 def test_flags_override_the_file(capsys, tmp_path):

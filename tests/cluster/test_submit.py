@@ -1,0 +1,169 @@
+"""Jobs submitted to two nodes in network namespaces, by a user whose folder and S3 keys the nodes do not get."""
+
+import json
+import signal
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+import skops.io
+from sklearn.datasets import load_iris
+from sklearn.svm import SVC
+
+import edcap_dist as ed
+from tests import oracles, s3
+from tests.nodes import DASHBOARD, open_site
+from tests.processes import wait_for
+
+X, Y = load_iris(return_X_y=True)
+CELLS = [12] * 4
+JOB = """
+data = "../data/iris.csv"
+output = "{output}"
+holdout = 0
+include = ["cuts.txt"]
+[models.rule]
+file = "rules:by_petal"
+[models.svm]
+file = "svm.skops"
+[models.ensemble]
+recipe = "ensemble.toml"
+train_on_cluster = true
+[scan]
+cells = 12
+shard_cells = 1000
+[cluster]
+address = "local"
+"""
+# Each node signs in, and waits near the end of the grid for as long as the test holds it.
+RULES = """
+import os, pathlib, time
+import numpy as np, psutil
+from petals import LENGTH
+CUTS = np.loadtxt(pathlib.Path(__file__).with_name("cuts.txt"))
+
+def by_petal(rows):
+    rows, site = np.asarray(rows), pathlib.Path.home()
+    if rows[:, 0].min() > 6.5 and "ScanActor" in psutil.Process().cmdline()[0]:
+        (site / f"{os.environ['NODE']}.node").touch()
+        while (site / "hold").exists():
+            time.sleep(0.01)
+    return np.digitize(rows[:, LENGTH], CUTS)
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with open_site(tmp_path_factory.mktemp("site"), jobs=True, s3=True) as site:
+        (site.unshared / "data").mkdir()
+        pd.DataFrame(X).add_prefix("x").assign(label=Y).to_csv(site.unshared / "data/iris.csv", index=False)
+        (folder := site.unshared / "project").mkdir()
+        skops.io.dump(SVC().fit(X, Y), folder / "svm.skops")
+        for name, text in {
+            "job.toml": JOB.format(output=f"{site.bucket}/iris"),
+            "ensemble.toml": 'kind = "ensemble"\nn_members = 2\nepochs = 20_000\n',
+            "rules.py": RULES,
+            "petals.py": "LENGTH = 2",
+            "cuts.txt": "2.5 4.9",
+            ".gitignore": "*",
+        }.items():
+            (folder / name).write_text(text)
+        yield site
+
+
+def submit(site, *flags, job="job.toml", **variables):
+    environment = {name: value for name, value in site.environment.items() if not name.startswith("AWS_")}
+    return subprocess.Popen(
+        site.as_user("-m", "edcap_dist", "submit", f"project/{job}", *flags),
+        cwd=site.unshared,
+        env=environment | {"RAY_ADDRESS": DASHBOARD} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def ending(process):
+    output, errors = process.communicate()
+    return process.returncode, output, errors
+
+
+def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again(site, tmp_path):
+    (site.folder / "hold").touch()
+    first = submit(site)
+    site.wait_for_key("/member-", first)
+    first.send_signal(signal.SIGINT)
+    code, _, log = ending(first)
+    assert code == 130 and "Stopping job" in log
+
+    second = submit(site)
+    wait_for(lambda: len(list(site.folder.glob("*.node"))) == 2, second)
+    [driver] = site.nodes[0].processes("run edcap-job.toml")
+    driver.kill()
+    code, _, killed_log = ending(second)
+    assert code == 128 + signal.SIGKILL and "Training ensemble: 100%" in killed_log
+
+    (site.folder / "hold").unlink()
+    code, output, log = ending(submit(site, "--json"))
+    assert code == 0 and "already finished" in log and "2 Ray actors" in log and "Training" not in log
+
+    copy = site.download(f"{site.bucket}/iris", tmp_path / "iris")
+    assert sorted(path.name for path in copy.iterdir()) == [
+        "ensemble.origin",
+        "ensemble.safetensors",
+        "scan.zarr",
+    ]
+    centres = oracles.centres(list(zip(X.min(axis=0), X.max(axis=0), strict=True)), CELLS)
+    trained = ed.load_model(copy / "ensemble.safetensors")
+    expected = {
+        "rule": np.digitize(centres[:, 2], [2.5, 4.9]),
+        "svm": SVC().fit(X, Y).predict(centres),
+        "ensemble": trained.predict(pd.DataFrame(centres).add_prefix("x")) % 4,
+    }
+    for (name, labels), result in zip(expected.items(), map(json.loads, output.splitlines()), strict=True):
+        np.testing.assert_array_equal(oracles.stored_labels(copy / "scan.zarr" / name), labels)
+        assert [row["region_cells"] for row in result["per_class"]] == np.bincount(labels, minlength=3)[
+            :3
+        ].tolist()
+
+    rays_files = [
+        path for node in site.nodes for path in node.seen("/dev/shm").glob("ray/session_2*/logs/**/*")
+    ]
+    texts = [path.read_text("latin-1") for path in [*rays_files, *copy.rglob("*")] if path.is_file()]
+    assert any("edcap-job.toml" in text for text in texts)
+    secrets = (s3.ACCESS_KEY, s3.SECRET_KEY, s3.SESSION_TOKEN, site.environment["RAY_AUTH_TOKEN"])
+    assert not [secret for secret in secrets for text in (*texts, killed_log, log) if secret in text]
+
+
+def test_the_exit_code_is_the_jobs_and_the_flag_beats_the_environment(site):
+    code, output, log = ending(
+        submit(site, "--address", DASHBOARD, "--target", "nothing", RAY_ADDRESS=f"{DASHBOARD}/elsewhere")
+    )
+    assert (code, output) == (2, "") and "Submitted job" in log and "'nothing'" in log
+
+
+def test_no_wait_leaves_the_job_running(site, tmp_path):
+    (job := site.unshared / "project/job.toml").with_name("small.toml").write_text(
+        job.read_text().partition("[models.svm]")[0]
+    )
+    (site.folder / "hold").touch()
+    process = submit(site, "--no-wait", "--cells", "12", "-o", tmp_path, job="small.toml")
+    code, output, _ = ending(process)
+    assert (
+        code == 0
+        and output.startswith("raysubmit_")
+        and not (tmp_path / "scan.zarr/rule/records/results.parquet").exists()
+    )
+    (site.folder / "hold").unlink()
+    wait_for((tmp_path / "scan.zarr/rule/records/results.parquet").exists)
+
+
+def test_a_wrong_token_is_named_and_not_shown(site):
+    code, _, log = ending(submit(site, RAY_AUTH_TOKEN="mistaken"))
+    assert (
+        code == 3
+        and "Invalid authentication token" in log
+        and "mistaken" not in log
+        and "Traceback" not in log
+    )
