@@ -1,6 +1,7 @@
 """Calls a user's model of any kind, and works out what its answers mean."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -67,8 +68,20 @@ def _method(model: Any, name: str, feed: Feed, options: ScanOptions) -> Callable
         raise InputError(f"A model is an estimator, a network or a function, not a {type(model).__name__}.")
     if shape is not None and math.prod(shape) != len(feed.order):
         raise InputError(f"input_shape is {list(shape)}, but the grid has {len(feed.order)} axes.")
+    # scikit-learn keeps this setting by thread, and a Pipeline that was fitted with it may need it.
+    sklearn = sys.modules.get("sklearn")
+    output = sklearn.get_config()["transform_output"] if sklearn else "default"
+    if output != "default" and not isinstance(model, Network):
+        method = partial(_with_transform_output, output, method)
     stays_flat = shape is None or isinstance(model, Network) or hasattr(model, "n_features_in_")
     return method if stays_flat else partial(_on_shaped_rows, method, shape)
+
+
+def _with_transform_output(output: str, method: Callable[[Any], Any], points: Any) -> Any:
+    from sklearn import config_context
+
+    with config_context(transform_output=output):
+        return method(points)
 
 
 def _on_shaped_rows(method: Callable[[Any], Any], shape: Any, points: Any) -> Any:

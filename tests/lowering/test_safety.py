@@ -1,11 +1,13 @@
 """Models that could be miscounted get the right labels, or an error that says what is wrong."""
 
+import itertools
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 import torch
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -175,6 +177,17 @@ def test_names_that_an_exporter_has_rewritten_still_match():
     model = GaussianNB().fit(table.set_axis(["a__cm_", "b_(cm)", "_3_c", "d"], axis=1), Y)
     straight, turned = (ed.scan(model, rows, Y, cells=5).per_class for rows in (X, table.iloc[:, ::-1]))
     pd.testing.assert_frame_equal(straight, turned)
+
+
+@pytest.mark.parametrize("engine", ["auto", "black-box"])
+def test_a_pipeline_that_relies_on_the_callers_setting_for_tables(engine):
+    table = pd.DataFrame(X.round(), columns=list("abcd"))
+    by_name = make_column_transformer(("passthrough", ["a", "c"]))
+    with sklearn.config_context(transform_output="pandas"):
+        model = make_pipeline(StandardScaler(), by_name, KNeighborsClassifier(2)).fit(table, Y)
+        report = ed.scan(model, table, Y, cells=8, threads=3, shard_cells=100, engine=engine)
+        cells = pd.DataFrame(itertools.product(*(a.centres for a in report.grid.axes)), columns=list(table))
+        assert report.per_class.region_cells.tolist() == np.bincount(model.predict(cells)).tolist()
 
 
 def test_a_function_is_given_rows_of_the_input_shape():
