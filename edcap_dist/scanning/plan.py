@@ -24,7 +24,7 @@ _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.
 _SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = 4, 200
 _COMPRESSED_BYTES_A_SECOND = 1e9
 # A forecast of a shard rests on at least so many samples' worth of time.
-_SAMPLES_A_SHARD = 4
+SAMPLES_A_SHARD = 4
 # Finding out whether pruning pays may cost this share of a scan that visits every cell.
 _SURVEY_SHARE = 0.14
 _WAYS_ON = "Use fewer cells or features, or estimate the regions: ed.estimate, or --estimate."
@@ -56,14 +56,14 @@ class Plan:
         """None if the shard is to be handed out as it is, or forecast more finely."""
         too_long = (
             forecast is not None
-            and forecast.seconds > max(self.shard_seconds, _SAMPLES_A_SHARD * forecast.resolution)
+            and forecast.seconds > max(self.shard_seconds, SAMPLES_A_SHARD * forecast.resolution)
             and shard.box.cells > forecast.leaf_cells
         )
         return self.partition.halves(shard) if too_long or shard.box.cells > self.shard_cells else ()
 
     def is_too_coarse(self, forecast: Forecast) -> bool:
         """Whether a long stretch of work could lie between its samples."""
-        return _SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
+        return SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
 
 
 def refuse_the_impossible(grid: Grid) -> None:

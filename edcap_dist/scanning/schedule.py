@@ -3,7 +3,7 @@
 from edcap_dist.box import Box
 from edcap_dist.engines.pruning.survey import Forecast
 from edcap_dist.scanning.partition import Shard
-from edcap_dist.scanning.plan import Plan
+from edcap_dist.scanning.plan import SAMPLES_A_SHARD, Plan
 from edcap_dist.scanning.reducer import FinishedShard, Reducer
 from edcap_dist.scanning.runner import Task
 from edcap_dist.scanning.worker import ForecastShard, ScanShard
@@ -27,7 +27,7 @@ class Schedule:
             shard, forecast = self._pending.pop()
             if halves := plan.halves(shard, forecast):
                 self._pending += [(half, forecast and forecast.within(half.box)) for half in reversed(halves)]
-            elif forecast and plan.is_too_coarse(forecast):
+            elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
                 return ForecastShard(shard, forecast.leaf_cells, plan.capacity.speed.cells_per_second)
             else:
                 return ScanShard(shard, plan.pruning.leaf_cells if plan.pruning else None)

@@ -17,6 +17,7 @@ from edcap_dist.engines.compiled.operands import Operands, Tabled
 from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.quantised_layers import emit_quantised_layer
 from edcap_dist.engines.compiled.rectified_layers import emit_rectified_layers, ends_rectified_layers
+from edcap_dist.engines.compiled.radial import emit_narrow_sum, is_narrow_sum
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import SATURATED, Buffer, Operand, Vector
 from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Walk, sources
@@ -139,6 +140,10 @@ class _Numbers(Walk[Units]):
             case nodes.Affine() if node in self.specification.quantised:
                 layers = [self.specification.quantised[each] for each in bundle]
                 return emit_quantised_layer(self, layers, self.value(source))
+            case nodes.Affine(nodes.Decay(distances, rate)) if len(bundle) == 1 and is_narrow_sum(self, node):
+                assert isinstance(self.cells, TabledCells) and isinstance(distances, nodes.Distances)
+                start = self.operands.table([Tabled(distances, -rate * LOG2_E, _LEAST_EXPONENT)], 0)
+                return emit_narrow_sum(self, self.cells, node, start)
             case nodes.Affine():
                 weights, biases = [each.weights for each in bundle], [each.bias for each in bundle]
                 return emit_layer(self, weights, self.value(source), biases, is_often_zero(node.source))

@@ -320,7 +320,7 @@ class Mask:
     @property
     def _bits(self) -> ir.Value:
         builder = self.program.builder
-        return builder.zext(builder.bitcast(self.value, ir.IntType(self.program.dialect.lanes)), I64)
+        return builder.zext(builder.bitcast(self.value, ir.IntType(self.value.type.count)), I64)
 
 
 class Buffer:
