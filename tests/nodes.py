@@ -44,9 +44,10 @@ with tests.s3.serve("{HEAD}") as server:
     print(json.dumps([server.environment, server.new_bucket()]), flush=True)
     time.sleep(86400)
 """
-_WAIT_FOR_KEY = """
+_WAIT_FOR_OBJECT = """
 import sys, time, boto3
-while not any(sys.argv[2] in each.key for each in boto3.resource("s3").Bucket(sys.argv[1]).objects.all()):
+objects = boto3.resource("s3").Bucket(sys.argv[1]).objects
+while not any(sys.argv[2] in each.key and each.size for each in objects.all()):
     time.sleep(0.2)
 """
 _DOWNLOAD = """
@@ -213,9 +214,9 @@ class Site:
         node.start_ray(*([] if "--head" in flags else [f"--address={ADDRESS}"]), "--num-cpus=1", *flags)
         return node
 
-    def wait_for_key(self, part, process):
-        """Until the process has put an object with this in its name into the bucket."""
-        command = self.as_user("-c", _WAIT_FOR_KEY, self.bucket.removeprefix("s3://"), part)
+    def wait_for_object(self, part, process):
+        """Until the process has put something in the bucket, under a name that has this part."""
+        command = self.as_user("-c", _WAIT_FOR_OBJECT, self.bucket.removeprefix("s3://"), part)
         with subprocess.Popen(command, env=self.environment) as watcher:
             try:
                 wait_for(lambda: watcher.poll() == 0, process)

@@ -32,7 +32,8 @@ class RayJob:
                 "submit takes the address of a running cluster, such as http://127.0.0.1:8265, with no password "
                 "in it. For a private Ray on this machine, use `edcap-dist run --address local`."
             )
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        for client in ("dashboard_sdk", "job.sdk"):
+            logging.getLogger(f"ray.dashboard.modules.{client}").setLevel(logging.WARNING)
         # Ray lets its variables override an address that is given, which could send data to another cluster.
         chosen = {"RAY_API_SERVER_ADDRESS": address} if address else {}
         with _asking("submit the job"), environment(chosen):

@@ -49,7 +49,7 @@ def follow(running: RayJob, fence: str) -> tuple[str, int]:
         elif fenced:
             results.append(line)
         else:
-            say(line)
+            say(line.expandtabs())
 
     try:
         details = running.follow(show)

@@ -92,13 +92,14 @@ def ending(process):
 def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again(site, tmp_path):
     (site.folder / "hold").touch()
     first = submit(site)
-    site.wait_for_key("/member-", first)
+    site.wait_for_object("/member-", first)
     first.send_signal(signal.SIGINT)
     code, _, log = ending(first)
     assert code == 130 and "Stopping job" in log
 
     second = submit(site)
     wait_for(lambda: len(list(site.folder.glob("*.node"))) == 2, second)
+    site.wait_for_object("/ledger/", second)
     [driver] = site.nodes[0].processes("run edcap-job.toml")
     driver.kill()
     code, _, killed_log = ending(second)
