@@ -14,7 +14,7 @@ from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.grid import Grid
 from edcap_dist.lowering import checks
-from edcap_dist.lowering.adapters import own_labeller, stated_classes
+from edcap_dist.lowering.adapters import own_labeller
 from edcap_dist.lowering.fingerprint import fingerprint
 from edcap_dist.lowering.inputs import feed_for
 from edcap_dist.lowering.labellers import ModelLabeller
@@ -24,8 +24,6 @@ from edcap_dist.lowering.outputs import Decoder
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.scikit.library import is_all_library_code
 from edcap_dist.options import ScanOptions
-
-__all__ = ["PROBE_CELLS", "Subject", "prepare", "stated_classes"]
 
 PROBE_CELLS = 1024
 _CHECKED_ROWS = 512
