@@ -10,8 +10,6 @@ import zarr
 import edcap_dist as ed
 from edcap_dist.durable import is_url
 from tests import oracles
-from tests.s3 import bucket as bucket
-from tests.s3 import s3_server as s3_server
 
 BOUNDS, CELLS = [(0, 1)] * 3, [30, 40, 50]
 GRID = ed.Grid(BOUNDS, CELLS)

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import nullcontext
 from pathlib import Path
 
 from edcap_dist.durable.bucket import BucketLocation
@@ -24,11 +23,3 @@ def store_path(store: str | os.PathLike[str] | Location) -> Location:
     name = os.fspath(store)
     # Absolute, since actors have their own working directories.
     return BucketLocation.of(name) if is_url(name) else DiskLocation(Path(name).expanduser().resolve())
-
-
-# Only job/experiment.py calls these two, until it uses a Location.
-writing = nullcontext
-
-
-def replace(path: Path, content: bytes) -> None:
-    DiskLocation(path).update(content)

@@ -22,7 +22,9 @@ def attributes_of(**fields: Any) -> Attributes:
 
 def sealed(fields: Attributes) -> Attributes:
     """The fields with a checksum. It names those that it covers, so users can add attributes of their own."""
-    return fields | {_CHECKED: list(fields), _CHECKSUM: zlib.crc32(json.dumps(fields).encode())}
+    # Another program may write them back with the keys in any order.
+    text = json.dumps(json.loads(json.dumps(fields)), sort_keys=True)
+    return fields | {_CHECKED: list(fields), _CHECKSUM: zlib.crc32(text.encode())}
 
 
 def unsealed(stored: Attributes) -> Attributes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.durable import Location, lease, store_path
+from edcap_dist.durable import Location, lease
 from edcap_dist.errors import EdcapError
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
@@ -36,7 +36,6 @@ def store_keepers(
     read_only: bool,
 ) -> Iterator[dict[str, Keeper]]:
     """A keeper for each model, with the store's lease held. A store that is refused is left as it was."""
-    path = store_path(path)
     grid = next(subject.grid for subject, _ in models.values())
     common = {"grid": grid.to_records(), "data_fingerprint": data_fingerprint}
     root = ComparisonFolder(path, identity.attributes_of(**common, models={}))

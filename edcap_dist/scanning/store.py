@@ -14,7 +14,6 @@ from edcap_dist.engines.base import label_type
 from edcap_dist.grid import Axis, Grid
 from edcap_dist.scanning.identity import METADATA
 from edcap_dist.scanning.labels import LABELS, RECORDS, ZSTD_LEVEL
-from edcap_dist.scanning.labels import Labels as Labels
 
 _RESERVED = (LABELS, RECORDS, METADATA, "audit")
 _LONGEST_NAME = 60

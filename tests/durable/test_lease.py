@@ -9,10 +9,7 @@ import pytest
 
 import edcap_dist as ed
 from edcap_dist.durable import lease, store_path
-from tests.s3 import bucket as bucket
-from tests.s3 import s3_server as s3_server
 from tests.stores import GRID, Stripes, assert_complete, scan
-from tests.stores import store as store
 
 HOLDER = """
 import sys

@@ -16,10 +16,7 @@ import edcap_dist as ed
 from edcap_dist.durable import bucket as bucket_module
 from edcap_dist.durable import store_path
 from tests import s3
-from tests.s3 import bucket as bucket
-from tests.s3 import s3_server as s3_server
 from tests.stores import EXPECTED, as_zarr, scan
-from tests.stores import store as store
 
 SECRETS = (s3.ACCESS_KEY, s3.SECRET_KEY, s3.SESSION_TOKEN)
 

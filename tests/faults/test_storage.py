@@ -18,8 +18,6 @@ from edcap_dist.scanning import identity, verification
 from edcap_dist.scanning.folder import ScanFolder, stored_scans
 from edcap_dist.scanning.ledger import Recorder
 from tests import s3
-from tests.s3 import bucket as bucket
-from tests.s3 import s3_server as s3_server
 from tests.stores import (
     CELLS,
     EXPECTED,
@@ -31,7 +29,6 @@ from tests.stores import (
     stored_labels,
     stripes,
 )
-from tests.stores import store as store
 
 FIRST_CHUNK = Box((0, 0, 0), (2, 40, 50))
 ROWS = np.random.default_rng(0).random((30, 3))

@@ -3,7 +3,6 @@ import pytest
 
 import edcap_dist as ed
 from tests import oracles
-from tests.stores import EXPECTED as EXPECTED
 from tests.stores import GRID, Stripes, assert_complete, stop_half_way, stripes
 
 

@@ -167,6 +167,17 @@ def test_a_comparison_can_gain_a_model(tmp_path):
     assert table.index.tolist() == ["ridge", "svm"] and table.excess["ridge"] == first["ridge"].excess
 
 
+def test_labels_that_json_lacks_keep_the_attributes_checksum(tmp_path):
+    options = {
+        "grid": ed.Grid([(0, 3)], 3),
+        "classes": [0.1, np.inf],
+        "reject_label": -np.inf,
+        "store": tmp_path,
+    }
+    ed.scan(lambda x: np.array([0.1, np.inf, -np.inf])[x[:, 0].astype(int)], **options)
+    assert ed.open_scan(tmp_path).per_class.region_cells.to_dict() == {0.1: 1, np.inf: 1}
+
+
 def test_attributes_that_users_add_do_no_harm(tmp_path):
     report = ed.scan(RIDGE, X, Y, cells=3, store=tmp_path)
     zarr.open_group(tmp_path).attrs["owner"] = "the lab"
