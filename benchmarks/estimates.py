@@ -17,7 +17,7 @@ import edcap_dist as ed
 from benchmarks import regions
 from benchmarks.paper_models import load_seeds_model
 
-COVERAGE_SAMPLES = 200_000
+COVERAGE_SAMPLES = 100_000
 BILLIONTHS = {
     "ball": regions.ball,
     "ball, 12 cells an axis": partial(regions.ball, cells=12, square=6),

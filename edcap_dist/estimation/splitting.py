@@ -52,7 +52,7 @@ def _first_cut(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
     along = np.vstack([centred, principal @ centred])
     squares = along * along
     second, third, fourth = (powers @ weights for powers in (squares, squares * along, squares * squares))
-    # Kurtosis less the squared skew is 1 for two points and 3 for a bell. A patch's tables fit a few levels as they are.
+    # Kurtosis less the squared skew is 1 for two points and 3 for a bell. Tables fit a few levels as they are.
     spread = np.maximum(second, CELL_VARIANCE)
     humps = np.where(second > 1, fourth / spread**2 - third**2 / spread**3, 3)
     return (along[humps.argmin()] > 0).astype(float)

@@ -14,7 +14,7 @@ from tests import oracles
 
 X, Y = load_iris(return_X_y=True)
 RIDGE = RidgeClassifier().fit(X, Y)
-MEANS = np.array([X[Y == label].mean(axis=0) for label in range(3)])
+MEANS = np.array([X[label == Y].mean(axis=0) for label in range(3)])
 EXACT = ["training_cells", "covered_cells", "deficit", "coating", "pref"]
 
 
