@@ -40,20 +40,22 @@ class Pool:
     """The hits of the uniform survey and of the last few rounds, weighed as one sample."""
 
     def __init__(self, leads: Leads, shape: np.ndarray) -> None:
-        self.cells, self._round = leads.found, np.full(leads.found.shape[1], np.inf)
+        self.cells = leads.found
+        self._rounds_left = np.full(leads.found.shape[1], np.inf)
         self._uniform = math.log(leads.uniform_draws) - Uniform(shape).log_cells
         self._sources: list[tuple[Proposal, int]] = []
-        self._densities = np.empty((0, len(self._round)))  # expected draws of each cell, by source, as logs
+        # The logarithm of how often each source is expected to draw each cell.
+        self._densities = np.empty((0, len(self._rounds_left)))
 
     def add(self, proposal: Proposal, draws: int, hits: np.ndarray) -> float:
         """Returns the effective number of these hits, for each draw."""
-        self._round -= 1
-        kept, recent = self._round > 0, slice(1 - _REMEMBERED_ROUNDS, None)
+        self._rounds_left -= 1
+        kept, recent = self._rounds_left > 0, slice(1 - _REMEMBERED_ROUNDS, None)
         old, self._sources = self.cells[:, kept], [*self._sources[recent], (proposal, draws)]
         of_old = np.vstack([self._densities[recent, kept], proposal.log_probability(old) + math.log(draws)])
         of_new = np.array([source.log_probability(hits) + math.log(n) for source, n in self._sources])
         self.cells, self._densities = np.hstack([old, hits]), np.hstack([of_old, of_new])
-        self._round = np.append(self._round[kept], np.full(hits.shape[1], _REMEMBERED_ROUNDS))
+        self._rounds_left = np.append(self._rounds_left[kept], np.full(hits.shape[1], _REMEMBERED_ROUNDS))
         return effective_size(relative(-of_new[-1], -of_new[-1].min())) / draws if hits.size else 0
 
     def elite(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -83,9 +85,8 @@ def fit_proposal(probe: Probe, label: int, leads: Leads, budget: int) -> Proposa
             continue
         cells, weights = pool.elite(rng)
         if halo and trial:
-            halo = halo.refitted(
-                cells, weights
-            )  # Its first variances are a guess, so it takes a second step.
+            # Its first variances are a guess, so it takes an extra step.
+            halo = halo.refitted(cells, weights)
         proposal, whole, halo = _refit(cells, weights, shape, halo, trial)
         if len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY:
             break

@@ -78,11 +78,8 @@ class Sampler:
         return {task.label: proposal for task, proposal in answers if proposal is not None}
 
     def _weigh(self, proposals: dict[int, Proposal], each: int, uniform_draws: int) -> Sample:
-        weight, shape, known = (
-            Uniform(self._shape).log_cells - math.log(uniform_draws),
-            self._shape,
-            self._known,
-        )
+        shape, known = self._shape, self._known
+        weight = Uniform(shape).log_cells - math.log(uniform_draws)
         guides = {label: Guide(proposal, each, weight) for label, proposal in proposals.items()}
         uniform = [
             UniformDraws(*part, shape, known.keys(), self._classes + 1, guides)

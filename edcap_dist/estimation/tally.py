@@ -17,9 +17,12 @@ MISS = 0.05
 _ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 30, 100
 # The number of weights that the tail's index comes from, the index that counts as heavy, and its cap.
 _TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.7, 0.8
-# A proposal neglects its region if this share of the training cells there, beyond what the interval allows for, would
-# weigh more than any hit and than this share of the whole. Enough uniform hits would have found such parts.
-_STRAYS, _STRAY_WEIGHT, _TELLING_UNIFORM_HITS = 0.05, 0.01, 5
+# A stray is a training cell in the region that would weigh more than any hit, and this share of the whole.
+_STRAY_WEIGHT = 0.01
+# This share of strays, beyond what the interval allows for, shows that the proposal neglects part of the region.
+_STRAYS = 0.05
+# With this many uniform hits, a neglected part of any consequence would have had some of them.
+_TELLING_UNIFORM_HITS = 5
 _DIGITS = 6
 
 
@@ -127,9 +130,8 @@ class Sample:
             return interval
         # Whatever the proposals missed, the uniform draws still bound it.
         hits = 1 + sum(each.uniform.hits for each, _ in rough)
-        bound = max(factor for _, factor in rough) * _number(
-            self.uniform_weight, _gamma_quantile(hits, hits, 1 - miss / 2)
-        )
+        most_cells = _number(self.uniform_weight, _gamma_quantile(hits, hits, 1 - miss / 2))
+        bound = most_cells * max(factor for _, factor in rough)
         firm = self._weighed([term for term in terms if not term[0].rough], miss)
         return interval._replace(high=max(interval.high, firm.high + bound))
 
