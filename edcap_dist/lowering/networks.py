@@ -12,11 +12,13 @@ from edcap_dist.box import Box
 from edcap_dist.engines.base import Labelled
 from edcap_dist.errors import RunError
 from edcap_dist.graph import nodes, reference
+from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import ModelLabeller
 from edcap_dist.lowering.outputs import Decoder
 from edcap_dist.lowering.protocol import NotLowered
 
+_LEAST_SHARE_OF_SAME_LABELS = 0.99
 # A GPU batch holds a few tensors of the widest layer at once, and shares the card with other workers.
 _SHARE_OF_FREE_MEMORY = 1 / 16
 _LEAST_WIDTH, _MOST_GPU_BATCH_CELLS = 64, 1 << 22
@@ -87,6 +89,10 @@ def check_trace(scores: nodes.Node, points: np.ndarray, own: np.ndarray, precisi
         else:
             raise NotLowered("it does not give one row of scores for each point")
         agree = gap <= 4 * np.sqrt(np.finfo(precision).eps) * abs(traced).max()
+    # Rounding excuses only a few labels, but for a forest's, whose ties the runtime itself will settle.
+    if own.ndim == 1 and not any(isinstance(node, Forest) for node in nodes.walk(scores)):
+        same = traced.argmax(axis=1) == own
+        agree &= same | (same.mean() >= _LEAST_SHARE_OF_SAME_LABELS)
     if not agree.all():
         raise NotLowered(f"its graph disagreed with it at {points[~agree][0].tolist()}")
 

@@ -112,6 +112,16 @@ OTHERS = {
         around(ints("first", 0) + "r = Squeeze(h, first) n = Sin(r) g = Unsqueeze(n, first)", **ONE),
         False,
     ),
+    "softmax over all later axes": (
+        written(
+            ints("names", 0, 1, 2)
+            + "h = Softmax<axis=1>(x) f = Flatten(h) n = ArgMax<axis=1>(f) y = Gather(names, n)",
+            "float[N,1,3] x",
+            "int64[N,1] y",
+            opset=11,
+        ),
+        True,
+    ),
     "last of equal scores": (
         written("h = Relu(x) y = ArgMax<axis=1, select_last_index=1>(h)", gives="int64[N,1] y"),
         True,

@@ -113,6 +113,7 @@ class _Layer:
         def value(index: Index) -> Vector:
             return x(first_input + index)
 
+        values: Units
         count: Index = length
         position: Callable[[Index], Index] = lambda index: index  # noqa: E731
         if self.sparse:

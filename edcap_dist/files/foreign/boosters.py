@@ -37,10 +37,11 @@ def load_lightgbm(path: Path, trust: bool) -> Any:
     import lightgbm
     from sklearn.preprocessing import LabelEncoder
 
-    booster, model = lightgbm.Booster(model_str=text), lightgbm.LGBMClassifier(verbose=-1)
+    booster = lightgbm.Booster(model_str=text)
+    model: Any = lightgbm.LGBMClassifier(verbose=-1)
     classes, features = np.arange(max(2, booster.num_model_per_iteration())), booster.num_feature()
     # LightGBM has no public way to make a classifier of a booster. This is what `fit` sets.
-    vars(model).update(
+    model.__dict__.update(
         _Booster=booster,
         _objective=objective,
         _le=LabelEncoder().fit(classes),

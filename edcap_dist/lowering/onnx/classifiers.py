@@ -48,7 +48,8 @@ def _machine(x: Tensor, settings: Settings) -> Tensor:
 
 def _forest(x: Tensor, settings: Settings) -> Tensor:
     """Only on the features themselves, since how a step before it rounds would decide which leaf is reached."""
-    (source,) = {getattr(unit, "node", None) for unit in x.flat}
+    require(all(isinstance(unit, tensors.Unit) for unit in x.flat))
+    (source,) = {unit.node for unit in x.flat}
     require(isinstance(source, nodes.Input))
     trees = np.array(settings["nodes_treeids"])
     require((np.diff(trees) >= 0).all())
@@ -60,9 +61,8 @@ def _forest(x: Tensor, settings: Settings) -> Tensor:
     owners, weights = np.array(settings["class_ids"]), numbers(settings["class_weights"])
     leaves = [places[key] for key in zip(settings["class_treeids"], settings["class_nodeids"], strict=True)]
     values, stated = np.zeros((2, len(trees), classes))
-    np.add.at(values, (leaves, owners), weights)
-    np.add.at(stated, (leaves, owners), 1)
-    require(stated.max() == 1)
+    values[leaves, owners], stated[leaves, owners] = weights, 1
+    require(stated.sum() == len(weights))
     bias, rounding = numbers(settings.get("base_values", [])), {"roundoff": 2.0**-24}
     if classes == 2:
         # onnxruntime reads the one sum as a probability if no weight is negative, and else as a logit.

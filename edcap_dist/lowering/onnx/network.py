@@ -40,11 +40,12 @@ class OnnxNetwork(Network):
         try:
             self._model = rewriting.with_real_inputs(model)
             labels, self._scores = signature.outputs(model.graph)
-            self._labels = None if scoring else labels
+            self._labels = "" if scoring else labels
             if classes := signature.stated_classes(model.graph):
                 self.classes_ = np.array(classes, object)
-            self._runtime = self._runtime_for(self._labels or self._scores)
-            self._runtime.session  # noqa: B018
+            self._output = self._labels or self._scores
+            self._runtime = self._runtime_for(self._output)
+            self._runtime.session.get_outputs()  # so that a faulty graph fails here
         except EdcapError:
             raise
         except Exception as error:  # A damaged graph can raise anything.
@@ -64,7 +65,7 @@ class OnnxNetwork(Network):
         return self._runtime(points)
 
     def scoring(self) -> Network:
-        if self._scores is None:
+        if not self._scores:
             raise InputError("The ONNX model gives labels alone, and no scores.")
         return OnnxNetwork(self._model, scoring=True) if self._labels else self
 
@@ -72,7 +73,7 @@ class OnnxNetwork(Network):
         model = self._model
         if self._runtime.ports[0].rows not in ((), (1,), (-1,)):
             model = rewriting.with_free_batch(model)
-        scores = trace(model, self._labels or self._scores, points.shape[1], labels=bool(self._labels))
+        scores = trace(model, self._output, points.shape[1], labels=bool(self._labels))
         # The graph is compared at the points that the runtime really sees.
         with np.errstate(over="ignore"):
             points = points.astype(self._precision).astype(np.float64)
@@ -87,7 +88,7 @@ class OnnxNetwork(Network):
     def labeller(self, feed: Feed, decoder: Decoder) -> "OnnxLabeller":
         runtime = self._runtime
         if not runtime.takes_any_batch and self._batches_alike(feed):
-            runtime = self._runtime_for(self._labels or self._scores, free=True)
+            runtime = self._runtime_for(self._output, free=True)
         widest = max((max(each.dims, default=1) for each in self._model.graph.initializer), default=1)
         runtime = replace(runtime, most_rows=max(_FEWEST_ROWS, _CACHED_VALUES // widest))
         if all(port.dtype == np.float32 for port in runtime.ports):
@@ -98,7 +99,7 @@ class OnnxNetwork(Network):
     def digest(self) -> bytes:
         return hashlib.sha256(self._model.graph.SerializeToString(deterministic=True)).digest()
 
-    def _runtime_for(self, output: Any, free: bool = False) -> Runtime:
+    def _runtime_for(self, output: str, free: bool = False) -> Runtime:
         model = rewriting.giving(self._model, [output])
         return Runtime.of(rewriting.with_free_batch(model) if free else model)
 

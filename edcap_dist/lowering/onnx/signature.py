@@ -53,13 +53,14 @@ def _port(value: onnx.ValueInfoProto, alone: bool) -> Port:
     return Port(value.name, dtype, sizes[:1], sizes[1:])
 
 
-def outputs(graph: onnx.GraphProto) -> tuple[str | None, str | None]:
-    """The names of the first tensor of labels, and of the first of scores.
+def outputs(graph: onnx.GraphProto) -> tuple[str, str]:
+    """The names of the first tensor of labels, and of the first of scores; "" where there is none.
 
     A ZipMap counts as the scores that it reads, and so does an ArgMax whose position is not looked up.
     """
     made_by = producers(graph)
-    labels, scores = [], []
+    labels: list[str] = []
+    scores: list[str] = []
     for value in graph.output:
         if read := [node.input[0] for node in chain(made_by, value.name) if _presents_scores(node)]:
             scores += read
@@ -68,7 +69,7 @@ def outputs(graph: onnx.GraphProto) -> tuple[str | None, str | None]:
             (scores if kind == "f" else labels).append(value.name)
     if not labels and not scores:
         raise InputError("The ONNX model gives neither labels nor scores.")
-    return next(iter(labels), None), next(iter(scores), None)
+    return next(iter(labels), ""), next(iter(scores), "")
 
 
 def _presents_scores(node: onnx.NodeProto) -> bool:
