@@ -36,11 +36,16 @@ class Engine(ABC):
     def compile_seconds(self) -> float:
         return 0.0
 
+    def clock(self) -> float:
+        return time.perf_counter()
+
     def timed(self, work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
-        """The seconds that the work took, apart from compiling, and its result."""
-        began, compiled = time.perf_counter(), self.compile_seconds
-        result = work(*arguments)
-        return max(time.perf_counter() - began - (self.compile_seconds - compiled), 1e-6), result
+        """The seconds that the work takes once its kernels are compiled, and its result."""
+        while True:
+            began, compiled = self.clock(), self.compile_seconds
+            result = work(*arguments)
+            if self.compile_seconds == compiled:
+                return max(self.clock() - began, 1e-6), result
 
     @abstractmethod
     def label(self, box: Box, keep_labels: bool) -> Labelled: ...

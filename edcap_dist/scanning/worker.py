@@ -1,9 +1,10 @@
 """The one shard loop. The in-process scan calls it, and each Ray actor wraps it."""
 
+import math
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from statistics import mean
+from statistics import harmonic_mean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,6 +25,8 @@ _FIRST_SAMPLE = 1024
 _SAMPLES, _SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 6, 0.01, 0.5
 # Measuring repeats work, so it takes at most this share of the grid.
 _SAMPLE_SHARE = 128
+# One more sample may fall where the model is this much faster than on average.
+_SECOND_LOOK_SECONDS, _LUCK = 0.05, 1.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Worker:
 
     def __init__(self, subject: Subject, on_gpu: bool) -> None:
         self.engine = subject.engine(on_gpu)
-        self.stopped = threading.Event()
+        self.stopped, self._random = threading.Event(), np.random.default_rng(0)
         self._shape, self._classes = subject.grid.shape, subject.labeller.classes
 
     def run(
@@ -82,29 +85,27 @@ class Worker:
 
     def measure(self) -> Speed:
         """Time ever larger boxes until the cost of a call is lost in them, and then several, at random places."""
-        engine, random, cells = self.engine, np.random.default_rng(0), _FIRST_SAMPLE
-        limit = Box.whole(self._shape).cells // _SAMPLE_SHARE
-        timings: list[float] = []
-        while len(timings) < _SAMPLES:
-            shape = slab_shape(self._shape, cells)
-            start = random.integers(np.subtract(self._shape, shape) + 1)
-            sample = Box(tuple(start.tolist()), tuple((start + shape).tolist()))
-            seconds, _ = engine.timed(self.run, Shard(sample, 0))
+        engine, cells, limit = self.engine, _FIRST_SAMPLE, math.prod(self._shape) // _SAMPLE_SHARE
+        rates: list[float] = []
+        while len(rates) < _SAMPLES:
+            rate = self.sampled_rate(cells)
             # The first call warms the engine up, so a second always follows if the grid is large.
-            larger = min(
-                limit,
-                max(int(sample.cells / seconds * _SAMPLE_SECONDS), 4 * cells * (cells == _FIRST_SAMPLE)),
-            )
-            if larger >= 3 * cells and not timings:
+            larger = min(limit, max(int(rate * _SAMPLE_SECONDS), 4 * cells * (cells == _FIRST_SAMPLE)))
+            if larger >= 3 * cells and not rates:
                 cells = larger
                 continue
-            timings.append(seconds / sample.cells)
-            if (len(timings) + 1) * sample.cells > limit or seconds > _LONGEST_SAMPLE_SECONDS:
+            rates.append(rate)
+            if (len(rates) + 1) * cells > limit or cells > rate * _LONGEST_SAMPLE_SECONDS:
                 break
-        surveying = survey_seconds(engine, len(self._shape))
-        return Speed(
-            engine.description, engine.device == "cuda", 1 / mean(timings), engine.compile_seconds, surveying
-        )
+        rate, surveying = harmonic_mean(rates), survey_seconds(engine, len(self._shape))
+        return Speed(engine.description, engine.device == "cuda", rate, engine.compile_seconds, surveying)
+
+    def sampled_rate(self, cells: int) -> float:
+        """Cells a second, in a box of up to so many at a random place."""
+        shape = slab_shape(self._shape, cells)
+        start = self._random.integers(np.subtract(self._shape, shape) + 1)
+        sample = Box(tuple(start.tolist()), tuple((start + shape).tolist()))
+        return sample.cells / self.engine.timed(self.run, Shard(sample, 0))[0]
 
     def survey(self, box: Box | None, cells_per_second: float) -> Survey:
         """Of the box, or of the whole grid, given the speed at which every cell is visited."""
@@ -135,10 +136,15 @@ class SurveyGrid:
     """The task that finds how best to prune the grid. Its result is None if that does not pay."""
 
     cells_per_second: float  # when every cell is visited
+    fastest: float  # the most of those at which a survey is worth its cost
     chunk: tuple[int, ...] | None  # if labels will be stored
 
     def __call__(self, worker: Worker, _: object) -> Pruning | None:
-        survey = worker.survey(None, self.cells_per_second)
+        # The small samples of a short scan can make it look long, so look again before compiling anything.
+        dense_rate = worker.sampled_rate(max(1, int(self.cells_per_second * _SECOND_LOOK_SECONDS)))
+        if dense_rate > _LUCK * self.fastest:
+            return None
+        survey = worker.survey(None, max(self.cells_per_second, dense_rate / _LUCK))
         if (forecast := survey.best()) is None:
             return None
         if self.chunk is None:

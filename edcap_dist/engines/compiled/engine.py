@@ -1,5 +1,6 @@
 """The compiled engine: float32 for most cells, float64 for those near a tie, the reference for the rest."""
 
+import time
 from functools import cache
 from typing import Any
 
@@ -47,6 +48,10 @@ class CompiledEngine(Engine):
     @property
     def compile_seconds(self) -> float:
         return self.kernels.compile_seconds - self._compiled_before
+
+    def clock(self) -> float:
+        # A short sample that another process interrupts must not pass for a slow kernel.
+        return time.thread_time() if self.device == "cpu" else time.perf_counter()
 
     def label(self, box: Box, keep_labels: bool) -> Labelled:
         with self._device.queue():

@@ -71,11 +71,11 @@ class Kernels:
         if key not in self._built:
             with self._lock:
                 if key not in self._built:
-                    began = time.perf_counter()
+                    began, worked = time.perf_counter(), time.thread_time()
                     with _collector_paused():
                         self._built[key] = build()
                     self.compile_seconds += time.perf_counter() - began
-                    self.first_compile_seconds = self.first_compile_seconds or self.compile_seconds
+                    self.first_compile_seconds = self.first_compile_seconds or time.thread_time() - worked
         return self._built[key]
 
     def record(self, stage: Stage, form: Form, cells: int, doubted: int) -> None:

@@ -71,7 +71,9 @@ def specify(
     sizes = {node: bound.size for node, bound in in_kernel.items()}
     grains = {node: 0.0 if drift[node].any() else bound.grain for node, bound in in_kernel.items()}
     quantised = {node: bound.quantised for node, bound in in_kernel.items() if bound.quantised}
-    return Specification(folded, features, precision, tabled, drift, reference_error, sizes, grains, quantised)
+    return Specification(
+        folded, features, precision, tabled, drift, reference_error, sizes, grains, quantised
+    )
 
 
 def _tabled(graph: nodes.Graph, features: Features) -> list[nodes.Node]:

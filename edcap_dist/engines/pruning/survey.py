@@ -12,13 +12,17 @@ from edcap_dist.engines.base import Engine
 from edcap_dist.engines.compiled.cells import box_array
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
+from edcap_dist.graph import members
+from edcap_dist.graph.folding import is_painted
 
 # The sizes of leaf that are tried, in turn.
 _LEAF_CELLS = tuple(1 << power for power in (24, 22, 20, 18, 16, 12, 10, 9, 8, 7, 6, 5))
 # A forecast is rough, so pruning must promise to take no more than this share of the dense scan's time.
 _WORTH_IT = 0.8
+# A forest or an RBF sum is at least so many times slower without its tables.
+_LOSS_OF_TABLES = 8
 _SAMPLED_CELLS = 4096
-_SAMPLING_SECONDS, _COMPILING_RATIO = 0.05, 3
+_SAMPLING_SECONDS, _COMPILING_RATIO = 0.1, 2.5
 # A longer scan can afford to time its leaves for longer.
 _TIMING_SHARE, _TIMING_SECONDS = 5e-5, (0.002, 0.02)
 _TRIED_CHUNKS, _TRIAL_SECONDS = 64, 0.15
@@ -65,7 +69,10 @@ class Survey:
 
     def best(self) -> Forecast | None:
         """The forecast at the cheapest size of leaf, or None if visiting every cell is about as fast."""
-        found, least, seconds_a_cell = None, _WORTH_IT * self.box.cells / self._rate, 1 / self._rate
+        found, least = None, _WORTH_IT * self.box.cells / self._rate
+        # Timing small leaves means compiling their kernel, so first see whether they could pay at best.
+        tabled = any(members.streams(node) or is_painted(node) for node in self._dense.kernels.graph.nodes)
+        in_small_leaves = (_LOSS_OF_TABLES if tabled else 1) / self._rate
         for leaf_cells in (cells for cells in _LEAF_CELLS if cells < self.box.cells):
             self._descend(leaf_cells)
             bounding, cells = (
@@ -74,12 +81,13 @@ class Survey:
             )
             if bounding > least:
                 break
-            if cells < _WORTH_IT * self.box.cells and bounding + _WORTH_IT * cells * seconds_a_cell < least:
+            small = self.engine(leaf_cells).shares_launches
+            at_best = bounding + cells * (_WORTH_IT * in_small_leaves if small else 1 / self._rate)
+            if cells < _WORTH_IT * self.box.cells and at_best < least:
                 seconds_a_cell = self._seconds_a_cell(leaf_cells)
+                in_small_leaves = seconds_a_cell if small else in_small_leaves
                 if (seconds := bounding + cells * seconds_a_cell) < least:
                     found, least = self._forecast(leaf_cells, seconds), seconds
-            # Smaller leaves have a kernel of their own, so the cost of a call says nothing about them.
-            seconds_a_cell = seconds_a_cell if self.engine(leaf_cells).shares_launches else 1 / self._rate
         return found
 
     def at(self, leaf_cells: int) -> Forecast:
