@@ -39,7 +39,7 @@ class GpuShaped(cpu.Cpu):
     """The GPU's lanes, tables, counters, limits and torch arrays, run by the CPU."""
 
     most_unsure, most_table_entries = 100, 20_000
-    most_boxes, arrays, empty = 300, torch, Device.empty
+    most_boxes, arrays, empty, upload = 300, torch, Device.empty, Device.upload
 
     def _compile(self, kernel):
         launch = super()._compile(kernel)
