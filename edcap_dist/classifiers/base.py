@@ -107,6 +107,10 @@ class MemberClassifier(ClassifierMixin, RowReader):
             return self._labels()[self._decide(self.member_outputs(X))]
         return self._labels()[reference.labels(graph, self._points(X))]
 
+    def member_inputs(self, X: Any) -> np.ndarray:
+        """The `(rows, inputs)` values that the members see."""
+        return reference.evaluate(self._points(X), self._unit_node())[0]
+
     def member_outputs(self, X: Any) -> np.ndarray:
         """The `(rows, members, outputs)` values that the rule starts from: logits, or EnAE's errors."""
         return self._outputs_at(self._points(X))

@@ -27,6 +27,11 @@ class Ensemble(ThresholdedClassifier):
     threshold_name: ClassVar[str] = "agreement"
     _loss: ClassVar[LossName] = "cross_entropy"
 
+    @property
+    def needed_votes(self) -> int:
+        # Rounded first, since 0.28 * 25 is a little above 7 in floating point.
+        return ceil(round(float(self.agreement) * len(self.members_), 9))
+
     def _plan_members(self, seed: int) -> Sequence[Member]:
         return [self._full_classifier()] * self.n_members
 
@@ -34,9 +39,7 @@ class Ensemble(ThresholdedClassifier):
         return [votes / len(self.members_) for votes in range(len(self.members_), 0, -1)]
 
     def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
-        # Rounded first, since 0.28 * 25 is a little above 7 in floating point.
-        needed = ceil(round(float(self.agreement) * len(outputs), 9))
         votes = nodes.Sum(tuple(nodes.Vote(logits) for logits in outputs))
         return nodes.Graph(
-            nodes.Concat((votes, nodes.Constant(np.array([needed - 0.5])))), len(self.classes_)
+            nodes.Concat((votes, nodes.Constant(np.array([self.needed_votes - 0.5])))), len(self.classes_)
         )

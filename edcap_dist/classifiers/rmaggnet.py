@@ -41,9 +41,18 @@ class RMAggNet(ThresholdedClassifier):
         check_is_fitted(self)
         return ReedMuller(int(self.order_), self.codewords_.shape[1].bit_length() - 1)
 
+    @property
+    def corrected_bits(self) -> int:
+        return self._corrected(self.code_)
+
+    @property
+    def cut(self) -> float:
+        """The output at which a member's sigmoid is tau. The sigmoid rises, so outputs can be compared instead."""
+        return log(self.tau / (1 - self.tau))
+
     def random_acceptance(self) -> float:
         """The chance that random bits are given a class, at the current `correct`."""
-        return self.code_.random_acceptance(len(self.classes_), self._corrected(self.code_))
+        return self.code_.random_acceptance(len(self.classes_), self.corrected_bits)
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -69,13 +78,11 @@ class RMAggNet(ThresholdedClassifier):
         return range(self.code_.correctable + 1)
 
     def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
-        # The sigmoid rises, so its argument can be compared instead.
-        cut = log(self.tau / (1 - self.tau))
         mismatches = []
         for output, wanted in zip(outputs, self.codewords_.T.astype(np.float64), strict=True):
-            bit = nodes.Step(nodes.Affine(output, np.ones((1, 1)), np.array([-cut])))
+            bit = nodes.Step(nodes.Affine(output, np.ones((1, 1)), np.array([-self.cut])))
             mismatches.append(
                 nodes.Affine(bit, 2 * wanted[None] - 1, -wanted)
             )  # -1 for each class that differs
-        limit = nodes.Constant(np.array([-self._corrected(self.code_) - 0.5]))
+        limit = nodes.Constant(np.array([-self.corrected_bits - 0.5]))
         return nodes.Graph(nodes.Concat((nodes.Sum(tuple(mismatches)), limit)), len(self.classes_))

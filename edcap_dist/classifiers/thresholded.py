@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -41,17 +41,35 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
 
         Without `y` the rows belong to no class, so any answer is incorrect.
         """
-        outputs = self.member_outputs(X)
-        truth = np.full(len(outputs), -1) if y is None else self._class_indices(y, len(outputs))
+        thresholds = self.swept(thresholds)
+        by_threshold = self.answers(X, thresholds)
+        rows = by_threshold.shape[1]
+        truth = np.full(rows, -1) if y is None else self._class_indices(y, rows)
         shares = {}
-        for threshold in self._thresholds() if thresholds is None else thresholds:
-            model = copy.copy(self).set_params(**{self.threshold_name: threshold})
-            model.check_parameters()
-            answers = model._decide(outputs)
+        for threshold, answers in zip(thresholds, by_threshold, strict=True):
             correct, rejected = answers == truth, answers == len(self.classes_)
             shares[threshold] = correct.mean(), rejected.mean(), (~correct & ~rejected).mean()
         index = pd.Index(list(shares), name="threshold")
         return pd.DataFrame(list(shares.values()), index, columns=["correct", "rejected", "incorrect"])
+
+    def at(self, threshold: float) -> Self:
+        """A copy with the same members and another threshold."""
+        model = copy.copy(self).set_params(**{self.threshold_name: threshold})
+        model.check_parameters()
+        return model
+
+    def swept(self, thresholds: Iterable[float] | None) -> list[float]:
+        """These thresholds, checked and with whole numbers as integers; by default, all that are worth a sweep."""
+        if thresholds is None:
+            return list(self._thresholds())
+        values = [int(each) if isinstance(each, float) and each.is_integer() else each for each in thresholds]
+        return [getattr(self.at(each), self.threshold_name) for each in values]
+
+    def answers(self, X: Any, thresholds: Sequence[float]) -> np.ndarray:
+        """`(thresholds, rows)` class indices, with the number of classes for "rejected". The members run once."""
+        outputs = self.member_outputs(X)
+        decided = [self.at(threshold)._decide(outputs) for threshold in thresholds]
+        return np.array(decided, np.int64).reshape(-1, len(outputs))
 
     def check_parameters(self) -> None:
         super().check_parameters()

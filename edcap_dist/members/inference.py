@@ -19,7 +19,7 @@ def module_outputs(members: list[FittedMember], inputs: np.ndarray, wanted: Devi
     """The `(rows, members, outputs)` results for `(rows, features)` float32 inputs."""
     # A model trained on a GPU must still predict on a machine without one.
     device = choose_device("cpu" if wanted == "cpu" else "auto", worthwhile=True)
-    modules = [_module(member).to(device) for member in members]
+    modules = [module_of(member).to(device) for member in members]
     results = []
     for rows in torch.from_numpy(inputs).split(_BATCH_ROWS):
         batch = rows.to(device).reshape(1, -1, *members[0].network.input_shape)
@@ -27,7 +27,7 @@ def module_outputs(members: list[FittedMember], inputs: np.ndarray, wanted: Devi
     return torch.cat(results).double().numpy()
 
 
-def _module(member: FittedMember) -> Single:
+def module_of(member: FittedMember) -> Single:
     if member not in _LOADED:
         module = Single(member.network, 0, bfloat16=False)
         module.load_state_dict({name: torch.tensor(array) for name, array in member.weights.items()})
