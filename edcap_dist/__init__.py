@@ -17,6 +17,7 @@ _MODULE_OF = {
     "RMAggNet": "classifiers.rmaggnet",
     "Report": "report.report",
     "RunError": "errors",
+    "attack": "api",
     "compare": "api",
     "estimate": "api",
     "load_images": "files.images",

@@ -4,6 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, cast
 
+import pandas as pd
+
+from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.audit import Audit
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import store_path
@@ -59,6 +62,55 @@ def compare(models: Mapping[str, Any], X: Any = None, y: Any = None, **arguments
     return Comparison(_audit(X, y, **arguments).run(loaded, subgroups=True))
 
 
+def attack(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    surrogate: Any = None,
+    train: tuple[Any, Any] | None = None,
+    save: PathLike | None = None,
+    overwrite: bool = False,
+    cluster: Cluster | None = None,
+    progress: bool = False,
+    drop_missing: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Attack rows or images, and give the shares that end up correct, rejected and incorrect at each epsilon.
+
+    y: their labels. Without them the rows belong to no class, so any answer is incorrect.
+    method: "linf-pgd", "l2-pgd", "boundary", "one-feature", "noise", "shuffled" or "clean".
+    epsilons: how far a row may move, in shares of each feature's range.
+    objective: "aware" seeks a wrong answer that is not rejected; "paper" is the papers' form.
+    sweep, thresholds: score the same rows at all of the model's thresholds, or at these.
+    surrogate: a model that is attacked in the place of `model`, which only judges the rows.
+    train: (X, y) of the training rows, which count towards the features' ranges.
+    save: a .parquet file for the attacked rows.
+
+    docs/attacks.md has the other keywords. Those on reading a model are the same as in `scan`.
+    """
+    from edcap_dist.attacking import Attack, as_parquet, check_rows_file
+
+    _check_kinds(train, "train", cluster)
+    reading = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
+    plan = Attack(
+        table=_table(X, y, drop_missing),
+        train=None if train is None else _table(*train, drop_missing),
+        options=checked(AttackOptions, options),
+        reading=checked(ScanOptions, reading),
+        cluster=cluster,
+        progress=progress,
+        keeps_rows=save is not None,
+    )
+    file = None if save is None else store_path(save)
+    if file is not None:
+        check_rows_file(file, overwrite)
+    [outcome] = plan.run({_name(model): _loaded(model)}, _loaded(surrogate)).values()
+    if file is not None:
+        file.write(as_parquet(outcome.kept_rows()))
+    return outcome.table(plan.options.per_class)
+
+
 def open_scan(store: PathLike, verify: bool = False) -> Report | Comparison:
     """The report of a stored scan or estimate, finished or not; a comparison where there are several models.
 
@@ -90,10 +142,7 @@ def _audit(
 ) -> Audit:
     if X is None and y is not None:
         raise InputError("y was given without X.")
-    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
-        raise InputError("test takes a pair: (X_test, y_test).")
-    if cluster is not None and not isinstance(cluster, Cluster):
-        raise InputError(f"cluster takes an ed.Cluster, such as ed.Cluster({cluster!r}).")
+    _check_kinds(test, "test", cluster)
     return Audit(
         table=None if X is None else _table(X, y, drop_missing),
         test=None if test is None else _table(*test, drop_missing),
@@ -103,6 +152,13 @@ def _audit(
         cluster=cluster,
         progress=progress,
     )
+
+
+def _check_kinds(pair: Any, name: str, cluster: Any) -> None:
+    if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+        raise InputError(f"{name} takes a pair: (X_{name}, y_{name}).")
+    if cluster is not None and not isinstance(cluster, Cluster):
+        raise InputError(f"cluster takes an ed.Cluster, such as ed.Cluster({cluster!r}).")
 
 
 def _table(X: Any, y: Any, drop_missing: bool) -> Table:

@@ -1,0 +1,145 @@
+"""Runs a search batch by batch on a runner's workers, and has the real classifiers judge what it finds."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
+
+from edcap_dist.attacks.results import Kept, Tally
+from edcap_dist.attacks.search import Batch, Search, Trials
+from edcap_dist.attacks.victim import Victim
+from edcap_dist.engines import hardware
+from edcap_dist.engines.black_box import BlackBoxEngine
+from edcap_dist.errors import RunError
+from edcap_dist.grid import Axis, Grid
+from edcap_dist.lowering.subject import Subject
+from edcap_dist.options import ScanOptions
+from edcap_dist.scanning.driver import OpenRunner
+from edcap_dist.scanning.worker import Worker
+
+# Batches and their seeds do not depend on the workers, so neither do the results.
+_BATCH_ROWS = 250
+# With fewer features, threads cost more than they gain, and a GPU takes longer to start than the attack.
+_WIDE = 100
+_BUDGET_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Campaign:
+    search: Search
+    judges: Mapping[str, Victim]
+    keeps_rows: bool
+
+    def run(
+        self,
+        points: np.ndarray,
+        truth: np.ndarray,
+        truths: Mapping[str, np.ndarray],
+        options: ScanOptions,
+        open_runner: OpenRunner,
+        advanced: Callable[[int, int], object],
+    ) -> dict[str, Tally]:
+        """`truth` numbers the rows' classes as the searched model does, and `truths` as each judge does."""
+        seed = np.random.SeedSequence(options.random_state).entropy
+        cuts = [slice(first, first + _BATCH_ROWS) for first in range(0, len(points), _BATCH_ROWS)]
+        tasks = (
+            _Task(
+                cut.start, seed, points[cut], truth[cut], {name: each[cut] for name, each in truths.items()}
+            )
+            for cut in cuts
+        )
+        wide = points.shape[1] >= _WIDE
+        options = options if wide else structs.replace(options, threads=options.threads or 1)
+        on_gpu = self.search.can_use_gpu and (wide or options.device == "cuda")
+        totals, done = self._empty_tallies(), 0
+        advanced(done, len(points))
+        with open_runner(_Post.of(self, on_gpu), options, False) as runner:
+            for rows, tallies in runner.perform(lambda: next(tasks, None), None):
+                for name, tally in tallies.items():
+                    totals[name].merge(tally)
+                advanced(done := done + rows, len(points))
+        return totals
+
+    def on(self, device: str) -> "Campaign":
+        judges = {name: judge.on(device) for name, judge in self.judges.items()}
+        return replace(self, search=self.search.on(device), judges=judges)
+
+    def attack(self, task: "_Task") -> dict[str, Tally]:
+        search, tallies = self.search, self._empty_tallies()
+        # Only the detailed tables tell new faults from old ones.
+        detailed = search.probes or search.options.per_class
+        before = {name: judge.sweep(task.points) for name, judge in self.judges.items() if detailed}
+        batch = Batch(task.points, task.truth, np.random.default_rng([task.seed, task.first]))
+        for trials in search.run(batch):
+            sizes = self._checked_sizes(batch, trials)
+            for name, judge in self.judges.items():
+                truth, answers = task.truths[name][trials.sources], judge.sweep(trials.points)
+                truth = truth if search.keeps_labels else np.full_like(truth, len(judge.classes))
+                tallies[name].count(
+                    trials, truth, before[name][:, trials.sources] if detailed else answers, answers
+                )
+                if self.keeps_rows:
+                    own = judge.answers(trials.points) if judge.thresholds else answers[0]
+                    columns = (
+                        task.first + trials.sources,
+                        np.full(len(own), trials.epsilon),
+                        truth,
+                        own,
+                        sizes,
+                    )
+                    chosen = own != truth if search.probes else slice(None)
+                    tallies[name].kept.append(Kept(*(each[chosen] for each in (*columns, trials.points))))
+        return tallies
+
+    def _empty_tallies(self) -> dict[str, Tally]:
+        return {name: Tally.empty(self.search, judge) for name, judge in self.judges.items()}
+
+    def _checked_sizes(self, batch: Batch, trials: Trials) -> np.ndarray:
+        """How far each point lies from its row. No search is trusted to have kept to its budget."""
+        search, space = self.search, self.search.space
+        changes = space.changes(batch.points[trials.sources], trials.points)
+        sizes, epsilon = search.distance.size(changes), search.epsilons[trials.epsilon]
+        limit = epsilon * (1 + _BUDGET_ROUNDING) + search.distance.size(space.rounding)[0]
+        escaped = space.is_closed and ((trials.points < space.low) | (trials.points > space.high)).any()
+        if search.has_budget and (not (sizes <= limit).all() or escaped or changes[:, ~space.free].any()):
+            raise RunError(
+                f"{search.options.method} left its budget of {epsilon:g}, so its results are void."
+            )
+        return sizes
+
+
+@dataclass(frozen=True)
+class _Task:
+    first: int  # the number of its first row
+    seed: int
+    points: np.ndarray
+    truth: np.ndarray
+    truths: dict[str, np.ndarray]
+
+    def __call__(self, worker: Worker, _: object) -> tuple[int, dict[str, Tally]]:
+        assert isinstance(worker.engine, _Station)
+        return len(self.points), worker.engine.campaign.attack(self)
+
+
+@dataclass(frozen=True)
+class _Post(Subject):
+    """Takes a campaign to a scan's workers, once each. Its grid is one cell, which they label as they start."""
+
+    campaign: Campaign | None = None
+
+    @staticmethod
+    def of(campaign: Campaign, can_use_gpu: bool) -> "_Post":
+        victim = campaign.search.victim
+        grid = Grid.from_axes([Axis.at(name, [0]) for name in victim.space.grid.names])
+        return _Post(grid, replace(victim.labeller, thread_safe=False), None, "", can_use_gpu, (), campaign)
+
+    def engine(self, on_gpu: bool) -> "_Station":
+        assert self.campaign is not None
+        station = _Station(self.labeller, "cuda" if on_gpu else "cpu")
+        station.campaign = self.campaign.on(hardware.current_gpu() if on_gpu else "cpu")
+        return station
+
+
+class _Station(BlackBoxEngine):
+    campaign: Campaign

@@ -1,0 +1,153 @@
+"""A differentiable form of each kind of model, joined to the goal that suits it."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from edcap_dist.attacks import goals, members
+from edcap_dist.attacks.graphs import Lowered, Tabulated
+from edcap_dist.attacks.victim import Victim
+from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.errors import InputError
+from edcap_dist.graph import nodes
+from edcap_dist.graph.features import Features
+from edcap_dist.lowering.columns import Columns, Survey
+from edcap_dist.lowering.labellers import call
+from edcap_dist.lowering.lower import lower
+from edcap_dist.lowering.networks import ranking
+from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.replica import Replica
+from edcap_dist.lowering.scikit.transformers import transformed
+
+# On the CPU, the activations of an image network are fastest, and fit in memory, a few rows at a time.
+_MODULE_ROWS, _ALL_ROWS = 64, 1 << 30
+
+
+@dataclass(frozen=True)
+class Differentiable:
+    """`outputs` takes `(rows, features)` unit points, and gives what `goal` takes."""
+
+    outputs: nn.Module
+    goal: goals.Goal
+    exact: bool  # whether a row that meets the goal surely fools the real classifier
+    can_use_gpu: bool
+    rows_at_once: int = _ALL_ROWS
+    device: str = "cpu"
+
+    def on(self, device: str) -> Self:
+        if device == "cpu" or not self.can_use_gpu:
+            return self
+        outputs, goal = (copy.deepcopy(each).to(device) for each in (self.outputs, self.goal))
+        return replace(self, outputs=outputs, goal=goal, rows_at_once=_ALL_ROWS, device=device)
+
+    def assess(self, unit: Tensor, truth: Tensor, elapsed: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's merit, whether it is done, and its gradient unless all of the search has `elapsed`."""
+        parts, climbing = [], elapsed < 1
+        for rows, labels in zip(unit.split(self.rows_at_once), truth.split(self.rows_at_once), strict=True):
+            with torch.set_grad_enabled(climbing):
+                rows = rows.detach().requires_grad_(climbing)
+                value, merit, done, opening = self.goal(call(self.outputs, rows), labels)
+                value = value if opening is None or elapsed >= 0.5 else opening
+                if climbing and not value.requires_grad:
+                    raise _no_gradients("its scores are cut off from its input")
+                slope = torch.autograd.grad(value.sum(), rows)[0].nan_to_num_(0, 0, 0) if climbing else rows
+            parts.append((merit.detach().double(), done & self.exact, slope))
+        merit, done, slope = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        return merit, done, slope
+
+    @torch.no_grad()
+    def answers(self, unit: np.ndarray) -> np.ndarray:
+        rows = torch.tensor(unit, dtype=torch.float32, device=self.device).split(self.rows_at_once)
+        return torch.cat([self.outputs(each).argmax(1) for each in rows]).cpu().numpy()
+
+
+def differentiable(victim: Victim, objective: str, transfer: bool) -> Differentiable:
+    try:
+        if isinstance(victim.estimator, MemberClassifier):
+            form = _of_members(victim, objective)
+        else:
+            form = _of_scores(victim, objective)
+    except NotLowered as reason:
+        raise _no_gradients(str(reason)) from None
+    # Against a surrogate or a confidence, a wider lead is always better, so the search never stops early.
+    endless = transfer or victim.labeller.decoder.confidence is not None
+    return replace(form, exact=form.exact and not endless)
+
+
+def _no_gradients(reason: str) -> InputError:
+    return InputError(
+        f"PGD needs gradients, and this model has none, because {reason}. "
+        "Use the method boundary or one-feature, or give a surrogate."
+    )
+
+
+def _of_members(victim: Victim, objective: str) -> Differentiable:
+    model, survey = victim.estimator, Survey(victim.space.grid)
+    given = transformed(Columns(victim.labeller.feed.at(survey.cells), survey), victim.steps)
+    if isinstance(given, Columns):
+        unit = survey.input_for(model.member_inputs(given.table))
+    else:
+        unit = nodes.Rescale(given, model.shift_, model.scale_)
+    graph, features = survey.joined(nodes.Graph(unit, 1))
+    tabled = isinstance(graph.scores, nodes.Input)
+    table = Tabulated(features, victim.space, torch.float32 if tabled else torch.float64)
+    if objective == "paper":
+        outputs, goal = members.logits_of(model), goals.Misclassified()
+    else:
+        outputs, goal = members.aim_at(model, victim.thresholds)  # type: ignore[assignment]
+    whole = nn.Sequential(table, *([] if tabled else [Lowered(graph.scores)]), outputs)
+    rows = _ALL_ROWS if model.members_[0].network.is_dense else _MODULE_ROWS
+    return Differentiable(whole, goal, table.exact, tabled, rows)
+
+
+def _of_scores(victim: Victim, objective: str) -> Differentiable:
+    classes, own = len(victim.classes), victim.labeller
+    if isinstance(victim.model, Replica):
+        axes = own.feed.order
+        features = Features(tuple(axes), tuple(victim.space.grid.axes[axis].centres for axis in axes))
+        scores: nn.Module = ModuleScores(victim)
+        width, rows = int(own.decoder.score_labels.max()) + 1, _MODULE_ROWS
+    else:
+        unsure = replace(own, decoder=replace(own.decoder, confidence=None))
+        lowered, _ = lower(victim.model, unsure, victim.space.grid, victim.probes)
+        features, scores = lowered.features, Lowered(ranking(lowered.graph.scores))
+        width, rows = lowered.graph.scores.width, _ALL_ROWS
+    table = Tabulated(features, victim.space, torch.float64)
+    goal: goals.Goal = goals.Misclassified()
+    if objective == "aware":
+        goal = goals.Accepted(classes) if width > classes else goals.Confident(0.0)
+    return Differentiable(
+        nn.Sequential(table, scores), goal, table.exact, not isinstance(scores, Lowered), rows
+    )
+
+
+class ModuleScores(nn.Module):
+    """A user's module, with its scores as logits in the order of the classes."""
+
+    def __init__(self, victim: Victim) -> None:
+        super().__init__()
+        replica, decoder = victim.model, victim.labeller.decoder
+        self.module, self.dtype, self.shape = replica.module, replica.dtype, replica.row_shape
+        self.threshold, self.order = decoder.threshold, np.argsort(decoder.score_labels).tolist()
+        sample = replica(victim.labeller.feed.at(victim.probes))
+        self.gives_probabilities = (
+            sample.ndim == 2
+            and sample.shape[1] > 1
+            and sample.min() >= 0
+            and np.allclose(sample.sum(1), 1, 1e-2)
+        )
+
+    def forward(self, points: Tensor) -> Tensor:
+        scores = self.module(points.to(self.dtype).reshape(len(points), *self.shape))
+        scores = scores.reshape(len(points), -1).double()
+        if self.gives_probabilities:
+            scores = (scores + 1e-300).log()
+        if self.threshold is not None:
+            scores = torch.cat([torch.full_like(scores, self.threshold), scores], 1)
+        if scores.shape[1] != len(self.order):
+            raise _no_gradients("it gives labels, not scores")
+        return scores[:, self.order]

@@ -1,0 +1,119 @@
+"""Counts what became of the attacked rows, and lays the counts and the rows out as tables."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist import criterion
+from edcap_dist.attacks.search import Search, Trials
+from edcap_dist.attacks.victim import Victim
+
+SHARES = ("correct", "rejected", "incorrect")
+_CHANGES = ("new_errors", "new_rejections", "already_wrong")
+_COUNTS = ("rows", *SHARES, *_CHANGES, "no_start", "predicted")
+
+
+class Kept(NamedTuple):
+    """A value for each point that was kept."""
+
+    row: np.ndarray
+    epsilon: np.ndarray  # its position
+    truth: np.ndarray
+    answer: np.ndarray
+    size: np.ndarray
+    points: np.ndarray
+
+
+@dataclass
+class Tally:
+    counts: np.ndarray  # (epsilons, thresholds, classes + 1, _COUNTS), by true class but for "predicted"
+    kept: list[Kept] = field(default_factory=list)
+    needs_starts: bool = False
+
+    @classmethod
+    def empty(cls, search: Search, judge: Victim) -> Self:
+        shape = len(search.epsilons), max(1, len(judge.thresholds)), len(judge.classes) + 1, len(_COUNTS)
+        return cls(np.zeros(shape, np.int64))
+
+    def count(self, trials: Trials, truth: np.ndarray, before: np.ndarray, after: np.ndarray) -> None:
+        """`before` and `after` are the `(thresholds, points)` answers to the source rows and to the points."""
+        labels = self.counts.shape[2]
+        self.needs_starts |= trials.unstarted is not None
+        for counts, old, new in zip(self.counts[trials.epsilon], before, after, strict=True):
+            rejected, was_right = new == labels - 1, old == truth
+            correct, incorrect = ~rejected & (new == truth), ~rejected & (new != truth)
+            changes = was_right & incorrect, was_right & rejected & (new != old), ~was_right & (new != truth)
+            unstarted = slice(0) if trials.unstarted is None else trials.unstarted
+            chosen = [
+                truth[each] for each in (slice(None), correct, rejected, incorrect, *changes, unstarted)
+            ]
+            counts += np.column_stack([np.bincount(each, minlength=labels) for each in (*chosen, new)])
+
+    def merge(self, other: "Tally") -> None:
+        self.counts += other.counts
+        self.kept += other.kept
+        self.needs_starts |= other.needs_starts
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One model's results. `rows` has the position of each attacked row among all those given."""
+
+    search: Search
+    judge: Victim
+    tally: Tally
+    rows: np.ndarray
+
+    def table(self, per_class: bool) -> pd.DataFrame:
+        """A line for each epsilon and threshold, and if asked for each class that has rows."""
+        lines = []
+        for epsilon, by_threshold in zip(self.search.epsilons, self.tally.counts, strict=True):
+            for threshold, counts in zip(self.judge.thresholds or [None], by_threshold, strict=True):
+                line: dict[str, Any] = {"epsilon": epsilon} | (
+                    {} if threshold is None else {"threshold": threshold}
+                )
+                present = np.flatnonzero(counts[:, 0]).tolist()
+                if per_class:
+                    labels = [*self.judge.classes, None]
+                    lines += [
+                        line | {"class": labels[each]} | self._figures(counts, [each], True)
+                        for each in present
+                    ]
+                else:
+                    lines.append(line | self._figures(counts, present, self.search.probes))
+        return pd.DataFrame(lines)
+
+    @property
+    def kept(self) -> Kept:
+        """By epsilon and then by row, whatever order the workers finished in."""
+        kept = Kept(*map(np.concatenate, zip(*self.tally.kept, strict=True)))
+        order = np.lexsort((kept.row, kept.epsilon))
+        return Kept(*(each[order] for each in kept))
+
+    def kept_rows(self) -> pd.DataFrame:
+        """The points in the user's units, after columns that say where each came from and what it got."""
+        kept = self.kept
+        labels = pd.Series([*self.judge.classes, None], dtype=object).convert_dtypes().array
+        about = {
+            "row": self.rows[kept.row],
+            "epsilon": np.array(self.search.epsilons, np.float64)[kept.epsilon],
+            "distance": kept.size,
+            "label": labels.take(kept.truth),
+            "answer": labels.take(kept.answer),
+        }
+        features = self.search.space.table(kept.points).set_axis(self.search.space.grid.names, axis=1)
+        return pd.concat([pd.DataFrame(about).add_prefix("attack."), features], axis=1)
+
+    def _figures(self, counts: np.ndarray, classes: list[int], detailed: bool) -> dict[str, float]:
+        total = dict(zip(_COUNTS, counts[classes].sum(axis=0).tolist(), strict=True))
+        shares = (*SHARES, "no_start") if self.tally.needs_starts else SHARES
+        figures = {name: total[name] / total["rows"] for name in shares}
+        if not detailed:
+            return figures
+        figures |= {name: total[name] for name in ("rows", *_CHANGES)}
+        columns = [_COUNTS.index(name) for name in ("rows", "predicted", "correct")]
+        real = [each for each in classes if each < len(self.judge.classes)]
+        scores = pd.DataFrame([criterion.score_test_rows(*counts[each, columns].tolist()) for each in real])
+        return figures | scores.mean(skipna=False).to_dict()

@@ -1,0 +1,84 @@
+"""The real classifier, which has the last word on every row."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from msgspec import structs
+
+from edcap_dist.attacks.options import AttackOptions
+from edcap_dist.attacks.space import Space
+from edcap_dist.classifiers.thresholded import ThresholdedClassifier
+from edcap_dist.errors import InputError
+from edcap_dist.lowering.adapters import own_labeller
+from edcap_dist.lowering.inputs import feed_for
+from edcap_dist.lowering.labellers import call
+from edcap_dist.lowering.networks import wrapped
+from edcap_dist.lowering.scikit.library import stages
+from edcap_dist.options import ScanOptions
+
+_PROBES = 32
+_CONFIDENCES = [tenths / 10 for tenths in range(10, -1, -1)]
+
+
+class Victim:
+    """Answers are indices into `classes`, and the number of classes means "rejected"."""
+
+    def __init__(
+        self, model: Any, space: Space, X: pd.DataFrame, y: Any, options: AttackOptions, reading: ScanOptions
+    ) -> None:
+        self.space, self.model = space, wrapped(model, reading.input_shape)
+        if self.model is not model and hasattr(model, "predict"):
+            raise InputError(
+                "The module has a predict of its own, which need not follow its scores. "
+                "Give a function that calls it, or torch.nn.Sequential(module) to attack the scores."
+            )
+        *self.steps, self.estimator = stages(self.model)
+        # The values that a sweep goes through. Any model with probabilities has a confidence to sweep.
+        self.thresholds: Sequence[float] = options.thresholds or ()
+        if isinstance(self.estimator, ThresholdedClassifier):
+            self.thresholds = self.estimator.swept(options.thresholds) if _sweeps(options) else ()
+        elif options.thresholds or (options.sweep and reading.confidence is not None):
+            self.thresholds = options.thresholds or _CONFIDENCES
+            if not 0 <= min(self.thresholds) <= max(self.thresholds) <= 1:
+                raise InputError("This model's thresholds are confidences, from 0 to 1.")
+            if reading.confidence is None:
+                reading = structs.replace(reading, confidence=0.0)
+        self.probes = space.grid.sample(_PROBES)
+        self.labeller = own_labeller(self.model, feed_for(self.model, space.grid, X), self.probes, y, reading)
+        self.classes = self.labeller.decoder.classes
+
+    def on(self, device: str) -> Self:
+        moved = copy.copy(self)
+        moved.labeller = self.labeller.on(device)
+        return moved
+
+    def truth(self, y: pd.Series | None, rows: int) -> np.ndarray:
+        """Rows without labels belong to no class."""
+        if y is None:
+            return np.full(rows, len(self.classes))
+        return self.labeller.decoder.index(np.asarray(y), "There is a row with the label")
+
+    def answers(self, points: np.ndarray) -> np.ndarray:
+        """`(rows,)`, at the model's own threshold."""
+        return self.labeller.label_rows(self.space.table(points))
+
+    def sweep(self, points: np.ndarray) -> np.ndarray:
+        """`(thresholds, rows)`; one line if there is no sweep."""
+        if not self.thresholds:
+            return self.answers(points)[None]
+        table, own = self.space.table(points), self.labeller
+        if not isinstance(self.estimator, ThresholdedClassifier):
+            decoders = [replace(own.decoder, confidence=each) for each in self.thresholds]
+            return np.stack([replace(own, decoder=decoder).label_rows(table) for decoder in decoders])
+        rows = own.feed.rows(table)
+        for step in self.steps:
+            rows = call(step.transform, rows)
+        return self.estimator.answers(rows, self.thresholds)
+
+
+def _sweeps(options: AttackOptions) -> bool:
+    return options.sweep or options.thresholds is not None
