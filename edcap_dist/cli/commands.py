@@ -3,15 +3,19 @@
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import pandas as pd
 from msgspec import structs
 
 from edcap_dist.api import open_scan
+from edcap_dist.attacks.options import AttackOptions
 from edcap_dist.audit import Audit
 from edcap_dist.cli.flags import options_from
+from edcap_dist.errors import InputError
 from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
 from edcap_dist.report.comparison import Comparison
+from edcap_dist.report.frames import markdown
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 
@@ -28,15 +32,10 @@ class Ending(NamedTuple):
 
 
 def scan(arguments: Namespace) -> Ending:
-    from edcap_dist.files.models import model_name
-    from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows
+    from edcap_dist.job.steps import cluster_from, output_at, read_rows
 
     options, columns = options_from(arguments, ScanOptions), options_from(arguments, TableOptions)
-    stems = [model_name(path) for path in arguments.models]
-    names = stems if len(set(stems)) == len(stems) else arguments.models
-    models = {
-        name: open_model(path, arguments.trust) for name, path in zip(names, arguments.models, strict=True)
-    }
+    models = _open_models(arguments)
     audit = Audit(
         table=read_rows(arguments.data, columns, models.values()),
         test=read_rows(arguments.test, columns, models.values()) if arguments.test else None,
@@ -49,6 +48,31 @@ def scan(arguments: Namespace) -> Ending:
     )
     reports = audit.run(models, subgroups=len(models) > 1)
     return Ending("" if arguments.dry_run else _render(reports, arguments.json))
+
+
+def attack(arguments: Namespace) -> Ending:
+    from edcap_dist.attacking import Attack, as_parquet, check_rows_file, joined
+    from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows
+
+    options, columns = options_from(arguments, AttackOptions), options_from(arguments, TableOptions)
+    file, models = output_at(arguments.output) if arguments.output else None, _open_models(arguments)
+    surrogate = open_model(arguments.surrogate, arguments.trust) if arguments.surrogate else None
+    if file is not None:
+        check_rows_file(file, arguments.overwrite)
+    outcomes = Attack(
+        table=read_rows(arguments.data, columns, models.values(), arguments.part),
+        train=read_rows(arguments.train, columns, models.values()) if arguments.train else None,
+        options=options,
+        reading=options_from(arguments, ScanOptions),
+        cluster=cluster_from(options_from(arguments, ClusterOptions)),
+        progress=True,
+        keeps_rows=file is not None,
+    ).run(models, surrogate)
+    if file is not None:
+        rows = pd.concat({name: each.kept_rows() for name, each in outcomes.items()}, names=["attack.model"])
+        file.write(as_parquet(rows.reset_index("attack.model")))
+    table = joined(outcomes, options.per_class)
+    return Ending(_json_lines(table) if arguments.json else markdown(table))
 
 
 def train(arguments: Namespace) -> Ending:
@@ -72,13 +96,22 @@ def report(arguments: Namespace) -> Ending:
 
 
 def run(arguments: Namespace) -> Ending:
-    from edcap_dist.job.definition import load_job
+    from edcap_dist.job.definition import SCAN_TABLE, load_job
     from edcap_dist.job.experiment import run_job
 
-    reports = run_job(
-        _overridden(load_job(Path(arguments.job)), arguments), arguments.trust, arguments.dry_run
-    )
-    results = "" if arguments.dry_run else _render(reports, arguments.json)
+    job = _overridden(load_job(Path(arguments.job), arguments.quick), arguments)
+    done = run_job(job, arguments.trust, arguments.dry_run)
+    tables = {name: table for name, table in done.tables.items() if name != SCAN_TABLE}
+    if arguments.json:
+        parts = [
+            _render(done.reports, True),
+            *(_json_lines(each, attack=name) for name, each in tables.items()),
+        ]
+    else:
+        # The reports of many splits are summed up by the scan's table.
+        parts = [_render(done.reports, False)] if job.splits == 1 and done.reports else []
+        parts += [f"{name}\n\n{markdown(each)}" for name, each in (tables if parts else done.tables).items()]
+    results = "" if arguments.dry_run else ("\n" if arguments.json else "\n\n").join(filter(None, parts))
     return Ending(f"\n{_FENCE}\n{results}\n{_FENCE}" if arguments.fenced else results)
 
 
@@ -88,7 +121,8 @@ def submit(arguments: Namespace) -> Ending:
 
     path = Path(arguments.job)
     # The output is a name on the cluster, so this machine's folders and links must not change it.
-    job = _overridden(structs.replace(load_job(path), output=read_job(path).output), arguments)
+    job = structs.replace(load_job(path, arguments.quick), output=read_job(path, arguments.quick).output)
+    job = _overridden(job, arguments)
     flags = [
         f"--{name.replace('_', '-')}" for name in ("trust", "dry_run", "json") if getattr(arguments, name)
     ]
@@ -100,16 +134,46 @@ def submit(arguments: Namespace) -> Ending:
 
 
 def _overridden(job: "Job", arguments: Namespace) -> "Job":
+    if arguments.splits is not None and arguments.splits < 1:
+        raise InputError(f"--splits must be at least 1, not {arguments.splits}.")
     resized = "cells" in arguments or "step" in arguments
     return structs.replace(
         job,
         data=arguments.data or job.data,
+        splits=arguments.splits or job.splits,
         output=arguments.output or job.output,
         table=options_from(arguments, TableOptions, job.table),
         scan=options_from(
             arguments, ScanOptions, structs.replace(job.scan, cells=None, step=None) if resized else job.scan
         ),
         cluster=options_from(arguments, ClusterOptions, job.cluster),
+    )
+
+
+def _open_models(arguments: Namespace) -> dict[str, Any]:
+    from edcap_dist.files.models import model_name
+    from edcap_dist.job.steps import open_model
+
+    stems = [model_name(path) for path in arguments.models]
+    names = stems if len(set(stems)) == len(stems) else arguments.models
+    return {
+        name: open_model(path, arguments.trust) for name, path in zip(names, arguments.models, strict=True)
+    }
+
+
+def _json_lines(table: pd.DataFrame, **about: str) -> str:
+    """A line for each model."""
+    return "\n".join(
+        json.dumps(
+            about
+            | {
+                "model": name,
+                "results": json.loads(
+                    rows.drop(columns="model").to_json(orient="records", double_precision=15)
+                ),
+            }
+        )
+        for name, rows in table.groupby("model", sort=False)
     )
 
 

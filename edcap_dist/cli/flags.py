@@ -1,7 +1,7 @@
 """Makes flags from the definitions in `options`, and options from what was typed."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +10,12 @@ from msgspec import inspect, structs
 from edcap_dist.options import Checked, Options, checked
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Options], title: str, without: str = "") -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, kind: type[Options], title: str, without: Container[str] = ()
+) -> None:
     group = parser.add_argument_group(title)
     for field in inspect.type_info(kind).fields:  # type: ignore[attr-defined]
-        if field.name == without:
+        if field.name in without:
             continue
         types = _types(field.type.type)
         settings: dict[str, Any] = {

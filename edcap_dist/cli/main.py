@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.cli.flags import add_flags
 from edcap_dist.errors import EdcapError, InputError
 from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
@@ -52,17 +53,29 @@ def build_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
 
     scan = command("scan", "label every cell of a grid with each model, and report EDCAP")
-    scan.add_argument("data", help=_DATA)
-    scan.add_argument(
-        "models",
-        nargs="+",
-        metavar="model",
-        help="a model's file, or module:function; a pickle needs --trust",
-    )
+    attack = command("attack", "attack each model, and report the shares correct, rejected and incorrect")
+    for each in (scan, attack):
+        each.add_argument("data", help=_DATA)
+        each.add_argument(
+            "models",
+            nargs="+",
+            metavar="model",
+            help="a model's file, or module:function; a pickle needs --trust",
+        )
     scan.add_argument(
         "-o", "--output", metavar="STORE", help="a folder or s3:// URL to keep the scan in, and resume from"
     )
     scan.add_argument("--test", metavar="TABLE", help="held-out rows, for precision, recall and F-score")
+
+    attack.add_argument(
+        "--surrogate", metavar="MODEL", help="attack this one, and try its rows on the others"
+    )
+    attack.add_argument("--train", metavar="TABLE", help="the training rows, which count towards the ranges")
+    attack.add_argument("--part", choices=("train", "test"), help="the part of a set of images")
+    attack.add_argument("-o", "--output", metavar="FILE", help="a .parquet file for the attacked rows")
+    attack.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    add_flags(attack, AttackOptions, "attack")
+    add_flags(attack, ScanOptions, "model", without=set(ScanOptions.__struct_fields__) - set(MODEL_OPTIONS))
 
     train = command("train", "fit a classifier, and save it")
     train.add_argument("data", help=_DATA)
@@ -78,7 +91,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="check all stored labels, and have the next run redo damaged shards",
     )
 
-    run = command("run", "train and scan as a job file says; flags override the file")
+    run = command("run", "train, scan and attack as a job file says; flags override the file")
     run.add_argument("--fenced", action="store_true", help=argparse.SUPPRESS)
 
     submit = command("submit", "run a job file on a cluster, through Ray's Jobs API; flags override the file")
@@ -93,18 +106,21 @@ def build_parser() -> argparse.ArgumentParser:
     for each in (run, submit):
         each.add_argument("job", help="a TOML job file")
         each.add_argument("--data", help="the table")
+        each.add_argument("--quick", action="store_true", help="use the file's [quick] settings")
+        each.add_argument("--splits", type=int, help="how many random splits to repeat the job on")
         each.add_argument(
             "-o", "--output", metavar="FOLDER", help="a folder or s3:// URL for models and the store"
         )
     for each in (scan, run, submit):
         each.add_argument("--dry-run", action="store_true", help="show the plan, and stop")
+        add_flags(each, ScanOptions, "scan")
+    for each in (scan, attack, run, submit):
         each.add_argument(
             "--trust", action="store_true", help="load models that can run code, such as pickles"
         )
-        add_flags(each, ScanOptions, "scan")
-    for each in (scan, report, run, submit):
+    for each in (scan, attack, report, run, submit):
         each.add_argument("--json", action="store_true", help="print a line of JSON for each model")
-    for each in (scan, train, run, submit):
+    for each in (scan, attack, train, run, submit):
         add_flags(each, TableOptions, "table")
-        add_flags(each, ClusterOptions, "cluster", without="address" if each is submit else "")
+        add_flags(each, ClusterOptions, "cluster", without=["address"] * (each is submit))
     return parser

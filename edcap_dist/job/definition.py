@@ -2,75 +2,130 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, structs
 
+from edcap_dist.attacks.options import AttackOptions
 from edcap_dist.durable import is_url
+from edcap_dist.errors import InputError
 from edcap_dist.files.datasets import BUILT_IN
 from edcap_dist.files.models import located
 from edcap_dist.files.recipes import build_estimator
 from edcap_dist.files.toml_file import read_toml
-from edcap_dist.options import ClusterOptions, Options, ScanOptions, TableOptions, checked
+from edcap_dist.options import ClusterOptions, Count, Options, ScanOptions, TableOptions, checked
 
 
 class ModelEntry(Options, frozen=True, kw_only=True):
-    """Either a recipe to train (a file, a built-in name or an inline table), or a trained model's file."""
-
-    recipe: str | dict[str, Any] | None = None
-    file: str | None = None
+    recipe: str | dict[str, Any] | None = None  # to train: a file, a built-in name or an inline table
+    parameters: dict[str, Any] = msgspec.field(default_factory=dict)  # in place of the recipe's own
+    file: str | None = None  # a trained model
+    estimator: str | None = None  # a scikit-learn estimator, of which a copy is fitted on the job's rows
     train_on_cluster: bool = False
 
     def __post_init__(self) -> None:
-        if (self.recipe is None) == (self.file is None):
-            raise ValueError("A model needs either `recipe` or `file`")
+        if [self.recipe, self.file, self.estimator].count(None) != 2:
+            raise ValueError("A model needs either `recipe` or `file` or `estimator`")
+        if self.parameters and self.recipe is None:
+            raise ValueError("`parameters` are for a `recipe`")
+
+
+class AttackEntry(AttackOptions, frozen=True, kw_only=True):
+    models: Annotated[list[str], Meta(min_length=1)] | None = None  # by default, all
+    surrogate: str | None = None  # one of the job's models
+    on: Literal["held-out", "training"] = "held-out"  # without held-out rows, the training rows
+    data: str | None = None  # rows of no class, in place of the job's
+
+
+# It becomes the name of files.
+AttackName = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9_-]*\Z", max_length=100)]
+SCAN_TABLE = "edcap"
 
 
 class Job(Options, frozen=True, kw_only=True):
     data: str
     output: str
     models: Annotated[dict[str, ModelEntry], Meta(min_length=1)]
-    holdout: Annotated[float, Meta(ge=0, lt=1)] = 0.2
+    attacks: dict[AttackName, AttackEntry] = msgspec.field(default_factory=dict)
+    holdout: Annotated[float, Meta(ge=0, lt=1)] | Literal["test"] = 0.2  # "test": the images' own test part
+    splits: Annotated[int, Meta(ge=1, le=1000)] = 1
+    training_rows: Count | None = None
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     include: list[str] = msgspec.field(default_factory=list)  # further files that a submitted job needs
     table: TableOptions = msgspec.field(default_factory=TableOptions)
     scan: ScanOptions = msgspec.field(default_factory=ScanOptions)
     cluster: ClusterOptions = msgspec.field(default_factory=ClusterOptions)
 
+    def __post_init__(self) -> None:
+        if SCAN_TABLE in self.attacks:
+            raise ValueError(f"`{SCAN_TABLE}` is the name of the scan's table, so no attack can have it")
+        for name, entry in self.attacks.items():
+            for model in [*(entry.models or ()), entry.surrogate]:
+                if model is not None and model not in self.models:
+                    raise ValueError(f"The attack `{name}` names `{model}`, which is not one of the models")
+
+    @property
+    def scans(self) -> bool:
+        """A job with attacks scans only if it gives a grid."""
+        return not self.attacks or self.scan.cells is not None or self.scan.step is not None
+
     def with_inputs(self, file: Callable[[str], str], model: Callable[[str], str]) -> "Job":
         """The job with its inputs renamed. Built-in names and URLs mean the same everywhere, and stay."""
 
+        def rows(name: str) -> str:
+            return name if name.startswith(BUILT_IN) or is_url(name) else file(name)
+
         def renamed(entry: ModelEntry) -> ModelEntry:
-            if entry.file is not None:
-                return entry if is_url(entry.file) else structs.replace(entry, file=model(entry.file))
+            for key in ("file", "estimator"):
+                if (name := getattr(entry, key)) is not None:
+                    return entry if is_url(name) else structs.replace(entry, **{key: model(name)})
             is_path = isinstance(entry.recipe, str) and not entry.recipe.isalnum()
             return structs.replace(entry, recipe=file(str(entry.recipe))) if is_path else entry
 
         return structs.replace(
             self,
-            data=self.data if self.data.startswith(BUILT_IN) or is_url(self.data) else file(self.data),
+            data=rows(self.data),
+            attacks={
+                name: structs.replace(entry, data=entry.data and rows(entry.data))
+                for name, entry in self.attacks.items()
+            },
             include=[file(name) for name in self.include],
             models={name: renamed(entry) for name, entry in self.models.items()},
         )
 
 
-def read_job(path: Path) -> Job:
-    """The job as it is written."""
-    return checked(Job, read_toml(path), str(path))
+def read_job(path: Path, quick: bool = False) -> Job:
+    """The job as it is written or, if `quick`, with the keys of its [quick] table in place of its own."""
+    keys = dict(read_toml(path))
+    lighter = keys.pop("quick", None)
+    if quick and not isinstance(lighter, dict):
+        raise InputError(f"{path} has no [quick] table.")
+    return checked(Job, _merged(keys, lighter) if quick else keys, str(path))
 
 
-def load_job(path: Path) -> Job:
+def load_job(path: Path, quick: bool = False) -> Job:
     """The job, with its paths taken from the file's own folder."""
 
     def beside(name: str) -> str:
         return name if is_url(name) else str((path.parent / Path(name).expanduser()).resolve())
 
-    job = read_job(path).with_inputs(beside, lambda name: located(name, path.parent))
+    job = read_job(path, quick).with_inputs(beside, lambda name: located(name, path.parent))
     return structs.replace(job, output=beside(job.output))
 
 
-def build_recipes(job: Job) -> dict[str, Any]:
-    """An unfitted classifier for each model that the job trains."""
-    recipes = {name: entry.recipe for name, entry in job.models.items()}
-    return {name: build_estimator(recipe) for name, recipe in recipes.items() if recipe is not None}
+def build_recipes(job: Job, split: int = 0) -> dict[str, Any]:
+    """An unfitted classifier for each model that the job trains. Each split has other first weights."""
+    built = {}
+    for name, entry in job.models.items():
+        if entry.recipe is not None:
+            model = build_estimator(entry.recipe)
+            model = build_estimator({"kind": model.kind} | model.get_params(deep=False) | entry.parameters)
+            built[name] = model.set_params(random_state=model.random_state + split)
+    return built
+
+
+def _merged(own: Any, other: Any) -> Any:
+    if not (isinstance(own, dict) and isinstance(other, dict)):
+        return other
+    return own | {key: _merged(own.get(key), value) for key, value in other.items()}

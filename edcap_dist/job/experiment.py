@@ -1,53 +1,138 @@
-"""Runs a job: split the rows, train what is not trained yet, and scan every model on one grid."""
+"""Runs a job: split the rows, train what is not trained yet, scan every model on one grid, and attack them."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
+from edcap_dist.attacking import first_rows
 from edcap_dist.audit import Audit, checked_grid
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
+from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
-from edcap_dist.job.definition import Job, build_recipes
+from edcap_dist.job.attacks import Attacks
+from edcap_dist.job.definition import SCAN_TABLE, Job, build_recipes
 from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows, train_into
+from edcap_dist.job.tables import scan_table, write_tables
+from edcap_dist.options import TableOptions
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.scanning.evidence import data_fingerprint
 from edcap_dist.scanning.store import safe_names
 
 
-def run_job(job: Job, trust: bool, dry_run: bool) -> list[Report]:
-    """Running it again continues: trained models and finished shards are kept."""
-    output, cluster = output_at(job.output), cluster_from(job.cluster)
-    models = {
-        name: open_model(entry.file, trust) for name, entry in job.models.items() if entry.file is not None
+@dataclass(frozen=True)
+class Results:
+    reports: list[Report]  # of each split in turn
+    tables: dict[str, pd.DataFrame]  # the scan's and each attack's, with a column for the split
+
+
+def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
+    """Running it again continues: trained models, finished shards and finished attacks are kept."""
+    output = output_at(job.output)
+    build_recipes(job)
+    given = {
+        name: open_model(source, trust)
+        for name, entry in job.models.items()
+        if (source := entry.file or entry.estimator)
     }
-    recipes = build_recipes(job)
-    training, test = _split(read_rows(job.data, job.table, models.values()), job.holdout, job.seed)
-    # A wrong grid or a stale model should not wait for hours of training to be found.
-    grid = checked_grid(training, None, job.scan)
-    trainees = {
-        name: _Trainee(output, stem, estimator, training)
-        for (name, estimator), stem in zip(recipes.items(), safe_names(recipes), strict=True)
-    }
-    models |= {name: each.load(trust) for name, each in trainees.items() if each.file.exists()}
+    read = partial(read_rows, options=job.table, models=given.values())
+    rows = read(job.data, part="train" if job.holdout == "test" else None)
+    test = read(job.data, part="test") if job.holdout == "test" else None
+    named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
+    outside = {source: _outside_rows(source, rows) for source in named}
     with ExitStack() as stack:
+        experiment = _Experiment(job, output, given, outside, stack, trust, dry_run)
+        splits = [
+            experiment.run(split, *_split(job, split, rows, test))
+            for split in range(1 if dry_run else job.splits)
+        ]
+    tables = {
+        name: pd.concat(
+            [each.tables[name].assign(split=split) for split, each in enumerate(splits)], ignore_index=True
+        )
+        for name in splits[0].tables
+    }
+    write_tables(output, tables)
+    return Results([report for each in splits for report in each.reports], tables)
+
+
+@dataclass(frozen=True)
+class _Experiment:
+    job: Job
+    output: Location
+    given: dict[str, Any]  # the models that have no recipe
+    outside: dict[str, Table]
+    stack: ExitStack
+    trust: bool
+    dry_run: bool
+
+    def run(self, split: int, training: Table, test: Table | None) -> Results:
+        """The first split lies in the output itself, so that more can be added later."""
+        job, folder = self.job, self.output / f"split-{split}" if split else self.output
+        if job.splits > 1:
+            say(f"Split {split + 1} of {job.splits}")
+        # A wrong grid or a stale model should not wait for hours of training to be found.
+        grid = checked_grid(training, None, job.scan) if job.scans else None
+        recipes = build_recipes(job, split)
+        trainees = {
+            name: _Trainee(folder, stem, estimator, training)
+            for (name, estimator), stem in zip(recipes.items(), safe_names(recipes), strict=True)
+        }
+        models = {name: each.load(self.trust) for name, each in trainees.items() if each.file.exists()}
+        for name, model in self.given.items():
+            models[name] = model if job.models[name].file else _fitted(name, model, training)
         for name in [name for name in recipes if name not in models]:
-            if dry_run:
-                say(f"{name} is not trained yet. It would be, and then scanned on {grid.describe()}.")
+            if self.dry_run:
+                then = f"scanned on {grid.describe()}" if grid else "attacked"
+                say(f"{name} is not trained yet. It would be, and then {then}.")
             else:
-                trainers = cluster if job.models[name].train_on_cluster else None
-                models[name] = trainees[name].train(trainers and stack.enter_context(trainers))
-        if not models:
-            return []
-        store = output / ("estimate" if job.scan.estimate else "scan.zarr")
-        audit = Audit(training, test, None, job.scan, store, cluster, progress=True, dry_run=dry_run)
-        return audit.run({name: models[name] for name in job.models if name in models}, subgroups=True)
+                models[name] = trainees[name].train(
+                    self._connected() if job.models[name].train_on_cluster else None
+                )
+        models = {name: models[name] for name in job.models if name in models}
+        reports = self._scan(folder, models, training, test) if models and grid else []
+        if self.dry_run:
+            return Results(reports, {})
+        tables = {SCAN_TABLE: scan_table(reports)} if reports else {}
+        if job.attacks:
+            files = {name: each.file for name, each in trainees.items()}
+            figures = None if split else self.output / "figures"
+            attacks = Attacks(
+                job,
+                folder / "attacks",
+                figures,
+                models,
+                files,
+                training,
+                test,
+                self.outside,
+                self._connected(),
+            )
+            tables |= attacks.run()
+        return Results(reports, tables)
+
+    def _scan(
+        self, folder: Location, models: dict[str, Any], training: Table, test: Table | None
+    ) -> list[Report]:
+        options = self.job.scan
+        store = folder / ("estimate" if options.estimate else "scan.zarr")
+        again = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
+        cluster = self._connected() if again else cluster_from(self.job.cluster)
+        audit = Audit(training, test, None, options, store, cluster, progress=True, dry_run=self.dry_run)
+        return audit.run(models, subgroups=True)
+
+    def _connected(self) -> Cluster | None:
+        """The connection then stays open for the rest of the job."""
+        cluster = cluster_from(self.job.cluster)
+        return cluster and self.stack.enter_context(cluster)
 
 
 class _Trainee:
@@ -72,19 +157,35 @@ class _Trainee:
         return self._estimator
 
 
-def _split(table: Table, holdout: float, seed: int) -> tuple[Table, Table | None]:
-    if not holdout:
-        return table, None
+def _fitted(name: str, estimator: Any, rows: Table) -> Any:
     try:
-        parts = train_test_split(
-            np.arange(len(table.X)), test_size=holdout, random_state=seed, stratify=table.y
-        )
-    except ValueError as error:
-        raise InputError(
-            f"Cannot hold out {holdout:g} of each class: {error} With holdout = 0, none is."
-        ) from error
-    training, test = (
-        replace(table, X=table.X.iloc[rows], y=None if table.y is None else table.y.iloc[rows])
-        for rows in map(np.sort, parts)
-    )
-    return training, test
+        return clone(estimator).fit(rows.X if rows.named else rows.X.to_numpy(), rows.y)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot fit {name}: {error}") from error
+
+
+def _outside_rows(source: str, like: Table) -> Table:
+    """Rows of no class. A table needs the job's features, by name or as its first columns, and no labels."""
+    if isinstance(like, ImageTable):
+        return replace(read_rows(source, TableOptions()), y=None)
+    columns = [str(name if like.named else position) for position, name in enumerate(like.X, 1)]
+    return read_rows(source, TableOptions(features=columns, unlabelled=True))
+
+
+def _split(job: Job, split: int, table: Table, test: Table | None) -> tuple[Table, Table | None]:
+    if job.holdout and test is None:
+        seed = (job.seed + split) % 2**32
+        try:
+            parts = train_test_split(
+                np.arange(len(table.X)), test_size=job.holdout, random_state=seed, stratify=table.y
+            )
+        except ValueError as error:
+            raise InputError(
+                f"Cannot hold out {job.holdout:g} of each class: {error} With holdout = 0, none is."
+            ) from error
+        table, test = (_taking(table, np.sort(rows)) for rows in parts)
+    return _taking(table, first_rows(table, job.training_rows)) if job.training_rows else table, test
+
+
+def _taking(table: Table, rows: np.ndarray) -> Table:
+    return replace(table, X=table.X.iloc[rows], y=None if table.y is None else table.y.iloc[rows])

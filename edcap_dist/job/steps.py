@@ -29,8 +29,10 @@ def cluster_from(options: ClusterOptions) -> Cluster | None:
     )
 
 
-def read_rows(source: str, options: TableOptions, models: Iterable[Any] = ()) -> Table:
-    """Read images, or the table that these models expect, and say what was read."""
+def read_rows(
+    source: str, options: TableOptions, models: Iterable[Any] = (), part: str | None = None
+) -> Table:
+    """Read images (the "train" or "test" part), or the table that these models expect, and say what was read."""
     models = list(models)
     classes = next(filter(None, map(stated_classes, models)), None)
     features = next(
@@ -38,9 +40,11 @@ def read_rows(source: str, options: TableOptions, models: Iterable[Any] = ()) ->
     )
     with _on_disk(source) as path:
         if is_image_source(path):
-            images = image_table(*load_images(path))
+            images = image_table(*load_images(path, split=part))
             say(f"Read {len(images.X):,} images of {' x '.join(map(str, images.shape))}.")
             return images
+        if part is not None:
+            raise InputError(f"Only images have a {part} part, and {source} is a table.")
         table = load_table(path, options, classes, features)
     say("\n".join(table.notes))
     return replace(table, notes=())

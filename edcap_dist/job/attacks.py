@@ -1,0 +1,84 @@
+"""A job's attacks on the models of one split."""
+
+import hashlib
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from edcap_dist.attacking import Attack, as_parquet, joined
+from edcap_dist.attacks.options import METHODS, MODEL_OPTIONS, AttackOptions
+from edcap_dist.attacks.results import Outcome
+from edcap_dist.cluster.connection import Cluster
+from edcap_dist.durable import Location
+from edcap_dist.files.tables import Table
+from edcap_dist.job.definition import AttackEntry, Job
+from edcap_dist.report.progress import say
+from edcap_dist.scanning.evidence import data_fingerprint
+
+
+@dataclass(frozen=True)
+class Attacks:
+    job: Job
+    folder: Location  # keeps finished attacks
+    figures: Location | None
+    models: Mapping[str, Any]
+    files: Mapping[str, Location]  # of the models that the job has trained
+    training: Table
+    test: Table | None
+    outside: Mapping[str, Table]  # the rows behind each attack's `data`
+    cluster: Cluster | None
+
+    def run(self) -> dict[str, pd.DataFrame]:
+        tables = {}
+        for name, entry in self.job.attacks.items():
+            own = self.test if self.test and entry.on == "held-out" else self.training
+            rows = self.outside[entry.data] if entry.data else own
+            tables |= (
+                self._probe(name, entry, rows)
+                if METHODS[entry.method].probes
+                else self._kept(name, entry, rows)
+            )
+        return tables
+
+    def _probe(self, name: str, entry: AttackEntry, rows: Table) -> dict[str, pd.DataFrame]:
+        outcomes = self._attack(entry, rows, keeps_rows=self.figures is not None)
+        if self.figures is not None:
+            from edcap_dist.job.figures import probe_map
+
+            (self.figures / f"{name}.png").update(probe_map(outcomes, rows))
+        return {name: joined(outcomes, False), f"{name}.classes": joined(outcomes, True)}
+
+    def _kept(self, name: str, entry: AttackEntry, rows: Table) -> dict[str, pd.DataFrame]:
+        """An attack can take hours, so its table is kept under a hash of all that it depends on."""
+        origin = self._origin(entry, rows)
+        file = self.folder / f"{name}.{origin}.parquet"
+        if origin and (content := file.read()):
+            say(f"{name} is finished already.")
+            return {name: pd.read_parquet(io.BytesIO(content))}
+        table = joined(self._attack(entry, rows, keeps_rows=False), entry.per_class)
+        if origin:
+            file.write(as_parquet(table))
+        return {name: table}
+
+    def _attack(self, entry: AttackEntry, rows: Table, keeps_rows: bool) -> dict[str, Outcome]:
+        options = AttackOptions(**{name: getattr(entry, name) for name in AttackOptions.__struct_fields__})
+        train = None if rows is self.training else self.training
+        attack = Attack(rows, train, options, self.job.scan, self.cluster, True, keeps_rows)
+        surrogate = None if entry.surrogate is None else self.models[entry.surrogate]
+        return attack.run({name: self.models[name] for name in entry.models or self.models}, surrogate)
+
+    def _origin(self, entry: AttackEntry, rows: Table) -> str | None:
+        """None where a model comes from outside the job, and so may have changed unseen."""
+        names = [*(entry.models or self.models), *filter(None, [entry.surrogate])]
+        if self.job.scan.random_state is None or not all(name in self.files for name in names):
+            return None
+        reading = [
+            getattr(self.job.scan, name) for name in MODEL_OPTIONS if name not in ("device", "threads")
+        ]
+        digest = hashlib.sha256(repr((entry, names, reading, data_fingerprint(rows.X, rows.y))).encode())
+        for name in names:
+            digest.update(self.files[name].read() or b"")
+        return digest.hexdigest()[:16]
