@@ -94,29 +94,26 @@ def chunk_costs(scratch):
     centres = [np.linspace(X[:, axis].min(), X[:, axis].max(), side) for axis, side in enumerate(CHUNK)]
     points = whole.fill(np.empty((whole.cells, len(CHUNK))), centres)
     mixed = RidgeClassifier().fit(X[:, :6], Y).predict(points).astype(np.uint8).reshape(CHUNK)
-    chunks = list(Box.whole((CHUNKS * CHUNK[0], *CHUNK[1:])).tiles(CHUNK))
     for threads in (1, 8):
-        for title, write in (
-            (f"a chunk of {mixed.nbytes / 1e6:.0f} MB", lambda labels, chunk: labels.write(chunk, mixed)),
-            ("a uniform chunk", lambda labels, chunk: labels.fill(chunk, 1)),
-        ):
-            labels = Labels(scratch, CHUNK, 3).with_fresh_token()
-            (scratch / LABELS).make_folder()
-            began = time.perf_counter()
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(write, [labels] * CHUNKS, chunks))
-            labels.flush()
-            each, size = (
-                (time.perf_counter() - began) / CHUNKS,
-                len((scratch / LABELS / labels.file_name(whole)).read()),
-            )
-            reading = seconds_of(lambda: list(map(labels.read, chunks))) / CHUNKS  # noqa: B023
-            print(
-                f"{title}, {threads} at once: {1e3 * each:.2f} ms for {size:,} bytes; {1e3 * reading:.2f} ms to read"
-            )
-            scratch.delete_all()
+        writing(scratch, threads, "a chunk of 4 MB", lambda labels, chunk: labels.write(chunk, mixed))
+        writing(scratch, threads, "a uniform chunk", lambda labels, chunk: labels.fill(chunk, 1))
+    labels = Labels(scratch, CHUNK, 3)
     token = seconds_of(lambda: [labels.with_fresh_token().prove_shared() for _ in range(50)]) / 50
     print(f"an actor's token, written and read: {1e3 * token:.2f} ms")
+
+
+def writing(scratch, threads, title, write):
+    chunks = list(Box.whole((CHUNKS * CHUNK[0], *CHUNK[1:])).tiles(CHUNK))
+    labels = Labels(scratch, CHUNK, 3).with_fresh_token()
+    (scratch / LABELS).make_folder()
+    began = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(write, [labels] * CHUNKS, chunks))
+    labels.flush()
+    each = (time.perf_counter() - began) / CHUNKS
+    size = len((scratch / LABELS / labels.file_name(chunks[0])).read())
+    print(f"{title}, {threads} at once: {1e3 * each:.2f} ms for {size:,} bytes")
+    scratch.delete_all()
 
 
 def main():
