@@ -68,8 +68,8 @@ class EstimateReport(Report):
         remarks = {
             "No sample fell in the region of {}. Its size counts cells that hold a row, and the interval ends"
             " at an upper bound.": unseen,
-            "The region of {} is too irregular for this many samples. Its size is rough and more often too small"
-            " than too large, so read the interval instead.": rough,
+            "The region of {} is too irregular for this many samples. Its size may be far too small, so read the"
+            " interval instead.": rough,
         }
         share = text.share(Fraction(self.unseen_cells, self.cells))
         return [

@@ -5,11 +5,13 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
+import skops.io
 import torch
 from sklearn.datasets import load_digits, load_iris
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 
 import edcap_dist as ed
+from edcap_dist.cli.main import main
 from tests import oracles
 
 X, Y = load_iris(return_X_y=True)
@@ -171,14 +173,32 @@ def test_estimates_and_scans_never_share_a_store(tmp_path):
         ed.open_scan(estimated)
 
 
-def test_a_stored_comparison_gains_models(tmp_path):
-    options = {"cells": 18, "reject_label": -1, "estimate": True, "samples": 5000, "store": tmp_path}
+def test_the_command_estimates_an_image_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    pixels, digits = load_digits(n_class=2, return_X_y=True)
+    np.savez("digits.npz", images=pixels.reshape(-1, 8, 8) / 16, labels=digits)
+    skops.io.dump(RidgeClassifier().fit(pixels / 16, digits), "ridge.skops")
+    command = ["scan", "digits.npz", "ridge.skops", "--cells", "12", "--json", "-o", "out"]
+    assert main(command) == 2 and "--estimate" in capsys.readouterr().err
+    assert main([*command, "--estimate", "--dry-run"]) == 0 and not (tmp_path / "out").exists()
+    assert main([*command, "--estimate", "--samples", "2000", "--random-state", "4"]) == 0
+    expected = ed.estimate(
+        "ridge.skops", *ed.load_images("digits.npz"), cells=12, samples=2000, random_state=4
+    )
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["exact"], printed["cells"]) == (False, str(12**64))
+    assert printed["per_class"] == expected.to_dict()["per_class"]
+    assert main(["report", "out"]) == 0 and "ESTIMATE" in capsys.readouterr().out
+
+
+def test_a_stored_comparison_gains_models(store):
+    options = {"cells": 18, "reject_label": -1, "estimate": True, "samples": 5000, "store": store}
     first = ed.compare({"near": near_a_mean}, X, Y, **options)
     ed.compare({"ridge": RIDGE}, X, Y, **options)
-    stored = ed.open_scan(tmp_path)
+    stored = ed.open_scan(store)
     assert list(stored) == ["near", "ridge"] and results(stored["near"]) == results(first["near"])
     with pytest.raises(ed.InputError, match="several models"):
-        estimate(store=tmp_path)
+        estimate(store=store)
 
 
 @pytest.mark.parametrize(
