@@ -15,17 +15,9 @@ from edcap_dist.grid import Axis
 from edcap_dist.lowering.labellers import ModelLabeller
 from tests import oracles
 from tests.lowering.cell_by_cell import assert_labels, assert_own_labels
-from tests.lowering.tree_zoo import (
-    MODELS,
-    ONLY,
-    around,
-    data,
-    fitted,
-    lgbm,
-    one_thread,  # noqa: F401
-    thresholds,
-    xgb,
-)
+from tests.lowering.tree_zoo import MODELS, ONLY, around, data, fitted, lgbm, thresholds, xgb
+
+from tests.lowering.tree_zoo import one_thread  # noqa: F401  # isort: skip
 
 X, Y = data(3)
 COUNTS, CODES = Axis.at("x2", [-2, -1, -0.5, 0, 0.5, 1, 2]), Axis.at("x3", [0, 1, 2, 3, 4, 5, 7, 40])

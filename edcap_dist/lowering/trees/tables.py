@@ -28,9 +28,9 @@ def coded(x: Source, known: Sequence[Sequence[Any]] | None) -> nodes.Node:
     if not isinstance(x, Columns) or not (columns := category_columns(x)):
         return numbers(x)
     table = x.table.copy()
-    for position, levels in zip(columns, known or [None] * len(columns), strict=True):
+    for number, position in enumerate(columns):
         column = table.iloc[:, position]
-        codes = (column if levels is None else column.cat.set_categories(levels)).cat.codes
+        codes = (column if known is None else column.cat.set_categories(known[number])).cat.codes
         if codes.min() < 0:
             raise NotLowered(f"{column.name} has a level that it was not trained on")
         table.isetitem(position, codes.astype(np.float64))

@@ -77,8 +77,8 @@ def _changes(forest: Forest, used: np.ndarray, features: Features) -> tuple[np.n
     longest, keys = max(map(len, features.values)), []
     for values, start, stop in zip(features.values, starts, starts[1:], strict=False):
         # A step along the axis, up or down, crosses a run of the feature's cuts.
-        passed: np.ndarray = np.append(0, np.searchsorted(cuts[start:stop], values))
-        first, crossed = np.minimum(passed[:-1], passed[1:]), abs(np.diff(passed))
+        passed = np.append(0, np.searchsorted(cuts[start:stop], values))
+        first, crossed = np.minimum(passed[:-1], passed[1:]), np.abs(passed[1:] - passed[:-1])
         places = np.repeat(first + crossed - np.cumsum(crossed), crossed) + np.arange(crossed.sum())
         keys.append(owners[start + places] * longest + np.repeat(np.arange(len(values)), crossed))
     return np.divmod(odd_ones(np.concatenate(keys)), longest)
