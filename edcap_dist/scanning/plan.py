@@ -21,7 +21,8 @@ MOST_STORED_AXES = 32
 _CHUNK_BYTES = {False: 1 << 22, True: 1 << 24}  # on a GPU, a chunk must also be worth a launch
 # A shard outweighs the cost of handing it out and recording it, yet an interrupt loses little.
 _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.002
-_SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = 4, 200
+# A forecast shard's time is rough, so it takes more of them to keep every worker busy to the end.
+_SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = {False: 4, True: 16}, 200
 _COMPRESSED_BYTES_A_SECOND = 1e9
 # A forecast of a shard rests on at least so many samples' worth of time.
 SAMPLES_A_SHARD = 4
@@ -116,7 +117,7 @@ def make_plan(
     _refuse_the_endless(grid, capacity, seconds, rate)
 
     usual = min(max(_SHARD_SECONDS, seconds / _ENOUGH_SHARDS_A_SLOT), _LONGEST_SHARD_SECONDS)
-    shard_seconds = min(usual, max(_SHORTEST_SHARD_SECONDS, seconds / _SHARDS_A_SLOT))
+    shard_seconds = min(usual, max(_SHORTEST_SHARD_SECONDS, seconds / _SHARDS_A_SLOT[bool(forecast)]))
     # Without a forecast, a pruned shard may turn out to have nothing that bounds can prove.
     timed_cells = max(
         1, int(min(shard_seconds * rate, 2 * _LONGEST_SHARD_SECONDS * dense_rate) / capacity.slots)

@@ -33,6 +33,8 @@ Take = Callable[[], Task | None]
 _WORTH_A_GPU = 10**11
 # Without labels to compress, more threads than this only queue for the GPU.
 _THREADS_A_GPU = 2
+# BLAS starts no threads for the reference of a smaller graph.
+_WORK_FOR_BLAS = 4000
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,9 @@ def local_runner(subject: Subject, options: ScanOptions, storing: bool) -> Itera
     with ExitStack() as stack:
         if subject.lowered is None:
             stack.enter_context(_library_threads(1 if worker.engine.thread_safe else threads))
+        elif members.work(*subject.lowered.graph.nodes) > _WORK_FOR_BLAS:
+            # After a few near-ties, its idle threads would spin on the cores that the kernels need.
+            stack.enter_context(threadpool_limits(1, "blas"))
         yield LocalRunner(worker, threads, storing)
 
 

@@ -21,7 +21,7 @@ class Cpu(Device):
     most_cells = most_unsure = 1 << 22
     most_work = 1 << 33
     most_table_entries = 1 << 23
-    most_boxes, most_stack_bytes = 1 << 13, 1 << 22
+    most_boxes, most_stack_bytes = 1 << 14, 1 << 22
 
     def __init__(self) -> None:
         self._features = binding.get_host_cpu_features()

@@ -23,8 +23,8 @@ MOST_WORKING_UNITS = 8192
 MOST_BOXED_FEATURES = 64
 # The coupling's instructions grow as the square of this.
 _MOST_COUPLED_CLASSES = 32
-# The reference settles this many cells in about the time that the float64 kernel takes to start.
-_FEW_CELLS = 64
+# The reference settles this many cells, and this much arithmetic, while the float64 kernel starts.
+_FEW_CELLS, _WORK_OF_A_LAUNCH = 64, 10**6
 # And it does about this much arithmetic in the time that the kernel takes to compile.
 _WORK_OF_COMPILING = 10**8
 # A model's own predict can take milliseconds however few the cells, so several launches share a call.
@@ -106,7 +106,8 @@ class CompiledEngine(Engine):
         return counts
 
     def _worth_a_kernel(self, axes: int, cells: int) -> bool:
-        if cells <= _FEW_CELLS or max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES:
+        few = cells <= _FEW_CELLS and cells * self._work <= _WORK_OF_A_LAUNCH
+        if few or max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES:
             return False
         self._referred += cells
         return self._referred * (self._work + 1000) > _WORK_OF_COMPILING or self.kernels.has(Form.LIST, axes)

@@ -65,7 +65,7 @@ class Survey:
         self._prover, self._random = self.engine(1).prover, np.random.default_rng(0)
         # The undecided boxes so far are about `_weight` times the sample, and took so many bounds to find.
         self._sample, self._weight, self._bounds = self._device.upload(box_array([box])), 1.0, 1.0
-        self._seconds_a_bound = np.inf
+        self._seconds_a_bound, self._fullest = np.inf, 0
 
     def best(self) -> Forecast | None:
         """The forecast at the cheapest size of leaf, or None if visiting every cell is about as fast."""
@@ -107,13 +107,14 @@ class Survey:
 
     def _descend(self, leaf_cells: int) -> None:
         """Knuth's estimate of a tree's size, with many branches at once: keep a sample of each level, and weigh it."""
-        boxes, weight, most = self._sample, self._weight, self._prover.batch_boxes // 4
+        boxes, weight, most = self._sample, self._weight, self._prover.batch_boxes // 8
         found, weights = [boxes[:, :0]], [np.zeros(0)]
         while boxes.shape[1]:
             with self._device.queue():
                 seconds, (_, children, leaves, _) = self._dense.timed(self._prover.branch, boxes, leaf_cells)
-            # The fullest launches are the nearest to a scan's.
-            self._seconds_a_bound = min(self._seconds_a_bound, seconds / boxes.shape[1])
+            # The fullest and deepest launches are the nearest to a scan's.
+            if boxes.shape[1] >= self._fullest:
+                self._seconds_a_bound, self._fullest = seconds / boxes.shape[1], boxes.shape[1]
             self._bounds += weight * children.shape[1]
             found.append(leaves)
             weights.append(np.full(leaves.shape[1], weight))
@@ -130,7 +131,7 @@ class Survey:
         enough = float(np.clip(_TIMING_SHARE * self.box.cells / self._rate, *_TIMING_SECONDS))
         if not total or (not engine.shares_launches and leaf_cells > 4 * enough * self._rate):
             return 1 / self._rate
-        most = self._prover.batch_boxes if engine.shares_launches else total
+        most = self._prover.batch_boxes // 2 if engine.shares_launches else total
         while True:
             count = min(most, count * (8 if engine.shares_launches else 3))
             leaves = self._taken(self._sample, self._drawn(np.ones(total), count))
