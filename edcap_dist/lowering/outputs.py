@@ -15,6 +15,8 @@ from edcap_dist.lowering.confidence import Answers, is_doubtful
 from edcap_dist.lowering.heads import affine
 from edcap_dist.values import abridged, in_order, plain
 
+_FEW_SCORES = 8
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -70,7 +72,7 @@ class Decoder:
             return self.index(values.ravel(), "The model predicted")
         scores = self._scores(values, rows)
         winners = (
-            scores.argmax(axis=1) if self.threshold is None else scores[:, 0] > np.float64(self.threshold)
+            _first_largest(scores) if self.threshold is None else scores[:, 0] > np.float64(self.threshold)
         )
         return self.score_labels.take(winners)
 
@@ -115,6 +117,22 @@ class Decoder:
             # Choosing before "reject" moves last leaves exact ties as the model breaks them.
             scores = affine(nodes.Vote(scores), np.eye(scores.width)[self.score_labels])
         return nodes.Graph(scores, len(self.classes))
+
+
+def _first_largest(scores: np.ndarray) -> np.ndarray:
+    """numpy's argmax pays for each row, which for a few scores is as much as a small network costs."""
+    if scores.shape[1] > _FEW_SCORES:
+        return scores.argmax(axis=1)
+    columns = np.ascontiguousarray(scores.T)
+    largest, behind, winners = (
+        columns.max(axis=0),
+        np.ones(len(scores), bool),
+        np.zeros(len(scores), np.uint8),
+    )
+    for column in columns[:-1]:
+        behind &= column != largest
+        winners += behind
+    return winners
 
 
 def guess_outputs(

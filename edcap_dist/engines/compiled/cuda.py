@@ -23,6 +23,8 @@ _THREADS_A_BLOCK = 128
 _STREAMS = 2
 # Enough tasks to fill the largest cards several times over, so that the last wave is short.
 _TASKS = 1 << 21
+# The free memory that the limits below are for, with room for the kernels' stacks.
+_ROOMY_BYTES = 32 << 30
 
 
 class Cuda(Device):
@@ -35,6 +37,7 @@ class Cuda(Device):
 
     def __init__(self, index: int) -> None:
         self.place = f"cuda:{index}"
+        self.fit_to(torch.cuda.mem_get_info(index)[0] / _ROOMY_BYTES)
         self._idle_streams: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
         for _ in range(_STREAMS):
             self._idle_streams.put(torch.cuda.Stream(self.place))

@@ -68,6 +68,12 @@ class Device(ABC):
     def packed(self, array: Any) -> Any:
         """The array without gaps, in C order."""
 
+    def fit_to(self, share_of_memory: float) -> None:
+        """Shrink the batches where there is less memory than the usual ones need."""
+        share = min(1.0, max(share_of_memory, 1 / 64))
+        for limit in ("most_cells", "most_unsure", "most_table_entries", "most_boxes"):
+            setattr(self, limit, max(1, int(share * getattr(self, limit))))
+
     def queue(self) -> AbstractContextManager[object]:
         """Within this, a thread's operations do not wait for those of other threads."""
         return nullcontext()

@@ -37,7 +37,9 @@ def _batch_norm(x: Tensor, *weights: Any, epsilon: float = 1e-5, training_mode: 
     return layers.batch_norm(x, weight, bias, mean, variance, epsilon)
 
 
-def _layer_norm(x: Tensor, *weights: Any, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+def _layer_norm(
+    x: Tensor, *weights: Any, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
     weight, bias = (*weights, None)[:2]
     return layers.layer_norm(x, range(axis % x.ndim, x.ndim), weight, bias, epsilon)
 
