@@ -140,6 +140,14 @@ def test_a_model_whose_scores_always_tie_gives_its_first_class():
         assert set(assert_matches_reference(nodes.Graph(same, 3), centres, device)) == {0}
 
 
+def test_a_device_that_is_short_of_memory_takes_smaller_batches():
+    device = GpuShaped()
+    device.most_cells = 1 << 12
+    device.fit_to(1 / 8)
+    assert (device.most_cells, device.most_table_entries) == (512, 2500)
+    assert_matches_reference(*build("forest", 1, [30, 40, 9], [], 3, TANH), device)
+
+
 def test_values_too_large_for_float32_use_float64_alone():
     scores = nodes.Affine(nodes.Input(2), np.array([[1e60, 0], [0, 1e60]]), np.zeros(2))
     labels = assert_matches_reference(

@@ -19,7 +19,7 @@ from edcap_dist.graph.forests import Forest
 # Room after each unit's cells, for whole vectors. It also keeps each unit on a cache line.
 SPARE = 64
 # The sums of a box. A CPU's should stay in the last cache; a GPU's take 256 MB, and as much again to add up.
-_SUMS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_CPU_SUMS, _GPU_CELLS_A_SUM = 1 << 22, 32
 # A box pays for each leaf that it meets, so larger forests take larger boxes.
 _CELLS_A_LEAF, _MOST_CPU_SUMS = 64, 1 << 24
 # A box with more patches or corners than this is painted in parts.
