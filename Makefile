@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := scan trees models networks pruning estimates store cluster training attacks
+BENCHMARKS := scan trees models networks pruning estimates store cluster training
 
 .PHONY: demo test bench
 

@@ -16,8 +16,8 @@ from edcap_dist.engines.compiled.neighbours import emit_length, emit_nearest
 from edcap_dist.engines.compiled.operands import Operands, Tabled
 from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.quantised_layers import emit_quantised_layer
-from edcap_dist.engines.compiled.rectified_layers import emit_rectified_layers, ends_rectified_layers
 from edcap_dist.engines.compiled.radial import emit_narrow_sum, is_narrow_sum
+from edcap_dist.engines.compiled.rectified_layers import emit_rectified_layers, ends_rectified_layers
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import SATURATED, Buffer, Operand, Vector
 from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Walk, sources
