@@ -69,9 +69,9 @@ class BucketLocation(Location):
         return self._request("read", lambda client: bytes(client.get(self.key).bytes()), may_be_absent=True)
 
     def exists(self) -> bool:
-        # Not HEAD, whose refusals have no body to give their cause.
+        # Not GET, which SeaweedFS answers for a folder too.
         return bool(
-            self.key and self._request("read", lambda client: client.get(self.key).meta, may_be_absent=True)
+            self.key and self._request("read", lambda client: client.head(self.key), may_be_absent=True)
         )
 
     def names(self) -> list[str]:

@@ -89,6 +89,15 @@ def test_what_else_is_in_a_bucket_is_left_alone(bucket):
     assert [entry["path"] for entry in as_zarr(bucket).store.list().collect()] == ["papers/thesis.tex"]
 
 
+def test_a_folder_that_the_server_lets_one_get_is_no_file(bucket, s3_server, monkeypatch):
+    def as_seaweedfs(method, path, _):
+        return (200, b"") if method == "GET" and path.endswith("/s") else None
+
+    with s3.proxy(s3_server, as_seaweedfs) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        assert not store_path(f"{bucket}/s").exists()
+
+
 def everything_about(error):
     assert error.__context__ is None
     return "".join(traceback.format_exception(error))
@@ -121,7 +130,7 @@ def test_a_servers_refusal_is_named_without_the_credentials_that_it_quotes(bucke
     with s3.proxy(s3_server, refuse) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url.replace("://", "://user:hunter2@"))
         with pytest.raises(ed.InputError, match="403 SignatureDoesNotMatch") as refusal:
-            ed.open_scan(bucket)
+            scan(bucket)
     assert not any(secret in everything_about(refusal.value) for secret in (*SECRETS, "hunter2"))
 
 
