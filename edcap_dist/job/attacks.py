@@ -22,25 +22,19 @@ from edcap_dist.scanning.evidence import data_fingerprint
 @dataclass(frozen=True)
 class Attacks:
     job: Job
-    folder: Location  # keeps finished attacks
+    folder: Location  # the split's
     figures: Location | None
     models: Mapping[str, Any]
     files: Mapping[str, Location]  # of the models that the job has trained
     training: Table
-    test: Table | None
-    outside: Mapping[str, Table]  # the rows behind each attack's `data`
     cluster: Cluster | None
 
-    def run(self) -> dict[str, pd.DataFrame]:
+    def run(self, rows_of: Mapping[str, Table]) -> dict[str, pd.DataFrame]:
+        """The tables by name, given each attack's rows."""
         tables = {}
         for name, entry in self.job.attacks.items():
-            own = self.test if self.test and entry.on == "held-out" else self.training
-            rows = self.outside[entry.data] if entry.data else own
-            tables |= (
-                self._probe(name, entry, rows)
-                if METHODS[entry.method].probes
-                else self._kept(name, entry, rows)
-            )
+            perform = self._probe if METHODS[entry.method].probes else self._kept
+            tables |= perform(name, entry, rows_of[name])
         return tables
 
     def _probe(self, name: str, entry: AttackEntry, rows: Table) -> dict[str, pd.DataFrame]:
@@ -54,7 +48,7 @@ class Attacks:
     def _kept(self, name: str, entry: AttackEntry, rows: Table) -> dict[str, pd.DataFrame]:
         """An attack can take hours, so its table is kept under a hash of all that it depends on."""
         origin = self._origin(entry, rows)
-        file = self.folder / f"{name}.{origin}.parquet"
+        file = self.folder / "attacks" / f"{name}.{origin}.parquet"
         if origin and (content := file.read()):
             say(f"{name} is finished already.")
             return {name: pd.read_parquet(io.BytesIO(content))}

@@ -18,7 +18,7 @@ from edcap_dist.errors import InputError
 from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import Attacks
-from edcap_dist.job.definition import SCAN_TABLE, Job, build_recipes
+from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job, build_recipes
 from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows, train_into
 from edcap_dist.job.tables import scan_table, write_tables
 from edcap_dist.options import TableOptions
@@ -37,7 +37,7 @@ class Results:
 def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     """Running it again continues: trained models, finished shards and finished attacks are kept."""
     output = output_at(job.output)
-    build_recipes(job)
+    build_recipes(job)  # Names a wrong parameter before any rows are read.
     given = {
         name: open_model(source, trust)
         for name, entry in job.models.items()
@@ -69,7 +69,7 @@ class _Experiment:
     job: Job
     output: Location
     given: dict[str, Any]  # the models that have no recipe
-    outside: dict[str, Table]
+    outside: dict[str, Table]  # the rows behind each attack's `data`
     stack: ExitStack
     trust: bool
     dry_run: bool
@@ -105,18 +105,8 @@ class _Experiment:
         if job.attacks:
             files = {name: each.file for name, each in trainees.items()}
             figures = None if split else self.output / "figures"
-            attacks = Attacks(
-                job,
-                folder / "attacks",
-                figures,
-                models,
-                files,
-                training,
-                test,
-                self.outside,
-                self._connected(),
-            )
-            tables |= attacks.run()
+            rows = {name: self._rows_for(entry, training, test) for name, entry in job.attacks.items()}
+            tables |= Attacks(job, folder, figures, models, files, training, self._connected()).run(rows)
         return Results(reports, tables)
 
     def _scan(
@@ -124,10 +114,16 @@ class _Experiment:
     ) -> list[Report]:
         options = self.job.scan
         store = folder / ("estimate" if options.estimate else "scan.zarr")
-        again = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
-        cluster = self._connected() if again else cluster_from(self.job.cluster)
+        # A lone scan connects for itself, and not at all if it is finished.
+        more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
+        cluster = self._connected() if more_follows else cluster_from(self.job.cluster)
         audit = Audit(training, test, None, options, store, cluster, progress=True, dry_run=self.dry_run)
         return audit.run(models, subgroups=True)
+
+    def _rows_for(self, attack: AttackEntry, training: Table, test: Table | None) -> Table:
+        if attack.data:
+            return self.outside[attack.data]
+        return test if test and attack.on == "held-out" else training
 
     def _connected(self) -> Cluster | None:
         """The connection then stays open for the rest of the job."""

@@ -14,7 +14,7 @@ from sklearn.svm import SVC
 
 import edcap_dist as ed
 
-# Four standard errors would be more; two runs on the same rows differ only by their random starts.
+# Two runs on the same 300 rows differ by less than this through their random starts.
 NOISE = 0.04
 
 
@@ -74,7 +74,6 @@ def test_the_aware_attack_is_never_the_weaker(digits, trained, name, method, eps
         for each in ("paper", "aware")
     )
     gain = aware["incorrect"] - paper["incorrect"]
-    # At a confidence of 0.1 or less nothing is rejected, and there is nothing to be aware of.
     assert gain.min() >= -NOISE and gain.max() > NOISE
 
 
