@@ -70,7 +70,7 @@ class Attack:
                     source.truth(y, len(rows)),
                 )
         open_runner = local_runner if self.cluster is None else partial(ray_runner, self.cluster)
-        outcomes = {}
+        outcomes: dict[str, Outcome] = {}
         for name, (campaign, truth) in campaigns.items():
             with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
                 shown = meter.update if self.progress else lambda *_: None

@@ -1,5 +1,6 @@
 """Runs a search batch by batch on a runner's workers, and has the real classifiers judge what it finds."""
 
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -41,7 +42,7 @@ class Campaign:
         advanced: Callable[[int, int], object],
     ) -> dict[str, Tally]:
         """`truth` numbers the rows' classes as the searched model does, and `truths` as each judge does."""
-        seed = np.random.SeedSequence(options.random_state).entropy
+        seed = secrets.randbits(64) if options.random_state is None else options.random_state
         cuts = [slice(first, first + _BATCH_ROWS) for first in range(0, len(points), _BATCH_ROWS)]
         tasks = (
             _Task(
@@ -52,9 +53,12 @@ class Campaign:
         wide = points.shape[1] >= _WIDE
         options = options if wide else structs.replace(options, threads=options.threads or 1)
         on_gpu = self.search.can_use_gpu and (wide or options.device == "cuda")
+        # A batch for each thread is faster than all threads on each product, if there are enough batches.
+        safe = all(each.thread_safe for each in (self.search.victim, *self.judges.values()))
+        post = _Post.of(self, on_gpu, safe and len(cuts) >= (options.threads or hardware.cores()))
         totals, done = self._empty_tallies(), 0
         advanced(done, len(points))
-        with open_runner(_Post.of(self, on_gpu), options, False) as runner:
+        with open_runner(post, options, False) as runner:
             for rows, tallies in runner.perform(lambda: next(tasks, None), None):
                 for name, tally in tallies.items():
                     totals[name].merge(tally)
@@ -129,10 +133,12 @@ class _Post(Subject):
     campaign: Campaign | None = None
 
     @staticmethod
-    def of(campaign: Campaign, can_use_gpu: bool) -> "_Post":
+    def of(campaign: Campaign, can_use_gpu: bool, threaded: bool) -> "_Post":
         victim = campaign.search.victim
         grid = Grid.from_axes([Axis.at(name, [0]) for name in victim.space.grid.names])
-        return _Post(grid, replace(victim.labeller, thread_safe=False), None, "", can_use_gpu, (), campaign)
+        return _Post(
+            grid, replace(victim.labeller, thread_safe=threaded), None, "", can_use_gpu, (), campaign
+        )
 
     def engine(self, on_gpu: bool) -> "_Station":
         assert self.campaign is not None

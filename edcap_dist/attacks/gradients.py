@@ -41,7 +41,7 @@ class Differentiable:
     def on(self, device: str) -> Self:
         if device == "cpu" or not self.can_use_gpu:
             return self
-        outputs, goal = (copy.deepcopy(each).to(device) for each in (self.outputs, self.goal))
+        outputs, goal = copy.deepcopy(self.outputs).to(device), copy.deepcopy(self.goal).to(device)
         return replace(self, outputs=outputs, goal=goal, rows_at_once=_ALL_ROWS, device=device)
 
     def assess(self, unit: Tensor, truth: Tensor, elapsed: float) -> tuple[Tensor, Tensor, Tensor]:

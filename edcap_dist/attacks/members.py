@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,23 @@ from edcap_dist.members.inference import module_of
 from edcap_dist.members.plan import ACTIVATION_ARGUMENTS, FittedMember
 
 _DECODER_LAYERS, _DECODER_ROWS, _DECODER_EPOCHS, _DECODER_NOISE = (32, 64), 8192, 10, 0.3
+_WIDE_WEIGHTS = 1 << 16
+
+
+class _WideLayer(torch.autograd.Function):
+    """A first layer through oneDNN, which beats torch's BLAS on AMD's processors.
+
+    Its values decide when a row is done, and are float32. Its gradient only steers, and is bfloat16.
+    """
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weights: Tensor, bias: Tensor, rough: Tensor) -> Tensor:
+        context.rough = rough
+        return functional.linear(inputs.to_mkldnn(), weights, bias).to_dense()
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None, None]:
+        return (slope.to(context.rough.dtype) @ context.rough).float(), None, None, None
 
 
 class DenseMembers(nn.Module):
@@ -34,11 +52,14 @@ class DenseMembers(nn.Module):
         for name in self.network.weight_shapes:
             stacked = np.stack([member.weights[name] for member in members])
             self.register_buffer(name, torch.tensor(stacked, dtype=torch.float32))
+        self.rough = self.get_buffer("weights0").flatten(0, 1).bfloat16()
 
     def forward(self, inputs: Tensor) -> Tensor:
         name, buffer = self.network.activation, self.get_buffer
         first = buffer("weights0")
-        signal = functional.linear(inputs, first.flatten(0, 1), buffer("bias0").flatten())
+        layer = inputs, first.flatten(0, 1), buffer("bias0").flatten()
+        wide = inputs.is_cpu and first.numel() >= _WIDE_WEIGHTS and _has_bfloat16()
+        signal = _WideLayer.apply(*layer, self.rough) if wide else functional.linear(*layer)
         signal = signal.unflatten(1, first.shape[:2])
         for depth in range(1, len(self.network.layer_shapes)):
             signal = getattr(functional, name)(signal, *ACTIVATION_ARGUMENTS.get(name, ()))
@@ -93,6 +114,10 @@ class Fits(Members):
 class Mean(nn.Module):
     def forward(self, outputs: Tensor) -> Tensor:
         return outputs.mean(1)
+
+
+def _has_bfloat16() -> bool:
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def logits_of(model: MemberClassifier) -> nn.Module:

@@ -1,5 +1,6 @@
 """Counts what became of the attacked rows, and lays the counts and the rows out as tables."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -69,8 +70,9 @@ class Outcome:
     def table(self, per_class: bool) -> pd.DataFrame:
         """A line for each epsilon and threshold, and if asked for each class that has rows."""
         lines = []
+        thresholds: Sequence[float | None] = (*self.judge.thresholds,) or (None,)
         for epsilon, by_threshold in zip(self.search.epsilons, self.tally.counts, strict=True):
-            for threshold, counts in zip(self.judge.thresholds or [None], by_threshold, strict=True):
+            for threshold, counts in zip(thresholds, by_threshold, strict=True):
                 line: dict[str, Any] = {"epsilon": epsilon} | (
                     {} if threshold is None else {"threshold": threshold}
                 )

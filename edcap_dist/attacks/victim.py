@@ -11,6 +11,7 @@ from msgspec import structs
 
 from edcap_dist.attacks.options import AttackOptions
 from edcap_dist.attacks.space import Space
+from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
 from edcap_dist.errors import InputError
 from edcap_dist.lowering.adapters import own_labeller
@@ -50,6 +51,11 @@ class Victim:
         self.probes = space.grid.sample(_PROBES)
         self.labeller = own_labeller(self.model, feed_for(self.model, space.grid, X), self.probes, y, reading)
         self.classes = self.labeller.decoder.classes
+
+    @property
+    def thread_safe(self) -> bool:
+        """Known only of our own dense classifiers."""
+        return isinstance(self.model, MemberClassifier) and self.model.members_[0].network.is_dense
 
     def on(self, device: str) -> Self:
         moved = copy.copy(self)

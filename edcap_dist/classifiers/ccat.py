@@ -48,6 +48,8 @@ class CCAT(ThresholdedClassifier):
     def _thresholds(self) -> Sequence[float]:
         return [tenths / 10 for tenths in range(10, -1, -1)]
 
-    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
-        scores = nodes.Concat((nodes.Softmax(outputs[0]), nodes.Constant(np.array([float(self.confidence)]))))
-        return nodes.Graph(scores, len(self.classes_))
+    def _class_scores(self, outputs: Sequence[nodes.Node]) -> nodes.Node:
+        return nodes.Softmax(outputs[0])
+
+    def _reject_score(self) -> float:
+        return float(self.confidence)

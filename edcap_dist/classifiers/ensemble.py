@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
 
-import numpy as np
-
 from edcap_dist.classifiers.parameters import Count, Share
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
 from edcap_dist.graph import nodes
@@ -38,8 +36,8 @@ class Ensemble(ThresholdedClassifier):
     def _thresholds(self) -> Sequence[float]:
         return [votes / len(self.members_) for votes in range(len(self.members_), 0, -1)]
 
-    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
-        votes = nodes.Sum(tuple(nodes.Vote(logits) for logits in outputs))
-        return nodes.Graph(
-            nodes.Concat((votes, nodes.Constant(np.array([self.needed_votes - 0.5])))), len(self.classes_)
-        )
+    def _class_scores(self, outputs: Sequence[nodes.Node]) -> nodes.Node:
+        return nodes.Sum(tuple(nodes.Vote(logits) for logits in outputs))
+
+    def _reject_score(self) -> float:
+        return self.needed_votes - 0.5

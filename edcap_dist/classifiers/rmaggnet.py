@@ -77,12 +77,14 @@ class RMAggNet(ThresholdedClassifier):
     def _thresholds(self) -> Sequence[float]:
         return range(self.code_.correctable + 1)
 
-    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
+    def _class_scores(self, outputs: Sequence[nodes.Node]) -> nodes.Node:
         mismatches = []
         for output, wanted in zip(outputs, self.codewords_.T.astype(np.float64), strict=True):
             bit = nodes.Step(nodes.Affine(output, np.ones((1, 1)), np.array([-self.cut])))
             mismatches.append(
                 nodes.Affine(bit, 2 * wanted[None] - 1, -wanted)
             )  # -1 for each class that differs
-        limit = nodes.Constant(np.array([-self.corrected_bits - 0.5]))
-        return nodes.Graph(nodes.Concat((nodes.Sum(tuple(mismatches)), limit)), len(self.classes_))
+        return nodes.Sum(tuple(mismatches))
+
+    def _reject_score(self) -> float:
+        return -self.corrected_bits - 0.5

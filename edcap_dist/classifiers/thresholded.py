@@ -14,6 +14,7 @@ from edcap_dist.classifiers.mlp import DenseClassifier
 from edcap_dist.classifiers.parameters import Widths, checked
 from edcap_dist.classifiers.rejecting import RejectingClassifier
 from edcap_dist.errors import InputError
+from edcap_dist.graph import nodes, reference
 from edcap_dist.members.plan import Network, NetworkName, Training
 
 
@@ -36,6 +37,17 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
     def _thresholds(self) -> Sequence[float]:
         """The values to sweep, from the strictest to the most permissive."""
 
+    @abstractmethod
+    def _class_scores(self, outputs: Sequence[nodes.Node]) -> nodes.Node:
+        """They do not depend on the threshold."""
+
+    @abstractmethod
+    def _reject_score(self) -> float: ...
+
+    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
+        limit = nodes.Constant(np.array([self._reject_score()]))
+        return nodes.Graph(nodes.Concat((self._class_scores(outputs), limit)), len(self.classes_))
+
     def sweep(self, X: Any, y: Any = None, thresholds: Iterable[float] | None = None) -> pd.DataFrame:
         """The shares of correct, rejected and incorrect rows at each threshold. The members run once.
 
@@ -54,8 +66,13 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
 
     def at(self, threshold: float) -> Self:
         """A copy with the same members and another threshold."""
-        model = copy.copy(self).set_params(**{self.threshold_name: threshold})
+        model = self._unchecked_at(threshold)
         model.check_parameters()
+        return model
+
+    def _unchecked_at(self, threshold: float) -> Self:
+        model = copy.copy(self)
+        setattr(model, self.threshold_name, threshold)
         return model
 
     def swept(self, thresholds: Iterable[float] | None) -> list[float]:
@@ -66,10 +83,15 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
         return [getattr(self.at(each), self.threshold_name) for each in values]
 
     def answers(self, X: Any, thresholds: Sequence[float]) -> np.ndarray:
-        """`(thresholds, rows)` class indices, with the number of classes for "rejected". The members run once."""
+        """`(thresholds, rows)` class indices at `swept` thresholds. The number of classes means "rejected"."""
         outputs = self.member_outputs(X)
-        decided = [self.at(threshold)._decide(outputs) for threshold in thresholds]
-        return np.array(decided, np.int64).reshape(-1, len(outputs))
+        rule, flat = self._rule_over(outputs), outputs.reshape(len(outputs), -1)
+        by_class = rule.scores.sources[0]
+        winners = reference.labels(nodes.Graph(by_class, rule.classes), flat)
+        limits = np.array([self._unchecked_at(threshold)._reject_score() for threshold in thresholds])
+        return np.where(
+            reference.evaluate(flat, by_class)[0].max(axis=1) >= limits[:, None], winners, rule.classes
+        )
 
     def check_parameters(self) -> None:
         super().check_parameters()

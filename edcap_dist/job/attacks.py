@@ -31,7 +31,7 @@ class Attacks:
 
     def run(self, rows_of: Mapping[str, Table]) -> dict[str, pd.DataFrame]:
         """The tables by name, given each attack's rows."""
-        tables = {}
+        tables: dict[str, pd.DataFrame] = {}
         for name, entry in self.job.attacks.items():
             perform = self._probe if METHODS[entry.method].probes else self._kept
             tables |= perform(name, entry, rows_of[name])

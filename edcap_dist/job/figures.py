@@ -64,10 +64,32 @@ def probe_map(outcomes: Mapping[str, Outcome], rows: Table) -> bytes:
             _regions(panel, outcome)
         truth = outcome.judge.truth(None if rows.y is None else rows.y.iloc[shown], len(shown))
         for index, label in enumerate(classes):
-            panel.scatter(*own[truth == index].T, 9, color=_colours(index), label=f"class {literal(label)}")
+            panel.scatter(
+                own[truth == index, 0],
+                own[truth == index, 1],
+                s=9,
+                color=_colours(index),
+                label=f"class {literal(label)}",
+            )
         rejected = kept.answer[pick] == len(classes)
-        panel.scatter(*at[rejected].T, 14, "black", marker="+", linewidths=0.6, label="probe rejected")
-        panel.scatter(*at[~rejected].T, 14, "C3", marker="x", linewidths=0.8, label="probe incorrect")
+        panel.scatter(
+            at[rejected, 0],
+            at[rejected, 1],
+            s=14,
+            c="black",
+            marker="+",
+            linewidths=0.6,
+            label="probe rejected",
+        )
+        panel.scatter(
+            at[~rejected, 0],
+            at[~rejected, 1],
+            s=14,
+            c="C3",
+            marker="x",
+            linewidths=0.8,
+            label="probe incorrect",
+        )
         panel.set(title=literal(name), **({} if plane else {"xticks": [], "yticks": [], "xlabel": "t-SNE"}))
     return _png(figure, panels[0])
 

@@ -124,7 +124,14 @@ def test_a_search_that_overspends_is_caught(monkeypatch):
 
 def test_ray_gives_the_same_rows(digits, trained, cluster, tmp_path):
     for name, where in {"here": None, "there": cluster}.items():
-        ed.attack(trained["rmaggnet"], *digits[:2], steps=5, cluster=where, save=tmp_path / f"{name}.parquet")
+        ed.attack(
+            trained["rmaggnet"],
+            *digits[:2],
+            steps=5,
+            threads=1 if where else 2,
+            cluster=where,
+            save=tmp_path / f"{name}.parquet",
+        )
     pd.testing.assert_frame_equal(
         *(pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("here", "there"))
     )

@@ -13,6 +13,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
 
 import edcap_dist as ed
+from edcap_dist.attacks.members import Members
 
 # Two runs on the same 300 rows differ by less than this through their random starts.
 NOISE = 0.04
@@ -134,6 +135,19 @@ def test_gradients_through_a_pipeline_beat_the_corners_of_the_ball(steps):
     answers = model.predict(corners.reshape(-1, 4)).reshape(len(X), -1)
     by_corners = ((answers != y[:, None]) & (answers >= 0)).any(axis=1).mean()
     assert 0.2 < by_corners <= ed.attack(model, X, y, epsilons=[0.1])["incorrect"][0] + 0.02
+
+
+def test_wide_members_have_the_gradients_of_plain_layers():
+    pytest.importorskip("foolbox")
+    from benchmarks.attacks import plain_module
+
+    random = np.random.default_rng(0)
+    model = ed.Ensemble(n_members=4, layers=(64,), epochs=1).fit(random.random((20, 300)), np.arange(20) % 3)
+    rows = torch.tensor(random.random((50, 300)), dtype=torch.float32, requires_grad=True)
+    ours = Members(model.members_)(rows)
+    plain = torch.stack([plain_module(member)(rows) for member in model.members_], 1)
+    slopes = [torch.autograd.grad(each.square().sum(), rows)[0] for each in (ours, plain)]
+    assert torch.allclose(ours, plain, atol=1e-4) and torch.cosine_similarity(*slopes).min() > 0.999
 
 
 def test_members_that_are_modules_are_attacked_too(digits):
