@@ -52,9 +52,8 @@ class Painter:
         # A single cell always fits.
         self._capacity = max(_RECORDS, 2 * len(self._forest.roots) * self._span + 1)
         sums = min(_MOST_CPU_SUMS, _CELLS_A_LEAF * len(forest.values) * forest.width)
-        self.batch_cells = max(
-            1, max(sums, device.most_cells // _GPU_CELLS_A_SUM if self._gpu else _CPU_SUMS) // forest.width
-        )
+        usual = _CPU_SUMS if device.name == "cpu" else device.most_cells // _GPU_CELLS_A_SUM
+        self.batch_cells = max(1, max(sums, usual) // forest.width)
 
     def paint(self, box: Box) -> Any:
         """The int32 sums, `(width, at least cells + SPARE)`. This thread's next call writes over them."""
