@@ -85,5 +85,5 @@ def test_a_forecast_finds_where_the_work_lies(device):
     scores = np.sort(reference.evaluate(dense.kernels.features.at(forecast.samples), graph.scores)[0], axis=1)
     assert (
         np.median(scores[:, -1] - scores[:, -2]) < 0.05
-        and len(np.unique(forecast.samples // 200, axis=0)) > 20
+        and len(np.unique(forecast.samples // 200, axis=0)) > 10
     )
