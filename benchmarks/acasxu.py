@@ -40,7 +40,9 @@ def main():
     arguments = parser.parse_args()
     grid = property_grid(arguments.cells)
     options = {name: getattr(arguments, name) for name in ("device", "threads", "prune")}
-    print(f"{grid.describe()}\n\n| network | cells of output 0 | share | published | seconds | engine |\n{'|---' * 6}|")
+    print(
+        f"{grid.describe()}\n\n| network | cells of output 0 | share | published | seconds | engine |\n{'|---' * 6}|"
+    )
     for name in arguments.networks:
         seconds, report = timed(lambda name=name: ed.scan(network_file(name), grid=grid, **options), 1)
         cells = int(report.per_class.region_cells[0])

@@ -90,7 +90,8 @@ def rivals(module, device):
     if device == "cuda":
         return [Peer(name, lambda _, run=run: run) for name, run in runs.items()]
     in_torch = [
-        Peer(name, lambda _, run=run: lambda points: run(torch.from_numpy(points))) for name, run in runs.items()
+        Peer(name, lambda _, run=run: lambda points: run(torch.from_numpy(points)))
+        for name, run in runs.items()
     ]
     return [side_by_side.onnx_runtime(exported(eager)), *in_torch, scikit_learn(module)]
 
@@ -110,7 +111,9 @@ def compare_trained(name, activation, data, arguments):
 def compare_acasxu(name, arguments):
     path, grid = acasxu.network_file(name), acasxu.property_grid(arguments.acasxu_cells)
     peers = rivals(acasxu_module(path), arguments.device)
-    return side_by_side.compare(f"ACAS Xu {name}", path, grid, peers, TARGET, arguments, prune=arguments.prune)
+    return side_by_side.compare(
+        f"ACAS Xu {name}", path, grid, peers, TARGET, arguments, prune=arguments.prune
+    )
 
 
 def compare_black_box(arguments):
@@ -121,7 +124,9 @@ def compare_black_box(arguments):
     model, grid = onnx.load_from_string(exported(module, free_batch=False)), ed.Grid.from_data(X, 11)
     peers = [side_by_side.onnx_runtime(exported(Labelling(*module)))]
     title = "64x2 relu in ONNX, as a black box"
-    return side_by_side.compare(title, model, grid, peers, BLACK_BOX_TARGET, arguments, X, y, engine="black-box")
+    return side_by_side.compare(
+        title, model, grid, peers, BLACK_BOX_TARGET, arguments, X, y, engine="black-box"
+    )
 
 
 def main():
