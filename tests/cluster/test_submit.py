@@ -45,7 +45,7 @@ CUTS = np.loadtxt(pathlib.Path(__file__).with_name("cuts.txt"))
 
 def by_petal(rows):
     rows, site = np.asarray(rows), pathlib.Path.home()
-    if rows[:, 0].min() > 6.5 and "ScanActor" in psutil.Process().cmdline()[0]:
+    if rows[:, 0].min() > 6.5 and "ScanActor.run" in psutil.Process().cmdline()[0]:
         (site / f"{os.environ['NODE']}.node").touch()
         while (site / "hold").exists():
             time.sleep(0.01)
@@ -62,7 +62,7 @@ def site(tmp_path_factory):
         skops.io.dump(SVC().fit(X, Y), folder / "svm.skops")
         for name, text in {
             "job.toml": JOB.format(output=f"{site.bucket}/iris"),
-            "ensemble.toml": 'kind = "ensemble"\nn_members = 2\nepochs = 20_000\n',
+            "ensemble.toml": 'kind = "ensemble"\nn_members = 2\nepochs = 6000\n',
             "rules.py": RULES,
             "petals.py": "LENGTH = 2",
             "cuts.txt": "2.5 4.9",
@@ -103,7 +103,7 @@ def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again
     [driver] = site.nodes[0].processes("run edcap-job.toml")
     driver.kill()
     code, _, killed_log = ending(second)
-    assert code == 128 + signal.SIGKILL and "Training ensemble: 100%" in killed_log
+    assert code == 128 + signal.SIGKILL and "Plan for rule" in killed_log
 
     (site.folder / "hold").unlink()
     code, output, log = ending(submit(site, "--json"))

@@ -19,8 +19,9 @@ def stripes(points):
     return (np.sin(np.asarray(points) @ [311.0, 173.0, 97.0]) * 2).astype(int) + 1
 
 
-def is_actor():
-    return "ScanActor" in " ".join(psutil.Process().cmdline())
+def is_actor(doing="run"):
+    """An actor also calls the model while it loads, to measure its speed."""
+    return f"ScanActor.{doing}" in " ".join(psutil.Process().cmdline())
 
 
 class Held:

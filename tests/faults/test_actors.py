@@ -20,10 +20,13 @@ from tests.processes import wait_for
 
 
 def on_actors(act, above=0.5):
-    """The stripes model, which also acts when an actor labels cells past this point of the first axis."""
+    """The stripes model, which also acts when an actor labels cells past this point of the first axis.
+
+    At 0, it acts as the actor loads.
+    """
 
     def model(points):
-        if points[:, 0].min() > above and is_actor():
+        if points[:, 0].min() > above and is_actor("run" if above else "load"):
             act()
         return stripes(points)
 
