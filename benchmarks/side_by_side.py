@@ -92,7 +92,7 @@ def compare(title, model, grid, rivals, target, arguments, X=None, y=None, **opt
     first_seconds, report = timed(lambda: ours(grid), 1)
     if not report.engine.startswith("black box" if options.get("engine") == "black-box" else "compiled"):
         sys.exit(f"The engine was {report.engine}: {report.notes}")
-    our_seconds, _ = timed(lambda: ours(grid), arguments.repeats)
+    our_seconds = timed(lambda: ours(grid), arguments.repeats)[0] if arguments.repeats else first_seconds
     show("edcap-dist", grid.cells, our_seconds, report.compile_seconds, f"first call {first_seconds:.3f} s")
 
     runs = [_run(peer, grid, len(report.classes) + 1, arguments) for peer in rivals]

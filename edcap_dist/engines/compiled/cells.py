@@ -81,18 +81,26 @@ class BoxedCells:
         self._operands, self._features, self._boxes = operands, features, boxes
         self.settled = boxes.settled
         self._inverses = [1 / length for length in boxes.lengths]
+        # Half a cell keeps a quotient's rounding away from the whole numbers.
+        self._halves = [inverse * 0.5 for inverse in self._inverses]
+        self._firsts = [
+            feature_at(operands, features, f, boxes.starts[a]) for f, a in enumerate(features.axes)
+        ]
         self._values = Buffer(operands.program, len(features.axes))
 
     def move_to(self, offsets: Vector) -> None:
         indices = {}
         for axis in reversed(range(1, len(self._inverses))):
-            quotients = ((offsets + 0.5) * self._inverses[axis]).floor()
+            quotients = offsets.multiply_add(self._inverses[axis], self._halves[axis]).floor()
             indices[axis] = (quotients * -1).multiply_add(self._boxes.lengths[axis], offsets)
             offsets = quotients
         indices[0] = offsets
         for feature, axis in enumerate(self._features.axes):
-            index = indices[axis] + self._boxes.starts[axis]
-            self._values[feature] = feature_at(self._operands, self._features, feature, index)
+            if (step := self._features.steps[feature]) is None:
+                index = indices[axis] + self._boxes.starts[axis]
+                self._values[feature] = feature_at(self._operands, self._features, feature, index)
+            else:
+                self._values[feature] = indices[axis].multiply_add(step, self._firsts[feature])
 
     def features(self) -> Callable[[Index], Vector]:
         return self._values.__getitem__

@@ -54,7 +54,7 @@ def specify(
         folded, standing_for = fold(graph, origin, paint=tables)
     tabled = frozenset(_tabled(folded, features) if tables else ())
     arithmetic = rounding.Kernel(
-        input_error=features.line_error + 4 * precision.roundoff * (high - origin),
+        input_error=features.line_error + 8 * precision.roundoff * (high - origin),
         tabled=tabled,
         painting_errors={n: fixed_point(n).error for n in tabled if isinstance(n, Forest)},
         quantises=quantise,
