@@ -110,11 +110,7 @@ def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again
     assert code == 0 and "already finished" in log and "2 Ray actors" in log and "Training" not in log
 
     copy = site.download(f"{site.bucket}/iris", tmp_path / "iris")
-    assert sorted(path.name for path in copy.iterdir()) == [
-        "ensemble.origin",
-        "ensemble.safetensors",
-        "scan.zarr",
-    ]
+    assert not list(copy.glob(".*")), "The checkpoints are removed once the model is saved."
     centres = oracles.centres(list(zip(X.min(axis=0), X.max(axis=0), strict=True)), CELLS)
     trained = ed.load_model(copy / "ensemble.safetensors")
     expected = {

@@ -101,7 +101,7 @@ def test_actors_continue_a_scan_begun_in_process_through_passing_errors(cluster,
             if (
                 points[:, 0].min() > 0.5
                 and not is_actor()
-                and (tmp_path / "s").exists()
+                and (tmp_path / "s/labels").exists()
                 and first_time(tmp_path / "a")
             ):
                 raise KeyboardInterrupt
