@@ -72,7 +72,9 @@ def actors_a_gpu():
     with ed.Cluster("local", workers=2), tempfile.TemporaryDirectory() as folder:
         for workers, stored in itertools.product((1, 2), (False, True)):
             store, cluster = Path(folder, str(workers)) if stored else None, ed.Cluster("local", workers)
-            report = ed.scan(module, grid=grid, device="cuda", store=store, cluster=cluster)
+            report = ed.scan(
+                module, grid=grid, device="cuda", store=store, cluster=cluster, engine="black-box"
+            )
             rate = grid.cells / report.seconds / 1e6
             print(f"{workers} actor(s), {stored=}, {report.engine}: {rate:,.0f} M cells/s", flush=True)
 

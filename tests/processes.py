@@ -24,10 +24,10 @@ def command_line(process):
         return ""
 
 
-def signal_once_under_way(command, ledger, signal, shards=3):
+def signal_once_under_way(command, records, signal, shards=3):
     """Returns the exit code and standard error."""
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and _lines(ledger.parent) < shards:
+        while process.poll() is None and _lines(records) < shards:
             time.sleep(0.005)
         process.send_signal(signal)
         errors = process.communicate()[1]

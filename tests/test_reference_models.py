@@ -60,7 +60,7 @@ def test_exact_results_after_a_kill_and_a_resume_on_other_workers(folder, name, 
     script = "import pathlib, sys; from tests.test_reference_models import scan; "
     script += "scan(pathlib.Path(sys.argv[1]), sys.argv[2], store=sys.argv[3], shard_cells=100_000)"
     command = [sys.executable, "-c", script, folder, name, tmp_path / "s"]
-    code, errors = signal_once_under_way(command, tmp_path / "s/records/ledger.txt", signal.SIGKILL)
+    code, errors = signal_once_under_way(command, tmp_path / "s/records", signal.SIGKILL)
     assert code == -signal.SIGKILL and not ed.open_scan(tmp_path / "s").finished, errors
     assert_is_reference(scan(folder, name, store=tmp_path / "s", cluster=cluster), folder, name)
     assert_is_reference(ed.open_scan(tmp_path / "s"), folder, name)

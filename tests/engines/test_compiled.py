@@ -133,6 +133,17 @@ def test_repeated_rows_do_not_put_their_neighbours_in_doubt():
     assert labeller.asked < 20 and len(set(expected)) == 3
 
 
+def test_doubt_about_a_node_that_the_gate_shares_with_the_scores_is_not_lost():
+    """The step's input is 0 but for rounding, so no kernel may say whether the gate rejects."""
+    step = nodes.Step(nodes.Affine(nodes.Input(2), np.array([[0.1], [-0.1]]), np.zeros(1)))
+    scores = nodes.Affine(step, np.array([[1.0, 0.0, 0.0]]), np.array([1.0, 0.0, 0.0]))
+    graph = nodes.Graph(scores, 3, gate=nodes.Affine(step, -np.ones((1, 1)), np.array([0.5])))
+    engine = CompiledEngine(graph, Features.of([np.linspace(0, 1, 200)] * 2), labeller := Unasked(), CPU)
+    engine.kernels.stage(Form.LIST, 2, FLOAT64)
+    engine.label_cells(np.repeat(np.arange(200), 2).reshape(-1, 2))
+    assert labeller.asked == 200
+
+
 def test_a_model_whose_scores_always_tie_gives_its_first_class():
     same = nodes.Affine(nodes.Input(2), np.array([[0.1, 0.1, 0.1], [0.7, 0.7, 0.7]]), np.zeros(3))
     centres = [np.linspace(0, 1, 40), np.linspace(0, 1, 50)]

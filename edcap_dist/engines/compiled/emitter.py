@@ -58,10 +58,9 @@ def emit_labels(specification: Specification, operands: Operands, cells: Cells) 
     label[0], slack_of_scores = walk.argmax((graph.scores,)), slack[0]
     stands = label[0].compare("<", graph.classes) | slack_of_scores.compare("<", 0.0)
     with program.builder.if_then((stands & bits.is_open(settled, bits.GATE)).any()):
-        slack[0] = math.inf
-        rejects = walk.signed((graph.gate,))(0).compare(">", 0.0)
-        label[0] = rejects.choose(graph.classes, label[0])
-        slack[0] = stands.choose(rejects.choose(slack[0], slack[0].minimum(slack_of_scores)), slack_of_scores)
+        label[0] = walk.signed((graph.gate,))(0).compare(">", 0.0).choose(graph.classes, label[0])
+        # The scores' doubts stay even where the gate rejects, since they may be about nodes that it shares.
+        slack[0] = stands.choose(slack[0], slack_of_scores)
     return label[0], slack[0]
 
 
