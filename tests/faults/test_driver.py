@@ -59,8 +59,8 @@ def test_the_same_command_continues(stop, workers, tmp_path, monkeypatch, capsys
             "Run the same command to continue.\nInterrupted.\n"
         )
         assert "Traceback" not in errors and "***" not in errors
-    # One idle agent of Ray's outlives a killed driver by a minute.
-    lingering = "RuntimeEnvAgent" if stop == signal.SIGKILL else "nothing"
+    # Two idle agents of Ray's outlive a killed driver for a while, and then end by themselves.
+    lingering = "Agent" if stop == signal.SIGKILL else "nothing"
     wait_for(lambda: all(not line or lingering in line for line in map(command_line, others)), seconds=30)
     assert main(["report", "s.zarr"]) == 0 and "Unfinished" in capsys.readouterr().out
     assert main(SCAN.split()) == 0
