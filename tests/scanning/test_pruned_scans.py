@@ -63,12 +63,15 @@ def test_a_trained_model_gets_the_same_labels_pruned_and_visited(name, always_pr
     assert np.count_nonzero(counts(dense)) > 1
 
 
-def test_a_grid_of_1e21_cells_is_counted_exactly_by_default():
+@pytest.mark.parametrize("on_ray", [False, True], ids=["in process", "on Ray"])
+def test_a_grid_of_1e21_cells_is_counted_exactly_by_default(on_ray, request, tmp_path):
     rows = np.random.default_rng(0).random((200, 7))
     tree = DecisionTreeClassifier(max_depth=1).fit(rows, rows[:, 3] > 0.3)
     grid = ed.Grid([(0, 1)] * 7, 1000)
     above = int(np.sum(grid.axes[3].centres.astype(np.float32) > tree.tree_.threshold[0]))
-    report = ed.scan(tree, grid=grid)
+    cluster = request.getfixturevalue("cluster") if on_ray else None
+    report = ed.scan(tree, grid=grid, cluster=cluster, store=tmp_path / "s")
+    assert counts(ed.open_scan(tmp_path / "s")) == counts(report)
     assert counts(report) == [(1000 - above) * 10**18, above * 10**18, 0] and report.shards < 1000
 
 
