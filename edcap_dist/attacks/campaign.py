@@ -59,7 +59,7 @@ class Campaign:
         totals, done = self._empty_tallies(), 0
         advanced(done, len(points))
         with open_runner(post, options, False) as runner:
-            for rows, tallies in runner.perform(lambda: next(tasks, None), None):
+            for rows, tallies in runner.perform_all(tasks):
                 for name, tally in tallies.items():
                     totals[name].merge(tally)
                 advanced(done := done + rows, len(points))

@@ -109,8 +109,8 @@ class Sampler:
 
     def _perform(self, tasks: Sequence[Sampling]) -> list[Any]:
         """The answers, in the order of the tasks."""
-        waiting, answers = iter(tasks), {}
-        with closing(self._runner.perform(lambda: next(waiting, None), None)) as finished:
+        answers = {}
+        with closing(self._runner.perform_all(tasks)) as finished:
             for done in finished:
                 answers[done.seed] = done.answer
                 self._spent += done.draws

@@ -100,7 +100,7 @@ def make_plan(
     pruning, fastest = None, _SURVEY_SHARE * cells_left / (speed.survey_seconds * capacity.processors)
     if options.prune and speed.cells_per_second < fastest:
         stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
-        pruning = runner.perform_one(SurveyGrid(speed.cells_per_second, fastest, stored_chunk))
+        (pruning,) = runner.perform_all([SurveyGrid(speed.cells_per_second, fastest, stored_chunk)])
     forecast = pruning.forecast if pruning else None
     # Without labels, a pruned scan's shards need no chunks, and may be cut anywhere.
     partition = Partition(grid.shape, chunk or (1,) * len(grid.axes))

@@ -22,6 +22,7 @@ from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.plan import why_counts_alone
 from edcap_dist.scanning.reducer import FinishedShard
 from edcap_dist.scanning.runner import Runner
+from edcap_dist.scanning.worker import ScanShard
 
 _SAMPLED_SHARDS, _SAMPLED_CELLS, _RAREST_LABELS, _CELLS_A_LABEL = 8, 2048, 8, 64
 
@@ -102,7 +103,7 @@ class StoreKeeper(Keeper):
 
     def recount(self, runner: Runner) -> None:
         stored = self._smallest
-        again = runner.run(iter([Shard(stored.box, stored.first)]), None)
+        again = runner.perform_all([ScanShard(Shard(stored.box, stored.first))])
         self._require([shard.counts for shard in again] == [stored.counts])
 
     def start(self, chunk: tuple[int, ...] | None) -> None:

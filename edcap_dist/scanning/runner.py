@@ -3,7 +3,7 @@
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,9 +17,7 @@ from edcap_dist.errors import InputError
 from edcap_dist.graph import members
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.partition import Shard
-from edcap_dist.scanning.reducer import FinishedShard
-from edcap_dist.scanning.worker import ScanShard, Speed, Worker
+from edcap_dist.scanning.worker import Speed, Worker
 
 if TYPE_CHECKING:
     from edcap_dist.scanning.labels import Labels
@@ -56,14 +54,10 @@ class Runner(ABC):
         Closing the generator stops the work.
         """
 
-    def perform_one(self, task: Task) -> Any:
-        tasks = iter([task])
-        (result,) = self.perform(lambda: next(tasks, None), None)
-        return result
-
-    def run(self, shards: Iterator[Shard], labels: "Labels | None") -> Generator[FinishedShard]:
-        tasks = map(ScanShard, shards)
-        return self.perform(lambda: next(tasks, None), labels)
+    def perform_all(self, tasks: Iterable[Task]) -> Generator[Any]:
+        """The same, for tasks that store no labels and lead to no more."""
+        waiting = iter(tasks)
+        return self.perform(lambda: next(waiting, None), None)
 
 
 class LocalRunner(Runner):

@@ -4,6 +4,7 @@ import math
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import harmonic_mean
 from typing import TYPE_CHECKING
 
@@ -112,9 +113,13 @@ class Worker:
         assert isinstance(self.engine, CompiledEngine)
         return Survey(self.engine, box or Box.whole(self._shape), cells_per_second, self.stopped)
 
+    @cached_property
+    def _can_prune(self) -> bool:
+        return can_prune(self.engine, len(self._shape))
+
     def _pruning(self, leaf_cells: int) -> Engine:
         """On a cluster of unlike nodes, one that cannot prune this graph visits every cell."""
-        if not can_prune(self.engine, len(self._shape)):
+        if not self._can_prune:
             return self.engine
         assert isinstance(self.engine, CompiledEngine)
         return PruningEngine(self.engine, len(self._shape), leaf_cells, self.stopped)
