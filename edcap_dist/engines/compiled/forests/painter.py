@@ -29,13 +29,15 @@ _RECORDS = 1 << 21
 class _Memory(threading.local):
     """Arrays that each thread keeps from one box to the next, since fresh pages cost more than painting them."""
 
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, Device], Any] = {}
+
     def array(self, name: str, size: int, device: Device, dtype: str = "int32") -> Any:
         if device.name != "cpu":
             return device.empty(size, dtype)  # torch keeps them, and knows which queue used them
-        kept = vars(self)
-        if name not in kept or len(kept[name]) < size:
-            kept[name] = device.empty(size, dtype)
-        return kept[name][:size]
+        if len(self._kept.get((name, device), ())) < max(1, size):
+            self._kept[name, device] = device.empty(size, dtype)
+        return self._kept[name, device][:size]
 
 
 _SCRATCH, _HOST = _Memory(), Cpu()
