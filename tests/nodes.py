@@ -32,7 +32,7 @@ from ray._private import node, ray_constants, services, utils
 from ray.scripts.scripts import main
 ray_constants.ENABLE_RAY_CLUSTER = True
 services.node_ip_address_from_perspective = lambda *_, address=sys.argv.pop(1): address
-node.Node.start_ray_client_server = lambda *_: None
+node.Node.start_ray_client_server = node.Node.start_log_monitor = lambda *_: None
 if "--dashboard-host" not in sys.argv:
     node.Node.start_api_server = lambda *_, **__: None
     utils.get_dashboard_dependency_error = ImportError
@@ -40,15 +40,9 @@ main()
 """
 _S3 = f"""
 import json, time, tests.s3
-with tests.s3.serve("{HEAD}") as server:
+with tests.s3.serve("{HEAD}", "INFO") as server:
     print(json.dumps([server.environment, server.new_bucket()]), flush=True)
     time.sleep(86400)
-"""
-_WAIT_FOR_OBJECT = """
-import sys, time, boto3
-objects = boto3.resource("s3").Bucket(sys.argv[1]).objects
-while not any(sys.argv[2] in each.key and each.size for each in objects.all()):
-    time.sleep(0.2)
 """
 _DOWNLOAD = """
 import pathlib, sys, boto3
@@ -214,14 +208,9 @@ class Site:
         node.start_ray(*([] if "--head" in flags else [f"--address={ADDRESS}"]), "--num-cpus=1", *flags)
         return node
 
-    def wait_for_object(self, part, process):
-        """Until the process has put something in the bucket, under a name that has this part."""
-        command = self.as_user("-c", _WAIT_FOR_OBJECT, self.bucket.removeprefix("s3://"), part)
-        with subprocess.Popen(command, env=self.environment) as watcher:
-            try:
-                wait_for(lambda: watcher.poll() == 0, process)
-            finally:
-                watcher.kill()
+    def uploads(self):
+        """The log of the requests that have put something in the bucket."""
+        return "\n".join(line for line in self.nodes[0].log.read_text().splitlines() if "PUT /" in line)
 
     def download(self, url, folder):
         subprocess.run(self.as_user("-c", _DOWNLOAD, url, folder), env=self.environment, check=True)

@@ -21,7 +21,7 @@ import logging, sys, threading
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
-logging.getLogger("werkzeug").setLevel(logging.ERROR)
+logging.getLogger("werkzeug").setLevel(sys.argv[2])
 server = make_server(sys.argv[1], 0, create_backend_app("s3"), threaded=True)
 threading.Thread(target=server.serve_forever, daemon=True).start()
 print(server.server_port, flush=True)
@@ -55,8 +55,8 @@ class Server:
 
 
 @contextmanager
-def serve(host="127.0.0.1"):
-    command = [sys.executable, "-c", _SERVER, host]
+def serve(host="127.0.0.1", log_level="ERROR"):
+    command = [sys.executable, "-c", _SERVER, host, log_level]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             yield Server(f"http://{host}:{int(process.stdout.readline())}")

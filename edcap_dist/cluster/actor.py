@@ -18,6 +18,7 @@ class ScanActor:
     # Not the constructor, whose errors Ray reports as a death.
     def load(self, subject: bytes, on_gpu: bool) -> tuple[str, Speed]:
         """Returns this node's id, too."""
+        vars(self).clear()  # An earlier model may fill the GPU.
         self._worker = Worker(pickle.loads(subject), on_gpu)
         return ray.get_runtime_context().get_node_id(), self._worker.measure()
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import sys
 import threading
@@ -41,11 +42,7 @@ class Cluster:
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise InputError(f"workers must be a whole number from 1, not {workers!r}.")
-        if address.startswith(("http://", "https://")):
-            raise InputError(
-                "That address is a dashboard's, which `edcap-dist submit` takes. "
-                "Here, give the head node's host:port, 'auto' or 'local'."
-            )
+        _refuse_url(address)
         self.address = address
         self.workers = workers
         self.start_timeout = start_timeout
@@ -81,15 +78,20 @@ def is_in_job_folder(path: Path) -> bool:
 def _private(workers: int | None) -> Iterator[None]:
     # Workers must import whatever this process can, the user's own model classes included.
     search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    with environment(_PRIVATE_ENVIRONMENT | {"PYTHONPATH": search_path}):
+    # Without a token, Ray would write one into the user's home, and say so.
+    token = secrets.token_hex(32)
+    with environment(_PRIVATE_ENVIRONMENT | {"PYTHONPATH": search_path, "RAY_AUTH_TOKEN": token}):
         from ray._private import node, ray_constants, utils
 
         cores = max(workers or 0, utils.get_num_cpus())
         with (
             # Read from the environment at import, which may have happened already.
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            # The API server asks cloud metadata addresses, and has no switch. Patching fails if it moves.
+            # None of these has a switch, and patching fails if one moves. The API server asks cloud metadata
+            # addresses; the others serve only an autoscaler and forwarded logs, and take a second to stop.
             mock.patch.object(node.Node, "start_api_server"),
+            mock.patch.object(node.Node, "start_monitor"),
+            mock.patch.object(node.Node, "start_log_monitor"),
             # Ray then starts its agent without the servers and reporters that only a dashboard needs.
             mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
             _session("local", num_cpus=cores, include_dashboard=False, object_store_memory=1 << 30),
@@ -114,6 +116,8 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 def _joined(address: str) -> Iterator[None]:
     from ray.exceptions import AuthenticationError
 
+    if address == "auto":
+        _refuse_url(os.environ.get("RAY_ADDRESS", ""))
     with ExitStack() as stack:
         try:
             stack.enter_context(_session(address))
@@ -122,13 +126,27 @@ def _joined(address: str) -> Iterator[None]:
         yield
 
 
+def _refuse_url(address: str) -> None:
+    """Ray would take any URL for its Client's, which cannot tell what the cluster has."""
+    if "://" in address:
+        raise InputError(
+            "A Ray address here, or in RAY_ADDRESS, is the head node's host:port, 'auto' or 'local', and no URL. "
+            "From outside a cluster, give its dashboard's URL to `edcap-dist submit`."
+        )
+
+
 @contextmanager
 def _session(address: str, **settings: object) -> Iterator[None]:
     import ray
+    from ray._raylet import AuthenticationTokenLoader
 
+    # Ray keeps the first token that a process reads, though the next cluster has another.
+    forget_token = AuthenticationTokenLoader.instance().reset_cache
+    forget_token()
     before = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         stack.callback(_on_sigterm, before)
+        stack.callback(forget_token)
         stack.callback(ray.shutdown)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)  # type: ignore[arg-type]
         # Ray has taken SIGTERM over, and would abort with a native dump. Where nobody else handles it,

@@ -1,4 +1,4 @@
-"""The actors of one scan, kept in step with a cluster whose nodes come and go."""
+"""The actors of one call, kept in step with a cluster whose nodes come and go."""
 
 import time
 from collections import Counter
@@ -14,7 +14,7 @@ import ray
 from edcap_dist.cluster.actor import ScanActor
 from edcap_dist.cluster.backlog import Errand
 from edcap_dist.cluster.placement import Needs, Seat
-from edcap_dist.cluster.resources import survey
+from edcap_dist.cluster.resources import NODE_LABEL, survey
 from edcap_dist.errors import InputError
 from edcap_dist.scanning.worker import Speed
 
@@ -45,18 +45,30 @@ class Answer:
 
 
 class Crew:
-    def __init__(self, needs: Needs, can_grow: bool) -> None:
-        self._needs, self._can_grow = needs, can_grow
+    def __init__(self, can_grow: bool) -> None:
+        self._can_grow = can_grow
+        self.actors: dict[Actor, None] = {}  # as a set in order of age
+        # Unlike `ray.wait`, a queue costs the same for any number of calls in flight.
+        self._answers: SimpleQueue[Answer] = SimpleQueue()
+
+    def take_on(self, needs: Needs) -> None:
+        """Turn to a model. Actors that served the last one load it, since a new process takes seconds to start."""
+        self._needs, self._given_up = needs, Counter[Seat]()
         self.look_around()
         try:
             # As bytes, since Ray would hand over the model's own arrays read-only.
             self._subject = ray.put(cloudpickle.dumps(needs.subject))
         except Exception as error:
             raise InputError(f"The model cannot be sent to Ray's workers: {error}") from error
-        self.actors: dict[Actor, None] = {}  # as a set in order of age
-        self._given_up: Counter[Seat] = Counter()
-        # Unlike `ray.wait`, a queue costs the same for any number of calls in flight.
-        self._answers: SimpleQueue[Answer] = SimpleQueue()
+        # One that is still loading the last model might finish that after this one.
+        self.release(lambda actor: actor.speed is None or actor.seat not in self.placement.seats)
+        veterans, self.actors = self.actors, {}
+        for actor in veterans:
+            self._load(Actor(actor.handle, actor.seat, actor.node))
+
+    def disband(self) -> None:
+        for actor in list(self.actors):
+            self.dismiss(actor)
 
     def look_around(self) -> None:
         self.resources = survey(self._can_grow)
@@ -119,11 +131,13 @@ class Crew:
             num_cpus=seat.threads,
             num_gpus=seat.gpu_share,
             max_concurrency=seat.concurrency,
-            label_selector={"ray.io/node-id": f"!in({','.join(seat.avoids)})"} if seat.avoids else None,
+            label_selector={NODE_LABEL: f"!in({','.join(seat.avoids)})"} if seat.avoids else None,
         ).remote()
-        actor = Actor(handle, seat)
+        self._load(Actor(handle, seat))
+
+    def _load(self, actor: Actor) -> None:
         self.actors[actor] = None
-        self._expect(actor, None, handle.load.remote(self._subject, seat.gpu_share > 0))
+        self._expect(actor, None, actor.handle.load.remote(self._subject, actor.seat.gpu_share > 0))
 
     def _expect(self, actor: Actor, errand: Errand | None, call: Any) -> None:
         call.future().add_done_callback(lambda outcome: self._answers.put(Answer(actor, errand, outcome)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from edcap_dist.errors import InputError
 
+NODE_LABEL = "ray.io/node-id"
 # Ray counts a GPU in ten-thousandths.
 _GPU_PARTS = 10_000
 
@@ -45,6 +46,13 @@ class Resources:
 
 def gpu_share(workers_a_gpu: int) -> float:
     return _GPU_PARTS // workers_a_gpu / _GPU_PARTS
+
+
+def this_node() -> dict[str, str]:
+    """As a label selector."""
+    import ray
+
+    return {NODE_LABEL: ray.get_runtime_context().get_node_id()}
 
 
 def survey(can_grow: bool) -> Resources:

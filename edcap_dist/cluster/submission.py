@@ -1,13 +1,11 @@
 """A job on a cluster, through Ray's Jobs API."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aiohttp import ClientError
 from ray._private.ray_constants import DASHBOARD_CLIENT_MAX_SIZE
 from ray.exceptions import RayError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
@@ -16,7 +14,9 @@ from edcap_dist.cluster.connection import environment
 from edcap_dist.errors import InputError, RunError
 
 LARGEST_UPLOAD = DASHBOARD_CLIENT_MAX_SIZE
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.3
+# Each look fetches the whole log, so a long one is asked for less often.
+_PAUSES_A_LOOK, _LONGEST_PAUSE = 10, 10.0
 # Ray would kill a job after 3 s, which may be too soon to record its last shards and unlock its store.
 _STOP_SECONDS = 30
 
@@ -46,30 +46,29 @@ class RayJob:
             self.id = self._client.submit_job(entrypoint=f"exec {command}", runtime_env=settings)
 
     def follow(self, show: Callable[[str], None]) -> JobDetails:
-        """Shows each line of the log as it comes, until the job ends."""
-
-        async def tail() -> None:
-            begun = ""
-            async for text in self._client.tail_job_logs(self.id):
-                *lines, begun = (begun + text).split("\n")
-                for line in lines:
-                    show(line)
-            if begun:
-                show(begun)
-
+        """Shows each line of the log as it comes, until the job ends. Ray's own stream ends four seconds late."""
+        shown = 0
         with _asking(f"follow job {self.id}, which may still be running"):
-            asyncio.run(tail())
-            return self._ending()
+            while True:
+                began, details = time.monotonic(), self._client.get_job_info(self.id)
+                *lines, begun = self._client.get_job_logs(self.id).split("\n")
+                if (ended := details.status.is_terminal()) and begun:
+                    lines.append(begun)
+                for line in lines[shown:]:
+                    show(line)
+                if ended:
+                    return details
+                shown = max(shown, len(lines))
+                time.sleep(
+                    max(_POLL_SECONDS, min(_PAUSES_A_LOOK * (time.monotonic() - began), _LONGEST_PAUSE))
+                )
 
-    def stop(self) -> JobDetails:
+    def stop(self) -> None:
+        """Returns once the job has ended."""
         with _asking(f"stop job {self.id}"):
             self._client.stop_job(self.id)
-            return self._ending()
-
-    def _ending(self) -> JobDetails:
-        while not (details := self._client.get_job_info(self.id)).status.is_terminal():
-            time.sleep(_POLL_SECONDS)
-        return details
+            while not self._client.get_job_status(self.id).is_terminal():
+                time.sleep(_POLL_SECONDS)
 
 
 def exit_code(details: JobDetails) -> int:
@@ -85,5 +84,5 @@ def exit_code(details: JobDetails) -> int:
 def _asking(purpose: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError, ValueError, RayError, ClientError) as error:
+    except (OSError, RuntimeError, ValueError, RayError) as error:
         raise RunError(f"Could not {purpose}: {error}") from error

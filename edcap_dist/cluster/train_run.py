@@ -1,29 +1,27 @@
-"""One Ray Train run. Each rank trains its share of the members, with no process group.
+"""One Ray Train run. Each rank trains its share of the members, with no process group."""
 
-Checkpoints and progress go to a keeper on the caller's node, not through `ray.train.report`:
-that is a barrier for all ranks, and needs a disk that all nodes share.
-"""
-
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 import ray
 import ray.train
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from ray.train.v2._internal.execution.controller.controller import TrainController
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from edcap_dist.cluster.connection import Cluster
-from edcap_dist.cluster.resources import gpu_share, survey
+from edcap_dist.cluster.remote_keeper import RemoteKeeper
+from edcap_dist.cluster.resources import gpu_share, survey, this_node
 from edcap_dist.durable import Location
 from edcap_dist.errors import EdcapError, RunError
-from edcap_dist.members.keeper import Keeper
-from edcap_dist.members.plan import Device, Snapshot, Training
+from edcap_dist.members.plan import Device, Training
 
 _RESTARTS = 3
 _POLL_SECONDS = 0.2
@@ -42,14 +40,7 @@ def run_on_workers(
     """Leaves every member finished in `folder`."""
     scaling = _scaling(training, device, cluster)
     attempts = max(1, ceil(cluster.start_timeout / _ATTEMPT_SECONDS))
-    keeper = _on_this_node(_KeeperActor).remote(folder)
-
-    def poll() -> None:
-        done, error = ray.get(keeper.status.remote())
-        if error is not None:
-            raise error
-        report(done)
-
+    keeper = RemoteKeeper(folder)
     trainer = _Trainer(
         _train_share,
         train_loop_config={
@@ -64,11 +55,15 @@ def run_on_workers(
             failure_config=FailureConfig(max_failures=_RESTARTS, controller_failure_limit=attempts - 1),
         ),
     )
-    trainer.poll, trainer.attempt_seconds = poll, cluster.start_timeout / attempts
+    trainer.poll = lambda: report(keeper.epochs_done())
+    trainer.attempt_seconds = cluster.start_timeout / attempts
     try:
-        trainer.fit()
-        poll()
+        with closing(keeper):
+            trainer.fit()
+            trainer.poll()
     except ray.train.ControllerError as error:
+        if not isinstance(error.controller_failure, WorkerGroupStartupTimeoutError):
+            raise RunError(f"Training workers could not start. {error.controller_failure}") from error
         raise RunError(
             f"{scaling.num_workers} training worker(s) with {scaling.resources_per_worker} each did not start"
             f" within {cluster.start_timeout:g} s. Ask for fewer workers or another device,"
@@ -79,8 +74,6 @@ def run_on_workers(
         raise RunError(f"Training workers failed {_RESTARTS + 1} times. The last cause: {cause}") from error
     except ray.exceptions.RayError as error:
         raise RunError(f"Training lost its connection to Ray: {error}") from error
-    finally:
-        ray.kill(keeper)
 
 
 def _scaling(training: Training, device: Device, cluster: Cluster) -> ScalingConfig:
@@ -101,11 +94,6 @@ def _scaling(training: Training, device: Device, cluster: Cluster) -> ScalingCon
     return ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources)
 
 
-def _on_this_node(actor_class: type, **options: Any) -> Any:
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return ray.remote(num_cpus=0, label_selector=here, **options)(actor_class)
-
-
 class _Trainer(DataParallelTrainer):
     """Overrides two private methods, which is why Ray's minor version is pinned."""
 
@@ -113,18 +101,22 @@ class _Trainer(DataParallelTrainer):
     attempt_seconds: float
 
     def _create_default_callbacks(self) -> list[Any]:
-        # Without a dashboard the cleaner stalls and prints a traceback. We stop the controller ourselves.
-        callbacks = super()._create_default_callbacks()
-        return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+        # Without a dashboard the cleaner stalls and prints a traceback; we stop the controller ourselves.
+        # The other would start a process, and keep the workers waiting, for data sets that we do not use.
+        unwanted = PlacementGroupCleanerCallback, DatasetsCallback
+        return [each for each in super()._create_default_callbacks() if not isinstance(each, unwanted)]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> ray.train.Result:
         """Ray's own shows no progress, and makes Ctrl-C exit the process with status 0."""
         environment = {
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(_POLL_SECONDS),
             "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(self.attempt_seconds),
+            # One more process, whose warnings nothing here reads: checkpoints are saved all along.
+            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
             "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
         } | get_env_vars_to_propagate()
-        controller = _on_this_node(TrainController, runtime_env={"env_vars": environment}).remote(**arguments)
+        here = ray.remote(num_cpus=0, label_selector=this_node(), runtime_env={"env_vars": environment})
+        controller: Any = here(TrainController).remote(**arguments)
         try:
             running = controller.run.remote()
             while not ray.wait([running], timeout=_POLL_SECONDS)[0]:
@@ -136,40 +128,13 @@ class _Trainer(DataParallelTrainer):
                 ray.get(controller.abort.remote(), timeout=6 * _ATTEMPT_SECONDS)
 
 
-class _KeeperActor(Keeper):
-    _error: EdcapError | None = None
-
-    def fail(self, error: EdcapError) -> None:
-        self._error = error
-
-    def status(self) -> tuple[int, EdcapError | None]:
-        return self.epochs_done(), self._error
-
-
-class _RemoteKeeper:
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-
-    def load(self, index: int) -> Snapshot | None:
-        return ray.get(self._actor.load.remote(index))
-
-    def save(self, index: int, snapshot: Snapshot) -> None:
-        try:
-            ray.get(self._actor.save.remote(index, snapshot))
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-
-    def advance(self, indices: Sequence[int], epoch: int) -> None:
-        self._actor.advance.remote(indices, epoch)
-
-
 def _train_share(config: dict[str, Any]) -> None:
     from edcap_dist.members.trainer import train_members
 
     context, training = ray.train.get_context(), ray.get(config["training"])
     share = range(len(training.members))[context.get_world_rank() :: context.get_world_size()]
     try:
-        train_members(training, share, _RemoteKeeper(config["keeper"]), config["device"], resumable=True)
+        train_members(training, share, config["keeper"], config["device"], resumable=True)
     except EdcapError as error:
         # Bad input or a diverged member would only happen again after a restart.
-        ray.get(config["keeper"].fail.remote(error))
+        config["keeper"].fail(error)

@@ -10,7 +10,7 @@ from tests.nodes import ROOT, require_namespaces
 SCRIPT = """
 import edcap_dist as ed
 with ed.Cluster() as cluster:
-    model = ed.Ensemble(n_members=2, epochs=200).fit([[0], [1]] * 4, [0, 1] * 4, cluster=cluster)
+    model = ed.Ensemble(n_members=2, epochs=20).fit([[0], [1]] * 4, [0, 1] * 4, cluster=cluster)
     report = ed.scan(model, grid=ed.Grid([(0, 1)], 1000), store="s", cluster=cluster)
 assert report.per_class.region_cells.equals(ed.scan(model, grid=ed.Grid([(0, 1)], 1000)).per_class.region_cells)
 """
@@ -50,10 +50,8 @@ def test_training_and_scanning_stay_on_loopback_and_print_nothing(tmp_path):
     ]
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    # Ray says so when it makes a user's first token.
-    complaints = [line for line in run.stderr.splitlines() if "authentication token" not in line]
-    assert (run.returncode, run.stdout, complaints) == (0, "", [])
-    assert not (tmp_path / "ray_results").exists()
+    assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+    assert not (tmp_path / "ray_results").exists() and not (tmp_path / ".ray").exists()
     calls = re.findall(
         r'(\w+)\(\d+, .*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text()
     )

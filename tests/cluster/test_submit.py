@@ -62,7 +62,8 @@ def site(tmp_path_factory):
         skops.io.dump(SVC().fit(X, Y), folder / "svm.skops")
         for name, text in {
             "job.toml": JOB.format(output=f"{site.bucket}/iris"),
-            "ensemble.toml": 'kind = "ensemble"\nn_members = 2\nepochs = 6000\n',
+            "ensemble.toml": 'kind = "ensemble"\nn_members = 2\nepochs = 20\n',
+            "small.toml": JOB.partition("[models.svm]")[0].format(output=site.folder / "small"),
             "rules.py": RULES,
             "petals.py": "LENGTH = 2",
             "cuts.txt": "2.5 4.9",
@@ -92,18 +93,12 @@ def ending(process):
 def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again(site, tmp_path):
     (site.folder / "hold").touch()
     first = submit(site)
-    site.wait_for_object("/member-", first)
-    first.send_signal(signal.SIGINT)
-    code, _, log = ending(first)
-    assert code == 130 and "Stopping job" in log
-
-    second = submit(site)
-    wait_for(lambda: len(list(site.folder.glob("*.node"))) == 2, second)
-    site.wait_for_object("/ledger/", second)
+    wait_for(lambda: len(list(site.folder.glob("*.node"))) == 2, first)
+    wait_for(lambda: "/ledger/" in site.uploads(), first)
     [driver] = site.nodes[0].processes("run edcap-job.toml")
     driver.kill()
-    code, _, killed_log = ending(second)
-    assert code == 128 + signal.SIGKILL and "Plan for rule" in killed_log
+    code, _, killed_log = ending(first)
+    assert code == 128 + signal.SIGKILL and "Plan for rule" in killed_log and "/member-" in site.uploads()
 
     (site.folder / "hold").unlink()
     code, output, log = ending(submit(site, "--json"))
@@ -135,29 +130,37 @@ def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again
 
 def test_the_exit_code_is_the_jobs_and_the_flag_beats_the_environment(site):
     code, output, log = ending(
-        submit(site, "--address", DASHBOARD, "--target", "nothing", RAY_ADDRESS=f"{DASHBOARD}/elsewhere")
+        submit(
+            site,
+            "--address",
+            DASHBOARD,
+            "--target",
+            "nothing",
+            job="small.toml",
+            RAY_ADDRESS=f"{DASHBOARD}/elsewhere",
+        )
     )
     assert (code, output) == (2, "") and "Submitted job" in log and "'nothing'" in log
 
 
-def test_no_wait_leaves_the_job_running(site, tmp_path):
-    (job := site.unshared / "project/job.toml").with_name("small.toml").write_text(
-        job.read_text().partition("[models.svm]")[0]
-    )
+def test_ctrl_c_stops_a_job_and_no_wait_leaves_it_running(site):
+    records = site.folder / "small/scan.zarr/rule/records"
+    flags = ["--cells", "12", "--shard-cells", "1000"]
     (site.folder / "hold").touch()
-    process = submit(site, "--no-wait", "--cells", "12", "-o", tmp_path, job="small.toml")
-    code, output, _ = ending(process)
-    assert (
-        code == 0
-        and output.startswith("raysubmit_")
-        and not (tmp_path / "scan.zarr/rule/records/results.parquet").exists()
-    )
+    followed = submit(site, *flags, job="small.toml")
+    wait_for(lambda: list(records.glob("ledger/*.txt")), followed)
+    followed.send_signal(signal.SIGINT)
+    code, _, log = ending(followed)
+    assert code == 130 and "Stopping job" in log and not site.nodes[0].processes("run edcap-job.toml")
+
+    code, output, _ = ending(submit(site, "--no-wait", *flags, job="small.toml"))
+    assert code == 0 and output.startswith("raysubmit_") and not (records / "results.parquet").exists()
     (site.folder / "hold").unlink()
-    wait_for((tmp_path / "scan.zarr/rule/records/results.parquet").exists)
+    wait_for((records / "results.parquet").exists)
 
 
 def test_a_wrong_token_is_named_and_not_shown(site):
-    code, _, log = ending(submit(site, RAY_AUTH_TOKEN="mistaken"))
+    code, _, log = ending(submit(site, job="small.toml", RAY_AUTH_TOKEN="mistaken"))
     assert (
         code == 3
         and "Invalid authentication token" in log

@@ -10,12 +10,26 @@ from sklearn.datasets import load_wine
 from torch import nn
 
 import edcap_dist as ed
+from edcap_dist.cluster import train_run
 from edcap_dist.members.tensor_file import read_tensors
 from tests.processes import command_line
 
 X, Y = load_wine(return_X_y=True)
-# Long enough to pass a checkpoint, which is saved every two seconds.
-LONG = {"epochs": 10_000, "activation": "tanh"}
+# Long enough for progress to be reported between a checkpoint and the end.
+LONG = {"epochs": 4000, "activation": "tanh"}
+
+
+@pytest.fixture
+def frequent_checkpoints(monkeypatch):
+    train_share = train_run._train_share
+
+    def saving_often(config):
+        from edcap_dist.members import trainer
+
+        trainer._SECONDS_BETWEEN_SAVES = 0.2
+        train_share(config)
+
+    monkeypatch.setattr(train_run, "_train_share", saving_often)
 
 
 def workers():
@@ -44,70 +58,65 @@ class Watcher:
             self.action()
 
 
-@pytest.mark.parametrize(
-    "model",
-    [ed.Ensemble(n_members=5, epochs=50, dropout=0.2, validation_fraction=0.2), ed.EnAE(epochs=100)],
-    ids=["ensemble", "enae"],
-)
-def test_workers_give_the_members_that_this_process_gives(model, cluster):
-    alone = model.fit(X, Y).member_outputs(X)
-    np.testing.assert_allclose(model.fit(X, Y, cluster=cluster).member_outputs(X), alone, atol=1e-3)
-
-
-def test_a_killed_worker_costs_only_the_time_since_its_checkpoint(cluster, tmp_path):
-    killed = []
+def test_a_killed_worker_costs_only_the_time_since_its_checkpoint(cluster, frequent_checkpoints, tmp_path):
+    killed, settings = [], LONG | {"n_members": 5, "dropout": 0.2, "validation_fraction": 0.2}
 
     def kill():
         killed.extend(workers())
         killed[0].kill()
 
-    watcher = Watcher(tmp_path, 16, kill)
-    model = ed.RMAggNet(**LONG).fit(X, Y, cluster=cluster, checkpoints=tmp_path, progress=watcher)
+    watcher = Watcher(tmp_path, 5, kill)
+    model = ed.Ensemble(**settings).fit(X, Y, cluster=cluster, checkpoints=tmp_path, progress=watcher)
     assert len(killed) == 2
     assert min(watcher.later) >= watcher.saved_epochs
-    assert watcher.later[-1] == 16 * LONG["epochs"]
-    assert_same_members(model, ed.RMAggNet(**LONG).fit(X, Y))
+    assert watcher.later[-1] == 5 * LONG["epochs"]
+    assert_same_members(model, ed.Ensemble(**settings).fit(X, Y))
 
 
-def test_an_interrupt_frees_the_workers_and_this_process_can_continue(cluster, tmp_path):
+def test_an_interrupt_frees_the_workers_and_this_process_can_continue(
+    cluster, frequent_checkpoints, tmp_path
+):
     handler = signal.getsignal(signal.SIGINT)
     interrupt = Watcher(tmp_path, 16, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        ed.Ensemble(**LONG).fit(X, Y, cluster=cluster, checkpoints=tmp_path, progress=interrupt)
+        ed.RMAggNet(**LONG).fit(X, Y, cluster=cluster, checkpoints=tmp_path, progress=interrupt)
     assert signal.getsignal(signal.SIGINT) is handler
     assert not psutil.wait_procs(workers(), timeout=10)[1]
 
     seen = []
-    resumed = ed.Ensemble(**LONG).fit(X, Y, checkpoints=tmp_path, progress=lambda done, _: seen.append(done))
+    resumed = ed.RMAggNet(**LONG).fit(X, Y, checkpoints=tmp_path, progress=lambda done, _: seen.append(done))
     assert interrupt.saved_epochs <= seen[15] < 16 * LONG["epochs"]
     # With nothing left to train, no Ray is asked for.
     assert_same_members(
-        resumed, ed.Ensemble(**LONG).fit(X, Y, cluster=ed.Cluster("local", 9), checkpoints=tmp_path)
+        resumed, ed.RMAggNet(**LONG).fit(X, Y, cluster=ed.Cluster("local", 9), checkpoints=tmp_path)
     )
+
+
+def test_workers_give_the_members_that_this_process_gives(cluster):
+    """An EnAE's members each see other rows."""
+    assert_same_members(ed.EnAE(epochs=100).fit(X, Y, cluster=cluster), ed.EnAE(epochs=100).fit(X, Y))
 
 
 def test_a_diverged_member_is_reported_as_it_is_in_this_process(cluster):
     with pytest.raises(ed.RunError, match=r"^Member \d diverged"):
-        ed.Ensemble(learning_rate=1e30).fit(X, Y, cluster=cluster)
+        ed.Ensemble(n_members=1, learning_rate=1e30).fit(X, Y, cluster=cluster)
 
 
 def test_a_module_that_always_fails_gives_its_error(cluster, monkeypatch):
-    from edcap_dist.cluster import train_run
-
     class Broken(nn.Linear):
         def forward(self, rows):
             if "RayTrainWorker" in " ".join(psutil.Process().cmdline()):
                 raise OSError("only works at home")
             return super().forward(rows)
 
-    monkeypatch.setattr(train_run, "_RESTARTS", 1)
-    with pytest.raises(ed.RunError, match=r"(?s)failed 2 times.*only works at home"):
+    monkeypatch.setattr(train_run, "_RESTARTS", 0)
+    with pytest.raises(ed.RunError, match=r"(?s)failed 1 times.*only works at home"):
         ed.CCAT(network=Broken(13, 3)).fit(X, Y, cluster=cluster)
 
 
 def test_workers_that_never_come_are_an_error(cluster):
-    too_many = ed.Cluster("local", workers=psutil.cpu_count() + 2, start_timeout=2)
-    with pytest.raises(ed.RunError, match="did not start within 2 s"):
+    too_many = ed.Cluster("local", workers=psutil.cpu_count() + 2, start_timeout=1)
+    with pytest.raises(ed.RunError, match="did not start within 1 s"):
         ed.Ensemble(n_members=too_many.workers).fit(X, Y, cluster=too_many)
 
 

@@ -12,7 +12,7 @@ import ray
 from sklearn.linear_model import RidgeClassifier
 
 import edcap_dist as ed
-from edcap_dist.cluster.scan_runner import ray_runner
+from edcap_dist.cluster.scan_runner import runners
 from edcap_dist.lowering.subject import Subject, prepare
 from edcap_dist.options import ScanOptions
 
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     def take():
         return next(errands) if len({node for _, node, *_ in done}) < 3 else None
 
-    with ray_runner(ed.Cluster(sys.argv[1]), subject, options, storing=False) as runner:
+    with runners(ed.Cluster(sys.argv[1])) as open_runner, open_runner(subject, options, False) as runner:
         description = runner.measure().description
         for result in runner.perform(take, None):
             done.append(result)

@@ -14,6 +14,9 @@ import pytest
 import edcap_dist as ed
 from edcap_dist.cluster import dispatch
 from edcap_dist.cluster.crew import Crew
+from edcap_dist.cluster.scan_runner import runners
+from edcap_dist.lowering.subject import prepare
+from edcap_dist.options import ScanOptions
 from tests import oracles
 from tests.faults.held import GRID, Held, assert_undisturbed, is_actor, stripes
 from tests.processes import wait_for
@@ -149,6 +152,21 @@ def test_a_replacement_must_prove_that_it_sees_the_store(cluster, tmp_path, monk
     with pytest.raises(ed.RunError, match=r"On node .* storage that all nodes share"):
         ed.scan(model, grid=GRID, store=tmp_path / "s", cluster=ed.Cluster("local", 1), shard_cells=2000)
     assert set(oracles.stored_labels(tmp_path / "s")[GRID.cells // 2 :]) == {255}
+
+
+def test_the_models_of_one_call_share_their_actors_and_then_free_them(cluster):
+    def ask(worker, _):
+        return os.getpid(), worker.label_cells(np.zeros((1, 3), int)).item()
+
+    answers, options = [], ScanOptions(classes=[0, 1, 2])
+    with runners(ed.Cluster("local", 1)) as open_runner:
+        for label in range(3):
+            subject, _ = prepare(lambda x, label=label: np.full(len(x), label), GRID, None, None, options)
+            with open_runner(subject, options, False) as runner:
+                answers += runner.perform_all([ask])
+    process = answers[0][0]
+    assert answers == [(process, label) for label in range(3)]
+    wait_for(lambda: not psutil.pid_exists(process))
 
 
 def test_resources_that_never_come_end_at_the_deadline(cluster):

@@ -23,7 +23,7 @@ try:
     with ed.Cluster("local", 1):
         ray.get(ray.remote(lambda: (os.kill(driver, signal.SIGTERM), time.sleep(60))).remote())
 except KeyboardInterrupt:
-    print(signal.getsignal(signal.SIGTERM).name)
+    print(signal.getsignal(signal.SIGTERM).name, ray._raylet.AuthenticationTokenLoader.instance().get_raw_token())
 """
 
 
@@ -34,13 +34,14 @@ def test_the_same_command_continues(stop, workers, tmp_path, monkeypatch, capsys
     (tmp_path / "corners.csv").write_text("a,b,c,class\n0,0,0,0\n1,1,1,1\n0.5,0.5,0.5,2\n")
     (tmp_path / "held_model.py").write_text("from tests.faults.held import Held\nmodel = Held('.')\n")
     model, flags = Held(tmp_path), ["--address", "local", "--workers", str(workers)] if workers else []
-    driver = subprocess.Popen(
-        [sys.executable, "-m", "edcap_dist", *SCAN.split(), *flags],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
+    # Not a pipe, which would stay open for as long as any of Ray's processes lives.
+    with open("errors", "w") as log:
+        driver = subprocess.Popen(
+            [sys.executable, "-m", "edcap_dist", *SCAN.split(), *flags],
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            stderr=log,
+            start_new_session=True,
+        )
     try:
         wait_for(
             lambda: len(model.actors()) == max(1, workers) and ed.open_scan("s.zarr").scanned_cells, driver
@@ -50,11 +51,12 @@ def test_the_same_command_continues(stop, workers, tmp_path, monkeypatch, capsys
         others = psutil.Process(driver.pid).children(recursive=True)
         # A terminal sends Ctrl-C to the whole group of processes.
         (os.killpg if stop == signal.SIGINT else os.kill)(driver.pid, stop)
-        errors = driver.communicate()[1]
+        driver.wait()
     finally:
         driver.kill()
         model.let_go()
     if stop != signal.SIGKILL:
+        errors = (tmp_path / "errors").read_text()
         assert driver.returncode == 130 and errors.endswith(
             "Run the same command to continue.\nInterrupted.\n"
         )
@@ -71,6 +73,7 @@ def test_the_same_command_continues(stop, workers, tmp_path, monkeypatch, capsys
     )
 
 
-def test_sigterm_inside_ray_acts_as_ctrl_c():
-    run = subprocess.run([sys.executable, "-c", LIBRARY], capture_output=True, text=True)
-    assert (run.returncode, run.stdout) == (0, "SIG_DFL\n") and "***" not in run.stderr
+def test_sigterm_inside_ray_acts_as_ctrl_c_and_the_users_handler_and_token_return():
+    environment = os.environ | {"RAY_AUTH_TOKEN": "mine"}
+    run = subprocess.run([sys.executable, "-c", LIBRARY], env=environment, capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "SIG_DFL mine\n") and "***" not in run.stderr
