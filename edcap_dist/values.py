@@ -1,6 +1,6 @@
-"""Users' labels, levels and names as ordinary Python values."""
+"""Users' labels, levels and names as ordinary Python values, and as messages show them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any
 
@@ -27,3 +27,21 @@ def unused_label(taken: Sequence[Any]) -> Any:
 
 def abridged(words: Sequence[str]) -> str:
     return ", ".join(words[:_MOST_SHOWN]) + (", ..." if len(words) > _MOST_SHOWN else "")
+
+
+def quoted(value: object) -> str:
+    text = repr(plain(value))
+    return text if len(text) <= 60 else f"{text[:56]}...{text[-1]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(items: Iterable[str], total: int | None = None, most: int = 6) -> str:
+    """The first few items, as "a, b and 7 more". `total` counts them where only the first are given."""
+    shown = list(items)
+    total = len(shown) if total is None else total
+    if total > most:
+        shown = [*shown[: most - 1], f"{total - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
+from edcap_dist.files import limits
 from edcap_dist.files.tables import Table, as_table
-from edcap_dist.files.tables.table import check_size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,7 +26,8 @@ def image_table(images: Any, labels: Any = None) -> ImageTable:
     if images.dtype.kind not in "biuf" or not images.size:
         raise InputError(f"X holds no images: it has the shape {images.shape} and the type {images.dtype}.")
     pixels = images.reshape(len(images), -1)
-    check_size(*pixels.shape)
+    limits.check_pixels(pixels.size)
+    limits.check_shape(1, pixels.shape[1])
     if not (finite := np.isfinite(pixels).all(axis=1)).all():
         raise InputError(f"Image {finite.argmin()} (counting from 0) has a missing or infinite pixel.")
     y = as_table(pixels[:, :1], labels).y

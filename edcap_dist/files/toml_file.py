@@ -5,16 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.tables.contents import read_contents
-from edcap_dist.files.tables.text import decode
-
-_LARGEST = 1 << 24
+from edcap_dist.files.contents import decode, read_contents
+from edcap_dist.files.limits import SETTINGS_BYTES
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(decode(read_contents(path, _LARGEST))[0])
+        return tomllib.loads(decode(read_contents(path, SETTINGS_BYTES))[0])
     except InputError as error:
         raise InputError(f"{path}: {error}.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error

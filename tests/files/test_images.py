@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.images import folders, is_image_source, load_images
+from edcap_dist.files import limits
+from edcap_dist.files.images import is_image_source, load_images
 
 RNG = np.random.default_rng(3)
 GREY = RNG.integers(0, 256, (6, 5, 7), np.uint8)
@@ -168,7 +169,7 @@ def test_faulty_folders(tmp_path, monkeypatch):
     (tmp_path / "pets" / "dog" / "1.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"dog/1\.png is damaged"):
         load_images(tmp_path / "pets")
-    monkeypatch.setattr(folders, "MAX_VALUES", 69)
+    monkeypatch.setattr(limits, "MOST_PIXELS", 69)
     with pytest.raises(InputError, match="which is the limit"):
         load_images(tmp_path / "pets")
 

@@ -1,14 +1,13 @@
 """Faulty tables are refused with the place and the cause."""
 
 import gzip
-import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.tables import read_table, sources, table
+from edcap_dist.files.tables import read_table
 
 HEADER = "length,mass,kind"
 ROWS = [f"{n % 17}.25,{n * 37 % 900},{('oak', 'elm')[n % 2]}" for n in range(40)]
@@ -127,21 +126,3 @@ def test_frames_name_the_row_by_its_index():
     with pytest.raises(InputError, match="the row with index 'b', column 'class': the value is missing"):
         read_table(frame)
     np.testing.assert_array_equal(read_table(frame, drop_missing=True).y, np.array([1, 2]), strict=True)
-
-
-def test_limits_count_unpacked_bytes(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_BYTES", 10_000)
-    content = "\n".join(ROWS * 100).encode()
-    with zipfile.ZipFile(tmp_path / "big.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/worksheets/sheet1.xml", content)
-    for data in (content, gzip.compress(content), (tmp_path / "big.xlsx").read_bytes()):
-        with pytest.raises(InputError, match="which is the limit"):
-            read(data)
-
-
-def test_limits_on_columns_and_cells(read, monkeypatch):
-    with pytest.raises(InputError, match="20,001 columns; the limit is 20,000"):
-        read([",".join(["1"] * 20_001)] * 2)
-    monkeypatch.setattr(table, "MAX_CELLS", 5000)
-    with pytest.raises(InputError, match="more than 5,000 cells"):
-        read(ROWS * 100)

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.images.common import MAX_VALUES, Files, Labelled
-from edcap_dist.files.tables.contents import check_unpacked_size, unpacked
+from edcap_dist.files.contents import unpacked
+from edcap_dist.files.images.common import Files, Labelled
+from edcap_dist.files.limits import MOST_PIXELS, check_pixels
 
 IDX = re.compile(r"images[-._]idx3[-._]ubyte(\.gz)?$", re.IGNORECASE)
 CIFAR = re.compile(r"(^|/)(data_batch_\d+|test_batch|train|test)\.bin$", re.IGNORECASE)
@@ -25,7 +26,7 @@ def read_idx(names: list[str], files: Files, source: str) -> Labelled:
         raise InputError(f"the labels, {IDX.sub('labels-idx1-ubyte', sets[0])}, are not beside the images")
     if (
         len({Path(name).parent for name in names}) > 1
-        and len({unpacked(files[n](), MAX_VALUES) for n in names}) > 1
+        and len({unpacked(files[n](), MOST_PIXELS) for n in names}) > 1
     ):
         raise InputError(f"there are several sets of images; name the file of one: {', '.join(names)}")
     pixels = _idx_array(files, names[0], dimensions=3)
@@ -35,7 +36,7 @@ def read_idx(names: list[str], files: Files, source: str) -> Labelled:
 
 
 def _idx_array(files: Files, name: str, dimensions: int) -> np.ndarray:
-    data = unpacked(files[name](), MAX_VALUES)
+    data = unpacked(files[name](), MOST_PIXELS)
     start = 4 + 4 * dimensions
     if len(data) < start or data[:4] != bytes([0, 0, 8, dimensions]):
         raise InputError(f"{name} is not an IDX file of bytes in {dimensions} dimension(s)")
@@ -60,5 +61,5 @@ def read_cifar(names: list[str], files: Files) -> Labelled:
         records = data.reshape(-1, length)
         pixels.append(records[:, -3072:].reshape(-1, 3, 32, 32))
         labels.append(records[:, -3073])
-        check_unpacked_size(sum(batch.size for batch in pixels), MAX_VALUES)
+        check_pixels(sum(batch.size for batch in pixels))
     return np.concatenate(pixels), np.concatenate(labels)

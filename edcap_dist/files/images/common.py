@@ -1,4 +1,4 @@
-"""What the image formats share: a limit, a listing of files, and splits told by name."""
+"""What the image formats share: a listing of files, and splits told by name."""
 
 import re
 from collections.abc import Callable
@@ -7,9 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from edcap_dist.errors import InputError
-
-# Pixels times channels, over all images: 4 GiB as float32, twice the largest EMNIST set.
-MAX_VALUES = 2**30
 
 # Relative paths, each with a function that gives the file's bytes.
 Files = dict[str, Callable[[], bytes]]

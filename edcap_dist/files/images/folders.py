@@ -7,8 +7,8 @@ import re
 import numpy as np
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.images.common import MAX_VALUES, Files, Labelled, of_split, split_of
-from edcap_dist.files.tables.contents import check_unpacked_size
+from edcap_dist.files.images.common import Files, Labelled, of_split, split_of
+from edcap_dist.files.limits import check_pixels
 
 PICTURE = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[bgp]m)$", re.IGNORECASE)
 _PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -57,7 +57,7 @@ def _picture(data: bytes, name: str, count: int) -> np.ndarray:
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS)
         mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-        check_unpacked_size(count * image.width * image.height * len(mode), MAX_VALUES)
+        check_pixels(count * image.width * image.height * len(mode))
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             return np.atleast_3d(np.asarray(image))

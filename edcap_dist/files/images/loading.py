@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.contents import open_archive, read_contents
 from edcap_dist.files.images.binary import CIFAR, IDX, read_cifar, read_idx
-from edcap_dist.files.images.common import MAX_VALUES, Files, Labelled, of_split, split_of, without_split
+from edcap_dist.files.images.common import Files, Labelled, of_split, split_of, without_split
 from edcap_dist.files.images.folders import PICTURE, read_class_folders
 from edcap_dist.files.images.npz import read_npz
-from edcap_dist.files.tables.contents import check_unpacked_size, read_contents
+from edcap_dist.files.limits import BINARY_BYTES, MOST_PIXELS, check_pixels
 
 
 def is_image_source(path: str | Path) -> bool:
@@ -35,6 +36,7 @@ def load_images(path: str | Path, *, split: str | None = None) -> Labelled:
         raise InputError(f'split must be "train" or "test", not {split!r}')
     try:
         pixels, labels = _load(Path(path).expanduser(), split)
+        check_pixels(pixels.size)
         if not pixels.size:
             raise InputError("there are no images")
         if len(pixels) != len(labels):
@@ -52,8 +54,7 @@ def _load(path: Path, split: str | None) -> Labelled:
     if path.suffix.lower() == ".npz":
         return read_npz(path, split)
     if path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            check_unpacked_size(sum(entry.file_size for entry in archive.infolist()), 4 * MAX_VALUES)
+        with open_archive(path, BINARY_BYTES) as archive:
             files: Files = {
                 name.replace("\\", "/").lstrip("/"): partial(archive.read, name)
                 for name in archive.namelist()
@@ -88,7 +89,7 @@ def _load(path: Path, split: str | None) -> Labelled:
 
 def _on_disk(folder: Path, paths: Iterable[Path]) -> Files:
     return {
-        path.relative_to(folder).as_posix(): partial(read_contents, path, MAX_VALUES)
+        path.relative_to(folder).as_posix(): partial(read_contents, path, MOST_PIXELS)
         for path in paths
         if path.is_file()
     }

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.images.common import MAX_VALUES, Labelled, of_split, split_of
-from edcap_dist.files.tables.contents import check_unpacked_size
+from edcap_dist.files.images.common import Labelled, of_split, split_of
+from edcap_dist.files.limits import BINARY_BYTES, check_bytes
 
 _NPZ_IMAGES = re.compile(r"(^|_)(x|images?|imgs|data)(_|$)|^arr_0$", re.IGNORECASE)
 _NPZ_LABELS = re.compile(r"(^|_)(y|labels?|targets?)(_|$)|^arr_1$", re.IGNORECASE)
@@ -28,7 +28,7 @@ def read_npz(path: Path, split: str | None) -> Labelled:
                 f"cannot tell which of the arrays {', '.join(sizes)} holds the {role}. "
                 "Call them images and labels, or x_train, y_train, x_test and y_test"
             )
-        check_unpacked_size(sizes[keys[0]], 4 * MAX_VALUES)
+        check_bytes(sizes[keys[0]], BINARY_BYTES)
         try:
             with np.load(path, allow_pickle=False) as npz:
                 arrays.append(npz[keys[0]])
@@ -37,7 +37,6 @@ def read_npz(path: Path, split: str | None) -> Labelled:
                 f"{keys[0]} is damaged or holds pickled objects, which are never loaded"
             ) from None
     pixels, labels = arrays
-    check_unpacked_size(pixels.size, MAX_VALUES)
     if labels.ndim == 0 or labels.size != len(labels):
         raise InputError(f"the labels must be one to an image, not of the shape {labels.shape}")
     if labels.dtype.kind == "f":

@@ -1,6 +1,7 @@
 """Users' tables, from files or from memory, as features and labels. docs/data.md gives the rules.
 
-A file passes through `sources` (and `text`), `layout`, `columns`, `roles` and `target`; `reading` joins them.
+A file passes through `sources` (`text`, `workbooks` or `parquet`), `layout`, `rows`, `columns`, `roles` and `target`;
+`reading` joins them.
 """
 
 from edcap_dist.files.tables.arrays import as_table

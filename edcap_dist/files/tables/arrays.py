@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.limits import check_shape
 from edcap_dist.files.tables.columns import FEW_LEVELS, from_series
 from edcap_dist.files.tables.numbers import are_whole
 from edcap_dist.files.tables.roles import doubt, why_not_a_feature, why_unscannable
@@ -14,14 +15,12 @@ from edcap_dist.files.tables.table import (
     Column,
     RowNamer,
     Table,
-    check_size,
-    counted,
     index_namer,
-    quoted,
     usable_rows,
     widened,
 )
 from edcap_dist.files.tables.target import refuse_measurements
+from edcap_dist.values import counted, quoted
 
 
 def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
@@ -85,7 +84,7 @@ def _as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
         raise InputError(f"X must have the shape (rows, features), not {values.shape}; {advice}")
     if not values.shape[1]:
         raise InputError("X has no columns")
-    check_size(*values.shape)
+    check_shape(*values.shape)
     if isinstance(values, pd.DataFrame):
         return values, True
     frame = pd.DataFrame(widened(values), columns=[f"x{n + 1}" for n in range(values.shape[1])], copy=False)
@@ -94,7 +93,7 @@ def _as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
 
 def _as_array(data: Any, name: str) -> np.ndarray:
     if callable(getattr(data, "toarray", None)):  # SciPy's sparse matrices
-        check_size(data.shape[0], data.shape[-1])
+        check_shape(data.shape[0], data.shape[-1])
         data = data.toarray()
     elif callable(getattr(data, "detach", None)):  # torch
         data = data.detach().cpu()

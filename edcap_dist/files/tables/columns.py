@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from edcap_dist.files.tables.numbers import DECORATED, Numbers, are_whole, cell_text, matches, parse_numbers
-from edcap_dist.files.tables.table import Column, Kind, listed, quoted
+from edcap_dist.files.tables.table import Column, Kind
 from edcap_dist.files.tables.words import MISSING, MISSING_NUMBER, TIME, folded, tidy
+from edcap_dist.values import listed, quoted
 
 # The most distinct values of a column that mixes numbers and words on purpose, such as 2, 3, 4 and "5more".
 FEW_LEVELS = 40
@@ -141,7 +142,7 @@ def from_series(series: pd.Series, name: str, title: str, position: int) -> Colu
     if inferred == "complex" or not pd.api.types.is_scalar(first):
         return column
     if inferred == "string":
-        cells = pa.array(series.to_numpy(dtype=object), pa.string(), mask=missing).fill_null("")
+        cells = pa.table([series], [name])[0].cast(pa.string()).combine_chunks().fill_null("")
     else:
         cells = pa.array(map(cell_text, series.to_numpy(dtype=object)), pa.string())
         cells = pc.if_else(missing, "", cells)

@@ -9,8 +9,8 @@ from statistics import mode
 import numpy as np
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.limits import check_shape
 from edcap_dist.files.tables.numbers import is_number
-from edcap_dist.files.tables.table import check_size
 from edcap_dist.files.tables.words import (
     ID_TITLE,
     LABEL_TITLE,
@@ -35,7 +35,7 @@ def first_rows(rows: Iterable[Row]) -> list[Row]:
     size = 0
     for line, cells in rows:
         if "".join(cells).strip():
-            check_size(1, len(cells))
+            check_shape(1, len(cells))
             sample.append((line, [cell.strip() for cell in cells]))
             size += len(cells)
             if len(sample) >= _SAMPLE_ROWS or (size > _SAMPLE_CELLS and len(sample) >= 20):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,7 @@ _WHOLE_OR_GROUPED = f"^{_SIGN}[0-9]+$|[0-9][.,][0-9]{{3}}[.,]"
 _WITH_POINT_RE, _WITH_COMMA_RE = re.compile(_WITH_POINT), re.compile(_WITH_COMMA)
 # A number with a currency, a unit or a bound: meant as a quantity, though it cannot be read as one.
 DECORATED = f"^[-+{_MINUS}<>=~($€£¥≤≥ ]*[0-9][0-9.,{_GAPS}]*[^0-9]{{0,8}}$"
+_TRIED_FIRST = 1000
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,10 @@ def is_number(cell: str) -> bool:
 
 
 def are_whole(values: np.ndarray) -> bool:
-    return values.dtype.kind in "iu" or (values.dtype.kind == "f" and bool((values == np.rint(values)).all()))
+    if values.dtype.kind != "f":
+        return values.dtype.kind in "iu"
+    # The first few settle it for a column of measurements.
+    return all((part == np.rint(part)).all() for part in (values[:8], values))
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
@@ -67,22 +72,34 @@ def decimal_marks(cells: Iterable[str]) -> str:
 
 def parse_numbers(cells: pa.Array, table_marks: str) -> Numbers:
     """Only cells such as 1,400 and 1.400 need a decimal mark: the column's own, failing that the table's."""
-    valid = matches(cells, _PLAIN)
-    ambiguous_row = None
-    if "," in table_marks or matches(cells.filter(~valid), f"{_WITH_POINT}|{_WITH_COMMA}").any():
-        cells, valid, ambiguous_row = _in_plain_form(cells, table_marks)
-    if not valid.all():
-        cells = pc.if_else(valid, cells, "0")
-    values = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
-    valid = valid & np.isfinite(values)
-    values = np.where(valid, values, 0)
+    if "," not in table_marks:
+        # Arrow reads `_PLAIN` and the words for infinity and NaN. It is slow to fail, so it tries a few cells first.
+        with suppress(pa.ArrowInvalid):
+            if len(cells) > _TRIED_FIRST:
+                cells.slice(0, _TRIED_FIRST).cast(pa.float64())
+            return Numbers(*_values(cells), None)
+    encoded = cells.dictionary_encode()
+    spellings, codes = encoded.dictionary, encoded.indices.to_numpy()
+    valid, ambiguous = matches(spellings, _PLAIN), None
+    if "," in table_marks or matches(spellings.filter(~valid), f"{_WITH_POINT}|{_WITH_COMMA}").any():
+        spellings, valid, ambiguous = _in_plain_form(spellings, table_marks)
+    values, finite = _values(pc.if_else(valid, spellings, "0"))
+    ambiguous_row = None if ambiguous is None else int((codes == ambiguous).argmax())
+    return Numbers(values[codes], (valid & finite)[codes], ambiguous_row)
+
+
+def _values(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers in plain form, and which are finite."""
+    values = cells.cast(pa.float64()).to_numpy()
+    if not (finite := np.isfinite(values)).all():
+        values = np.where(finite, values, 0)
     if are_whole(values):
         largest = np.abs(values).max(initial=0)
         if largest < 2**53:
             values = values.astype(np.int64)
         elif largest < 2**63 and matches(cells, "^-?[0-9]+$").all():
-            values = pc.cast(cells, pa.int64()).to_numpy()
-    return Numbers(values, valid, ambiguous_row)
+            values = cells.cast(pa.int64()).to_numpy()
+    return values, finite
 
 
 def _in_plain_form(cells: pa.Array, table_marks: str) -> tuple[pa.Array, np.ndarray, int | None]:

@@ -9,21 +9,21 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.tables.classes import Classes
 from edcap_dist.files.tables.columns import as_labels, with_one_spelling
 from edcap_dist.files.tables.roles import doubt, why_not_a_feature, why_unscannable
-from edcap_dist.files.tables.sources import find_by_name, open_file, open_frame
+from edcap_dist.files.tables.sources import open_file, open_frame
 from edcap_dist.files.tables.table import (
     Column,
     Sheet,
     Table,
-    counted,
     index_namer,
-    listed,
-    quoted,
     usable_rows,
     widened,
 )
-from edcap_dist.files.tables.target import as_classes, choose_target, refuse_measurements
+from edcap_dist.files.tables.target import choose_target, refuse_measurements
+from edcap_dist.files.tables.words import find_by_name
+from edcap_dist.values import counted, listed, quoted
 
 
 def read_table(
@@ -50,7 +50,7 @@ def read_table(
         else:
             contents, form = open_file(Path(source), sheet)
             origin = f"{Path(source).name} ({form}{'' if contents.named else ', no header'})"
-        known = None if classes is None or not len(classes) else list(classes)
+        known = None if classes is None or not len(classes) else Classes(classes)
         label, chosen, notes = _choose_columns(contents, target, features, known, labelled)
         table = _assemble(contents, label, chosen, known, drop_missing)
     except InputError as error:
@@ -65,13 +65,15 @@ def read_table(
 
 
 def _choose_columns(
-    sheet: Sheet, target: str | None, features: Sequence[str] | None, classes: list | None, labelled: bool
+    sheet: Sheet, target: str | None, features: Sequence[str] | None, classes: Classes | None, labelled: bool
 ) -> tuple[Column | None, list[Column], list[str]]:
     """The target, the features, and notes on the other columns and on doubtful features."""
     names = [column.name for column in sheet.columns]
     wanted = [features] if isinstance(features, str) else features
+    by_name = dict(zip(names, sheet.columns, strict=True))
     chosen = [
-        sheet.columns[find_by_name(name, names, "column")] for name in (() if wanted is None else wanted)
+        by_name.get(name) or sheet.columns[find_by_name(name, names, "column")]
+        for name in (() if wanted is None else wanted)
     ]
     label = None if target is None else sheet.columns[find_by_name(target, names, "column")]
     taken: set[Column] = set()
@@ -111,13 +113,13 @@ def _choose_columns(
 
 
 def _assemble(
-    sheet: Sheet, label: Column | None, features: list[Column], classes: list | None, drop_missing: bool
+    sheet: Sheet, label: Column | None, features: list[Column], classes: Classes | None, drop_missing: bool
 ) -> Table:
     used, notes = [], []
     for column in features if label is None else [*features, label]:
         _check_usable(column, sheet)
         if column is label and classes is not None:
-            used.append(as_classes(column, classes, sheet.row_name))
+            used.append(classes.as_labels(column, sheet.row_name))
             continue
         is_label = column is label
         column, respelled = with_one_spelling(as_labels(column) if is_label else column)
@@ -134,7 +136,7 @@ def _assemble(
 
 
 def _lone_values(column: Column) -> list[str]:
-    counts = pd.Series(column.present).value_counts(sort=False)
+    counts = pd.Series(column.present, copy=False).value_counts(sort=False)
     lone = counts.index[counts == 1]
     if not len(lone) or counts.sum() < 5 * len(counts):
         return []

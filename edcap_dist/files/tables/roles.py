@@ -47,7 +47,7 @@ def doubt(column: Column) -> str | None:
     if is_titled(column.title, ID_TITLE):
         return "its name suggests an ID"
     values = column.present
-    if column.kind != "number" or len(values) < _FEW_ROWS or not _are_whole(values):
+    if column.kind != "number" or len(values) < _FEW_ROWS or not are_whole(values):
         return None
     if _is_counter(values):
         return "it counts the rows, as an ID does"
@@ -60,7 +60,7 @@ def doubt(column: Column) -> str | None:
 def _is_identifier(column: Column, in_named_table: bool) -> bool:
     values = column.present
     is_number = column.kind == "number"
-    if column.kind == "boolean" or not len(values) or (is_number and not _are_whole(values)):
+    if column.kind == "boolean" or not len(values) or (is_number and not are_whole(values)):
         return False
     if is_titled(column.title, ID_TITLE):
         # An ID may repeat, one subject having several rows; a few codes are a category.
@@ -88,10 +88,6 @@ def _is_free_text(column: Column) -> bool:
 
 def _are_times(values: np.ndarray) -> bool:
     return len(values) > 0 and values.min() > _EARLIEST_TIME
-
-
-def _are_whole(values: np.ndarray) -> bool:
-    return are_whole(values[:8]) and are_whole(values)
 
 
 def _is_counter(values: np.ndarray) -> bool:

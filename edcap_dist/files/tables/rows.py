@@ -1,25 +1,33 @@
 """From the rows of a text file or a worksheet to typed columns, setting aside the rows that are not data."""
 
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, groupby, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from edcap_dist.errors import InputError
+from edcap_dist.files import limits
 from edcap_dist.files.tables.columns import from_cells, unique_names
 from edcap_dist.files.tables.layout import Layout, Row, find_layout, first_rows, header_titles
 from edcap_dist.files.tables.numbers import decimal_marks, is_number, matches
-from edcap_dist.files.tables.table import Sheet, check_size, counted, listed, quoted
+from edcap_dist.files.tables.splitting import Block
+from edcap_dist.files.tables.table import Sheet
 from edcap_dist.files.tables.words import ID_TITLE, SUMMARY, is_titled
+from edcap_dist.values import counted, listed, quoted
 
-_BATCH_ROWS = 512
+_BATCH_CELLS = 10_000
 _FOOTER_ROWS = 50
 
 
-def sheet_from_rows(rows: Iterator[Row], separator: str | None) -> Sheet:
-    """`separator` is None for a worksheet."""
+def sheet_from_rows(
+    rows: Iterator[Row],
+    separator: str | None,
+    in_blocks: Callable[[int], Iterator[Row | Block]] | None = None,
+) -> Sheet:
+    """`separator` is None for a worksheet. `in_blocks` gives the rest of `rows` faster, once their length is known."""
     unit = "row" if separator is None else "line"
     sample = first_rows(rows)
     layout = find_layout(sample)
@@ -27,7 +35,9 @@ def sheet_from_rows(rows: Iterator[Row], separator: str | None) -> Sheet:
     titles, notes = _titles(layout, data, separator)
     width = max(len(titles), layout.shape.length)
     long_rows: list[Row] = []
-    lines, cells = _gather(chain(data, rows), layout, width, long_rows, squeeze=separator == "\t")
+    rest = in_blocks(width) if in_blocks and width == layout.shape.length else rows
+    blocks = _blocks(chain(data, rest), layout, width, long_rows, squeeze=separator == "\t")
+    lines, cells = _columns(blocks, width)
     notes += _check_long_rows(long_rows, cells[layout.shape.end - 1], layout, width, separator)
 
     blank, aside = _rows_without_data(cells, layout)
@@ -91,38 +101,44 @@ def _titles(layout: Layout, data: list[Row], separator: str | None) -> tuple[lis
     return titles, []
 
 
-def _gather(
-    rows: Iterator[Row], layout: Layout, width: int, long_rows: list[Row], squeeze: bool
-) -> tuple[np.ndarray, list[pa.Array]]:
-    """Line numbers and trimmed columns. Short rows are padded; long ones are cut, and kept in `long_rows`."""
-    length = layout.shape.length
-    lines: list[np.ndarray] = []
-    batches: list[pa.Array] = []
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        flat: list[str] = []
-        numbers = []
-        for line, cells in batch:
-            if len(cells) > length:
-                filled = [cell for cell in cells if cell.strip()]
-                # Tabs are doubled to line columns up.
-                if (
-                    squeeze
-                    and len(filled) == layout.shape.filled == layout.shape.end
-                    and _gaps(cells, length)
-                ):
-                    cells = filled
-                else:
-                    long_rows.append((line, cells))
-            if cells:
-                flat += cells if len(cells) == width else (cells + [""] * width)[:width]
-                numbers.append(line)
-        lines.append(np.array(numbers, np.int64))
-        batches.append(pc.utf8_trim_whitespace(pa.array(flat, pa.large_string())))
-        check_size((len(batches) - 1) * _BATCH_ROWS + len(batch), width)
-    table = pa.concat_arrays(batches)
-    batches.clear()
-    columns = [table.take(np.arange(index, len(table), width)).cast(pa.string()) for index in range(width)]
-    return np.concatenate(lines), columns
+def _blocks(
+    rows: Iterable[Row | Block], layout: Layout, width: int, long_rows: list[Row], squeeze: bool
+) -> Iterator[Block]:
+    """Short rows are padded; long ones are cut, and kept in `long_rows`."""
+    shape = layout.shape
+
+    def fitted(line: int, cells: list[str]) -> list[str]:
+        if len(cells) > shape.length:
+            limits.check_shape(1, len(cells))
+            filled = [cell for cell in cells if cell.strip()]
+            # Tabs are doubled to line columns up.
+            if squeeze and len(filled) == shape.filled == shape.end and _gaps(cells, shape.length):
+                cells = filled
+            elif "".join(cells[shape.end :]).strip():
+                long_rows.append((line, cells))
+        return cells if len(cells) == width else (cells + [""] * width)[:width]
+
+    run: Iterator[Any]
+    for kind, run in groupby(filter(lambda row: isinstance(row, Block) or row[1], rows), type):
+        if kind is Block:
+            yield from run
+        while batch := list(islice(run, 1 + _BATCH_CELLS // width)):
+            cells = list(chain.from_iterable(fitted(*row) for row in batch))
+            yield Block(np.array([line for line, _ in batch]), pa.array(cells, pa.string()))
+
+
+def _columns(blocks: Iterable[Block], width: int) -> tuple[np.ndarray, list[pa.Array]]:
+    """Line numbers and trimmed columns."""
+    lines, parts, rows, size = [], [], 0, 0
+    for block in blocks:
+        lines.append(block.lines)
+        parts.append(pc.utf8_trim_whitespace(block.cells))
+        rows, size = rows + len(block.lines), size + pc.sum(pc.binary_length(block.cells)).as_py()
+        limits.check_shape(rows, width)
+        limits.check_bytes(size, limits.TEXT_BYTES)
+    cells = pa.concat_arrays(parts)
+    parts.clear()
+    return np.concatenate(lines), [cells.take(np.arange(index, len(cells), width)) for index in range(width)]
 
 
 def _gaps(cells: list[str], length: int) -> bool:
@@ -150,16 +166,18 @@ def _check_long_rows(
                 "Remove the extra value, or quote the one that holds a separator"
             )
     cut = [str(line) for line, cells, _ in extras if "".join(cells[width:]).strip()]
-    return [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."] * bool(
-        cut
-    )
+    if not cut:
+        return []
+    return [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."]
 
 
 def _rows_without_data(cells: list[pa.Array], layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """Masks of the empty rows, and of comments and of the totals and footnotes at the end."""
     shape = layout.shape
-    filled = sum((pc.binary_length(cells[index]).to_numpy() > 0).astype(int) for index in range(len(cells)))
-    blank = np.asarray(filled) == 0
+    blank = np.ones(len(cells[0]), bool)
+    for column in cells:
+        if blank.any():
+            blank &= pc.binary_length(column).to_numpy() == 0
     aside = matches(cells[0], r"^#(\s|$)")
     if aside.mean() > 0.5:
         aside[:] = False

@@ -1,6 +1,6 @@
 """The result of reading, the stage before it, and the rule on unusable rows that every source shares."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -11,10 +11,7 @@ import pyarrow as pa
 
 from edcap_dist.errors import InputError
 from edcap_dist.files.tables.words import MISSING
-from edcap_dist.values import plain
-
-MAX_COLUMNS = 20_000
-MAX_CELLS = 200_000_000
+from edcap_dist.values import counted, listed, quoted
 
 Kind = Literal["number", "boolean", "text", "time", "empty", "other"]
 # Names a row, given its position in the table, in the terms of its source: "line 12".
@@ -98,15 +95,6 @@ def widened(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64 if fits else np.float64)
 
 
-def check_size(rows: int, columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise InputError(f"the table has {columns:,} columns; the limit is {MAX_COLUMNS:,}")
-    if rows * columns > MAX_CELLS:
-        raise InputError(
-            f"the table has more than {MAX_CELLS:,} cells, which is the limit; use a sample of it"
-        )
-
-
 def usable_rows(
     columns: Sequence[Column], row_name: RowNamer, drop_missing: bool
 ) -> tuple[np.ndarray | slice, list[str]]:
@@ -143,21 +131,3 @@ def _fault(column: Column, row: int, row_name: RowNamer) -> str:
     else:
         problem = f"the value is missing ({quoted(written)})"
     return f"{row_name(row)}, {column.mention}: {problem}"
-
-
-def quoted(value: object) -> str:
-    text = repr(plain(value))
-    return text if len(text) <= 60 else f"{text[:56]}...{text[-1]}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def listed(items: Iterable[str], total: int | None = None, most: int = 6) -> str:
-    """The first few items, as "a, b and 7 more". `total` counts them where only the first are given."""
-    shown = list(items)
-    total = len(shown) if total is None else total
-    if total > most:
-        shown = [*shown[: most - 1], f"{total - most + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -1,32 +1,19 @@
-"""Choose the label column, and spell its values as the model spells its classes."""
+"""Choose the label column."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from numbers import Real
-from typing import Any
-
-import numpy as np
-import pandas as pd
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.tables.columns import FEW_LEVELS, as_text
+from edcap_dist.files.tables.classes import Classes
+from edcap_dist.files.tables.columns import FEW_LEVELS
 from edcap_dist.files.tables.numbers import are_whole
 from edcap_dist.files.tables.roles import why_not_a_feature, why_unscannable
-from edcap_dist.files.tables.table import Column, RowNamer, Sheet, listed, quoted
-from edcap_dist.files.tables.words import (
-    LABEL_TITLE,
-    LIKELY_LABEL_TITLE,
-    MISSING,
-    NOTE_TITLE,
-    folded,
-    is_titled,
-    tidy,
-)
+from edcap_dist.files.tables.table import Column, Sheet
+from edcap_dist.files.tables.words import LABEL_TITLE, LIKELY_LABEL_TITLE, NOTE_TITLE, is_titled
 
 _ASK = "Name the label column with --target (target=)"
 
 
-def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Sequence | None) -> Column:
+def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Classes | None) -> Column:
     """The last column that is not an ID, a timestamp or a note, unless there is reason to doubt it."""
     columns = [column for column in candidates if _may_be_target(column, sheet.named, classes)]
     if not columns:
@@ -38,12 +25,9 @@ def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Sequence 
         fault = why_unscannable(last) or f"it has {last.summary}"
         fault = f"does not look like labels: {fault}"
     else:
-        others = [column for column in others if _coverage(column, classes)]
-        fits = _coverage(last, classes) > 0
-        fault = f"does not match the model's classes ({listed(map(quoted, classes), most=12)})"
-        fault += (
-            f": {why_unscannable(last) or _first_stranger(last, classes, sheet.row_name)}" if not fits else ""
-        )
+        others = [column for column in others if classes.cover(column)]
+        fits = classes.cover(last)
+        fault = "" if fits else classes.mismatch(last, sheet.row_name)
     if any(column.title.lower() == "x" for column in sheet.columns):
         others = [column for column in others if column.title.lower() != "y"]  # A coordinate.
     others.sort(key=lambda column: (-_title_rank(column), column.kind != "text"))
@@ -59,10 +43,10 @@ def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Sequence 
     return last
 
 
-def _may_be_target(column: Column, named: bool, classes: Sequence | None) -> bool:
+def _may_be_target(column: Column, named: bool, classes: Classes | None) -> bool:
     if _title_rank(column) or why_not_a_feature(column, named) is None:
         return True
-    if classes is not None and _coverage(column, classes):
+    if classes is not None and classes.cover(column):
         return True
     # Labels that were never filled in must not make way for a feature.
     unfilled = column.kind == "empty" or (
@@ -78,11 +62,13 @@ def _title_rank(column: Column) -> int:
 def _holds_labels(column: Column) -> bool:
     if why_unscannable(column):
         return False
+    if column.kind == "number" and not _title_rank(column) and not are_whole(column.present):
+        return False
     levels, rows = column.levels, len(column.present)
     if column.kind != "number":
         return len(levels) <= max(rows / 2, 10)
     if not are_whole(levels):
-        return len(levels) <= min(rows / 5, 10) and _title_rank(column) > 0
+        return len(levels) <= min(rows / 5, 10)
     # Classes are numbered closely, from about 0 or 1; a count or a measurement spreads out.
     numbered = rows > 0 and levels.min() >= -1 and levels.max() <= 1.1 * len(levels) + 4
     if numbered or _title_rank(column):
@@ -98,7 +84,7 @@ def refuse_measurements(column: Column) -> None:
             raise InputError(f"{column.mention} holds measurements, not classes: it has {column.summary}")
 
 
-def _is_rival(column: Column, last: Column, named: bool, classes: Sequence | None) -> bool:
+def _is_rival(column: Column, last: Column, named: bool, classes: Classes | None) -> bool:
     levels, last_levels = len(column.levels), len(last.levels)
     if levels < 2:
         return False
@@ -119,61 +105,3 @@ def _label(column: Column) -> str:
 
 def _alternatives(columns: Sequence[Column]) -> str:
     return " or ".join(f"{column.mention} ({column.summary})" for column in columns)
-
-
-def _key(label: object) -> object:
-    """What 1, 1.0, "1" and True have in common, and "Setosa" and " setosa"."""
-    if isinstance(label, Real | np.bool_):
-        return label
-    word = folded(str(label))
-    if word in ("true", "false"):
-        return word == "true"
-    try:
-        number = int(word) if word.isdecimal() else float(word)
-    except ValueError:
-        return word
-    return number if number == number else word
-
-
-def _class_indices(column: Column, classes: Sequence) -> tuple[Column, np.ndarray]:
-    """The column, read as text if the classes call for that, and each row's index in `classes` or -1."""
-    spellings = {tidy(label): index for index, label in enumerate(classes) if isinstance(label, str)}
-    if column.cells is not None and any(
-        isinstance(_key(word), str) or column.kind == "number" for word in spellings
-    ):
-        column = as_text(column, MISSING - spellings.keys())
-    keys: dict[object, int] = {}
-    for index, label in enumerate(classes):
-        keys[_key(label)] = -1 if _key(label) in keys else index
-    codes, levels = pd.factorize(column.values)
-    found = [spellings.get(level, keys.get(_key(level), -1)) for level in levels[: 100 * len(classes)]]
-    indices = np.full(len(levels) + 1, -1)
-    indices[: len(found)] = found
-    return column, indices[codes]
-
-
-def _coverage(column: Column, classes: Sequence) -> int:
-    """How many of the classes the column holds; 0 if it holds anything else."""
-    if column.kind in ("time", "other") or len(column.levels) > 100 * len(classes):
-        return 0
-    column, indices = _class_indices(column, classes)
-    indices = indices[~column.unusable]
-    return 0 if (indices < 0).any() else len(pd.unique(indices))
-
-
-def _first_stranger(column: Column, classes: Sequence, row_name: RowNamer) -> str:
-    column, indices = _class_indices(column, classes)
-    row = int(((indices < 0) & ~column.unusable).argmax())
-    return f"{row_name(row)} has {quoted(column.values[row])}"
-
-
-def as_classes(column: Column, classes: Sequence, row_name: RowNamer) -> Column:
-    """The column with the model's own class objects as values."""
-    if not _coverage(column, classes):
-        raise InputError(
-            f"{column.mention} does not match the model's classes ({listed(map(quoted, classes), most=12)}): "
-            f"{_first_stranger(column, classes, row_name)}"
-        )
-    column, indices = _class_indices(column, classes)
-    values: Any = pd.Series(list(classes)).to_numpy()[indices]
-    return replace(column, kind="number" if column.kind == "number" else "other", values=values)

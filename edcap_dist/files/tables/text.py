@@ -1,34 +1,22 @@
 """Delimited text: choose the separator on a sample, then split every line with it."""
 
-import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-
-import chardet
 
 from edcap_dist.errors import InputError
+from edcap_dist.files import limits
+from edcap_dist.files.contents import decode
 from edcap_dist.files.tables.layout import Row, Shape, first_rows
 from edcap_dist.files.tables.rows import sheet_from_rows
+from edcap_dist.files.tables.splitting import TextRows
 from edcap_dist.files.tables.table import Sheet
 
 # In order of precedence: a comma also occurs inside the cells of files that use the others.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-_LONGEST_LINE = 2**22
-_SAMPLE_LINES = 2000
-
-
-def decode(data: bytes) -> tuple[str, str]:
-    """The text, and the name of its encoding."""
-    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=max(1, len(data)))
-    if (encoding := found["encoding"]) is None:
-        raise InputError("this is not text in any known encoding")
-    try:
-        return data.decode(encoding), encoding
-    except UnicodeError:
-        raise InputError(f"the text is not valid {encoding}. Save it as UTF-8") from None
+_MOST_SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_BYTES = 2000, 40, 2**20
 
 
 def read_text(data: bytes) -> tuple[Sheet, str]:
@@ -36,48 +24,26 @@ def read_text(data: bytes) -> tuple[Sheet, str]:
     text, encoding = decode(data)
     data = text.encode()
     del text
+    limits.check_shape(data.count(b"\n"), 1)
     if re.match(rb'(?i)\s*(<(\?xml|!|html|table)|\{\s*"|\[\s*[\[{])', data):
         raise InputError("this is JSON, HTML or XML, not a table. Save it as CSV, Excel or Parquet")
-    separator = _choose_separator(data)
-    sheet = sheet_from_rows(_split(_lines(data), separator), separator)
+    separator = _choose_separator(_first_lines(data))
+    text_rows = TextRows(data, separator)
+    sheet = sheet_from_rows(text_rows.rows(), separator, text_rows.rows_or_blocks)
     if not encoding.lower().startswith(("ascii", "utf")):
         guess = f"The text was decoded as {encoding}; if names look wrong, save the file as UTF-8."
         sheet = replace(sheet, notes=[guess, *sheet.notes])
     return sheet, f"separated by {SEPARATORS[separator]}" if len(sheet.columns) > 1 else "text"
 
 
-def _lines(data: bytes) -> Iterator[str]:
-    stream = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8")
-    while lines := stream.readlines(2**16):
-        if max(map(len, lines)) > _LONGEST_LINE:
-            raise InputError(f"a line is longer than {_LONGEST_LINE:,} characters, which is the limit")
-        yield from lines
-
-
-def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
-    if separator == " ":
-        lines = (" ".join(line.split()) + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            following = reader.line_num + 1
-            if following > line + 1 and _swallows_rows(cells, separator):
-                raise csv.Error
-            yield line, cells
-            line = following
-    except csv.Error:
-        raise InputError(
-            f"line {line} opens a quotation mark that is not closed, or has a huge cell"
-        ) from None
-
-
-def _swallows_rows(cells: list[str], separator: str) -> bool:
-    """Whether a quoted cell of several lines holds what looks like a row of the table."""
-    inner_lines = [line for cell in cells for line in cell.split("\n")[1:]]
-    return any(
-        line.count(separator) >= max(len(cells) - 1, 1) and re.search(r"\d", line) for line in inner_lines
-    )
+def _first_lines(data: bytes) -> bytes:
+    """Without the empty ones."""
+    lines = io.BytesIO()
+    for count, line in enumerate(filter(bytes.strip, io.BytesIO(data)), 1):
+        lines.write(line[: limits.LONGEST_LINE])
+        if count >= (_MOST_SAMPLE_LINES if lines.tell() < _SAMPLE_BYTES else _FEWEST_SAMPLE_LINES):
+            break
+    return lines.getvalue()
 
 
 def _choose_separator(data: bytes) -> str:
@@ -106,9 +72,7 @@ def _choose_separator(data: bytes) -> str:
 def _sample(data: bytes, separator: str) -> list[Row]:
     def until_a_fault() -> Iterator[Row]:
         # A fault under a wrong separator means nothing; under the right one, the full reading reports it.
-        try:
-            yield from _split(islice(filter(str.strip, _lines(data)), _SAMPLE_LINES), separator)
-        except InputError:
-            return
+        with suppress(InputError):
+            yield from TextRows(data, separator).rows()
 
     return first_rows(until_a_fault())

@@ -2,6 +2,11 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+
+from edcap_dist.errors import InputError
+from edcap_dist.values import listed, quoted
 
 # Missing in any column. "None" and "-" are real categories, so only a column of numbers lacks a value there.
 MISSING = frozenset(
@@ -40,6 +45,7 @@ SUMMARY = re.compile(r"(grand )?(total|sum|summe|mean|average|avg|median|std|min
 UNIT = re.compile(r"[(\[].*[)\]]|[cmkµn]?[mgsl][23²³]?|%|°.?|.{1,3}/.{1,3}")
 
 
+@lru_cache(256)
 def title_words(title: str) -> str:
     """ "PatientID" and "patient_id" both give "patient id"."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title[:200])
@@ -59,3 +65,22 @@ def tidy(text: str) -> str:
 def folded(text: str) -> str:
     """Also without letter case, letter width and a final period."""
     return unicodedata.normalize("NFKC", tidy(text)).casefold().removesuffix(".")
+
+
+def find_by_name(wanted: str | int, names: Sequence[str], noun: str) -> int:
+    """The index of a name, of the one name that differs in case or padding, or of a position from 1."""
+    text = str(wanted)
+    if isinstance(wanted, str):
+        if text in names:
+            return names.index(text)
+        similar = [index for index, name in enumerate(names) if folded(name) == folded(text)]
+        if len(similar) == 1:
+            return similar[0]
+        if similar:
+            raise InputError(f"{text!r} could mean the {noun}s {listed(quoted(names[i]) for i in similar)}")
+    if text.strip().isdecimal() and 1 <= float(text) <= len(names):
+        return int(text) - 1
+    raise InputError(
+        f"there is no {noun} {quoted(text)}. Give a position from 1 to {len(names)}, "
+        f"or one of the names {listed(map(quoted, names), most=30)}"
+    )
