@@ -17,15 +17,19 @@ _MODULE_OF = {
     "RMAggNet": "classifiers.rmaggnet",
     "Report": "report.report",
     "RunError": "errors",
+    "advise": "api",
     "attack": "api",
     "compare": "api",
     "estimate": "api",
+    "load_grid": "files.grid_file",
     "load_images": "files.images",
     "load_model": "files.models",
     "open_scan": "api",
     "read_table": "files.tables",
+    "save_grid": "api",
     "save_model": "files.models",
     "scan": "api",
+    "sweep": "api",
 }
 __all__ = sorted(_MODULE_OF)
 

@@ -1,23 +1,29 @@
 """The functions that users call. docs/scanning.md describes their arguments."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import pandas as pd
 
+from edcap_dist.advice import Advice
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
-from edcap_dist.audit import Audit
+from edcap_dist.audit.layout import advice_for, layout_of
+from edcap_dist.audit.run import Audit
+from edcap_dist.audit.sweeping import run_sweep
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import store_path
 from edcap_dist.errors import InputError
+from edcap_dist.files.grid_file import grid_as_json, load_grid
 from edcap_dist.files.image_table import are_images, image_table
 from edcap_dist.files.tables import Table, as_table
 from edcap_dist.grid import Grid
 from edcap_dist.options import ScanOptions, checked
+from edcap_dist.report import outputs
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.estimate import EstimateReport
 from edcap_dist.report.report import Report
+from edcap_dist.report.sweep import Sweep
 
 PathLike = str | os.PathLike[str]
 
@@ -27,7 +33,8 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
 
     model: an estimator or Pipeline, a torch module, a function of an (n, features) array, or a model file.
     X, y: the training rows, in the model's own units. Without them the report has region sizes alone.
-    cells, step or grid: the cells an axis, a cell's side as a share of each range, or an `ed.Grid`.
+    cells, step or grid: the cells an axis, a cell's side as a share of each range, or an `ed.Grid` or its file.
+        With none of them, the grid is the advised one.
     test: (X, y) of held-out rows, for precision, recall and F-score.
     store: a folder or s3:// URL for the labels and results. The same call resumes an interrupted scan.
     cluster: an `ed.Cluster`. Without one, the scan runs in this process, on all cores.
@@ -35,7 +42,7 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
     drop_missing: leave out rows with a missing value, instead of refusing them.
 
     The other keywords are those of `edcap_dist.options.ScanOptions`: classes, reject_label, threshold,
-    confidence, input_shape, device, threads, engine, prune, disk_budget_gb and shard_cells.
+    confidence, input_shape, device, threads, engine, prune, details, disk_budget_gb and shard_cells.
     """
     models = {_name(model): _loaded(model)}
     return _audit(X, y, **arguments).run(models, subgroups=False)[0]
@@ -56,10 +63,42 @@ def estimate(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Esti
 
 def compare(models: Mapping[str, Any], X: Any = None, y: Any = None, **arguments: Any) -> Comparison:
     """Scan several models on one grid. Takes the arguments of `scan`; a store gets a subgroup for each model."""
-    if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
-        raise InputError("compare takes a mapping from names to models.")
-    loaded = {name: _loaded(model) for name, model in models.items()}
+    loaded = _all_loaded(models, "compare")
     return Comparison(_audit(X, y, **arguments).run(loaded, subgroups=True))
+
+
+def sweep(
+    models: Mapping[str, Any],
+    X: Any,
+    y: Any = None,
+    *,
+    steps: Sequence[float] | None = None,
+    test: tuple[Any, Any] | None = None,
+    cluster: Cluster | None = None,
+    progress: bool = False,
+    drop_missing: bool = False,
+    **options: Any,
+) -> Sweep:
+    """Compare models on grids of several sizes, to see whether their ranking holds.
+
+    cells or steps: a list of the sizes. By default, the advised one and three finer ones.
+    """
+    _check_kinds(test, "test", cluster)
+    table, held_out = _table(X, y, drop_missing), None if test is None else _table(*test, drop_missing)
+    loaded = _all_loaded(models, "sweep")
+    return run_sweep(loaded, table, held_out, checked(ScanOptions, options), steps, cluster, progress)
+
+
+def advise(X: Any, y: Any = None, *, drop_missing: bool = False) -> Advice:
+    """The finest grid on which these rows still say where each class lies, and why."""
+    return advice_for(_table(X, y, drop_missing))
+
+
+def save_grid(grid: Grid, path: PathLike) -> None:
+    """Write a JSON file that `grid=` and `--grid` take."""
+    if not isinstance(grid, Grid):
+        raise InputError("save_grid takes an ed.Grid, such as report.grid, and then a file's name.")
+    outputs.GRID.write(path, grid_as_json(grid))
 
 
 def attack(
@@ -132,7 +171,7 @@ def _audit(
     X: Any,
     y: Any,
     *,
-    grid: Grid | None = None,
+    grid: Grid | PathLike | None = None,
     test: tuple[Any, Any] | None = None,
     store: PathLike | None = None,
     cluster: Cluster | None = None,
@@ -143,11 +182,12 @@ def _audit(
     if X is None and y is not None:
         raise InputError("y was given without X.")
     _check_kinds(test, "test", cluster)
+    table = None if X is None else _table(X, y, drop_missing)
+    given = load_grid(grid) if isinstance(grid, str | os.PathLike) else grid
     return Audit(
-        table=None if X is None else _table(X, y, drop_missing),
+        table=table,
         test=None if test is None else _table(*test, drop_missing),
-        grid=grid,
-        options=checked(ScanOptions, options),
+        layout=layout_of(table, given, checked(ScanOptions, options)),
         store=None if store is None else store_path(store),
         cluster=cluster,
         progress=progress,
@@ -171,6 +211,12 @@ def _name(model: Any) -> str:
     from edcap_dist.files.models import model_name
 
     return model_name(os.fspath(model))
+
+
+def _all_loaded(models: Mapping[str, Any], function: str) -> dict[str, Any]:
+    if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
+        raise InputError(f"{function} takes a mapping from names to models.")
+    return {name: _loaded(model) for name, model in models.items()}
 
 
 def _loaded(model: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from edcap_dist.errors import InputError
+from edcap_dist.strict_json import json_value
 from edcap_dist.values import in_order, plain
 
 MOST_CELLS_PER_AXIS = 1_000_000
@@ -56,6 +57,13 @@ class Axis:
         if self.low is None or self.high is None:
             return np.array(self.levels, object if self.is_text else np.float64)
         return self.low + (np.arange(self.cells) + 0.5) / self.cells * (self.high - self.low)
+
+    def describe(self) -> str:
+        return (
+            f"{self.name} at {self.levels[:12]}"
+            if self.levels
+            else f"{self.name} from {self.low} to {self.high}"
+        )
 
     def locate(self, column: np.ndarray) -> np.ndarray:
         """The cell of each value, or -1 where it lies outside the axis."""
@@ -155,6 +163,12 @@ class Grid:
             {key: value for key, value in asdict(axis).items() if value is not None} for axis in self.axes
         ]
 
+    def to_json_records(self) -> list[dict[str, Any]]:
+        return [
+            axis | {"levels": list(map(json_value, axis["levels"]))} if "levels" in axis else axis
+            for axis in self.to_records()
+        ]
+
     @classmethod
     def from_records(cls, records: Sequence[Mapping[str, Any]]) -> Self:
         return cls.from_axes(
@@ -181,16 +195,25 @@ def default_names(features: int) -> list[str]:
     return [f"x{position + 1}" for position in range(features)]
 
 
+def grid_difference(there: Grid, here: Grid) -> str:
+    if there.shape != here.shape:
+        return f"{there.describe()} there, {here.describe()} here"
+    pairs = zip(there.axes, here.axes, strict=True)
+    return next((f"{a.describe()} there, {b.describe()} here" for a, b in pairs if a != b), "other levels")
+
+
+def cells_at(step: float) -> int:
+    if not isinstance(step, numbers.Real) or not 1 / MOST_CELLS_PER_AXIS <= step <= 1:
+        raise InputError(f"step is a share of each range, from {1 / MOST_CELLS_PER_AXIS} to 1, not {step!r}.")
+    # 1 / step can fall just short of the whole number that was meant.
+    return math.floor(1 / step + 1e-9)
+
+
 def _cell_counts(cells: Cells | None, step: float | None, axes: int) -> list[int]:
     if (cells is None) == (step is None):
         raise InputError("Give the grid's size as either cells (an axis) or step, and not both.")
     if step is not None:
-        if not isinstance(step, numbers.Real) or not 1 / MOST_CELLS_PER_AXIS <= step <= 1:
-            raise InputError(
-                f"step is a share of each range, from {1 / MOST_CELLS_PER_AXIS} to 1, not {step!r}."
-            )
-        # 1 / step can fall just short of the whole number that was meant.
-        cells = math.floor(1 / step + 1e-9)
+        cells = cells_at(step)
     counts: list[Any] = np.ravel(np.array(cells, object)).tolist()
     if np.ndim(cells) == 0:  # type: ignore[arg-type]
         counts *= axes

@@ -32,9 +32,9 @@ class TableOptions(Options, frozen=True, kw_only=True):
 
 
 class ScanOptions(Options, frozen=True, kw_only=True):
-    cells: Annotated[int | list[int] | None, about("cells an axis: one number, or one for each feature")] = (
-        None
-    )
+    cells: Annotated[
+        int | list[int] | None, about("cells an axis: one number, or one for each feature (default: advised)")
+    ] = None
     step: Annotated[float | None, about("a cell's side as a share of the range, in place of cells")] = None
     estimate: Annotated[bool, about("sample the grid, and give region sizes with 95 percent intervals")] = (
         False
@@ -65,12 +65,26 @@ class ScanOptions(Options, frozen=True, kw_only=True):
         Literal["auto", "black-box"], about("black-box calls the model itself for every cell")
     ] = "auto"
     prune: Annotated[bool, about("label whole boxes from sound bounds, where that pays")] = True
+    details: Annotated[
+        bool, about("keep counter-examples and pictures in the store; they quote some real rows")
+    ] = True
     disk_budget_gb: Annotated[
         float, Meta(ge=0), about("past this many GB of raw labels, store counts alone")
     ] = 50.0
     shard_cells: Annotated[Count | None, about("the most cells in a shard (default: by measured speed)")] = (
         None
     )
+
+
+class GateOptions(Options, frozen=True, kw_only=True):
+    max_excess: Annotated[
+        Annotated[float, Meta(ge=0)] | None, about("fail above this Excess; needs a floor for recall too")
+    ] = None
+    min_recall: Annotated[Share | None, about("fail below this recall of the held-out rows")] = None
+    baseline: Annotated[
+        str | None, about("fail if Excess or recall is worse than in this saved output of --json")
+    ] = None
+    tolerance: Annotated[Share, about("the share by which either may be worse than in the baseline")] = 0.0
 
 
 class ClusterOptions(Options, frozen=True, kw_only=True):

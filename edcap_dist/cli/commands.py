@@ -1,20 +1,24 @@
 """One function for each command."""
 
-import json
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.api import open_scan
+from edcap_dist.api import open_scan, save_grid
 from edcap_dist.attacks.options import AttackOptions
-from edcap_dist.audit import Audit
+from edcap_dist.audit.layout import advice_for, grid_over, layout_of
+from edcap_dist.audit.run import Audit
+from edcap_dist.audit.sweeping import run_sweep
+from edcap_dist.cli.delivery import CHECK_FAILED, Delivery, Ending, attack_lines, gated, rendered
 from edcap_dist.cli.flags import options_from
 from edcap_dist.errors import InputError
-from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
-from edcap_dist.report.comparison import Comparison
+from edcap_dist.files.grid_file import load_grid
+from edcap_dist.files.tables import Table
+from edcap_dist.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
 from edcap_dist.report.frames import markdown
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
@@ -22,32 +26,60 @@ from edcap_dist.report.report import Report
 if TYPE_CHECKING:
     from edcap_dist.job.definition import Job
 
-CHECK_FAILED = 1
 _FENCE = "-------- results --------"
 
 
-class Ending(NamedTuple):
-    results: str = ""  # for standard output
-    code: int = 0
-
-
 def scan(arguments: Namespace) -> Ending:
-    from edcap_dist.job.steps import cluster_from, output_at, read_rows
+    from edcap_dist.job.steps import cluster_from, output_at
 
-    options, columns = options_from(arguments, ScanOptions), options_from(arguments, TableOptions)
-    models = _open_models(arguments)
+    options, delivery, models = (
+        options_from(arguments, ScanOptions),
+        Delivery.of(arguments),
+        _open_models(arguments),
+    )
+    table, test = _rows(arguments, models)
     audit = Audit(
-        table=read_rows(arguments.data, columns, models.values()),
-        test=read_rows(arguments.test, columns, models.values()) if arguments.test else None,
-        grid=None,
-        options=options,
+        table=table,
+        test=test,
+        layout=layout_of(table, load_grid(arguments.grid) if arguments.grid else None, options),
         store=output_at(arguments.output) if arguments.output else None,
         cluster=cluster_from(options_from(arguments, ClusterOptions)),
         progress=True,
         dry_run=arguments.dry_run,
+        gate=delivery.gate,
     )
     reports = audit.run(models, subgroups=len(models) > 1)
-    return Ending("" if arguments.dry_run else _render(reports, arguments.json))
+    return Ending() if arguments.dry_run else delivery.deliver(reports)
+
+
+def sweep(arguments: Namespace) -> Ending:
+    from edcap_dist.job.steps import cluster_from
+
+    options, models = options_from(arguments, ScanOptions), _open_models(arguments)
+    cluster = cluster_from(options_from(arguments, ClusterOptions))
+    swept = run_sweep(models, *_rows(arguments, models), options, arguments.steps, cluster, progress=True)
+    if arguments.json:
+        say(swept.conclusion)
+        return Ending(rendered([report for each in swept.values() for report in each.values()], as_json=True))
+    return Ending(repr(swept))
+
+
+def grid(arguments: Namespace) -> Ending:
+    from edcap_dist.job.steps import read_rows
+
+    options, table = (
+        options_from(arguments, ScanOptions),
+        read_rows(arguments.data, options_from(arguments, TableOptions)),
+    )
+    if options.cells is None and options.step is None:
+        advice = advice_for(table)
+        chosen, reasons = advice.grid, f"{advice!r}\n\n{markdown(advice.table.reset_index())}\n\n"
+    else:
+        chosen, reasons = grid_over(table, options.cells, options.step), ""
+    if arguments.output:
+        save_grid(chosen, arguments.output)
+        say(f"Saved {arguments.output}.")
+    return Ending(reasons + chosen.describe())
 
 
 def attack(arguments: Namespace) -> Ending:
@@ -72,7 +104,7 @@ def attack(arguments: Namespace) -> Ending:
         rows = pd.concat({name: each.kept_rows() for name, each in outcomes.items()}, names=["attack.model"])
         file.write(as_parquet(rows.reset_index("attack.model")))
     table = joined(outcomes, options.per_class)
-    return Ending(_json_lines(table) if arguments.json else markdown(table))
+    return Ending(attack_lines(table, options.method) if arguments.json else markdown(table))
 
 
 def train(arguments: Namespace) -> Ending:
@@ -89,10 +121,10 @@ def train(arguments: Namespace) -> Ending:
 
 
 def report(arguments: Namespace) -> Ending:
-    stored = open_scan(arguments.store, verify=arguments.verify)
+    delivery, stored = Delivery.of(arguments), open_scan(arguments.store, verify=arguments.verify)
     reports = [stored] if isinstance(stored, Report) else list(stored.values())
-    damaged = any(each.damaged_shards for each in reports)
-    return Ending(_render(reports, arguments.json), CHECK_FAILED if damaged else 0)
+    results, code = delivery.deliver(reports)
+    return Ending(results, CHECK_FAILED if any(each.damaged_shards for each in reports) else code)
 
 
 def run(arguments: Namespace) -> Ending:
@@ -104,15 +136,16 @@ def run(arguments: Namespace) -> Ending:
     tables = {name: table for name, table in done.tables.items() if name != SCAN_TABLE}
     if arguments.json:
         parts = [
-            _render(done.reports, True),
-            *(_json_lines(each, attack=name) for name, each in tables.items()),
+            rendered(done.reports, True),
+            *(attack_lines(each, name) for name, each in tables.items()),
         ]
     else:
         # The reports of many splits are summed up by the scan's table.
-        parts = [_render(done.reports, False)] if job.splits == 1 and done.reports else []
+        parts = [rendered(done.reports, False)] if job.splits == 1 and done.reports else []
         parts += [f"{name}\n\n{markdown(each)}" for name, each in (tables if parts else done.tables).items()]
     results = "" if arguments.dry_run else ("\n" if arguments.json else "\n\n").join(filter(None, parts))
-    return Ending(f"\n{_FENCE}\n{results}\n{_FENCE}" if arguments.fenced else results)
+    results, code = gated(results, None if arguments.dry_run else done.gate, done.reports, arguments.json)
+    return Ending(f"\n{_FENCE}\n{results}\n{_FENCE}" if arguments.fenced else results, code)
 
 
 def submit(arguments: Namespace) -> Ending:
@@ -136,10 +169,12 @@ def submit(arguments: Namespace) -> Ending:
 def _overridden(job: "Job", arguments: Namespace) -> "Job":
     if arguments.splits is not None and arguments.splits < 1:
         raise InputError(f"--splits must be at least 1, not {arguments.splits}.")
-    resized = "cells" in arguments or "step" in arguments
+    resized = "cells" in arguments or "step" in arguments or arguments.grid
     return structs.replace(
         job,
         data=arguments.data or job.data,
+        grid=arguments.grid if resized else job.grid,
+        gate=options_from(arguments, GateOptions, job.gate),
         splits=arguments.splits or job.splits,
         output=arguments.output or job.output,
         table=options_from(arguments, TableOptions, job.table),
@@ -161,23 +196,9 @@ def _open_models(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def _json_lines(table: pd.DataFrame, **about: str) -> str:
-    """A line for each model."""
-    return "\n".join(
-        json.dumps(
-            about
-            | {
-                "model": name,
-                "results": json.loads(
-                    rows.drop(columns="model").to_json(orient="records", double_precision=15)
-                ),
-            }
-        )
-        for name, rows in table.groupby("model", sort=False)
-    )
+def _rows(arguments: Namespace, models: dict[str, Any]) -> tuple[Table, Table | None]:
+    """The training rows and the held-out ones."""
+    from edcap_dist.job.steps import read_rows
 
-
-def _render(reports: list[Report], as_json: bool) -> str:
-    if as_json:
-        return "\n".join(json.dumps(each.to_dict(), allow_nan=False) for each in reports)
-    return repr(Comparison(reports))
+    read = partial(read_rows, options=options_from(arguments, TableOptions), models=models.values())
+    return read(arguments.data), read(arguments.test) if arguments.test else None

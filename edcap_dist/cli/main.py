@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.cli.flags import add_flags
 from edcap_dist.errors import EdcapError, InputError
-from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
+from edcap_dist.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 _DATA = "a table (CSV, TSV, spaced text, Excel or Parquet), sklearn:wine, sklearn:iris, or images"
@@ -54,7 +54,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     scan = command("scan", "label every cell of a grid with each model, and report EDCAP")
     attack = command("attack", "attack each model, and report the shares correct, rejected and incorrect")
-    for each in (scan, attack):
+    sweep = command("sweep", "scan the models on grids of several sizes, and say whether their ranking holds")
+    for each in (scan, sweep, attack):
         each.add_argument("data", help=_DATA)
         each.add_argument(
             "models",
@@ -65,7 +66,18 @@ def build_parser() -> argparse.ArgumentParser:
     scan.add_argument(
         "-o", "--output", metavar="STORE", help="a folder or s3:// URL to keep the scan in, and resume from"
     )
-    scan.add_argument("--test", metavar="TABLE", help="held-out rows, for precision, recall and F-score")
+    for each in (scan, sweep):
+        each.add_argument("--test", metavar="TABLE", help="held-out rows, for precision, recall and F-score")
+    sweep.add_argument(
+        "--steps", type=_numbers, metavar="A,B,...", help="the grids' steps; or list their --cells"
+    )
+    add_flags(sweep, ScanOptions, "scan", without=("step", "details", "disk_budget_gb"))
+
+    grid = command("grid", "advise a grid for the rows, and save it or one of a given size")
+    grid.add_argument("data", help=_DATA)
+    grid.add_argument("-o", "--output", metavar="FILE", help="a JSON file for the grid, which --grid takes")
+    add_flags(grid, ScanOptions, "size", without=set(ScanOptions.__struct_fields__) - {"cells", "step"})
+    add_flags(grid, TableOptions, "table")
 
     attack.add_argument(
         "--surrogate", metavar="MODEL", help="attack this one, and try its rows on the others"
@@ -111,16 +123,37 @@ def build_parser() -> argparse.ArgumentParser:
         each.add_argument(
             "-o", "--output", metavar="FOLDER", help="a folder or s3:// URL for models and the store"
         )
+    for each in (scan, report):
+        each.add_argument(
+            "--html", metavar="FILE", help="write the audit as a page; it quotes some real rows"
+        )
+        each.add_argument(
+            "--attacks",
+            metavar="FILE",
+            action="append",
+            default=[],
+            help="show this output of attack --json on the page",
+        )
+        each.add_argument(
+            "--counterexamples", metavar="FILE", help="write accepted points far from the data as CSV"
+        )
+    for each in (scan, report, run, submit):
+        add_flags(each, GateOptions, "gate")
     for each in (scan, run, submit):
+        each.add_argument("--grid", metavar="FILE", help="a saved grid, in place of --cells and --step")
         each.add_argument("--dry-run", action="store_true", help="show the plan, and stop")
         add_flags(each, ScanOptions, "scan")
-    for each in (scan, attack, run, submit):
+    for each in (scan, sweep, attack, run, submit):
         each.add_argument(
             "--trust", action="store_true", help="load models that can run code, such as pickles"
         )
-    for each in (scan, attack, report, run, submit):
+    for each in (scan, sweep, attack, report, run, submit):
         each.add_argument("--json", action="store_true", help="print a line of JSON for each model")
-    for each in (scan, attack, train, run, submit):
+    for each in (scan, sweep, attack, train, run, submit):
         add_flags(each, TableOptions, "table")
         add_flags(each, ClusterOptions, "cluster", without=["address"] * (each is submit))
     return parser
+
+
+def _numbers(text: str) -> list[float]:
+    return list(map(float, text.split(",")))

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,13 +15,15 @@ from edcap_dist.durable import Location, lease
 from edcap_dist.durable.location import TRANSIENT
 from edcap_dist.errors import InputError
 from edcap_dist.estimation.result import Estimate
+from edcap_dist.findings.details import Details
 from edcap_dist.grid import Grid
 from edcap_dist.lowering.subject import Subject
+from edcap_dist.options import ScanOptions
 from edcap_dist.scanning import identity
 from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.strict_json import LARGEST_EXACT_FLOAT
 
 FILE = "estimate.json"
-_LARGEST_EXACT_FLOAT = 2**53
 
 
 @dataclass
@@ -29,11 +32,11 @@ class EstimateStore:
     contents: identity.Attributes
     wanted: dict[str, identity.Attributes]
     held: lease.Lease | None
+    keeps_details: bool
 
     def keep(self, name: str, evidence: Evidence, estimate: Estimate) -> None:
-        entry = {
-            "test_counts": evidence.test_counts,
-            "notes": evidence.notes,
+        entry = evidence.context() | {
+            "details": evidence.details_to_store() if self.keeps_details else None,
             "estimate": _encoded(asdict(estimate)),
         }
         others = self.contents["estimates"] if self.contents["several"] else {}
@@ -47,15 +50,14 @@ class EstimateStore:
 def estimate_store(
     folder: Location,
     models: Mapping[str, tuple[Subject, Evidence]],
-    data_fingerprint: str | None,
-    samples: int,
+    options: ScanOptions,
     several: bool,
     read_only: bool,
 ) -> Iterator[EstimateStore]:
     """An estimate replaces only one of the same model, rows and grid, from no more samples."""
-    grid = next(subject.grid for subject, _ in models.values())
+    _, first = next(iter(models.values()))
     common = identity.attributes_of(
-        exact=False, several=several, grid=grid.to_records(), data_fingerprint=data_fingerprint
+        exact=False, several=several, grid=first.grid.to_records(), data_fingerprint=first.data_fingerprint
     )
     wanted = {
         name: identity.attributes_of(
@@ -75,9 +77,9 @@ def estimate_store(
         for name, entry in stored["estimates"].items():
             if own := wanted.get(name) if several else next(iter(wanted.values())):
                 identity.require_same(folder, stored | entry, common | own)
-                if entry["estimate"]["samples"] > samples:
+                if entry["estimate"]["samples"] > options.samples:
                     raise identity.refusal(folder, f"more samples ({entry['estimate']['samples']:,})")
-        yield EstimateStore(folder, stored, wanted, held)
+        yield EstimateStore(folder, stored, wanted, held, options.details)
 
 
 def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estimate]], bool]:
@@ -87,8 +89,11 @@ def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estima
     grid, estimates = Grid.from_records(stored["grid"]), {}
     for name, entry in stored["estimates"].items():
         labels = tuple(entry["classes"]), entry["reject_label"]
-        evidence = Evidence(grid, *labels, None, entry["test_counts"], tuple(entry["notes"]))
-        estimates[name] = evidence, msgspec.convert(_decoded(entry["estimate"]), Estimate)
+        details = partial(msgspec.convert, entry["details"], Details | None)
+        bare = Evidence(
+            grid, *labels, None, None, (), data_fingerprint=stored["data_fingerprint"], details=details
+        )
+        estimates[name] = bare.with_context(entry), msgspec.convert(_decoded(entry["estimate"]), Estimate)
     return estimates, stored["several"]
 
 
@@ -119,7 +124,7 @@ def _encoded(value: Any) -> Any:
         return list(map(_encoded, value))
     if isinstance(value, Fraction):
         return {"fraction": [str(Decimal(part)) for part in value.as_integer_ratio()]}
-    return str(Decimal(value)) if isinstance(value, int) and value > _LARGEST_EXACT_FLOAT else value
+    return str(Decimal(value)) if isinstance(value, int) and value > LARGEST_EXACT_FLOAT else value
 
 
 def _decoded(value: Any) -> Any:

@@ -14,7 +14,7 @@ from edcap_dist.files.datasets import BUILT_IN
 from edcap_dist.files.models import located
 from edcap_dist.files.recipes import build_estimator
 from edcap_dist.files.toml_file import read_toml
-from edcap_dist.options import ClusterOptions, Count, Options, ScanOptions, TableOptions, checked
+from edcap_dist.options import ClusterOptions, Count, GateOptions, Options, ScanOptions, TableOptions, checked
 
 
 class ModelEntry(Options, frozen=True, kw_only=True):
@@ -51,10 +51,12 @@ class Job(Options, frozen=True, kw_only=True):
     holdout: Annotated[float, Meta(ge=0, lt=1)] | Literal["test"] = 0.2  # "test": the images' own test part
     splits: Annotated[int, Meta(ge=1, le=1000)] = 1
     training_rows: Count | None = None
+    grid: str | None = None  # a saved one, in place of the scan's cells and step
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     include: list[str] = msgspec.field(default_factory=list)  # further files that a submitted job needs
     table: TableOptions = msgspec.field(default_factory=TableOptions)
     scan: ScanOptions = msgspec.field(default_factory=ScanOptions)
+    gate: GateOptions = msgspec.field(default_factory=GateOptions)
     cluster: ClusterOptions = msgspec.field(default_factory=ClusterOptions)
 
     def __post_init__(self) -> None:
@@ -67,8 +69,9 @@ class Job(Options, frozen=True, kw_only=True):
 
     @property
     def scans(self) -> bool:
-        """A job with attacks scans only if it gives a grid."""
-        return not self.attacks or self.scan.cells is not None or self.scan.step is not None
+        """A job with attacks scans only if it gives a grid, an estimate or a gate."""
+        asked = (self.scan.cells, self.scan.step, self.grid, self.scan.estimate, self.gate != GateOptions())
+        return not self.attacks or any(each not in (None, False) for each in asked)
 
     def with_inputs(self, file: Callable[[str], str], model: Callable[[str], str]) -> "Job":
         """The job with its inputs renamed. Built-in names and URLs mean the same everywhere, and stay."""
@@ -86,6 +89,8 @@ class Job(Options, frozen=True, kw_only=True):
         return structs.replace(
             self,
             data=rows(self.data),
+            grid=self.grid and rows(self.grid),
+            gate=structs.replace(self.gate, baseline=self.gate.baseline and rows(self.gate.baseline)),
             attacks={
                 name: structs.replace(entry, data=entry.data and rows(entry.data))
                 for name, entry in self.attacks.items()

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec import structs
 from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
 from edcap_dist.attacking import first_rows
-from edcap_dist.audit import Audit, checked_grid
+from edcap_dist.audit.layout import Layout, layout_of
+from edcap_dist.audit.run import Audit
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
+from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import Attacks
@@ -22,6 +25,8 @@ from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job, build_recipe
 from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows, train_into
 from edcap_dist.job.tables import scan_table, write_tables
 from edcap_dist.options import TableOptions
+from edcap_dist.report.comparison import Comparison
+from edcap_dist.report.gate import Gate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.scanning.evidence import data_fingerprint
@@ -32,11 +37,14 @@ from edcap_dist.scanning.store import safe_names
 class Results:
     reports: list[Report]  # of each split in turn
     tables: dict[str, pd.DataFrame]  # the scan's and each attack's, with a column for the split
+    gate: Gate | None = None
 
 
 def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     """Running it again continues: trained models, finished shards and finished attacks are kept."""
-    output = output_at(job.output)
+    output, gate = output_at(job.output), gate_from(job.gate)
+    if gate and not job.holdout:
+        raise InputError("A gate needs held-out recall, so holdout cannot be 0.")
     build_recipes(job)  # Names a wrong parameter before any rows are read.
     given = {
         name: open_model(source, trust)
@@ -49,7 +57,7 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
     outside = {source: _outside_rows(source, rows) for source in named}
     with ExitStack() as stack:
-        experiment = _Experiment(job, output, given, outside, stack, trust, dry_run)
+        experiment = _Experiment(job, output, given, outside, gate, stack, trust, dry_run)
         splits = [
             experiment.run(split, *_split(job, split, rows, test))
             for split in range(1 if dry_run else job.splits)
@@ -61,7 +69,11 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
         for name in splits[0].tables
     }
     write_tables(output, tables)
-    return Results([report for each in splits for report in each.reports], tables)
+    if splits[0].reports and job.scan.details and not dry_run:
+        attacks = {name: table for name, table in tables.items() if name != SCAN_TABLE}
+        Comparison(splits[0].reports).to_html(output / "report.html", attacks)
+        say(f"Wrote {output / 'report.html'}.")
+    return Results([report for each in splits for report in each.reports], tables, gate)
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,7 @@ class _Experiment:
     output: Location
     given: dict[str, Any]  # the models that have no recipe
     outside: dict[str, Table]  # the rows behind each attack's `data`
+    gate: Gate | None
     stack: ExitStack
     trust: bool
     dry_run: bool
@@ -80,7 +93,10 @@ class _Experiment:
         if job.splits > 1:
             say(f"Split {split + 1} of {job.splits}")
         # A wrong grid or a stale model should not wait for hours of training to be found.
-        grid = checked_grid(training, None, job.scan) if job.scans else None
+        options = structs.replace(job.scan, details=job.scan.details and not split)
+        layout = (
+            layout_of(training, load_grid(job.grid) if job.grid else None, options) if job.scans else None
+        )
         recipes = build_recipes(job, split)
         trainees = {
             name: _Trainee(folder, stem, estimator, training)
@@ -91,14 +107,14 @@ class _Experiment:
             models[name] = model if job.models[name].file else _fitted(name, model, training)
         for name in [name for name in recipes if name not in models]:
             if self.dry_run:
-                then = f"scanned on {grid.describe()}" if grid else "attacked"
+                then = f"scanned on {layout.grid.describe()}" if layout else "attacked"
                 say(f"{name} is not trained yet. It would be, and then {then}.")
             else:
                 models[name] = trainees[name].train(
                     self._connected() if job.models[name].train_on_cluster else None
                 )
         models = {name: models[name] for name in job.models if name in models}
-        reports = self._scan(folder, models, training, test) if models and grid else []
+        reports = self._scan(folder, layout, models, training, test) if models and layout else []
         if self.dry_run:
             return Results(reports, {})
         tables = {SCAN_TABLE: scan_table(reports)} if reports else {}
@@ -110,14 +126,15 @@ class _Experiment:
         return Results(reports, tables)
 
     def _scan(
-        self, folder: Location, models: dict[str, Any], training: Table, test: Table | None
+        self, folder: Location, layout: Layout, models: dict[str, Any], training: Table, test: Table | None
     ) -> list[Report]:
-        options = self.job.scan
-        store = folder / ("estimate" if options.estimate else "scan.zarr")
+        store = folder / ("estimate" if layout.options.estimate else "scan.zarr")
         # A lone scan connects for itself, and not at all if it is finished.
         more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
         cluster = self._connected() if more_follows else cluster_from(self.job.cluster)
-        audit = Audit(training, test, None, options, store, cluster, progress=True, dry_run=self.dry_run)
+        audit = Audit(
+            training, test, layout, store, cluster, progress=True, dry_run=self.dry_run, gate=self.gate
+        )
         return audit.run(models, subgroups=True)
 
     def _rows_for(self, attack: AttackEntry, training: Table, test: Table | None) -> Table:

@@ -1,23 +1,41 @@
 """The results of several models on one grid."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from edcap_dist.criterion import MEASURES
-from edcap_dist.report import text
+from edcap_dist.errors import InputError
+from edcap_dist.report import outputs, text
 from edcap_dist.report.estimate import ENDS
+from edcap_dist.report.outputs import PathLike
+from edcap_dist.report.ranking import ranks
 from edcap_dist.report.report import Report
+
+if TYPE_CHECKING:
+    from edcap_dist.report.page import Attacks
 
 _COLUMNS = (*MEASURES, "accepted_share", "precision", "recall", "f_score", "engine")
 _OF_ESTIMATES = ("exact", *ENDS, "log10_excess", "log10_approx")
 
 
 class Comparison(Mapping[str, Report]):
-    """Each model's report, by name."""
+    """Each model's report, by name. Reports of other grids or rows are refused, since Excess depends on both."""
 
-    def __init__(self, reports: Iterable[Report]) -> None:
-        self._reports = {report.name: report for report in reports}
+    def __init__(self, reports: Iterable[Report] | Mapping[str, Report]) -> None:
+        pairs = list(
+            reports.items() if isinstance(reports, Mapping) else ((each.name, each) for each in reports)
+        )
+        self._reports = dict(pairs)
+        if len(self._reports) < len(pairs):
+            raise InputError("Two reports have one name. Give a mapping from names to reports.")
+        for name, report in pairs[1:]:
+            if difference := pairs[0][1].basis.difference(report.basis):
+                raise InputError(
+                    f"{name} was scanned with {difference}, so it cannot be compared with {pairs[0][0]}."
+                )
 
     def __getitem__(self, name: str) -> Report:
         return self._reports[name]
@@ -29,12 +47,34 @@ class Comparison(Mapping[str, Report]):
         return len(self._reports)
 
     @property
+    def ranks(self) -> dict[str, int]:
+        """By Excess, of the models that it can rank."""
+        return ranks(self)
+
+    @property
     def table(self) -> pd.DataFrame:
         """A row for each model, with the figures that any of them has."""
         columns = _COLUMNS if all(report.exact for report in self.values()) else (*_COLUMNS, *_OF_ESTIMATES)
         rows = [{name: getattr(report, name, None) for name in columns} for report in self.values()]
         known = [name for name in columns if any(row[name] is not None for row in rows)]
-        return pd.DataFrame(rows, index=pd.Index(list(self), name="model"), columns=known)
+        table = pd.DataFrame(rows, index=pd.Index(list(self), name="model"), columns=known)
+        return table.assign(rank=pd.Series(self.ranks, dtype="Int64")) if "excess" in known else table
+
+    def to_json(self, path: PathLike) -> None:
+        """Save a line for each model, as a baseline for a gate."""
+        lines = (json.dumps(each.to_dict() | {"name": name}, allow_nan=False) for name, each in self.items())
+        outputs.JSON.write(path, "".join(f"{line}\n" for line in lines))
+
+    def to_html(self, path: PathLike, attacks: "Attacks | None" = None) -> None:
+        """Write the audit as one page that needs no network. `attacks` are results of `ed.attack`, by title."""
+        from edcap_dist.report.page import page
+
+        outputs.HTML.write(path, page(self, attacks))
 
     def __repr__(self) -> str:
         return text.plain(text.comparison(self))
+
+    def _repr_html_(self) -> str:
+        from edcap_dist.report.page import fragment
+
+        return fragment(self)

@@ -7,9 +7,10 @@ from typing import Any
 
 from edcap_dist.criterion import Counts, as_float, log10, ratio
 from edcap_dist.estimation.result import Estimate, Size
-from edcap_dist.report import text
-from edcap_dist.report.report import Figure, Report, strict
+from edcap_dist.report import numbers
+from edcap_dist.report.report import Figure, Report
 from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.strict_json import strict
 from edcap_dist.values import abridged
 
 ENDS = ("excess_low", "excess_high", "approx_low", "approx_high")
@@ -39,6 +40,11 @@ class EstimateReport(Report):
     def any_class(self) -> dict[str, Any] | None:
         row = super().any_class
         return row and row | _intervals(self._estimated.accepted, self._any_counts)
+
+    @property
+    def excess_interval(self) -> tuple[Fraction, Fraction] | None:
+        low, high = (self._estimated.ends.get(name) for name in ("excess_low", "excess_high"))
+        return None if low is None or high is None else (low, high)
 
     def to_dict(self) -> dict[str, Any]:
         names = (*ENDS, *(f"log10_{name}" for name in ENDS), "rejected_low", "rejected_high")
@@ -71,12 +77,16 @@ class EstimateReport(Report):
             "The region of {} is too irregular for this many samples. Its size may be far too small, so read the"
             " interval instead.": rough,
         }
-        share = text.share(Fraction(self.unseen_cells, self.cells))
+        low, high = (self._estimated.ends.get(name) for name in ("approx_low", "approx_high"))
+        known = f"Approx is {numbers.span(low, high)}. " if low and high else ""
+        approx = [f"{known}Deficit, Coating and Pref are exact."] if self._counts else []
+        share = numbers.share(Fraction(self.unseen_cells, self.cells))
         return [
             *super()._remarks(),
+            *approx,
             *(remark.format(_named(labels)) for remark, labels in remarks.items() if labels),
             f"A region far from all that were found could have gone unseen, if it is under {share} of the box"
-            f" ({text.rounded(log10(Fraction(self.unseen_cells)))} cells).",
+            f" ({numbers.rounded(log10(Fraction(self.unseen_cells)))} cells).",
         ]
 
 

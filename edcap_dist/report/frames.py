@@ -1,26 +1,34 @@
-"""Tables of results as Markdown, with the spread over a job's splits."""
+"""Tables of results as text and as Markdown, with the spread over a job's splits."""
 
 import re
 from typing import Any
 
 import pandas as pd
 
+from edcap_dist.report.tables import Figures
 from edcap_dist.report.text import literal
 
-_KEYS = ("model", "epsilon", "threshold", "class")
+_KEYS = ("cells", "model", "epsilon", "threshold", "class")
 _PERCENTAGES = ("correct", "rejected", "incorrect", "no_start", "accepted_share")
 _MARKUP = re.compile(r"[\\`*|<>\[\]&~]|\b_|_\b")
 
 
-def markdown(table: pd.DataFrame) -> str:
+def figures(table: pd.DataFrame) -> Figures:
     """Where there are several splits, a figure is its median and then its 5th and 95th percentiles."""
     keys = [name for name in _KEYS if name in table]
-    figures = [name for name in table if name not in (*keys, "split")]
-    headings = [name.replace("_", " ") + " %" * (name in _PERCENTAGES) for name in (*keys, *figures)]
+    others = [name for name in table if name not in (*keys, "split")]
+    headings = [name.replace("_", " ") + " %" * (name in _PERCENTAGES) for name in (*keys, *others)]
     lines = [
-        [*map(_key, key), *(_spread(name, group[name]) for name in figures)]
+        [*map(_key, key), *(_spread(name, group[name]) for name in others)]
         for key, group in table.groupby(keys, sort=False, dropna=False)
     ]
+    return Figures(headings, lines)
+
+
+def markdown(table: pd.DataFrame) -> str:
+    shown, keys = figures(table), sum(name in table for name in _KEYS)
+    headings = shown.headings
+    lines = [[*(_MARKUP.sub(r"\\\g<0>", cell) for cell in row[:keys]), *row[keys:]] for row in shown.rows]
     widths = [max(3, *map(len, column)) for column in zip(headings, *lines, strict=True)]
     rule = ["-" * (width - 1) + ":" for width in widths]
     return "\n".join(
@@ -32,7 +40,7 @@ def markdown(table: pd.DataFrame) -> str:
 def _key(value: Any) -> str:
     if pd.isna(value):
         return ""
-    return f"{value:.10g}" if isinstance(value, float) else _MARKUP.sub(r"\\\g<0>", literal(value))
+    return f"{value:.10g}" if isinstance(value, float) else literal(value)
 
 
 def _spread(name: str, values: pd.Series) -> str:

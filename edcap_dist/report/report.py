@@ -1,20 +1,33 @@
 """The results of one model's scan."""
 
+import json
 import math
-from decimal import Decimal
+import os
+from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import pandas as pd
 
 from edcap_dist import criterion
 from edcap_dist.criterion import MEASURES, Counts
+from edcap_dist.errors import InputError
+from edcap_dist.findings.details import Details
 from edcap_dist.grid import Grid
-from edcap_dist.report import text
+from edcap_dist.report import examples, outputs, text
+from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
+from edcap_dist.report.gate import Decision, Gate, Standing
+from edcap_dist.report.outputs import PathLike
+from edcap_dist.report.reach import Reach, reach_of
+from edcap_dist.report.verdict import Verdict, verdict_on
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.strict_json import json_value, strict
 
-_LARGEST_EXACT_FLOAT = 2**53
+if TYPE_CHECKING:
+    from edcap_dist.report.page import Attacks
+
 _TEST_SCORES = ("precision", "recall", "f_score")
 
 
@@ -60,7 +73,8 @@ class Report:
         self.finished: bool = counts is not None
         self.cells: int = evidence.grid.cells
         self.rejected_cells: int | None = counts[-1] if counts else None
-        self._evidence, self._regions = evidence, (counts or [])[:-1]
+        self.rejected_low = self.rejected_high = self.rejected_cells
+        self.evidence, self._regions = evidence, (counts or [])[:-1]
 
     @cached_property
     def per_class(self) -> pd.DataFrame:
@@ -85,10 +99,48 @@ class Report:
     def accepted_share(self) -> float | None:
         return None if self.rejected_cells is None else (self.cells - self.rejected_cells) / self.cells
 
+    @property
+    def never_rejects(self) -> bool | None:
+        return None if self.rejected_cells is None else self.rejected_cells == 0
+
+    @property
+    def basis(self) -> Basis:
+        return Basis.of(self.grid, self.evidence.data_fingerprint)
+
+    @property
+    def excess_interval(self) -> tuple[Fraction, Fraction] | None:
+        """Exactly, since it can pass the range of a float. None where Excess is undefined."""
+        excess = criterion.exact_aggregate(self._counts)["excess"] if self._counts else None
+        return None if excess is None else (excess, excess)
+
+    @cached_property
+    def reach(self) -> Reach:
+        """How much of the box the model accepts, on the cells' centres and off them."""
+        return reach_of(self)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return verdict_on(self)
+
+    @cached_property
+    def deficit_causes(self) -> pd.DataFrame | None:
+        """By class, the training cells that have another label, by the reason."""
+        causes = self.evidence.checks.deficit_causes
+        return causes and pd.DataFrame(msgspec.structs.asdict(causes), self.per_class.index)
+
+    @cached_property
+    def details(self) -> Details:
+        if (found := self.evidence.details and self.evidence.details()) is None:
+            raise InputError(
+                f"{self.name} has no counter-examples or pictures. A store gets them when its scan finishes,"
+                " unless details are switched off; running the scan again adds them."
+            )
+        return found
+
     @cached_property
     def notes(self) -> list[str]:
         """What was left out or is undefined, and why."""
-        return [*self._evidence.notes, *self._remarks()]
+        return [*self.evidence.notes, *self._remarks()]
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: what is undefined is None, and counts past 2^53 are decimal strings."""
@@ -113,22 +165,52 @@ class Report:
             "seconds",
             "compile_seconds",
         )
-        rows = zip(self.classes, self._rows, strict=True)
         return {
             **strict({name: getattr(self, name) for name in (*scalars, *figures)}),
-            "per_class": [{"class": _json_label(label), **strict(row)} for label, row in rows],
+            "per_class": self._records(),
             "any_class": self.any_class and strict(self.any_class),
-            "reject_label": _json_label(self.reject_label),
-            "grid": [
-                axis | {"levels": list(map(_json_label, axis["levels"]))} if "levels" in axis else axis
-                for axis in self.grid.to_records()
-            ],
+            "reject_label": json_value(self.reject_label),
             "notes": self.notes,
+            "never_rejects": self.never_rejects,
+            "verdict": [finding._asdict() for finding in self.verdict],
+            "checks": msgspec.to_builtins(self.evidence.checks),
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            **msgspec.to_builtins(Standing.of_report(self)),
         }
+
+    def to_json(self, path: PathLike) -> None:
+        """Save `to_dict()`, as a baseline for `gate`."""
+        outputs.JSON.write(path, json.dumps(self.to_dict(), allow_nan=False) + "\n")
+
+    def to_html(self, path: PathLike, attacks: "Attacks | None" = None) -> None:
+        """Write the audit as one page that needs no network. `attacks` are results of `ed.attack`."""
+        from edcap_dist.report.page import page
+
+        outputs.HTML.write(path, page({self.name: self}, attacks))
+
+    def counterexamples(self, count: int = 10, save: PathLike | None = None) -> pd.DataFrame:
+        """Varied points far from the data that the model accepts, each with the nearest row. `save` is a CSV file."""
+        table = examples.table(self, count)
+        if save is not None:
+            outputs.CSV.write(save, examples.as_csv(table))
+        return table
+
+    def gate(
+        self,
+        *,
+        max_excess: float | None = None,
+        min_recall: float | None = None,
+        baseline: "Report | str | os.PathLike[str] | None" = None,
+        tolerance: float = 0.0,
+    ) -> Decision:
+        """Whether the model meets these limits, and is no worse than a report or a file from `to_json`."""
+        limits = {"max_excess": max_excess, "min_recall": min_recall, "tolerance": tolerance}
+        return Gate.of(limits, baseline).decide([self])
 
     def columns(self) -> dict[str, list[Any]]:
         """The results by class, each column of one type, for Parquet."""
-        rows = self.to_dict()["per_class"]
+        rows = self._records()
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         mixed = {
             name for name, values in columns.items() if len({type(v) for v in values if v is not None}) > 1
@@ -136,23 +218,27 @@ class Report:
         return {name: list(map(str, values)) if name in mixed else values for name, values in columns.items()}
 
     def __repr__(self) -> str:
-        return text.plain(text.report(self))
+        return text.plain(text.report(self, self.name))
+
+    def _repr_html_(self) -> str:
+        from edcap_dist.report.page import fragment
+
+        return fragment({self.name: self})
+
+    def _records(self) -> list[dict[str, Any]]:
+        rows = zip(self.classes, self._rows, strict=True)
+        return [{"class": json_value(label), **strict(row)} for label, row in rows]
 
     def _remarks(self) -> list[str]:
-        consequences = {
-            "training_cells": "no training rows, so its measures are",
-            "region_cells": "no cell, so Approx is" if self.exact else "no known cell, so Approx is",
-        }
         return [
-            f"Class {label!r} has {consequence} undefined."
+            f"Class {label!r} has no training rows, so its measures are undefined."
             for label, row in zip(self.classes, self._rows, strict=True)
-            for count, consequence in consequences.items()
-            if "approx" in row and not row[count]
+            if row.get("training_cells") == 0
         ]
 
     @cached_property
     def _any_counts(self) -> Counts | None:
-        training, regions = self._evidence.training, self._regions
+        training, regions = self.evidence.training, self._regions
         return (
             criterion.count_any_class(training, len(regions), sum(regions))
             if self.finished and training
@@ -161,7 +247,7 @@ class Report:
 
     @cached_property
     def _counts(self) -> list[Counts] | None:
-        training = self._evidence.training
+        training = self.evidence.training
         return criterion.count_classes(training, self._regions) if self.finished and training else None
 
     @cached_property
@@ -173,9 +259,9 @@ class Report:
             if self._counts
             else [{"region_cells": cells} for cells in self._regions]
         )
-        if tests := self._evidence.test_counts:
+        if held_out := self.evidence.held_out:
             for index, row in enumerate(rows):
-                counts = {name: values[index] for name, values in tests.items()}
+                counts = {name: values[index] for name, values in held_out.counts.items()}
                 row |= counts | criterion.score_test_rows(**counts)
         return rows
 
@@ -200,18 +286,3 @@ def _column(values: list[Any], index: pd.Index) -> pd.Series:
     """pandas would turn a count past int64 into an unsigned one or a float, or fail on it."""
     huge = any(isinstance(value, int) and value >= 2**63 for value in values)
     return pd.Series(values, index, dtype=object if huge else None)
-
-
-def strict(row: dict[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, float) and not math.isfinite(value):
-            return None
-        # str() refuses an int of over 4,300 digits.
-        return str(Decimal(value)) if isinstance(value, int) and value > _LARGEST_EXACT_FLOAT else value
-
-    return {name: plain(value) for name, value in row.items()}
-
-
-def _json_label(label: Any) -> Any:
-    finite = not isinstance(label, float) or math.isfinite(label)
-    return label if finite and isinstance(label, str | int | float | None) else str(label)

@@ -2,24 +2,35 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Any
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 import pandas as pd
 
 from edcap_dist import criterion
 from edcap_dist.criterion import TrainingCells
-from edcap_dist.errors import InputError
+from edcap_dist.errors import EdcapError
+from edcap_dist.findings.checks import Checks
+from edcap_dist.findings.details import Details
 from edcap_dist.grid import Grid
-from edcap_dist.lowering.labellers import ModelLabeller
 from edcap_dist.lowering.subject import Subject
 
 
-@dataclass(frozen=True)
-class Rows:
-    X: pd.DataFrame  # a column for each axis
-    owners: np.ndarray  # each row's class; the number of classes for a row that should be rejected
+class HeldOut(msgspec.Struct, frozen=True):
+    counts: dict[str, list[int]]
+    rows: int
+    outside: int  # rows that lie outside the grid
+    fingerprint: str
+
+
+class _Context(msgspec.Struct):
+    held_out: HeldOut | None
+    notes: tuple[str, ...]
+    checks: Checks
 
 
 @dataclass(frozen=True)
@@ -28,35 +39,27 @@ class Evidence:
     classes: tuple[Any, ...]
     reject_label: Any
     training: TrainingCells | None
-    test_counts: dict[str, list[int]] | None
+    held_out: HeldOut | None
     notes: tuple[str, ...]
+    checks: Checks = field(default_factory=Checks)
+    data_fingerprint: str | None = None
+    # Finds or reads them. It gives None where there is neither a model nor a record.
+    details: Callable[[], Details | None] | None = None
 
+    def context(self) -> dict[str, Any]:
+        """The small part that is not a store's identity, as JSON."""
+        return msgspec.to_builtins(_Context(self.held_out, self.notes, self.checks))
 
-def gather(
-    subject: Subject,
-    own: ModelLabeller,
-    located: np.ndarray | None,
-    rows: Rows | None,
-    test: Rows | None,
-    notes: list[str],
-) -> Evidence:
-    """`own` is the labeller that takes the user's rows, and `located` has the cell of each of `rows`."""
-    classes, training, test_counts = own.decoder.classes, None, None
-    if rows is not None and located is not None:
-        inside, owned = (located >= 0).all(axis=1), rows.owners < len(classes)
-        if not (inside & owned).any():
-            raise InputError("No row of any class lies inside the grid.")
-        if not inside.all():
-            notes = [
-                *notes,
-                f"{np.sum(~inside):,} of {len(located):,} rows lie outside the grid and are left out.",
-            ]
-        training = training_cells(subject, located, rows.owners, inside & owned)
-    if test is not None:
-        test_counts = criterion.count_test_rows(test.owners, own.label_rows(test.X), len(classes))
-    return Evidence(
-        subject.grid, classes, own.decoder.reject_label, training, test_counts, (*notes, *subject.notes)
-    )
+    def with_context(self, stored: dict[str, Any]) -> Self:
+        return replace(self, **msgspec.structs.asdict(msgspec.convert(stored, _Context)))
+
+    def details_to_store(self) -> dict[str, Any] | None:
+        """As JSON. A model that fails away from the cells' centres must not cost a finished scan its report."""
+        try:
+            return msgspec.to_builtins(self.details and self.details())
+        except EdcapError as error:
+            logging.getLogger(__name__).warning("The store gets no counter-examples or pictures. %s", error)
+            return None
 
 
 def training_cells(
@@ -68,10 +71,8 @@ def training_cells(
     return TrainingCells(pairs[:, :-1], pairs[:, -1], subject.labeller.label_cells(pairs[:, :-1]))
 
 
-def data_fingerprint(X: pd.DataFrame | None, y: pd.Series | None) -> str | None:
+def data_fingerprint(X: pd.DataFrame, y: pd.Series | None) -> str:
     """A hash of the values alone, which is the same for a table and for its array."""
-    if X is None:
-        return None
     digest = hashlib.sha256()
     for column in [*(column for _, column in X.items()), *([] if y is None else [y])]:
         values = np.asarray(column)

@@ -3,10 +3,12 @@
 import json
 import secrets
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +16,7 @@ import pyarrow.parquet as pq
 from edcap_dist.criterion import TrainingCells
 from edcap_dist.durable import Location, lease
 from edcap_dist.errors import EdcapError, InputError, RunError
+from edcap_dist.findings.details import Details
 from edcap_dist.grid import Grid
 from edcap_dist.scanning import identity, store, verification
 from edcap_dist.scanning.driver import Outcome
@@ -59,6 +62,7 @@ class ScanFolder:
         self._training = path / RECORDS / "training_cells.parquet"
         self._context = path / RECORDS / "context.json"
         self._results = path / RECORDS / "results.parquet"
+        self._details = path / store.AUDIT / "details.json"
 
     @staticmethod
     def create(path: Location, attributes: Attributes, evidence: Evidence) -> "ScanFolder":
@@ -85,8 +89,23 @@ class ScanFolder:
     def write_results(self, columns: Mapping[str, Any]) -> None:
         self._results.update(_parquet(columns))
 
+    def keep_details(self, evidence: Evidence) -> None:
+        """Unless they are here already, and whole."""
+        with suppress(DamagedRecords):
+            if self.details() is not None:
+                return
+        if (details := evidence.details_to_store()) is not None:
+            self._details.write(json.dumps(identity.sealed(details)).encode())
+
+    def details(self) -> Details | None:
+        with self._reading():
+            content = self._details.read()
+            return (
+                None if content is None else msgspec.convert(identity.unsealed(json.loads(content)), Details)
+            )
+
     def evidence(self) -> Evidence:
-        try:
+        with self._reading():
             context = identity.unsealed(json.loads(self._context.read() or b""))
             training = None
             if context["training"] is not None:
@@ -96,21 +115,24 @@ class ScanFolder:
                 table = pq.ParquetFile(pa.BufferReader(content)).read()
                 owners, labels, *cells = (column.to_numpy() for column in table.columns)
                 training = TrainingCells(np.column_stack(cells), owners, labels)
-        except (ValueError, KeyError, TypeError) as error:
+            bare = _bare_evidence(self.attributes)
+            return replace(bare, training=training, details=self.details).with_context(context)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedRecords(
                 f"The records in {self.path} are damaged. Run the scan again to mend them; its shards are kept."
             ) from error
-        bare = _bare_evidence(self.attributes)
-        return replace(
-            bare, training=training, test_counts=context["test_counts"], notes=tuple(context["notes"])
-        )
 
     def _files(self, evidence: Evidence) -> dict[str, bytes]:
         return store.scan_files(identity.sealed(self.attributes), evidence.grid)
 
     def _write(self, files: dict[str, bytes], evidence: Evidence) -> None:
         contents = {self.path / name: content for name, content in files.items() if name != METADATA}
-        context: Attributes = {"test_counts": evidence.test_counts, "notes": evidence.notes, "training": None}
+        context = evidence.context() | {"training": None}
         if (training := evidence.training) is not None:
             cells = {f"cell_{axis}": column for axis, column in enumerate(training.indices.T)}
             contents[self._training] = _parquet({"class": training.owners, "label": training.labels, **cells})
@@ -177,7 +199,8 @@ def _outcome(folder: ScanFolder, leased: Location, verify: bool) -> Outcome:
 def _bare_evidence(attributes: Attributes) -> Evidence:
     """What the attributes alone say. A model that is still waiting for its turn has only its parent's."""
     grid, classes = Grid.from_records(attributes["grid"]), tuple(attributes.get("classes", ()))
-    return Evidence(grid, classes, attributes.get("reject_label"), None, None, ())
+    reject_label, rows = attributes.get("reject_label"), attributes["data_fingerprint"]
+    return Evidence(grid, classes, reject_label, None, None, (), data_fingerprint=rows)
 
 
 def _parquet(columns: Mapping[str, Any]) -> bytes:

@@ -31,14 +31,13 @@ _SAMPLED_SHARDS, _SAMPLED_CELLS, _RAREST_LABELS, _CELLS_A_LABEL = 8, 2048, 8, 64
 def store_keepers(
     path: Location,
     models: Mapping[str, tuple[Subject, Evidence]],
-    data_fingerprint: str | None,
     options: ScanOptions,
     subgroups: bool,
     read_only: bool,
 ) -> Iterator[dict[str, Keeper]]:
     """A keeper for each model, with the store's lease held. A store that is refused is left as it was."""
-    grid = next(subject.grid for subject, _ in models.values())
-    common = {"grid": grid.to_records(), "data_fingerprint": data_fingerprint}
+    _, first = next(iter(models.values()))
+    common = {"grid": first.grid.to_records(), "data_fingerprint": first.data_fingerprint}
     root = ComparisonFolder(path, identity.attributes_of(**common, models={}))
     with ExitStack() as stack:
         # This refuses what is not a store, before a lease is put into it.
@@ -78,6 +77,7 @@ class StoreKeeper(Keeper):
     ) -> None:
         super().__init__(evidence)
         self.path, self._wanted, self._subject, self._confirm_lease = path, wanted, subject, confirm_lease
+        self._keeps_details = options.details
         self._folder: ScanFolder | None = None
         self._recorder: Recorder | None = None
         self._damaged: list[FinishedShard] = []
@@ -129,6 +129,8 @@ class StoreKeeper(Keeper):
         assert self._folder is not None
         self._stop_recording()
         self._folder.write_results(results())
+        if self._keeps_details:
+            self._folder.keep_details(self.evidence)
 
     def _stop_recording(self) -> None:
         recorder, self._recorder = self._recorder, None
@@ -143,8 +145,8 @@ class StoreKeeper(Keeper):
             earlier = folder.evidence()
             if earlier.training and self.evidence.training:
                 self._require(np.array_equal(earlier.training.labels, self.evidence.training.labels))
-            if self.evidence.test_counts is None:
-                self.evidence = replace(self.evidence, test_counts=earlier.test_counts)
+            if self.evidence.held_out is None:
+                self.evidence = replace(self.evidence, held_out=earlier.held_out)
         shards = folder.ledger.read()
         if folder.labels is not None:
             shards = self._sound(shards, folder.labels)

@@ -15,7 +15,8 @@ from edcap_dist.grid import Axis, Grid
 from edcap_dist.scanning.identity import METADATA
 from edcap_dist.scanning.labels import LABELS, RECORDS, ZSTD_LEVEL
 
-_RESERVED = (LABELS, RECORDS, METADATA, "audit")
+AUDIT = "audit"
+_RESERVED = (LABELS, RECORDS, METADATA, AUDIT)
 _LONGEST_NAME = 60
 
 
@@ -28,7 +29,7 @@ def group_metadata(attributes: Mapping[str, Any]) -> bytes:
 
 
 def scan_files(attributes: Mapping[str, Any], grid: Grid) -> dict[str, bytes]:
-    """The group, with the coordinates, a subgroup for records and, if it has any, the array of labels."""
+    """The group, with the coordinates, subgroups for records and, if it has any, the array of labels."""
     import zarr
     from zarr.codecs import Crc32cCodec, ZstdCodec
 
@@ -64,6 +65,7 @@ def scan_files(attributes: Mapping[str, Any], grid: Grid) -> dict[str, bytes]:
             **layout,
         )
     group.create_group(RECORDS)
+    group.create_group(AUDIT)
     with warnings.catch_warnings():
         # Consolidated metadata is not in the v3 specification yet, but xarray warns without it.
         warnings.filterwarnings("ignore", "Consolidated metadata")

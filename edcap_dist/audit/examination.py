@@ -1,0 +1,147 @@
+"""Checks a model against the rows and the grid, and gathers all that its report needs but the counts of cells."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from msgspec import structs
+
+from edcap_dist import criterion
+from edcap_dist.audit.layout import Layout, on_axes
+from edcap_dist.errors import InputError
+from edcap_dist.files.image_table import ImageTable
+from edcap_dist.files.tables import Table
+from edcap_dist.findings import checks
+from edcap_dist.findings.details import Details, details
+from edcap_dist.findings.probe import Probe, Rows
+from edcap_dist.lowering.adapters import INLIER, OUTLIER, is_outlier_detector
+from edcap_dist.lowering.subject import Subject, prepare
+from edcap_dist.scanning.evidence import Evidence, HeldOut, data_fingerprint, training_cells
+from edcap_dist.space import Space
+from edcap_dist.values import in_order
+
+
+@dataclass
+class Examination:
+    """What depends on the rows alone is worked out once for all models."""
+
+    table: Table | None
+    test: Table | None
+    layout: Layout
+    # Once the call has returned, its models are the user's to change.
+    has_returned: bool = False
+
+    @cached_property
+    def X(self) -> pd.DataFrame | None:
+        return None if self.table is None else on_axes(self.table, self.layout.grid, "X")
+
+    @cached_property
+    def located(self) -> np.ndarray | None:
+        return None if self.X is None else self.layout.grid.locate(self.X)
+
+    def of(self, model: Any) -> tuple[Subject, Evidence]:
+        subject, probe = self._prepared(model)
+        notes = [*(() if self.table is None else self.table.notes), *self.layout.notes]
+        rows = self._rows(self.table, "y", model, probe, notes)
+        test = self._rows(self.test, "the test labels", model, probe, [])
+        if self.test and not test:
+            raise InputError("The test rows need labels, since the model has several classes.")
+        found, training = checks.Checks(checks.off_centre(probe), outliers=self._outliers), None
+        if rows is not None and self.located is not None:
+            used = _usable(self.located, rows.owners < probe.classes, notes)
+            training = training_cells(subject, self.located, rows.owners, used)
+            causes, recall, fit = checks.check_rows(probe, rows, self.located, used, training)
+            found = structs.replace(found, deficit_causes=causes, training_recall=recall, fit=fit)
+        return subject, Evidence(
+            subject.grid,
+            probe.own.decoder.classes,
+            probe.own.decoder.reject_label,
+            training,
+            None if test is None else self._held_out(test, probe),
+            (*notes, *subject.notes),
+            found,
+            self._fingerprint,
+            _Once(partial(self._details, model, subject.fingerprint, probe, rows)),
+        )
+
+    @cached_property
+    def _fingerprint(self) -> str | None:
+        return None if self.table is None else data_fingerprint(self.table.X, self.table.y)
+
+    @cached_property
+    def _outliers(self) -> tuple[checks.Outlier, ...]:
+        is_table = self.X is not None and not isinstance(self.table, ImageTable)
+        return checks.outliers(self.X, self.layout.grid) if is_table else ()
+
+    def _prepared(self, model: Any) -> tuple[Subject, Probe]:
+        grid, options = self.layout.grid, self.layout.options
+        tables = [table for table in (self.table, self.test) if table is not None]
+        if options.input_shape is None and tables and isinstance(tables[0], ImageTable):
+            options = structs.replace(options, input_shape=list(tables[0].shape))
+        y = next((table.y for table in tables if table.y is not None), None)
+        subject, own = prepare(model, grid, self.X, y, options)
+        return subject, Probe(Space(grid, self.X), own)
+
+    def _rows(
+        self, table: Table | None, what: str, model: Any, probe: Probe, notes: list[str]
+    ) -> Rows | None:
+        if table is None:
+            return None
+        X, one_class = on_axes(table, self.layout.grid, "The table"), np.zeros(len(table.X), np.int64)
+        if table.y is None:
+            if probe.classes == 1:
+                return Rows(X, one_class)
+            notes.append("The rows have no labels, so they only set the box.")
+            return None
+        if is_outlier_detector(model) and not set(in_order(table.y)) <= {INLIER, OUTLIER}:
+            notes.append("The model has one class, so all rows count as that class whatever their labels.")
+            return Rows(X, one_class)
+        return Rows(
+            X, probe.own.decoder.index(np.asarray(table.y), f"There is a row in {what} with the label")
+        )
+
+    def _held_out(self, test: Rows, probe: Probe) -> HeldOut:
+        assert self.test is not None
+        counts = criterion.count_test_rows(test.owners, probe.own.label_rows(test.X), probe.classes)
+        outside = (self.layout.grid.locate(test.X) < 0).any(axis=1)
+        fingerprint = data_fingerprint(test.X, self.test.y)
+        return HeldOut(counts, len(test.X), int(outside.sum()), fingerprint)
+
+    def _details(self, model: Any, fingerprint: str, probe: Probe, rows: Rows | None) -> Details:
+        if self.has_returned:
+            subject, probe = self._prepared(model)
+            if subject.fingerprint != fingerprint:
+                raise InputError("The model has changed since it was scanned. Scan it again.")
+        points = np.empty((0, len(probe.space.low))) if self.X is None else probe.space.points(self.X)
+        owners = np.full(len(points), probe.classes) if rows is None else rows.owners
+        return details(
+            probe, points, owners, list(self.table.shape) if isinstance(self.table, ImageTable) else None
+        )
+
+
+@dataclass
+class _Once:
+    """Details cost more than a small scan, so they wait until they are wanted. A pickle leaves the model behind."""
+
+    find: Callable[[], Details] | None
+    found: Details | None = None
+
+    def __call__(self) -> Details | None:
+        if self.find is not None:
+            self.found, self.find = self.find(), None
+        return self.found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(replace(self, find=None))
+
+
+def _usable(located: np.ndarray, owned: np.ndarray, notes: list[str]) -> np.ndarray:
+    inside = (located >= 0).all(axis=1)
+    if not (inside & owned).any():
+        raise InputError("No row of any class lies inside the grid.")
+    if not inside.all():
+        notes.append(f"{np.sum(~inside):,} of {len(located):,} rows lie outside the grid and are left out.")
+    return np.flatnonzero(inside & owned)

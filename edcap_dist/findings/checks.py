@@ -1,0 +1,106 @@
+"""The checks behind a verdict: each is a way in which the bare criterion is known to mislead."""
+
+import time
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+
+from edcap_dist.advice import Fit, fit_of
+from edcap_dist.criterion import TrainingCells, distinct_rows
+from edcap_dist.errors import EdcapError
+from edcap_dist.findings.probe import Probe, Rows, spread
+from edcap_dist.grid import Grid
+
+# The points off the centres cost no more than the scan, unless it is tiny, and never a long wait.
+_FEWEST_POINTS, _MOST_POINTS, _PATIENCE_SECONDS = 2048, 16384, 2.0
+_RECALLED_ROWS = 2048
+# One row in so many may be an outlier. Without them, the range must shrink by this factor.
+_ROWS_AN_OUTLIER, _FEWEST_ROWS, _STRETCH = 200, 20, 2.0
+_MOST_OUTLIERS = 20
+
+
+class DeficitCauses(Struct, frozen=True):
+    """By class, the training cells that have another label."""
+
+    shared: list[int]  # went to another class that has rows there too
+    missed_centres: list[int]  # hold only correctly classified rows of the class
+    real_misses: list[int]  # hold a row that is wrong or rejected
+
+
+class Outlier(Struct, frozen=True):
+    feature: str
+    rows: int
+    value: float  # the furthest
+    stretch: float  # the range, as a multiple of that of the other rows
+
+
+class Checks(Struct, frozen=True):
+    off_centre: list[int] | None = (
+        None  # random points of the box by label; None for a model that cannot reject
+    )
+    deficit_causes: DeficitCauses | None = None
+    training_recall: float | None = None
+    fit: Fit | None = None
+    outliers: tuple[Outlier, ...] = ()
+
+
+def off_centre(probe: Probe) -> list[int] | None:
+    """Counts by label. They are all 0 if the model answers only at the centres."""
+    if probe.own.decoder.reject_label is None and probe.classes not in probe.own.decoder.score_labels:
+        return None
+    wanted = min(max(_FEWEST_POINTS, probe.space.grid.cells), _MOST_POINTS)
+    counts, random = np.zeros(probe.classes + 1, np.int64), np.random.default_rng(0)
+    deadline, batch = time.perf_counter() + _PATIENCE_SECONDS, _FEWEST_POINTS
+    with suppress(EdcapError):
+        while (left := wanted - counts.sum()) and time.perf_counter() < deadline:
+            points = probe.space.draw(random, min(batch, left, probe.batch))
+            counts += np.bincount(probe.labels(points), minlength=len(counts))
+            batch *= 3
+    return counts.tolist()
+
+
+def check_rows(
+    probe: Probe, rows: Rows, located: np.ndarray, used: np.ndarray, training: TrainingCells
+) -> tuple[DeficitCauses, float, Fit]:
+    """Deficit by cause, the recall of the rows and the grid's fit. `used` lists the rows behind the training cells."""
+    owners, (_, cell, _) = rows.owners[used], training.distinct
+    # The training cells were made by the same call, so they are in this order.
+    entry = distinct_rows(np.column_stack([located[used], owners]))[1]
+    missed = training.labels != training.owners
+    won = np.bincount(cell, ~missed)[cell] > 0
+    suspects, sample = np.flatnonzero((missed & ~won)[entry]), spread(np.arange(len(used)), _RECALLED_ROWS)
+    asked, wrong = np.union1d(suspects, sample), np.zeros(len(used), bool)
+    wrong[asked] = probe.own.label_rows(rows.X.iloc[used[asked]]) != owners[asked]
+    has_wrong_row = np.bincount(entry, wrong) > 0
+    causes = (missed & won, missed & ~won & ~has_wrong_row, missed & ~won & has_wrong_row)
+    return (
+        DeficitCauses(
+            *(np.bincount(training.owners[each], minlength=probe.classes).tolist() for each in causes)
+        ),
+        float(1 - wrong[sample].mean()),
+        fit_of(cell[entry, None], owners),
+    )
+
+
+def outliers(X: pd.DataFrame, grid: Grid) -> tuple[Outlier, ...]:
+    """The features whose range a few rows have set. Every other row is then crowded into a part of the cells."""
+    found, few = [], max(1, len(X) // _ROWS_AN_OUTLIER)
+    for axis, (_, column) in zip(grid.axes, X.items(), strict=True):
+        if axis.low is None or axis.high is None or len(X) < _FEWEST_ROWS:
+            continue
+        values = np.sort(column.to_numpy(np.float64))
+        low, high = values[few], values[-1 - few]
+        # A box that the user gave, or that all pixels share, was not set by these values.
+        if (values[0], values[-1]) != (axis.low, axis.high) or axis.high - axis.low <= _STRETCH * (
+            high - low
+        ):
+            continue
+        reach = (high - low) * (_STRETCH - 1) / 2
+        kept = values[(low - reach <= values) & (values <= high + reach)]
+        furthest = values[0] if low - values[0] > values[-1] - high else values[-1]
+        if kept[-1] > kept[0]:
+            stretch = (axis.high - axis.low) / (kept[-1] - kept[0])
+            found.append(Outlier(axis.name, len(values) - len(kept), float(furthest), float(stretch)))
+    return tuple(sorted(found, key=lambda outlier: -outlier.stretch)[:_MOST_OUTLIERS])

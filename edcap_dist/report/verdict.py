@@ -1,0 +1,170 @@
+"""What a report means, in plain words. Each finding answers a way in which the bare criterion misleads."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from edcap_dist.advice import LEAST_COVERAGE
+from edcap_dist.criterion import log10
+from edcap_dist.report.numbers import counted, rounded, share, span
+from edcap_dist.report.text import literal
+from edcap_dist.values import abridged
+
+if TYPE_CHECKING:
+    from edcap_dist.report.report import Report
+
+LOW_RECALL, _LOW_CLASS_RECALL = 0.8, 0.5
+# More held-out rows than this outside the box are no longer the few extremes that any sample has.
+_MANY_OUTSIDE = 0.25
+_NAMED_OUTLIERS = 3
+
+
+class Finding(NamedTuple):
+    topic: str
+    warning: bool
+    text: str
+
+
+class Verdict(tuple[Finding, ...]):
+    """The findings, of which the first sums the model up. An unfinished scan has none."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """Their topics."""
+        return [finding.topic for finding in self if finding.warning]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{'!' if each.warning else '-'} {literal(each.text)}" for each in self)
+
+
+def verdict_on(report: "Report") -> Verdict:
+    checks = (_acceptance, _recall, _off_centre, _empty_classes, _deficit, _outliers, _outside, _grid, _scope)
+    return Verdict(finding for check in checks for finding in check(report)) if report.finished else Verdict()
+
+
+def _acceptance(report: "Report") -> Iterator[Finding]:
+    reach, excess = report.reach, report.excess_interval
+    recall = "" if report.recall is None else f", at a held-out recall of {report.recall:.2f}"
+    if report.never_rejects:
+        claim = "Never rejects" if report.exact else "Never rejects any of the cells that were evaluated"
+        text = f"{claim}: it accepts 100% of the box{recall}."
+        if excess:
+            text += " Its Excess only measures the grid, and cannot rank it. A guard can add a reject option."
+        yield Finding("never-rejects", True, text)
+    elif not reach.high:
+        text = f"Rejects every cell{recall}." + " An Excess of 0 is therefore no merit." * bool(excess)
+        yield Finding("rejects-all", True, text)
+    else:
+        interval = "" if reach.low == reach.high else f" ({share(reach.low)} to {share(reach.high)})"
+        text = f"Accepts {share(reach.share)} of the box{interval}{recall}."
+        if excess:
+            text += f" Excess is {span(*excess)}."
+        yield Finding("acceptance", False, text)
+
+
+def _recall(report: "Report") -> Iterator[Finding]:
+    if report.recall is None:
+        if (own := report.evidence.checks.training_recall) is not None:
+            text = (
+                "There are no held-out rows, so it is unknown how many real inputs the model loses."
+                f" It is right on {share(own)} of its training rows. Give test rows."
+            )
+            yield Finding("no-recall", not report.never_rejects, text)
+        return
+    by_class = report.per_class["recall"].dropna()
+    if report.recall < LOW_RECALL:
+        text = f"Held-out recall is only {report.recall:.2f}."
+        text += " A model can buy any Excess by rejecting real inputs." * (not report.never_rejects)
+        yield Finding("low-recall", True, text)
+    elif low := by_class.index[by_class < _LOW_CLASS_RECALL].tolist():
+        yield Finding("low-recall", True, f"Held-out recall is below {_LOW_CLASS_RECALL} for {named(low)}.")
+
+
+def _off_centre(report: "Report") -> Iterator[Finding]:
+    reach = report.reach
+    if not reach.points:
+        if report.evidence.checks.off_centre is not None:
+            yield Finding(
+                "off-centre",
+                True,
+                "The model fails away from the cells' centres, so it was not checked there.",
+            )
+        return
+    seen = (
+        f"Off the cells' centres it accepts {share(reach.accepted_points / reach.points)}"
+        f" of {reach.points:,} random points"
+    )
+    if reach.is_understated:
+        text = f"{seen}, far more than of the cells."
+        if reach.excess_bound is not None:
+            text += f" By those points Excess is at least {rounded(log10(reach.excess_bound))}."
+        yield Finding("off-centre", True, f"{text} Scan a finer grid, or one of another size.")
+    elif reach.is_overstated:
+        yield Finding("off-centre", False, f"{seen}, so this grid overstates its regions.")
+    elif not report.never_rejects:
+        yield Finding("off-centre", False, f"{seen}, which agrees with the grid.")
+
+
+def _empty_classes(report: "Report") -> Iterator[Finding]:
+    regions = report.per_class["region_cells"]
+    if report.reach.high and (empty := regions.index[regions == 0].tolist()):
+        text = f"No {'' if report.exact else 'known '}cell has {named(empty)}."
+        if report.approx is not None:
+            text += " Approx is then undefined, and such a class adds nothing to Excess."
+        yield Finding("empty-classes", True, text)
+
+
+def _deficit(report: "Report") -> Iterator[Finding]:
+    if (causes := report.evidence.checks.deficit_causes) is None or not report.deficit:
+        return
+    parts = {
+        "went to another class with rows in the same cell": sum(causes.shared),
+        "missed only the centre and not the rows": sum(causes.missed_centres),
+        "got a row wrong": sum(causes.real_misses),
+    }
+    listed = "; ".join(f"{count:,} {cause}" for cause, count in parts.items())
+    total = counted(int(report.per_class["training_cells"].sum()), "training cell")
+    yield Finding("deficit", False, f"Deficit comes from {sum(parts.values()):,} of {total}: {listed}.")
+
+
+def _outliers(report: "Report") -> Iterator[Finding]:
+    if outliers := report.evidence.checks.outliers:
+        listed = [
+            f"{each.feature} {each.stretch:,.1f} times ({counted(each.rows, 'row')}, up to {each.value:.6g})"
+            for each in outliers[:_NAMED_OUTLIERS]
+        ]
+        listed += [counted(len(outliers) - len(listed), "more feature")] * (len(outliers) > len(listed))
+        text = (
+            f"Outliers stretch the box: {'; '.join(listed)}. That adds space which is easy to reject, and crowds"
+            " the other rows into few cells. Correct them, or give a grid with your own bounds."
+        )
+        yield Finding("outliers", True, text)
+
+
+def _outside(report: "Report") -> Iterator[Finding]:
+    if (held_out := report.evidence.held_out) and held_out.outside:
+        text = (
+            f"{held_out.outside:,} of {counted(held_out.rows, 'held-out row')} lie{'s' * (held_out.outside == 1)}"
+            " outside the box, where the scan says nothing."
+        )
+        yield Finding("outside", held_out.outside > _MANY_OUTSIDE * held_out.rows, text)
+
+
+def _grid(report: "Report") -> Iterator[Finding]:
+    if (fit := report.evidence.checks.fit) and fit.coverage < LEAST_COVERAGE:
+        text = (
+            f"The grid is finer than the rows can fill: {share(1 - fit.coverage)} of them are alone in their cell."
+            " New rows will fall in cells that count as Excess, so use it only to compare models."
+        )
+        yield Finding("fine-grid", False, text)
+
+
+def _scope(report: "Report") -> Iterator[Finding]:
+    if report.excess is not None:
+        text = (
+            "This concerns inputs far from the data. Only an attack shows what small changes to real rows do."
+        )
+        yield Finding("scope", False, text)
+
+
+def named(labels: list[Any]) -> str:
+    return f"class {labels[0]!r}" if len(labels) == 1 else f"the classes {abridged(list(map(repr, labels)))}"
