@@ -12,6 +12,7 @@ test: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q edcap_dist
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 bench: .venv/installed-bench

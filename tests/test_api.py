@@ -39,7 +39,7 @@ WITH_NAN[3, 2] = np.nan
         ({"y": Y[1:]}, "149"),
         ({"X": None}, "without X"),
         ({"X": None, "y": None}, "needs grid"),
-        ({"cells": None}, "either cells"),
+        ({"step": 0.1}, "either cells"),
         ({"cells": None, "grid": ed.Grid([(0, 1)] * 5, 10**6)}, "cannot be scanned"),
         ({"cells": 40_000, "prune": False}, "would take about .* days"),
         ({"grid": ed.Grid([(0, 1)] * 4, 2)}, "in place of cells"),

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from edcap_dist.audit.examination import Examination
 from edcap_dist.audit.layout import Layout
 from edcap_dist.cluster.connection import Cluster
-from edcap_dist.cluster.scan_runner import ray_runner
+from edcap_dist.cluster.scan_runner import runners
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
 from edcap_dist.estimation.driver import estimate
@@ -26,7 +25,6 @@ from edcap_dist.report.report import Report
 from edcap_dist.scanning.driver import Observer, OpenRunner, drive
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.keeper import Keeper
-from edcap_dist.scanning.runner import local_runner
 
 Prepared = Mapping[str, tuple[Subject, Evidence]]
 
@@ -74,16 +72,16 @@ class Audit:
 
                 opened = store_keepers(self.store, prepared, self.options, subgroups, self.dry_run)
                 keepers = stack.enter_context(opened)
-            cluster = None if self.dry_run else self.cluster
             if self.cluster and self.dry_run:
                 say("A dry run does not start Ray, so its plan and time are those of this process.")
-            if cluster and not all(keeper.done.finished for keeper in keepers.values()):
-                stack.enter_context(cluster)
-            return [self._scan(name, prepared[name][0], keeper, cluster) for name, keeper in keepers.items()]
+            open_runner = stack.enter_context(runners(None if self.dry_run else self.cluster))
+            return [
+                self._scan(name, prepared[name][0], keeper, open_runner) for name, keeper in keepers.items()
+            ]
 
-    def _scan(self, name: str, subject: Subject, keeper: Keeper, cluster: Cluster | None) -> Report:
+    def _scan(self, name: str, subject: Subject, keeper: Keeper, open_runner: OpenRunner) -> Report:
         observer = ShownScan(name, keeper.path) if self.progress else Observer()
-        report = Report(name, drive(subject, keeper, self.options, _runner(cluster), observer, self.dry_run))
+        report = Report(name, drive(subject, keeper, self.options, open_runner, observer, self.dry_run))
         if not self.dry_run:
             keeper.conclude(report.columns)
         return report
@@ -97,22 +95,15 @@ class Audit:
 
                 opened = estimate_store(self.store, prepared, self.options, several, self.dry_run)
                 store = stack.enter_context(opened)
-            if self.cluster and not self.dry_run:
-                stack.enter_context(self.cluster)
+            open_runner = stack.enter_context(runners(self.cluster))
             for name, (subject, evidence) in prepared.items():
                 began = time.perf_counter()
                 with closing(ShownEstimate(name, self.options.samples, self.progress)) as shown:
                     shown.planned(evidence, self.store)
                     if self.dry_run:
                         continue
-                    result = estimate(
-                        subject, evidence, located, self.options, _runner(self.cluster), shown.advanced
-                    )
+                    result = estimate(subject, evidence, located, self.options, open_runner, shown.advanced)
                 if store is not None:
                     store.keep(name, evidence, result)
                 reports.append(EstimateReport(name, evidence, result, time.perf_counter() - began))
         return reports
-
-
-def _runner(cluster: Cluster | None) -> OpenRunner:
-    return local_runner if cluster is None else partial(ray_runner, cluster)

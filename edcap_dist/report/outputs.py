@@ -26,7 +26,7 @@ class Output:
         return file
 
     def write(self, path: PathLike, content: str) -> None:
-        self.checked(path).write(content.encode(errors="backslashreplace"))
+        self.checked(path).update(content.encode(errors="backslashreplace"))
 
 
 HTML = Output("an audit's page", '<meta name="generator" content="edcap-dist">')

@@ -45,8 +45,9 @@ def _acceptance(report: "Report") -> Iterator[Finding]:
     reach, excess = report.reach, report.excess_interval
     recall = "" if report.recall is None else f", at a held-out recall of {report.recall:.2f}"
     if report.never_rejects:
-        claim = "Never rejects" if report.exact else "Never rejects any of the cells that were evaluated"
-        text = f"{claim}: it accepts 100% of the box{recall}."
+        text = f"Never rejects: it accepts the whole box{recall}."
+        if not report.exact:
+            text = f"Rejects none of the cells that were evaluated{recall}."
         if excess:
             text += " Its Excess only measures the grid, and cannot rank it. A guard can add a reject option."
         yield Finding("never-rejects", True, text)

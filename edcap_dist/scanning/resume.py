@@ -42,7 +42,11 @@ def store_keepers(
     with ExitStack() as stack:
         # This refuses what is not a store, before a lease is put into it.
         leased = identity.leased_folder(path, identity.read_attributes(path))
-        confirm = (lambda: None) if read_only else stack.enter_context(lease.held(leased)).confirm
+        confirm, refused = None, None
+        try:
+            confirm = None if read_only else stack.enter_context(lease.held(leased)).confirm
+        except EdcapError as error:
+            refused = error  # A finished scan can still be read, as on read-only storage.
         folders = root.subgroups(list(models)) if subgroups else dict.fromkeys(models, "")
         keepers: dict[str, Keeper] = {}
         for name, (subject, evidence) in models.items():
@@ -57,7 +61,9 @@ def store_keepers(
             keepers[name] = stack.enter_context(
                 StoreKeeper(path / folders[name], wanted, subject, evidence, options, confirm)
             )
-        if subgroups and not read_only:
+        if refused and not all(keeper.done.finished for keeper in keepers.values()):
+            raise refused
+        if subgroups and confirm:
             confirm()
             root.register(folders)
         yield keepers
@@ -73,8 +79,9 @@ class StoreKeeper(Keeper):
         subject: Subject,
         evidence: Evidence,
         options: ScanOptions,
-        confirm_lease: Callable[[], None],
+        confirm_lease: Callable[[], None] | None,
     ) -> None:
+        """Without a lease to confirm, the keeper writes nothing."""
         super().__init__(evidence)
         self.path, self._wanted, self._subject, self._confirm_lease = path, wanted, subject, confirm_lease
         self._keeps_details = options.details
@@ -107,6 +114,8 @@ class StoreKeeper(Keeper):
         self._require([shard.counts for shard in again] == [stored.counts])
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
+        if self._confirm_lease is None:
+            return
         self._confirm_lease()
         if self._folder is None:
             attributes = self._wanted | {"chunk": chunk, "has_labels": self.has_labels}
@@ -126,7 +135,8 @@ class StoreKeeper(Keeper):
         self._recorder.add(shard)
 
     def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
-        assert self._folder is not None
+        if self._folder is None or self._confirm_lease is None:
+            return
         self._stop_recording()
         self._folder.write_results(results())
         if self._keeps_details:
@@ -134,7 +144,7 @@ class StoreKeeper(Keeper):
 
     def _stop_recording(self) -> None:
         recorder, self._recorder = self._recorder, None
-        if recorder is not None:
+        if recorder is not None and self._confirm_lease is not None:
             recorder.close()
             self._confirm_lease()
             revoke_tokens(self.path)

@@ -76,7 +76,7 @@ def test_the_table_is_read_as_the_model_expects(saved, run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("scan iris.csv ridge.skops", "either cells"),
+        ("scan iris.csv ridge.skops --cells 3 --step 0.1", "either cells"),
         ("scan iris.csv ridge.skops --cells many", "cells"),
         ("scan missing.csv ridge.skops --cells 3", "no such file"),
         ("scan iris.csv ridge.skops --cells 3 --features 1,2", "missing petal length"),

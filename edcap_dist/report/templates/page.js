@@ -98,7 +98,7 @@ function slicePlot(model, slice, across, up) {
 function projectionPlot(model, volume, colour, across, up) {
   const [x, y] = [model.axes[across], model.axes[up]], [columns, rows] = [x, y].map((axis) => (axis.levels ? axis.steps : BINS));
   const points = pairsOf(model, volume.points, across, up), counts = new Array(columns * rows).fill(0);
-  const method = !points.length ? "; no point of it was found" : volume.walked ? " (random walks)" : "";
+  const method = !points.length ? ", none found" : volume.walked ? ", by random walks" : "";
   const plot = new Plot(`${volume.name}: ${volume.share} of the cells${method}`, x, y);
   for (const [a, b] of points) counts[Math.floor(a * columns) * rows + Math.floor(b * rows)]++;
   const most = Math.max(1, ...counts);
