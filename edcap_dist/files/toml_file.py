@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.contents import decode, read_contents
+from edcap_dist.files.contents import decode, naming, read_contents
 from edcap_dist.files.limits import SETTINGS_BYTES
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    with naming(path):
+        text, _ = decode(read_contents(path, SETTINGS_BYTES))
     try:
-        return tomllib.loads(decode(read_contents(path, SETTINGS_BYTES))[0])
-    except InputError as error:
-        raise InputError(f"{path}: {error}.") from error
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error

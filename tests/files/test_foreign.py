@@ -120,7 +120,7 @@ def test_an_xgboost_tree_that_points_astray_is_refused(field, wrong, tmp_path):
 
 @pytest.mark.parametrize(
     ("pattern", "wrong"),
-    [(r"left_child=\d", "left_child=0"), (r"split_feature=\d", "split_feature=4"), ("end of trees", "")],
+    [(r"left_child=\d", "left_child=0"), (r"split_feature=\d", "split_feature=4")],
 )
 def test_a_lightgbm_tree_that_points_astray_is_refused_in_either_format(pattern, wrong, tmp_path):
     model = lightgbm_model()

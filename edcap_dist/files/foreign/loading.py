@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.foreign import boosters
+from edcap_dist.files.foreign import lightgbm_file, xgboost_file
 from edcap_dist.files.foreign.trust import require_trust
 
 
@@ -16,7 +16,10 @@ def load(path: Path, trust: bool) -> Any:
     except InputError:
         raise
     except Exception as error:  # Unpickling can raise anything, and so can a damaged file.
-        raise InputError(f"Cannot load {path}: {type(error).__name__}: {error}") from error
+        lacks_key = isinstance(error, KeyError) and isinstance(error.args[0], str)
+        reason = f"it lacks {error}" if lacks_key else f"{type(error).__name__}: {error}"
+        # XGBoost adds the stack of its native code.
+        raise InputError(f"Cannot load {path}: {reason.partition('Stack trace:')[0].strip()}") from error
 
 
 def _load_onnx(path: Path, trust: bool) -> Any:
@@ -59,8 +62,8 @@ def _load_torch(path: Path, trust: bool) -> Any:
 _LOADERS: dict[str, Callable[[Path, bool], Any]] = {
     ".skops": _load_skops,
     ".onnx": _load_onnx,
-    **dict.fromkeys((".json", ".ubj"), boosters.load_xgboost),
-    ".txt": boosters.load_lightgbm,
+    **dict.fromkeys((".json", ".ubj"), xgboost_file.load),
+    ".txt": lightgbm_file.load,
     **dict.fromkeys((".pkl", ".pickle", ".joblib"), _load_pickle),
     **dict.fromkeys((".pt", ".pth", ".pt2"), _load_torch),
 }

@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.contents import user_path
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _REFERENCE = re.compile(rf"(.+\.py|{_DOTTED}):({_DOTTED})", re.DOTALL)
@@ -31,7 +32,7 @@ def parts(name: str) -> tuple[str, str] | None:
 def source_of(module: str, folder: Path) -> Path | None:
     """The file of a module that lies in the folder, found without running any code."""
     if module.endswith(".py"):
-        return (folder / Path(module).expanduser()).resolve()
+        return (folder / user_path(module)).resolve()
     path = folder.joinpath(*module.split("."))
     return next(
         (file.resolve() for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None

@@ -1,18 +1,20 @@
-"""skops files, through an allow-list. Indices that native code follows unchecked are checked here."""
+"""skops files, through an allow-list and with their sizes and indices checked."""
 
 import json
 import zipfile
-from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import skops.io
-from sklearn.base import BaseEstimator
 
-from edcap_dist.files.foreign import boosters
-from edcap_dist.files.foreign.trust import is_tree, require_sound, require_trust, within
+from edcap_dist.files.contents import naming, open_archive
+from edcap_dist.files.foreign import lightgbm_file, xgboost_file
+from edcap_dist.files.foreign.scikit_indices import indices_hold
+from edcap_dist.files.foreign.trust import require_sound, require_trust
+from edcap_dist.files.limits import MODEL_BYTES, check_bytes
+
+Entry = dict[str, Any]
 
 # What ordinary fitted models hold beyond the types that skops trusts by itself. None of it runs other code.
 _ALLOWED = (
@@ -56,14 +58,23 @@ _ALLOWED = (
 
 
 def load(path: Path, trust: bool) -> Any:
+    with naming(path), open_archive(path, MODEL_BYTES) as archive:
+        entries = _entries(archive)
+        # Many entries may read one member of the archive.
+        members = {
+            (entry.get("__id__", id(entry)), entry["file"])
+            for entry in entries
+            if isinstance(entry.get("file"), str)
+        }
+        check_bytes(sum(archive.getinfo(name).file_size for _, name in members), MODEL_BYTES)
     types = skops.io.get_untrusted_types(file=path)
     unknown = [name for name in types if not any(_is_allowed(name, pattern) for pattern in _ALLOWED)]
     if unknown:
         require_trust(path, trust, f"refers to {', '.join(unknown)}")
     if any(name.endswith(".Booster") for name in types):
-        _check_boosters(path, trust)
+        _check_boosters(entries, path, trust)
     model = skops.io.load(path, trusted=types)
-    require_sound(path, all(_indices_hold(part, features) for part, features in _parts(model, 0, set())))
+    require_sound(path, indices_hold(model))
     return model
 
 
@@ -72,99 +83,32 @@ def _is_allowed(name: str, pattern: str) -> bool:
     return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
 
 
-def _check_boosters(path: Path, trust: bool) -> None:
+def _entries(archive: zipfile.ZipFile) -> list[Entry]:
+    """Every mapping in the schema, at any depth."""
+    entries: list[Entry] = []
+
+    def noted(entry: Entry) -> Entry:
+        entries.append(entry)
+        return entry
+
+    json.loads(archive.read("schema.json"), object_hook=noted)
+    return entries
+
+
+def _check_boosters(entries: list[Entry], path: Path, trust: bool) -> None:
     """A booster's state goes to its library's parser as the file loads, so it is checked in the archive."""
+
+    def aliases(entry: Entry) -> list[Entry]:
+        # skops loads only the first of the entries that share an id.
+        return [other for other in entries if other.get("__id__") == entry["__id__"]]
+
     with zipfile.ZipFile(path) as archive:
-        schema = json.loads(archive.read("schema.json"))
-        entries = [part for part, _ in _parts(schema, 0, set()) if isinstance(part, dict)]
-
-        def aliases(entry: dict[str, Any]) -> list[dict[str, Any]]:
-            # skops loads only the first of the entries that share an id.
-            return [other for other in entries if other.get("__id__") == entry["__id__"]]
-
         for booster in (entry for entry in entries if entry.get("__class__") == "Booster"):
             require_sound(path, booster["__loader__"] == "ObjectNode")
             states = [state["content"] for state in aliases(booster["content"])]
             handles = [state[key] for state in states for key in ("handle", "_handle") if key in state]
             for handle in (alias for each in handles for alias in aliases(each)):
                 if booster["__module__"].startswith("xgboost"):
-                    boosters.check_xgboost(archive.read(handle["file"]), path, trust)
+                    xgboost_file.check(xgboost_file.parsed(archive.read(handle["file"])), path, trust)
                 else:
-                    boosters.check_lightgbm(json.loads(handle["content"]), path, trust)
-
-
-def _parts(value: Any, features: int, seen: set[int]) -> Iterator[tuple[Any, int]]:
-    """Every object inside a model, with the number of features of the estimator that holds it."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    features = getattr(value, "__dict__", {}).get("n_features_in_", features)
-    yield value, features
-    inner: Iterable[Any]
-    if isinstance(value, np.ndarray):
-        inner = value.flat if value.dtype == object else ()
-    elif isinstance(value, list | tuple | set):
-        inner = value
-    else:
-        inner = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-    for each in inner:
-        yield from _parts(each, features, seen)
-
-
-def _indices_hold(part: Any, features: int) -> bool:
-    """scikit-learn and scipy follow these indices without checking them."""
-    # A pipeline or a search keeps its unfitted templates too.
-    if isinstance(part, BaseEstimator) and not any(name.endswith("_") for name in vars(part)):
-        return True
-    match type(part).__name__:
-        case "Tree":
-            inner = part.children_left != -1
-            return is_tree(inner, part.children_left, part.children_right, part.feature, features)
-        case "TreePredictor":
-            nodes = part.nodes
-            sets = nodes["bitset_idx"][nodes["is_categorical"] != 0]
-            branches_hold = is_tree(
-                nodes["is_leaf"] == 0, nodes["left"], nodes["right"], nodes["feature_idx"], features
-            )
-            return branches_hold and within(sets, len(part.raw_left_cat_bitsets))
-        case "KDTree" | "BallTree":
-            rows, order, nodes, bounds = part.get_arrays()
-            return (
-                rows.shape == (len(order), bounds.shape[2])
-                and 0 < len(nodes) == bounds.shape[1]
-                and within(order, len(rows))
-                and within(np.r_[nodes["idx_start"], nodes["idx_end"]], len(rows) + 1)
-                and within(2 * np.flatnonzero(nodes["is_leaf"] == 0) + 2, len(nodes))
-            )
-        case "GradientBoostingClassifier" | "GradientBoostingRegressor":
-            members, classes = part.estimators_, getattr(part, "n_classes_", 1)
-            widths = {member.n_features_in_ for member in members.flat}
-            return widths == {features} and members.shape[1] == (1 if classes <= 2 else classes)
-        case "KNeighborsClassifier" | "RadiusNeighborsClassifier" if not part.outputs_2d_:
-            return part._fit_X.shape == (len(part._y), features) and within(part._y, len(part.classes_))
-        case "SVC" | "NuSVC" | "OneClassSVM" | "SVR" | "NuSVR":
-            return _is_machine(part, features)
-        case "BSpline":
-            return 0 <= part.k < len(part.t) - part.k - 1 <= len(part.c)
-        case "csr_matrix" | "csr_array" | "csc_matrix" | "csc_array":
-            part.check_format()
-    return True
-
-
-def _is_machine(machine: Any, features: int) -> bool:
-    """libsvm takes the length of each array from another."""
-    counts, vectors = machine._n_support, len(machine.support_)
-    pairs = len(counts) * (len(counts) - 1) // 2
-    classifies = hasattr(machine, "classes_")
-    return (
-        within(counts, vectors + 1)
-        and (counts.sum() == vectors if classifies else len(counts) == 2)
-        and machine._dual_coef_.shape == (len(counts) - 1, vectors)
-        and machine._intercept_.shape == (pairs,)
-        and len(machine._probA) == len(machine._probB) in (0, pairs)
-        and (
-            within(machine.support_, machine.shape_fit_[0])
-            if machine.kernel == "precomputed" or callable(machine.kernel)
-            else machine.support_vectors_.shape == (vectors, features)
-        )
-    )
+                    lightgbm_file.check(json.loads(handle["content"]), path, trust)

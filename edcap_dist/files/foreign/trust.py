@@ -1,10 +1,14 @@
-"""What a model file may do only with the user's leave, and the checks of indices that all formats share."""
+"""What a model file may do only with the user's leave, and the checks that all formats share."""
 
 from pathlib import Path
 
 import numpy as np
 
+from edcap_dist.engines.base import MOST_CLASSES
 from edcap_dist.errors import InputError
+from edcap_dist.files.limits import MOST_COLUMNS
+
+UNCHECKED = "has {}, whose indices are not checked"
 
 
 def require_trust(path: Path, trust: bool, reason: str) -> None:
@@ -18,6 +22,12 @@ def require_trust(path: Path, trust: bool, reason: str) -> None:
 def require_sound(path: Path, indices_hold: bool) -> None:
     if not indices_hold:
         raise InputError(f"{path} is damaged: an index in it points outside its nodes, features or rows.")
+
+
+def require_size(path: Path, features: int, classes: int) -> None:
+    for count, most, noun in ((features, MOST_COLUMNS, "features"), (classes, MOST_CLASSES, "classes")):
+        if count > most:
+            raise InputError(f"{path} has {count:,} {noun}; the limit is {most:,}.")
 
 
 def within(indices: np.ndarray, stop: int, start: np.ndarray | int = 0) -> bool:

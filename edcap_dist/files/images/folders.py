@@ -64,5 +64,7 @@ def _picture(data: bytes, name: str, count: int) -> np.ndarray:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return np.atleast_3d(np.asarray(image.convert(mode)))
-    except (OSError, SyntaxError, Image.DecompressionBombError):
+    except InputError:
+        raise
+    except Exception:  # Pillow's decoders raise errors of many kinds.
         raise InputError(f"{name} is damaged, or is none of {', '.join(_PICTURE_FORMATS)}") from None

@@ -5,12 +5,14 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from functools import partial
+from itertools import filterfalse
+from lzma import LZMAError
 from pathlib import Path
 
 import numpy as np
 
 from edcap_dist.errors import InputError
-from edcap_dist.files.contents import open_archive, read_contents
+from edcap_dist.files.contents import naming, open_archive, read_contents, user_path
 from edcap_dist.files.images.binary import CIFAR, IDX, read_cifar, read_idx
 from edcap_dist.files.images.common import Files, Labelled, of_split, split_of, without_split
 from edcap_dist.files.images.folders import PICTURE, read_class_folders
@@ -20,7 +22,7 @@ from edcap_dist.files.limits import BINARY_BYTES, MOST_PIXELS, check_pixels
 
 def is_image_source(path: str | Path) -> bool:
     """Judged by the name alone. Any folder counts, since a table is never one."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     named = path.suffix.lower() in (".npz", ".zip", ".bin") or re.search(
         r"idx\d[-._]ubyte", path.name.lower()
     )
@@ -34,18 +36,25 @@ def load_images(path: str | Path, *, split: str | None = None) -> Labelled:
     """
     if split not in (None, "train", "test"):
         raise InputError(f'split must be "train" or "test", not {split!r}')
-    try:
-        pixels, labels = _load(Path(path).expanduser(), split)
+    with naming(path):
+        try:
+            pixels, labels = _load(user_path(path), split)
+        except (
+            OSError,
+            EOFError,
+            RuntimeError,
+            UnicodeError,
+            LZMAError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            raise InputError(f"the file is damaged, incomplete or locked ({error})") from None
         check_pixels(pixels.size)
         if not pixels.size:
             raise InputError("there are no images")
         if len(pixels) != len(labels):
             raise InputError(f"there are {len(pixels):,} images but {len(labels):,} labels")
         return _to_unit_range(pixels), labels.astype(np.int64) if labels.dtype.kind in "iu" else labels
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path}: the file is damaged, incomplete or locked ({error})") from None
 
 
 def _load(path: Path, split: str | None) -> Labelled:
@@ -55,6 +64,9 @@ def _load(path: Path, split: str | None) -> Labelled:
         return read_npz(path, split)
     if path.suffix.lower() == ".zip":
         with open_archive(path, BINARY_BYTES) as archive:
+            # Opening compares an entry's two names, so that no picture is passed over for a damaged ending.
+            for name in filterfalse(PICTURE.search, archive.namelist()):
+                archive.open(name).close()
             files: Files = {
                 name.replace("\\", "/").lstrip("/"): partial(archive.read, name)
                 for name in archive.namelist()

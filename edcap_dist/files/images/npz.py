@@ -3,6 +3,7 @@
 import re
 import zipfile
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -31,19 +32,23 @@ def read_npz(path: Path, split: str | None) -> Labelled:
         check_bytes(sizes[keys[0]], BINARY_BYTES)
         try:
             with np.load(path, allow_pickle=False) as npz:
-                arrays.append(npz[keys[0]])
-        except (ValueError, MemoryError):
+                arrays.append(np.asarray(npz[keys[0]]))
+        except (ValueError, TypeError, LookupError, OverflowError, MemoryError, SyntaxError, TokenError):
             raise InputError(
                 f"{keys[0]} is damaged or holds pickled objects, which are never loaded"
             ) from None
     pixels, labels = arrays
     if labels.ndim == 0 or labels.size != len(labels):
         raise InputError(f"the labels must be one to an image, not of the shape {labels.shape}")
+    if labels.dtype.kind not in "biufSU" or not labels.itemsize:
+        raise InputError(f"the labels hold {labels.dtype} values, not numbers or text")
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8")
     if labels.dtype.kind == "f":
         if not (np.isfinite(labels) & (labels == np.rint(labels))).all():
             raise InputError("some labels are missing or are not whole numbers")
         labels = labels.astype(np.int64)
-    return _channels_first(pixels), labels.ravel().astype(str) if labels.dtype.kind == "S" else labels.ravel()
+    return _channels_first(pixels), labels.ravel()
 
 
 def _channels_first(pixels: np.ndarray) -> np.ndarray:

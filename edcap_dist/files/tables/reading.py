@@ -1,6 +1,7 @@
 """`read_table`: from a file or a DataFrame to features and labels, with an account of every choice."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.contents import naming
 from edcap_dist.files.tables.classes import Classes
 from edcap_dist.files.tables.columns import as_labels, with_one_spelling
 from edcap_dist.files.tables.roles import doubt, why_not_a_feature, why_unscannable
@@ -44,7 +46,7 @@ def read_table(
     """
     if not isinstance(source, pd.DataFrame | str | PathLike):
         raise InputError(f"a table is a path or a DataFrame, not {type(source).__name__}")
-    try:
+    with nullcontext() if isinstance(source, pd.DataFrame) else naming(source):
         if isinstance(source, pd.DataFrame):
             contents, origin = open_frame(source, index_namer(source.index)), "a DataFrame"
         else:
@@ -53,10 +55,6 @@ def read_table(
         known = None if classes is None or not len(classes) else Classes(classes)
         label, chosen, notes = _choose_columns(contents, target, features, known, labelled)
         table = _assemble(contents, label, chosen, known, drop_missing)
-    except InputError as error:
-        if isinstance(source, pd.DataFrame):
-            raise
-        raise InputError(f"{source}: {error}") from None
     summary = f"Read {counted(len(table.X), 'row')} and {counted(len(chosen), 'feature')} from {origin}"
     if label is not None and table.y is not None:
         count = table.y.nunique()
