@@ -10,11 +10,10 @@ import msgspec
 
 from edcap_dist.durable import store_path
 from edcap_dist.errors import InputError
-from edcap_dist.files.tables.contents import check_unpacked_size, read_contents
-from edcap_dist.files.tables.text import decode
+from edcap_dist.files.contents import decode, read_contents
+from edcap_dist.files.limits import JSON_BYTES, check_bytes
 
 Record = TypeVar("Record")
-_LARGEST = 1 << 27
 _SPACE = re.compile(r"\s*")
 
 
@@ -24,8 +23,8 @@ def read_json_records(
     """Those of this format. The file may hold others too, such as a job's attacks."""
     file = store_path(path)
     try:
-        content = read_contents(file.local, _LARGEST) if file.local else file.read() or b""
-        check_unpacked_size(len(content), _LARGEST)
+        content = read_contents(file.local, JSON_BYTES) if file.local else file.read() or b""
+        check_bytes(len(content), JSON_BYTES)
         values = [each for each in _values(decode(content)[0]) if isinstance(each, dict)]
         ours = [each for each in values if each.get("format") == format_name]
         if any(each.get("format_version") != newest for each in ours):

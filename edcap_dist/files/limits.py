@@ -15,6 +15,8 @@ TEXT_BYTES = MODEL_BYTES = 2**31 - 2**10
 BINARY_BYTES = 2**32
 # Recipes and jobs.
 SETTINGS_BYTES = 2**20
+# Saved grids and reports.
+JSON_BYTES = 2**27
 
 
 def check_shape(rows: int, columns: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from edcap_dist.durable.location import TRANSIENT, Location
 from edcap_dist.errors import InputError
-from edcap_dist.grid import Axis, Grid
+from edcap_dist.grid import Grid, grid_difference
 
 METADATA = "zarr.json"
 FORMAT, FORMAT_VERSION = "edcap-dist", 1
@@ -78,7 +78,7 @@ def require_same(folder: Location, stored: Attributes, wanted: Attributes) -> No
     same_grid = stored["grid"] == wanted["grid"]
     if not same_grid:
         differences.append(
-            f"another grid ({_grid_difference(*map(Grid.from_records, (stored['grid'], wanted['grid'])))})"
+            f"another grid ({grid_difference(*map(Grid.from_records, (stored['grid'], wanted['grid'])))})"
         )
     for key, words in (("classes", "other classes"), ("reject_label", "another reject label")):
         if stored.get(key) != wanted.get(key):
@@ -93,21 +93,6 @@ def require_same(folder: Location, stored: Attributes, wanted: Attributes) -> No
 def refusal(folder: Location, difference: str) -> InputError:
     return InputError(
         f"{folder} was made with {difference}. It is untouched; choose another path, or delete it."
-    )
-
-
-def _grid_difference(stored: Grid, wanted: Grid) -> str:
-    if stored.shape != wanted.shape:
-        return f"{stored.describe()} there, {wanted.describe()} here"
-    pairs = zip(stored.axes, wanted.axes, strict=True)
-    return next((f"{_describe(a)} there, {_describe(b)} here" for a, b in pairs if a != b), "other levels")
-
-
-def _describe(axis: Axis) -> str:
-    return (
-        f"{axis.name} from {axis.low} to {axis.high}"
-        if axis.levels is None
-        else f"{axis.name} at {axis.levels[:12]}"
     )
 
 

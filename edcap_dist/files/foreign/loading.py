@@ -18,8 +18,10 @@ def load(path: Path, trust: bool) -> Any:
     except Exception as error:  # Unpickling can raise anything, and so can a damaged file.
         lacks_key = isinstance(error, KeyError) and isinstance(error.args[0], str)
         reason = f"it lacks {error}" if lacks_key else f"{type(error).__name__}: {error}"
-        # XGBoost adds the stack of its native code.
-        raise InputError(f"Cannot load {path}: {reason.partition('Stack trace:')[0].strip()}") from error
+        # XGBoost adds the whole document, and the stack of its native code.
+        raise InputError(
+            f"Cannot load {path}: {reason.partition('Stack trace:')[0][:500].strip()}"
+        ) from error
 
 
 def _load_onnx(path: Path, trust: bool) -> Any:
