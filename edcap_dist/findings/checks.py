@@ -1,8 +1,5 @@
 """The checks behind a verdict: each is a way in which the bare criterion is known to mislead."""
 
-import time
-from contextlib import suppress
-
 import numpy as np
 import pandas as pd
 from msgspec import Struct
@@ -13,8 +10,8 @@ from edcap_dist.errors import EdcapError
 from edcap_dist.findings.probe import Probe, Rows, spread
 from edcap_dist.grid import Grid
 
-# The points off the centres cost no more than the scan, unless it is tiny, and never a long wait.
-_FEWEST_POINTS, _MOST_POINTS, _PATIENCE_SECONDS = 2048, 16384, 2.0
+# The points off the centres cost no more than the scan, unless that is tiny.
+_FEWEST_POINTS, _MOST_POINTS = 1024, 4096
 _RECALLED_ROWS = 2048
 # One row in so many may be an outlier. Without them, the range must shrink by this factor.
 _ROWS_AN_OUTLIER, _FEWEST_ROWS, _STRETCH = 200, 20, 2.0
@@ -50,15 +47,13 @@ def off_centre(probe: Probe) -> list[int] | None:
     """Counts by label. They are all 0 if the model answers only at the centres."""
     if probe.own.decoder.reject_label is None and probe.classes not in probe.own.decoder.score_labels:
         return None
-    wanted = min(max(_FEWEST_POINTS, probe.space.grid.cells), _MOST_POINTS)
-    counts, random = np.zeros(probe.classes + 1, np.int64), np.random.default_rng(0)
-    deadline, batch = time.perf_counter() + _PATIENCE_SECONDS, _FEWEST_POINTS
-    with suppress(EdcapError):
-        while (left := wanted - counts.sum()) and time.perf_counter() < deadline:
-            points = probe.space.draw(random, min(batch, left, probe.batch))
-            counts += np.bincount(probe.labels(points), minlength=len(counts))
-            batch *= 3
-    return counts.tolist()
+    random, wanted = np.random.default_rng(0), min(max(_FEWEST_POINTS, probe.space.grid.cells), _MOST_POINTS)
+    batches = (probe.space.draw(random, min(probe.batch, left)) for left in range(wanted, 0, -probe.batch))
+    try:
+        labels = np.concatenate(list(map(probe.labels, batches)))
+    except EdcapError:
+        return [0] * (probe.classes + 1)
+    return np.bincount(labels, minlength=probe.classes + 1).tolist()
 
 
 def check_rows(

@@ -10,7 +10,8 @@ from edcap_dist.space import Space
 
 # With fewer hits than walkers, the walk starts from the hits. With fewer than this, it starts from the rows too.
 _TELLING_HITS = 16
-_STEPS, _STEPS_BETWEEN_SNAPSHOTS, _SNAPSHOTS = 64, 4, 8
+# Walkers that start from the rows need some steps to forget them.
+_FORGETTING_STEPS, _STEPS_BETWEEN_SNAPSHOTS, _SNAPSHOTS = 40, 3, 8
 _SHORTEST_STEP, _LEVEL_CHANGES = 1e-3, 0.1
 
 
@@ -35,23 +36,27 @@ def regions(
         seeds = found if len(found) >= _TELLING_HITS else np.vstack([found, rows[label]])
         if len(seeds) and len(found) < 2 * walkers:
             starts[label] = seeds[np.arange(walkers) % len(seeds)]
-    walked = dict(zip(starts, _walk(probe, starts, random), strict=True)) if starts else {}
+    steps = _SNAPSHOTS * _STEPS_BETWEEN_SNAPSHOTS
+    steps += _FORGETTING_STEPS * any(len(hits[label]) < _TELLING_HITS for label in starts)
+    walked = dict(zip(starts, _walk(probe, starts, steps, random), strict=True)) if starts else {}
     return {
         label: Region(walked.get(label, found)[:points], rows[label], label in walked)
         for label, found in hits.items()
     }
 
 
-def _walk(probe: Probe, starts: Mapping[int, np.ndarray], random: np.random.Generator) -> np.ndarray:
+def _walk(
+    probe: Probe, starts: Mapping[int, np.ndarray], steps: int, random: np.random.Generator
+) -> np.ndarray:
     """`(classes, points, axes)`. A step is kept if it stays inside. It is as likely as its reverse."""
     space, here = probe.space, np.stack(list(starts.values()))
     labels, snapshots = np.array(list(starts)).repeat(here.shape[1]), []
-    for step in range(1, _STEPS + 1):
+    for left in reversed(range(steps)):
         there, flat = _proposals(space, here, random), here.reshape(len(labels), -1)
         inside = np.flatnonzero(~space.outside(there).any(axis=1))
         kept = inside[probe.labels(there[inside]) == labels[inside]]
         flat[kept] = there[kept]
-        if (_STEPS - step) % _STEPS_BETWEEN_SNAPSHOTS == 0:
+        if left % _STEPS_BETWEEN_SNAPSHOTS == 0:
             snapshots.append(here.copy())
     return np.concatenate(snapshots[::-1][:_SNAPSHOTS], axis=1)
 

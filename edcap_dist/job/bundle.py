@@ -12,6 +12,7 @@ import msgspec
 import tomli_w
 
 from edcap_dist.errors import InputError
+from edcap_dist.files.contents import user_path
 from edcap_dist.files.foreign.python_models import import_place, source_of
 from edcap_dist.files.models import files_of, located
 from edcap_dist.job.definition import Job
@@ -47,7 +48,7 @@ class Bundle:
 
     def _add(self, name: str | Path, root: Path | None = None) -> str:
         """Returns its name on the cluster. Files with one `root` keep their places within it."""
-        path = Path(os.path.abspath(Path(name).expanduser()))
+        path = Path(os.path.abspath(user_path(name)))
         if not path.exists():
             raise InputError(f"There is no {path} to send with the job.")
         root = root or (path if path == self._home else path.parent)

@@ -10,6 +10,7 @@ from msgspec import Meta, structs
 from edcap_dist.attacks.options import AttackOptions
 from edcap_dist.durable import is_url
 from edcap_dist.errors import InputError
+from edcap_dist.files.contents import user_path
 from edcap_dist.files.datasets import BUILT_IN
 from edcap_dist.files.models import located
 from edcap_dist.files.recipes import build_estimator
@@ -113,7 +114,7 @@ def load_job(path: Path, quick: bool = False) -> Job:
     """The job, with its paths taken from the file's own folder."""
 
     def beside(name: str) -> str:
-        return name if is_url(name) else str((path.parent / Path(name).expanduser()).resolve())
+        return name if is_url(name) else str((path.parent / user_path(name)).resolve())
 
     job = read_job(path, quick).with_inputs(beside, lambda name: located(name, path.parent))
     return structs.replace(job, output=beside(job.output))

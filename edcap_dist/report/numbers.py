@@ -24,7 +24,3 @@ def share(part: Fraction | float) -> str:
     if part > 0.999 and part != 1:
         return "over 99.9%"
     return f"{100 * float(part):.3g}%" if part >= 1e-6 or not part else rounded(log10(Fraction(part)))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -11,7 +11,7 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-from edcap_dist.errors import InputError
+from edcap_dist.errors import EdcapError, InputError
 from edcap_dist.report import drawings, examples, frames, tables
 from edcap_dist.report.numbers import share, span
 from edcap_dist.report.text import literal
@@ -78,7 +78,7 @@ def _details(report: "Report") -> dict[str, Any]:
         return {}
     try:
         details = report.details
-    except InputError as error:
+    except EdcapError as error:
         return {"lacking": str(error)}
     shown = {"drawings": drawings.for_script(report), "islands": drawings.islands(report)}
     if details.spacing is None:

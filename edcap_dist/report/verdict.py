@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edcap_dist.advice import LEAST_COVERAGE
 from edcap_dist.criterion import log10
-from edcap_dist.report.numbers import counted, rounded, share, span
+from edcap_dist.report.numbers import rounded, share, span
 from edcap_dist.report.text import literal
-from edcap_dist.values import abridged
+from edcap_dist.values import abridged, counted
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report
 
-LOW_RECALL, _LOW_CLASS_RECALL = 0.8, 0.5
+_LOW_RECALL, _LOW_CLASS_RECALL = 0.8, 0.5
 # More held-out rows than this outside the box are no longer the few extremes that any sample has.
 _MANY_OUTSIDE = 0.25
 _NAMED_OUTLIERS = 3
@@ -72,7 +72,7 @@ def _recall(report: "Report") -> Iterator[Finding]:
             yield Finding("no-recall", not report.never_rejects, text)
         return
     by_class = report.per_class["recall"].dropna()
-    if report.recall < LOW_RECALL:
+    if round(report.recall, 2) < _LOW_RECALL:
         text = f"Held-out recall is only {report.recall:.2f}."
         text += " A model can buy any Excess by rejecting real inputs." * (not report.never_rejects)
         yield Finding("low-recall", True, text)

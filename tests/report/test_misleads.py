@@ -1,0 +1,183 @@
+"""One test for each known way in which the bare criterion misleads. All look at the default output."""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import train_test_split
+from sklearn.tree import DecisionTreeClassifier
+
+import edcap_dist as ed
+from tests.report.models import (
+    LOW,
+    ON_IRIS,
+    REJECT,
+    SPAN,
+    X_TEST,
+    Y_TEST,
+    X,
+    Y,
+    honest_only_at_centres,
+    near_means,
+    near_rows,
+)
+
+
+def said(report, topic):
+    """The finding's text, which the terminal, the notebook and the JSON must all have."""
+    [finding] = [
+        each for each in json.loads(json.dumps(report.to_dict()))["verdict"] if each["topic"] == topic
+    ]
+    assert finding["text"] in repr(report) and f'data-topic="{topic}"' in report._repr_html_()
+    return finding["text"]
+
+
+def test_models_that_never_reject_are_named_and_not_ranked():
+    largest = np.argmax(ed.scan(near_means(np.inf), **ON_IRIS).per_class.training_cells)
+    models = {
+        "constant": lambda points: np.full(len(points), largest),
+        "tree": DecisionTreeClassifier(random_state=0).fit(X, Y),
+        "ridge": RidgeClassifier().fit(X, Y),
+        "gated": near_means(0.45),
+    }
+    compared = ed.compare(models, **ON_IRIS)
+    assert compared["constant"].excess < min(compared["tree"].excess, compared["ridge"].excess)
+    assert compared.ranks == {"gated": 1} and compared.table["rank"].isna().tolist() == [
+        True,
+        True,
+        True,
+        False,
+    ]
+    assert said(compared["tree"], "never-rejects").startswith("Never rejects: it accepts the whole box")
+    assert [line.split("|")[1].strip() for line in repr(compared).splitlines()[-4:-1]] == ["100%"] * 3
+    assert "never-rejects" not in compared["gated"].verdict.warnings
+    assert "No cell has the classes" in said(compared["constant"], "empty-classes")
+
+
+def test_rejecting_everything_scores_no_excess_and_gains_nothing():
+    models = {"none": near_means(0), "few": near_means(0.12), "most": near_means(0.45)}
+    compared = ed.compare(models, **ON_IRIS)
+    assert compared["none"].excess == 0 and compared["few"].excess < compared["most"].excess
+    assert compared.ranks == {"most": 1}
+    assert "held-out recall of 0.00" in said(compared["none"], "rejects-all")
+    assert f"only {np.mean(models['few'](X_TEST) == Y_TEST):.2f}" in said(compared["few"], "low-recall")
+    assert not compared["none"].gate(max_excess=5, min_recall=0.8)
+    with pytest.raises(ed.InputError, match="needs min_recall"):
+        compared["none"].gate(max_excess=5)
+    untested = ed.scan(models["few"], X, Y, reject_label=REJECT)
+    assert f"right on {100 * np.mean(models['few'](X) == Y):.3g}% of its training" in said(
+        untested, "no-recall"
+    )
+
+
+def test_rejecting_only_near_the_centres_is_caught():
+    honest = near_means(0.45)
+    compared = ed.compare({"honest": honest, "sly": honest_only_at_centres(honest, 7)}, **ON_IRIS, cells=7)
+    honest, sly = compared.values()
+    assert sly.excess == honest.excess and sly.recall >= honest.recall
+    assert "far more than of the cells" in said(sly, "off-centre") and "off-centre" in sly.verdict.warnings
+    assert "agrees with the grid" in said(honest, "off-centre") and not honest.verdict.warnings
+    assert compared.ranks == {"honest": 1}
+    limits = {"max_excess": 1.1 * honest.excess, "min_recall": 0.8}
+    assert honest.gate(**limits) and not sly.gate(**limits) and not sly.gate(baseline=honest)
+
+
+def test_deficit_is_split_by_cause():
+    model, cells = near_rows(0.15), 5
+    rows_in = defaultdict(list)
+    for row, label in zip(X, Y, strict=True):
+        rows_in[tuple(np.minimum((row - LOW) / SPAN * cells, cells - 1).astype(int)), label].append(row)
+    expected = pd.DataFrame(0, range(3), ["shared", "missed_centres", "real_misses"])
+    for (cell, label), rows in rows_in.items():
+        [given] = model(LOW + (np.array([cell]) + 0.5) / cells * SPAN)
+        if given != label:
+            all_right = (model(np.array(rows)) == label).all()
+            cause = "shared" if (cell, given) in rows_in else "missed_centres" if all_right else "real_misses"
+            expected.loc[label, cause] += 1
+    report = ed.scan(model, **ON_IRIS, cells=cells)
+    assert expected.sum().all() and report.deficit_causes.to_dict() == expected.to_dict()
+    assert f"{expected.missed_centres.sum()} missed only the centre" in said(report, "deficit")
+
+
+def test_the_default_grid_is_one_that_new_rows_fall_in(shared):
+    seeds = ed.read_table(shared / "tables" / "seeds_dataset.txt")
+    assert ed.advise(seeds.X, seeds.y).cells == 4
+    advised, held_out = [], []
+    for seed in range(10):
+        rows, new, labels, new_labels = train_test_split(
+            seeds.X, seeds.y, test_size=0.2, stratify=seeds.y, random_state=seed
+        )
+        advice = ed.advise(rows, labels)
+        known = set(zip(map(tuple, advice.grid.locate(rows)), labels, strict=True))
+        held_out.append(
+            np.mean(
+                [each in known for each in zip(map(tuple, advice.grid.locate(new)), new_labels, strict=True)]
+            )
+        )
+        advised.append(advice.fit.coverage)
+    assert np.mean(advised) == pytest.approx(np.mean(held_out), abs=0.06) and np.mean(held_out) > 0.5
+
+
+def test_a_grid_too_fine_for_the_rows_is_named():
+    default, fine = ed.scan(near_means(0.45), **ON_IRIS), ed.scan(near_means(0.45), **ON_IRIS, cells=20)
+    assert default.grid.shape == (7,) * 4 and "advised grid has 7 cells" in repr(default)
+    assert "finer than the rows can fill" in said(fine, "fine-grid") and "finer" not in repr(default)
+
+
+def test_excess_claims_nothing_about_local_attacks(tmp_path):
+    tight, loose = near_rows(0.04), near_means(0.6)
+    compared = ed.compare({"tight": tight, "loose": loose}, X, Y, reject_label=REJECT)
+    probed = [ed.attack(each, X, Y, method="one-feature", reject_label=REJECT) for each in (tight, loose)]
+    assert compared["tight"].excess < compared["loose"].excess and probed[0].correct[0] < probed[1].correct[0]
+    assert "Only an attack shows" in said(compared["tight"], "scope")
+    compared["loose"].to_html(page := tmp_path / "audit.html")
+    assert "says nothing of small changes" in page.read_text()
+
+
+def test_odd_columns_and_values_do_not_move_excess_unseen():
+    def ignoring_the_rest(points):
+        return near_means(0.45)(np.asarray(points)[:, :4].astype(float))
+
+    def scan(rows, **more):
+        return ed.scan(ignoring_the_rest, rows, Y, cells=7, reject_label=REJECT, **more)
+
+    plain = scan(X)
+    assert scan(np.column_stack([X, np.ones(len(X))])).excess == plain.excess
+    with_flag = scan(np.column_stack([X, Y == 0]))
+    assert with_flag.grid.shape[-1] == 2 and with_flag.cells == 2 * plain.cells
+
+    gap, typo = X.copy(), X.copy()
+    gap[3, 2], typo[3, 2] = np.nan, 51
+    with pytest.raises(ed.InputError, match="missing"):
+        scan(gap)
+    assert "Dropped 1 row" in repr(scan(gap, drop_missing=True))
+    stretched = scan(typo)
+    assert stretched.excess < plain.excess and "outliers" in stretched.verdict.warnings
+    assert f"x3 {50 / 5.9:.1f} times (1 row, up to 51)" in said(stretched, "outliers")
+    assert "outliers" not in plain.verdict.warnings
+
+
+def test_held_out_rows_outside_the_box_are_counted():
+    shifted = X_TEST + np.array([2, 0, 0, 0])
+    outside = np.sum(((shifted < LOW) | (shifted > LOW + SPAN)).any(axis=1))
+    report = ed.scan(near_means(0.45), **ON_IRIS | {"test": (shifted, Y_TEST)})
+    assert (
+        said(report, "outside").startswith(f"{outside} of 30 held-out rows")
+        and "outside" in report.verdict.warnings
+    )
+
+
+def test_a_model_that_answers_only_at_the_centres_still_gets_its_report(tmp_path):
+    table = {(x + 0.5, y + 0.5): REJECT if x else 0 for x in range(3) for y in range(3)}
+    report = ed.scan(
+        lambda points: np.array([table[tuple(point)] for point in points]),
+        grid=ed.Grid([(0, 3)] * 2, 3),
+        reject_label=REJECT,
+        store=tmp_path / "store",
+    )
+    assert report.rejected_cells == 6 and "was not checked there" in said(report, "off-centre")
+    report.to_html(tmp_path / "audit.html")
+    assert "KeyError" in (tmp_path / "audit.html").read_text()

@@ -1,0 +1,181 @@
+"""The page in a real browser that has no network."""
+
+import csv
+import io
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+import edcap_dist as ed
+
+FEATURES = ["<script>alert(1)</script>", "=1+1", "花びらの長さ", 'طول"><img src=x onerror=alert(2)>']
+CLASSES = ["</script><b>bold</b>", "=cmd|' /C calc'!A0", "Щ&amp;"]
+MODELS = ["<i>corner</i>", "everything"]
+BLUE, ORANGE, GREEN, WHITE = (0, 114, 178), (230, 159, 0), (0, 158, 115), (255, 255, 255)
+
+
+def everything(points):
+    return np.array(CLASSES)[np.where(points[:, 0] < 0.25, 0, np.where(points[:, 3] < 0.5, 1, 2))]
+
+
+def corner(points):
+    return np.where(points[:, 2] > 0.75, "none", everything(points))
+
+
+POINTS = np.random.default_rng(0).random((90, 4)) * [1, 0.3, 0.5, 1]
+ROWS, LABELS = pd.DataFrame(POINTS, columns=FEATURES), everything(POINTS)
+ON_ROWS = {"X": ROWS, "y": LABELS, "test": (ROWS, LABELS), "reject_label": "none"}
+
+
+def grid(cells):
+    return ed.Grid(dict.fromkeys(FEATURES, (0, 1)), cells)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (
+        chromium := shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    ):
+        pytest.skip("Chromium is not on the PATH")
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report's page. Any request, dialog, error or refusal by the page's own policy fails the test."""
+    context, events = browser.new_context(offline=True, viewport={"width": 1200, "height": 900}), []
+
+    def show(report, **more):
+        report.to_html(file := tmp_path / "audit.html", **more)
+        page = context.new_page()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, events.append)
+        page.on("request", lambda sent: sent.url == file.as_uri() or events.append(sent))
+        page.goto(file.as_uri())
+        return page
+
+    yield show
+    context.close()
+    assert not events
+
+
+def colour_at(canvas, across, up):
+    """The nearest of the four colours to the middle one of a patch, which no row's dot can change."""
+    pixels = np.array(Image.open(io.BytesIO(canvas.screenshot())).convert("RGB"), float)
+    row, column = int((1 - up) * len(pixels)), int(across * len(pixels))
+    tint = 255 - np.median(pixels[row - 12 : row + 12, column - 12 : column + 12], axis=(0, 1))
+    likeness = {
+        each: tint @ (shade := 255 - np.array(each)) / np.linalg.norm(shade) for each in (BLUE, ORANGE, GREEN)
+    }
+    return WHITE if tint.max() < 8 else max(likeness, key=likeness.get)
+
+
+@pytest.fixture(scope="module")
+def compared():
+    return ed.compare(dict(zip(MODELS, (corner, everything), strict=True)), **ON_ROWS, grid=grid(8))
+
+
+def test_names_stay_text(show, compared):
+    attack = ed.attack(corner, ROWS, LABELS, method="one-feature", per_class=True, reject_label="none")
+    page = show(compared, attacks={"<u>probe</u>": attack})
+    shown = page.locator("body").inner_text()
+    assert all(name in shown for name in (*FEATURES, *CLASSES, *MODELS, "<u>probe</u>"))
+    assert page.locator("script").count() == 2 and not page.locator("b, u, img, h2 i").count()
+    assert page.locator("article:visible .across option").all_inner_texts() == FEATURES
+    assert all(name in page.locator("#attacks").inner_text() for name in CLASSES)
+
+    with page.expect_download() as download:
+        page.locator("article:visible a[download]").click()
+    header, *lines = csv.reader(io.StringIO(download.value.path().read_text(encoding="utf-8-sig")))
+    assert header[:4] == [FEATURES[0], "'=1+1", *FEATURES[2:]]
+    answers = corner(np.array([line[:4] for line in lines], float))
+    assert [line[4] for line in lines] == ["'" * name.startswith("=") + name for name in answers]
+
+
+def test_the_pictures_follow_the_chosen_features_and_model(show, compared):
+    page = show(compared)
+    article = page.locator("article:visible")
+    first_slice, projections = article.locator(".slices canvas").first, article.locator(".projections canvas")
+
+    def choose(across, up):
+        article.locator(".across").select_option(index=across)
+        article.locator(".up").select_option(index=up)
+
+    choose(0, 3)
+    assert [colour_at(first_slice, *at) for at in ((0.1, 0.9), (0.8, 0.2), (0.8, 0.8))] == [
+        BLUE,
+        ORANGE,
+        GREEN,
+    ]
+    assert [colour_at(projections.nth(1), *at) for at in ((0.8, 0.2), (0.1, 0.2), (0.8, 0.8))] == [
+        ORANGE,
+        WHITE,
+        WHITE,
+    ]
+    choose(2, 0)
+    assert [colour_at(first_slice, *at) for at in ((0.6, 0.1), (0.9, 0.1))] == [BLUE, WHITE]
+    first_slice.hover(position={"x": first_slice.bounding_box()["width"] - 9, "y": 9})
+    assert (
+        first_slice.get_attribute("title").endswith("rejected")
+        and "Accepts 75% of the box" in article.inner_text()
+    )
+
+    page.locator("#model").select_option(index=1)
+    assert "Never rejects" in article.inner_text() and colour_at(first_slice, 0.9, 0.1) == BLUE
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_an_estimate_of_a_vast_grid_has_the_same_page_at_the_same_size(show, compared, tmp_path):
+    compared[MODELS[0]].to_html(small := tmp_path / "small.html")
+    ed.estimate(corner, **ON_ROWS, grid=grid(10**5), samples=5000, store=tmp_path / "store")
+    page = show(ed.open_scan(tmp_path / "store"))
+    assert "ESTIMATE" in page.inner_text("h2") and page.locator("canvas").count() == 6
+    assert (tmp_path / "audit.html").stat().st_size == pytest.approx(small.stat().st_size, rel=0.02)
+
+
+IMAGES = np.random.default_rng(0).random((30, 1, 6, 6))
+MIXED = pd.DataFrame({"site": np.array(["a", "b", "c"])[np.arange(90) % 3], "size": POINTS[:, 0]})
+ODD_SCANS = {
+    "no rows": (lambda: ed.scan(everything, grid=grid(3), classes=CLASSES), 4, 0),
+    "one feature": (lambda: ed.scan(lambda x: x[:, 0] > 0.5, POINTS[:, :1], POINTS[:, 0] > 0.5), 4, 0),
+    "one cell": (lambda: ed.scan(lambda x: x[:, 0] > 0, np.ones((5, 2)), [True] * 5), 0, 0),
+    "levels": (lambda: ed.scan(lambda x: x[:, 0], MIXED, MIXED.site), 6, 0),
+    "many classes": (
+        lambda: ed.scan(lambda x: x[:, 0].astype(int), np.c_[:40.0:0.5], np.arange(80) // 2),
+        16,
+        0,
+    ),
+    "images": (
+        lambda: ed.scan(lambda x: x[:, 0, 0, 0] > 0.5, IMAGES, IMAGES[:, 0, 0, 0] > 0.5, samples=2000),
+        4,
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD_SCANS)
+def test_every_kind_of_scan_has_a_page(show, name):
+    scan, canvases, has_images = ODD_SCANS[name]
+    page = show(scan())
+    assert page.locator("canvas").count() == canvases and bool(page.locator("td img").count()) == has_images
+    assert "NaN" not in page.inner_text("body") and page.locator(".verdict li").count()
+
+
+def test_a_notebook_shows_names_as_text(browser, compared):
+    page = browser.new_context(offline=True).new_page()
+    page.set_content(compared._repr_html_())
+    assert all(name in page.inner_text("body") for name in (*CLASSES, *MODELS, "Never rejects"))
+    assert not page.locator("script, b, i").count()
