@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils import Tags
 
-from edcap_dist.classifiers.base import dense_node
+from edcap_dist.classifiers.base import MemberClassifier, dense_node
+from edcap_dist.classifiers.estimator import RejectingClassifier
 from edcap_dist.classifiers.features import unit_map
 from edcap_dist.classifiers.labels import reject_label_for
 from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
-from edcap_dist.classifiers.rejecting import RejectingClassifier
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.members.plan import ActivationName, FittedMember, LossName, Member, Network
@@ -21,7 +21,7 @@ _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-9, 1e-12
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class EnAE(RejectingClassifier):
+class EnAE(RejectingClassifier, MemberClassifier):
     """One auto-encoder for all rows and one for each class; each accepts errors up to its worst in training.
 
     A row is rejected if the common member rejects it or no class accepts it. Otherwise it gets the
@@ -36,7 +36,7 @@ class EnAE(RejectingClassifier):
     batch_size: Count | None = 256
 
     kind: ClassVar[str] = "enae"
-    fitted_arrays: ClassVar[tuple[str, ...]] = (*RejectingClassifier.fitted_arrays, "thresholds_")
+    fitted_arrays: ClassVar[tuple[str, ...]] = ("thresholds_",)
     _loss: ClassVar[LossName] = "reconstruction"
     _default_steps: ClassVar[int] = 6000
     _fewest_classes: ClassVar[int] = 1

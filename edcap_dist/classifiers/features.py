@@ -42,8 +42,8 @@ def find_levels(X: Any) -> Levels:
     return levels
 
 
-def index_levels(X: Any, levels: Levels) -> Any:
-    """`X` with each level replaced by its index."""
+def index_levels(X: Any, levels: Levels, refuse_unseen: bool = True) -> Any:
+    """`X` with each level replaced by its index, and an unseen one by -1."""
     if not levels:
         return X
     table = X.copy() if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X, object))
@@ -51,7 +51,7 @@ def index_levels(X: Any, levels: Levels) -> Any:
         if position < table.shape[1]:  # Too few columns get scikit-learn's message later.
             column = table.iloc[:, position]
             indices = pd.Index(known).get_indexer(column.astype(object))
-            for row in np.flatnonzero(indices < 0):
+            for row in np.flatnonzero(indices < 0 if refuse_unseen else column.isna()):
                 found = "a missing value" if pd.isna(column.iloc[row]) else repr(column.tolist()[row])
                 raise InputError(f"Column {column.name!r} has {found} in row {row}. Its levels are {known}.")
             table.isetitem(position, indices)
@@ -80,9 +80,8 @@ def unit_map(points: np.ndarray, pixels: bool) -> tuple[np.ndarray, np.ndarray]:
     return low, scale
 
 
-def unit_node(shift: np.ndarray, scale: np.ndarray, levels: Levels) -> nodes.Node:
+def unit_node(point: nodes.Node, shift: np.ndarray, scale: np.ndarray, levels: Levels) -> nodes.Node:
     """What the members see: numbers scaled to [0, 1], and a unit for each level of a text feature."""
-    point = nodes.Input(len(shift))
     if not levels:
         return nodes.Rescale(point, shift, scale)
     parts: list[nodes.Node] = []

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.errors import InputError
+from edcap_dist.members.plan import rows_by_class
 from edcap_dist.values import unused_label
 
 
@@ -50,7 +51,6 @@ def stratified_holdout(labels: np.ndarray, share: float, seed: int) -> np.ndarra
     """True for about that share of each class's rows. Every class keeps a row to train on."""
     held_out = np.zeros(len(labels), bool)
     generator = np.random.default_rng(seed)
-    for label in np.unique(labels):
-        rows = generator.permutation(np.flatnonzero(labels == label))
+    for rows in map(generator.permutation, rows_by_class(labels) if share else ()):
         held_out[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
     return held_out

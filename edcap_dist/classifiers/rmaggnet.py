@@ -32,7 +32,7 @@ class RMAggNet(ThresholdedClassifier):
     tau: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.5
 
     kind: ClassVar[str] = "rmaggnet"
-    fitted_arrays: ClassVar[tuple[str, ...]] = (*ThresholdedClassifier.fitted_arrays, "codewords_", "order_")
+    fitted_arrays: ClassVar[tuple[str, ...]] = ("codewords_", "order_")
     threshold_name: ClassVar[str] = "correct"
     _loss: ClassVar[LossName] = "bit"
 

@@ -11,16 +11,21 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from edcap_dist.classifiers import features
 from edcap_dist.classifiers.labels import check_labels
 from edcap_dist.errors import InputError
-from edcap_dist.graph import nodes
-from edcap_dist.lowering.protocol import GraphClassifier
+from edcap_dist.graph import nodes, reference
 
 _ROWS: dict[str, Any] = {"dtype": (np.float64, np.float32), "allow_nd": True, "ensure_all_finite": False}
 
 
-class RowReader(BaseEstimator, GraphClassifier):
+class RowReader(BaseEstimator):
     """Turns tables and images into `(rows, features)` points, the input of the graph."""
 
     _fewest_classes: ClassVar[int] = 2
+    # Otherwise such a level has the index -1.
+    _refuses_unseen_levels: ClassVar[bool] = True
+
+    def member_inputs(self, X: Any) -> np.ndarray:
+        """The `(rows, inputs)` values that the members see."""
+        return reference.evaluate(self._points(X), self._unit_node())[0]
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         check_labels(y)
@@ -56,10 +61,11 @@ class RowReader(BaseEstimator, GraphClassifier):
             if self.feature_levels_ and isinstance(X, pd.DataFrame):
                 # The names are checked first, since levels go by position.
                 validate_data(self, X, reset=False, skip_check_array=True)
-            X = features.index_levels(X, self.feature_levels_)
+            X = features.index_levels(X, self.feature_levels_, self._refuses_unseen_levels)
             points = validate_data(self, X, reset=False, **_ROWS | {"allow_nd": False})
         features.check_finite(points, getattr(self, "feature_names_in_", None))
         return points
 
-    def _unit_node(self) -> nodes.Node:
-        return features.unit_node(self.shift_, self.scale_, self.feature_levels_)
+    def _unit_node(self, point: nodes.Node | None = None) -> nodes.Node:
+        point = point or nodes.Input(len(self.shift_))
+        return features.unit_node(point, self.shift_, self.scale_, self.feature_levels_)

@@ -1,56 +1,50 @@
 """A fitted classifier as a JSON header and arrays."""
 
-import pickle
 from pathlib import Path
 from typing import Annotated, Any
 
-import cloudpickle
 import msgspec
 import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.classifiers.estimator import Classifier
+from edcap_dist.classifiers.gated import GatedClassifier
+from edcap_dist.classifiers.guard import Guard
 from edcap_dist.classifiers.kinds import KINDS
-from edcap_dist.classifiers.parameters import Count, Label, Widths, plain
+from edcap_dist.classifiers.parameters import Label, Widths, plain
 from edcap_dist.errors import InputError
-from edcap_dist.members.plan import ActivationName, Arrays, FittedMember, Network, NetworkName
-from edcap_dist.members.tensor_file import prefixed, under
+from edcap_dist.files import embedded, model_parts
+from edcap_dist.members.plan import Arrays
+from edcap_dist.members.tensor_file import by_prefix, decode_tensors, encode_tensors
 
-VERSION = 1
-_PICKLED_NETWORK = "pickled_network"
-
-
-class _Member(msgspec.Struct, forbid_unknown_fields=True):
-    kind: NetworkName | None  # None stands for the pickled network.
-    input_shape: Widths
-    outputs: Count
-    hidden: Widths
-    activation: ActivationName
-    dropout: float
-    epoch: int
-    loss: float
+VERSION = 2
+_KINDS: dict[str, type[Classifier]] = KINDS | {Guard.kind: Guard}
+_OURS, _DETECTORS = ".safetensors", "detectors_"
 
 
 class _Header(msgspec.Struct, forbid_unknown_fields=True):
     version: int
     kind: str
     parameters: dict[str, Any]
+    # For each parameter that is a model or a module, and for the gates' detectors, the ending of its format.
+    embedded: dict[str, str]
     classes: Annotated[list[Label | bool], msgspec.Meta(min_length=1)]
     classes_dtype: str
     reject_label: Label | None
     feature_names: list[str] | None
     feature_levels: dict[int, list[Label | bool]]
     input_shape: Widths
-    members: Annotated[list[_Member], msgspec.Meta(min_length=1)]
+    members: list[model_parts.MemberEntry] = []
+    gates: list[model_parts.GateEntry] = []
+    # How a Guard calls its model: the shape of a row that is not flat, and the label of each score.
+    row_shape: Widths = ()
+    outputs: list[Label | bool] = []
 
 
-def holds_code(arrays: Arrays) -> bool:
-    return _PICKLED_NETWORK in arrays
-
-
-def encode(model: MemberClassifier) -> tuple[dict[str, Any], Arrays]:
-    if type(model) not in KINDS.values():
+def encode(model: Classifier) -> tuple[dict[str, Any], Arrays]:
+    if type(model) not in _KINDS.values():
         raise InputError(
             f"A model file cannot hold the subclass {type(model).__name__}; it would load as its base."
         )
@@ -61,30 +55,24 @@ def encode(model: MemberClassifier) -> tuple[dict[str, Any], Arrays]:
             f"This {type(model).__name__} is not fitted, so there is nothing to save."
         ) from error
     model.check_parameters()
-    arrays = {name: getattr(model, name) for name in model.fitted_arrays}
-    members = []
-    for index, member in enumerate(model.members_):
-        arrays |= prefixed(f"member{index}", member.weights)
-        kind = member.network.kind if member.network.is_built_in else None
-        members.append(vars(member.network) | {"kind": kind, "epoch": member.epoch, "loss": member.loss})
-    if not (network := model.members_[0].network).is_built_in:
-        arrays[_PICKLED_NETWORK] = np.frombuffer(cloudpickle.dumps(network.kind), np.uint8)
-    parameters = {
-        name: plain(value) for name, value in model.get_params(deep=False).items() if not callable(value)
-    }
+    parameters = {name: plain(value) for name, value in model.get_params(deep=False).items()}
     if not isinstance(parameters["random_state"], int):
         parameters["random_state"] = None
-    header = {
+    header, arrays, inside = _fitted_parts(model)
+    inside = {name: value for name, value in parameters.items() if _is_object(value)} | inside
+    packed = {name: _pack(value) for name, value in inside.items()}
+    arrays |= {f"embedded/{name}": np.frombuffer(content, np.uint8) for name, (_, content) in packed.items()}
+    header |= {
         "version": VERSION,
         "kind": model.kind,
-        "parameters": parameters,
+        "parameters": {name: value for name, value in parameters.items() if name not in inside},
+        "embedded": {name: suffix for name, (suffix, _) in packed.items()},
         "classes": plain(model.classes_.tolist()),
         "classes_dtype": model.classes_.dtype.str,
         "reject_label": getattr(model, "reject_label_", None),
         "feature_names": plain(getattr(model, "feature_names_in_", None)),
         "feature_levels": model.feature_levels_,
         "input_shape": model.input_shape_,
-        "members": members,
     }
     try:
         msgspec.convert(header, _Header)
@@ -92,17 +80,19 @@ def encode(model: MemberClassifier) -> tuple[dict[str, Any], Arrays]:
         raise InputError(
             f"A model file holds labels and levels that are text or numbers. {error}."
         ) from error
-    return header, arrays
+    return header, arrays | {"shift_": model.shift_, "scale_": model.scale_}
 
 
-def decode(fields: dict[str, Any], arrays: Arrays, path: Path) -> MemberClassifier:
+def decode(fields: dict[str, Any], arrays: Arrays, path: Path, trust: bool) -> Classifier:
     try:
-        if fields["version"] > VERSION:
+        if fields["version"] != VERSION:
+            advice = "Upgrade" if fields["version"] > VERSION else "Train the model again"
             raise InputError(
-                f"it has format {fields['version']}, and this edcap-dist reads up to {VERSION}. Upgrade"
+                f"it has format {fields['version']}, and this edcap-dist reads {VERSION}. {advice}"
             )
-        model = _assemble(msgspec.convert(fields, _Header, str_keys=True), arrays)
-        _check_parts_fit(model)
+        model = _assemble(msgspec.convert(fields, _Header, str_keys=True), arrays, path, trust)
+        # The checksum catches damage. This catches a wrongly written file, before a kernel follows it.
+        model.check_fitted_parts()
     except (
         ArithmeticError,
         AttributeError,
@@ -117,27 +107,40 @@ def decode(fields: dict[str, Any], arrays: Arrays, path: Path) -> MemberClassifi
     return model
 
 
-def _assemble(header: _Header, arrays: Arrays) -> MemberClassifier:
-    if header.kind not in KINDS:
+def _fitted_parts(model: Classifier) -> tuple[dict[str, Any], Arrays, dict[str, Any]]:
+    """Fields of the header, arrays, and the models to embed."""
+    if isinstance(model, MemberClassifier):
+        entries, arrays = model_parts.encode_members(model.members_)
+        arrays |= {name: getattr(model, name) for name in model.fitted_arrays}
+        network = model.members_[0].network
+        return {"members": entries}, arrays, {} if network.is_built_in else {"network": network.kind}
+    assert isinstance(model, GatedClassifier)
+    entries, arrays, detectors = model_parts.encode_gates(model.gates_)
+    header: dict[str, Any] = {"gates": entries}
+    inside = {_DETECTORS: detectors} if detectors else {}
+    if isinstance(model, Guard):
+        header |= {"row_shape": model.row_shape_, "outputs": plain(model.outputs)}
+        inside["estimator"] = model.estimator_
+    return header, arrays, inside
+
+
+def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Classifier:
+    if header.kind not in _KINDS:
         raise InputError(f"this edcap-dist knows no classifier of the kind {header.kind!r}")
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise InputError("it holds numbers that are not finite")
-    model = KINDS[header.kind](**{name: _tuples(value) for name, value in header.parameters.items()})
-    own_network = pickle.loads(arrays[_PICKLED_NETWORK].tobytes()) if holds_code(arrays) else None
-    if own_network is not None:
-        model.set_params(network=own_network)
-    model.members_ = []
-    for index, each in enumerate(header.members):
-        network = Network(
-            each.kind or own_network,
-            each.input_shape,
-            each.outputs,
-            each.hidden,
-            each.activation,
-            each.dropout,
-        )
-        model.members_.append(FittedMember(network, under(f"member{index}", arrays), each.epoch, each.loss))
-    fitted = {name: arrays[name] for name in model.fitted_arrays} | {
+    contents = by_prefix(arrays)["embedded"]
+    inside = {
+        name: _unpack(suffix, contents[name].tobytes(), path, trust)
+        for name, suffix in header.embedded.items()
+    }
+    detectors = inside.pop(_DETECTORS, [])
+    model = _KINDS[header.kind](
+        **{name: _tuples(value) for name, value in header.parameters.items()} | inside
+    )
+    fitted: dict[str, Any] = {
+        "shift_": arrays["shift_"],
+        "scale_": arrays["scale_"],
         "classes_": np.array(header.classes, header.classes_dtype),
         "reject_label_": header.reject_label,
         "feature_names_in_": header.feature_names and np.array(header.feature_names, object),
@@ -145,17 +148,31 @@ def _assemble(header: _Header, arrays: Arrays) -> MemberClassifier:
         "input_shape_": header.input_shape,
         "n_features_in_": len(arrays["shift_"]),
     }
+    if isinstance(model, MemberClassifier):
+        fitted["members_"] = model_parts.decode_members(header.members, arrays, inside.get("network"))
+        fitted |= {name: arrays[name] for name in model.fitted_arrays}
+    else:
+        fitted["gates_"] = model_parts.decode_gates(header.gates, arrays, detectors)
     model.__dict__.update({name: value for name, value in fitted.items() if value is not None})
+    if isinstance(model, Guard):
+        model.connect(model.estimator, header.row_shape, header.outputs)
     return model
 
 
-def _check_parts_fit(model: MemberClassifier) -> None:
-    """The checksum catches damage. This catches a wrongly written file, before a kernel follows it."""
-    for member in model.members_:
-        shapes = {name: array.shape for name, array in member.weights.items()}
-        if member.network.is_dense and shapes != member.network.weight_shapes:
-            raise InputError("its weights do not have the shapes of its layers")
-    model.check_fitted_parts()
+def _is_object(value: Any) -> bool:
+    return not isinstance(value, str | int | float | list | None)
+
+
+def _pack(model: Any) -> tuple[str, bytes]:
+    return (_OURS, encode_tensors(*encode(model))) if type(model) in _KINDS.values() else embedded.pack(model)
+
+
+def _unpack(suffix: str, content: bytes, path: Path, trust: bool) -> Any:
+    if suffix != _OURS:
+        return embedded.unpack(suffix, content, path, trust)
+    if (decoded := decode_tensors(content)) is None:
+        raise InputError("the model inside it is damaged")
+    return decode(*decoded, path, trust)
 
 
 def _tuples(value: Any) -> Any:

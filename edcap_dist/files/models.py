@@ -3,20 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.files import model_format
+from edcap_dist.files.contents import user_path
 from edcap_dist.files.foreign import loading, python_models
-from edcap_dist.files.foreign.trust import require_trust
 from edcap_dist.members.tensor_file import is_ours, read_tensors, write_tensors
 
 
-def save_model(model: MemberClassifier, path: str | Path, overwrite: bool | None = None) -> None:
+def save_model(model: Classifier, path: str | Path, overwrite: bool | None = None) -> None:
     """Writes a fitted classifier as safetensors. A failure leaves any earlier file as it was.
 
     overwrite: whether an existing file is replaced; by default, only if it is a model of ours.
     """
-    if not isinstance(model, MemberClassifier):
+    if not isinstance(model, Classifier):
         raise InputError(
             f"save_model takes edcap-dist's own classifiers, not a {type(model).__name__}."
             " Save a scikit-learn model with skops.io.dump, to a file ending in .skops."
@@ -31,7 +31,7 @@ def save_model(model: MemberClassifier, path: str | Path, overwrite: bool | None
 
 def check_destination(path: str | Path, overwrite: bool | None = None) -> Path:
     """Refuses a path that `save_model` would refuse, and makes its folder. Call it before a long fit."""
-    target = Path(path).expanduser().resolve()
+    target = user_path(path).resolve()
     if target.suffix.lower() in loading.SUFFIXES:
         raise InputError(f"{path} would be read as another format. Let the name end in .safetensors.")
     if target.exists():
@@ -55,7 +55,7 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
     """
     if reference := python_models.parts(str(path)):
         return python_models.load(*reference)
-    source = Path(path).expanduser()
+    source = user_path(path)
     try:
         source.open("rb").close()
     except OSError as error:
@@ -74,9 +74,7 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
         raise InputError(
             f"{error} Other formats are known by their ending: {', '.join(loading.SUFFIXES)}."
         ) from error
-    if model_format.holds_code(arrays):
-        require_trust(source, trust, "holds a pickled torch module")
-    return model_format.decode(header, arrays, source)
+    return model_format.decode(header, arrays, source, trust)
 
 
 def model_name(name: str) -> str:
@@ -89,14 +87,14 @@ def located(name: str, folder: Path) -> str:
     """The name as seen from the folder, in a form that means the same in any working folder."""
     if reference := python_models.parts(name):
         return f"{python_models.source_of(reference[0], folder) or reference[0]}:{reference[1]}"
-    return str((folder / Path(name).expanduser()).resolve())
+    return str((folder / user_path(name)).resolve())
 
 
 def files_of(name: str) -> list[Path]:
     """The files that hold a model, found without running any code. An installed module has none."""
     if reference := python_models.parts(name):
         return list(filter(None, [python_models.source_of(reference[0], Path.cwd())]))
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.suffix.lower() != ".onnx":
         return [path]
     from edcap_dist.files.foreign import onnx_file

@@ -4,22 +4,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.classifiers.parameters import check_parameters
 from edcap_dist.errors import InputError
+from edcap_dist.files.contents import user_path
 from edcap_dist.files.toml_file import read_toml
 
 _NAMES = ", ".join(KINDS)
 
 
-def build_estimator(recipe: str | Path | Mapping[str, Any]) -> MemberClassifier:
+def build_estimator(recipe: str | Path | Mapping[str, Any]) -> Classifier:
     """An unfitted classifier from a TOML file, from its keys as a mapping, or from a built-in name."""
     if isinstance(recipe, Mapping):
         return _from_keys(recipe)
     if str(recipe).lower() in KINDS and not Path(recipe).is_file():
         return _from_keys({"kind": str(recipe)})
-    if not Path(recipe).expanduser().exists():
+    if not user_path(recipe).exists():
         raise InputError(f"{recipe} is neither a recipe file nor one of the built-in names: {_NAMES}.")
     keys = read_toml(Path(recipe))
     try:
@@ -28,7 +29,7 @@ def build_estimator(recipe: str | Path | Mapping[str, Any]) -> MemberClassifier:
         raise InputError(f"{recipe}: {error}") from error
 
 
-def _from_keys(keys: Mapping[str, Any]) -> MemberClassifier:
+def _from_keys(keys: Mapping[str, Any]) -> Classifier:
     parameters = dict(keys)
     kind = parameters.pop("kind", None)
     if not isinstance(kind, str) or kind.lower() not in KINDS:

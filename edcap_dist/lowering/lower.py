@@ -12,11 +12,11 @@ from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
 from edcap_dist.grid import Axis, Grid
-from edcap_dist.lowering import networks
+from edcap_dist.lowering import guarded, networks
 from edcap_dist.lowering.checks import check_graph
 from edcap_dist.lowering.columns import Columns, Survey, as_node
 from edcap_dist.lowering.confidence import doubt, probabilities_of
-from edcap_dist.lowering.heads import rewired
+from edcap_dist.lowering.heads import affine, rewired
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import ModelLabeller, graph_labeller, graph_scores
 from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
@@ -37,6 +37,8 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
         return _network(model, own, grid, cells)
     if not hasattr(model, "predict"):
         raise NotLowered("it is a function")
+    if guarded.is_guarded(model):
+        return _guarded(model, own, grid, cells)
     *steps, estimator = stages(model)
     ours = isinstance(estimator, GraphClassifier) and library_name(estimator, "edcap_dist")
     if ours and not steps:
@@ -54,6 +56,24 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
         graph, features = survey.joined(graph)
     lowered = _compilable(graph, features)
     check_graph(graph, features, own, cells)
+    return lowered, labeller
+
+
+def reading(graph: nodes.Graph, x: nodes.Node) -> nodes.Graph:
+    """The graph with `x` in place of its input."""
+    return rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})
+
+
+def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
+    inner, labeller = lower(*guarded.behind_gates(model, own), grid, cells)
+    survey = Survey(grid)
+    gate, point = guarded.gate_of(model, own, survey), survey.input_for(inner.features.at(survey.cells))
+    graph = reading(inner.graph, point)
+    if graph.gate is not None:
+        gate = affine(nodes.Step(nodes.Concat((gate, graph.gate))), [[1], [1]], -0.5)
+    lowered = _compilable(*survey.joined(replace(graph, gate=gate)))
+    labeller = guarded.gated_labeller(model, own, labeller)
+    check_graph(lowered.graph, lowered.features, labeller, cells)
     return lowered, labeller
 
 
@@ -97,7 +117,7 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
     graph = estimator.to_graph()
     if graph is None:
         raise NotLowered("its members are not dense networks")
-    graph = rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})
+    graph = reading(graph, x)
     # Only `MLP` has probabilities, and its scores are their logits.
     return (
         graph if confidence is None else replace(graph, gate=doubt(nodes.Softmax(graph.scores), confidence))

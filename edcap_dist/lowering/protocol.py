@@ -1,9 +1,15 @@
 """What the package's own classifiers give the scan."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from edcap_dist.graph.nodes import Graph
+import numpy as np
+
+from edcap_dist.graph.nodes import Graph, Node
+
+if TYPE_CHECKING:
+    from edcap_dist.lowering.inputs import Feed
+    from edcap_dist.lowering.labellers import ModelLabeller
 
 
 class GraphClassifier(ABC):
@@ -18,6 +24,37 @@ class GraphClassifier(ABC):
     @abstractmethod
     def to_graph(self) -> Graph | None:
         """The graph at the current thresholds, or None where the members are not dense networks."""
+
+
+class Guarded(ABC):
+    """Any model behind gates that may reject a row before the model is asked."""
+
+    estimator_: Any
+    feature_levels_: dict[int, list[Any]]
+
+    @abstractmethod
+    def accepts(self, X: Any) -> np.ndarray: ...
+
+    @abstractmethod
+    def answers(self, X: Any) -> np.ndarray:
+        """The model's own labels, as if there were no gates."""
+
+    @abstractmethod
+    def gate_inputs(self, X: Any) -> np.ndarray:
+        """The rows as numbers, column by column. A level is its index, and -1 if it is unknown."""
+
+    @abstractmethod
+    def gate_node(self, point: Node) -> Node:
+        """From `gate_inputs` to one unit, which is above 0 where every gate rejects."""
+
+    @abstractmethod
+    def behind_gates(self, feed: "Feed") -> tuple[Any, "ModelLabeller"]:
+        """The model, and a labeller that calls it on the cells that this feed gives the guard."""
+
+    @property
+    @abstractmethod
+    def level(self) -> float:
+        """How far the gates are open."""
 
 
 class NotLowered(Exception):

@@ -20,8 +20,9 @@ class Batches:
     def __init__(self, training: Training, indices: Sequence[int], inputs: Tensor) -> None:
         self._inputs, self._augment, device = inputs, training.augment, inputs.device
         rows, validation_rows = zip(*(training.rows_of(index) for index in indices), strict=True)
-        targets = np.array([training.members[index].targets for index in indices])[:, training.labels]
-        self._targets = torch.tensor(targets, device=device)
+        targets = [training.members[index].targets for index in indices]
+        self._targets = None if None in targets else torch.tensor(targets, device=device)
+        self._labels = torch.tensor(training.labels, device=device)
         self._rows = [torch.from_numpy(each) for each in rows]
         self._validation = _padded(validation_rows, max(map(len, validation_rows)), device)
 
@@ -64,7 +65,8 @@ class Batches:
 
     def _take(self, rows: Tensor, weights: Tensor) -> Batch:
         inputs = self._inputs.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return inputs, self._targets.gather(1, rows), weights
+        targets = rows if self._targets is None else self._targets.gather(1, self._labels.take(rows))
+        return inputs, targets, weights
 
 
 def _padded(rows: Sequence[np.ndarray], length: int, device: torch.device) -> tuple[Tensor, Tensor]:

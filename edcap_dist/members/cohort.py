@@ -39,7 +39,7 @@ class Cohort:
         )
         self._stack.to(self.device).train()
         self._batches = Batches(training, indices, inputs)
-        self._loss = loss_of(training)
+        self._loss = loss_of(training, indices, self.device)
 
         self._parameters: list[Tensor] = [each for each in self._stack.parameters() if each.requires_grad]
         self._means = [torch.zeros_like(each) for each in self._parameters]
@@ -59,7 +59,9 @@ class Cohort:
     def start_epoch(self) -> None:
         self._rate.fill_(self.training.rate_at(self.epoch))
         self._batches.shuffle(self._generators)
-        if not self.network.is_dense or self.training.adversary is not None:
+        if self.training.loss == "contrast":
+            torch.default_generator.manual_seed(self.training.seed + self.epoch)
+        elif not self.network.is_dense or self.training.adversary is not None:
             # Modules, augmentation and the attack draw from the global generator; such members train alone.
             torch.default_generator.manual_seed(
                 int(torch.randint(1 << 31, (), generator=self._generators[0]))
@@ -70,7 +72,7 @@ class Cohort:
         inputs, targets, row_weights = self._batches.next()
         losses = self._loss(self._stack, inputs, targets)
         # Members share no weights, so one backward pass gives each the gradient of its own loss.
-        raw = torch.autograd.grad(losses, self._parameters, row_weights, materialize_grads=True)
+        raw = torch.autograd.grad((losses * row_weights).sum(), self._parameters, materialize_grads=True)
         gradients = [_laid_out_like(*pair) for pair in zip(raw, self._parameters, strict=True)]
         with torch.no_grad():
             _adam(self._parameters, gradients, self._means, self._squares, [], self._steps, lr=self._rate)

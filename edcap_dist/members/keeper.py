@@ -8,7 +8,7 @@ from typing import Protocol
 from edcap_dist.durable import Location, store_path
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.members.plan import Arrays, Snapshot, Training
-from edcap_dist.members.tensor_file import checksum, decode_tensors, encode_tensors, prefixed, under
+from edcap_dist.members.tensor_file import by_prefix, checksum, decode_tensors, encode_tensors, prefixed
 
 Progress = Callable[[int, int], object]
 # Raise it when a change to the trainer makes earlier snapshots mean something else.
@@ -39,8 +39,8 @@ class Keeper:
             return self._in_memory.get(index)
         if (decoded := decode_tensors((self._folder / _file_name(index)).read() or b"")) is None:
             return None  # A damaged snapshot costs only the time to train its member again.
-        header, arrays = decoded
-        return Snapshot(**header, best_weights=under("best", arrays), resume=under("resume", arrays))
+        header, arrays = decoded[0], by_prefix(decoded[1])
+        return Snapshot(**header, best_weights=arrays["best"], resume=arrays["resume"])
 
     def save(self, index: int, snapshot: Snapshot) -> None:
         if self._folder is None:

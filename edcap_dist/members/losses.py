@@ -1,6 +1,6 @@
 """Each loss maps a stack, its inputs and its `(members, rows)` targets to `(members, rows)` losses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,9 +15,14 @@ Loss = Callable[[Stack, Tensor, Tensor], Tensor]
 _MOMENTUM, _BACKTRACK = 0.9, 1.5
 # How fast CCAT's target turns from one-hot to uniform with the size of the perturbation.
 _TRANSITION_POWER = 12
+# Negatives lie this far from their rows, plus twice the blur. The push on them fades past an error of about 1.
+_SCATTER, _PUSH = 0.3, 4.0
 
 
-def loss_of(training: Training) -> Loss:
+def loss_of(training: Training, indices: Sequence[int], device: torch.device) -> Loss:
+    if training.loss == "contrast":
+        blurs = [training.members[index].blur for index in indices]
+        return partial(contrast, blurs=torch.tensor(blurs, device=device)[:, None, None])
     if training.adversary is not None:
         return partial(calibrated, adversary=training.adversary)
     return {"reconstruction": reconstruction, "bit": bit, "cross_entropy": cross_entropy}[training.loss]
@@ -26,6 +31,20 @@ def loss_of(training: Training) -> Loss:
 def reconstruction(stack: Stack, inputs: Tensor, _: Tensor) -> Tensor:
     # The tiny term keeps the gradient finite at a perfect reconstruction.
     return ((stack(inputs).mT - inputs.mT).square().sum(1) + 1e-20).sqrt()
+
+
+def contrast(stack: Stack, inputs: Tensor, _: Tensor, blurs: Tensor) -> Tensor:
+    """Rows, shaken a little, are to be reconstructed, and negatives that are scattered around them are not.
+
+    All members share the noise, so a member does not depend on the others in its stack.
+    """
+    rows, width = inputs.shape[1:]
+    shake, scatter = torch.randn(2, width, rows, device=inputs.device) / width**0.5
+    scatter *= 2 * torch.rand(rows, device=inputs.device)
+    given = inputs.mT.contiguous()
+    both = torch.cat([given.addcmul(blurs, shake), given.addcmul(_SCATTER + 2 * blurs, scatter)], 2)
+    near, far = (stack(both.mT).mT - both).square().sum(1).chunk(2, 1)
+    return near + _PUSH * (far / -2).exp()
 
 
 def bit(stack: Stack, inputs: Tensor, targets: Tensor) -> Tensor:

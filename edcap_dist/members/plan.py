@@ -1,6 +1,7 @@
 """What is to be trained and what comes of it, as plain data that needs no torch."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import ceil, cos, pi
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ import numpy as np
 
 ActivationName = Literal["tanh", "sigmoid", "relu", "leaky_relu", "elu", "silu"]
 NetworkName = Literal["dense", "mnist", "cifar10", "resnet18"]
-LossName = Literal["reconstruction", "bit", "cross_entropy", "calibrated"]
+LossName = Literal["reconstruction", "contrast", "bit", "cross_entropy", "calibrated"]
 Decay = Literal["cosine", "none"]
 Device = Literal["auto", "cpu", "cuda"]
 Arrays = dict[str, np.ndarray]
@@ -53,10 +54,12 @@ class Network:
 @dataclass(frozen=True)
 class Member:
     network: Network
-    # What the member should answer for each class: a bit, or the index of an output.
-    targets: tuple[int, ...]
+    # What the member should answer for each class: a bit, or the index of an output. None for an auto-encoder.
+    targets: tuple[int, ...] | None = None
     # The one class whose rows it sees, if not all.
     only_class: int | None = None
+    # How far the contrast loss shakes its rows.
+    blur: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -83,10 +86,15 @@ class Training:
     augment: bool = False
     adversary: Adversary | None = None
 
+    @cached_property
+    def most_rows(self) -> int:
+        """That any member trains on."""
+        return max(len(self._rows[each.only_class][0]) for each in self.members)
+
     @property
     def steps_per_epoch(self) -> int:
         """The same for every member: one that sees fewer rows goes round them again."""
-        return ceil(np.count_nonzero(~self.held_out) / self.batch_size)
+        return ceil(self.most_rows / self.batch_size)
 
     @property
     def member_epochs(self) -> int:
@@ -102,10 +110,18 @@ class Training:
 
     def rows_of(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """A member's training and validation rows. Without the latter, a few of the former stand in."""
-        only_class = self.members[index].only_class
-        seen = np.full(len(self.labels), True) if only_class is None else self.labels == only_class
-        training, validation = np.flatnonzero(seen & ~self.held_out), np.flatnonzero(seen & self.held_out)
-        return training, validation if len(validation) else training[:: ceil(len(training) / _STAND_IN_ROWS)]
+        return self._rows[self.members[index].only_class]
+
+    @cached_property
+    def _rows(self) -> dict[int | None, tuple[np.ndarray, np.ndarray]]:
+        def split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            training, validation = rows[~self.held_out[rows]], rows[self.held_out[rows]]
+            return training, validation if len(validation) else training[
+                :: len(training) // _STAND_IN_ROWS + 1
+            ]
+
+        seen: list[tuple[int | None, np.ndarray]] = [(None, np.arange(len(self.labels)))]
+        return {name: split(rows) for name, rows in [*seen, *enumerate(rows_by_class(self.labels))]}
 
     def suits_a_gpu(self) -> bool:
         """Small dense members finish on the CPU before CUDA has started."""
@@ -135,3 +151,7 @@ class FittedMember:
     # The epoch after which the weights were kept, and the mean loss of its validation rows then.
     epoch: int
     loss: float
+
+
+def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
+    return np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,10 @@ def prefixed(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in named.items()}
 
 
-def under(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
-    """Undoes `prefixed`, leaving out the entries with other prefixes."""
-    start = f"{prefix}/"
-    return {name.removeprefix(start): value for name, value in named.items() if name.startswith(start)}
+def by_prefix(named: dict[str, Any]) -> defaultdict[str, dict[str, Any]]:
+    """Undoes `prefixed`."""
+    groups: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in named.items():
+        prefix, _, rest = name.partition("/")
+        groups[prefix][rest] = value
+    return groups

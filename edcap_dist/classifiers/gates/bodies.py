@@ -1,0 +1,95 @@
+"""The types of gate. Each fits many sets of rows at once, which come in the coordinates of their own frames."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+from sklearn.base import is_outlier_detector
+
+from edcap_dist.classifiers.gates.detectors import fit_detector
+from edcap_dist.classifiers.gates.fitted import Body
+from edcap_dist.classifiers.schedule import Schedule, Venue
+from edcap_dist.errors import InputError
+from edcap_dist.members.plan import ActivationName, Member, Network
+
+GateName = Literal["gaussian", "autoencoder", "svm"]
+# How far the first and the last start shake their rows, as a share of the cloud's radius. Less fits finer shapes.
+_BLURS = 0.8, 0.1
+_STEPS, _LEARNING_RATE = 300, 0.02
+# The default number of starts falls from the most to one as the networks to train pass this many.
+_MOST_STARTS, _AFFORDABLE_NETWORKS = 4, 160
+# A smaller class cannot show a shape, and its gate stays Gaussian.
+FEWEST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class GateType:
+    # From the sets of rows and the class that each is of, to a body for each set: one such list for each start.
+    fit: Callable[[Sequence[np.ndarray], Sequence[int]], list[list[Body]]]
+    folds: int
+
+
+@dataclass(frozen=True)
+class Autoencoders:
+    """Each learns to reconstruct its rows, and not the negatives that are scattered around them."""
+
+    schedule: Schedule
+    venue: Venue
+    # The hidden widths for each class; None for the default.
+    layers: Sequence[tuple[int, ...]] | None = None
+    activation: ActivationName = "tanh"
+    starts: int | None = None
+
+    def __call__(self, sets: Sequence[np.ndarray], owners: Sequence[int]) -> list[list[Body]]:
+        width = sets[0].shape[1]
+        starts = self.starts or int(np.clip(_AFFORDABLE_NETWORKS // len(sets), 1, _MOST_STARTS))
+        # Evenly between the ends, so that a lone start is a moderate one.
+        blurs = np.geomspace(*_BLURS, 2 * starts + 1)[1::2] if starts < 3 else np.geomspace(*_BLURS, starts)
+        usual = (int(np.clip(2 * width, 12, 32)),)
+        networks = [
+            Network("dense", (width,), width, self.layers[owner] if self.layers else usual, self.activation)
+            for owner in owners
+        ]
+        members = [
+            Member(network, only_class=index, blur=blur)
+            for blur in blurs.tolist()
+            for index, network in enumerate(networks)
+        ]
+        inputs, labels = np.vstack(sets, dtype=np.float32), np.arange(len(sets)).repeat([*map(len, sets)])
+        training = self.schedule.plan(
+            inputs, labels, members, "contrast", self.venue.seed, _STEPS, _LEARNING_RATE
+        )
+        fitted: list[Body] = [*self.venue.train(training, self.schedule.device)]
+        return [fitted[start : start + len(sets)] for start in range(0, len(fitted), len(sets))]
+
+
+def check_gate_type(name: str, value: Any) -> None:
+    named = isinstance(value, str) and value in get_args(GateName)
+    if not named and not (hasattr(value, "__sklearn_tags__") and is_outlier_detector(value)):
+        choices = ", ".join(map(repr, get_args(GateName)))
+        raise InputError(
+            f"{name} cannot be {value!r}. Expected {choices} or a scikit-learn outlier detector."
+        )
+    if not named and not hasattr(value, "decision_function"):
+        raise InputError(
+            f"{name} needs a decision_function for new rows. LocalOutlierFactor has one with novelty=True."
+        )
+
+
+def gate_type(wanted: Any, autoencoders: Autoencoders) -> GateType:
+    if wanted == "gaussian":
+        return GateType(lambda sets, _: [[None] * len(sets)], folds=10)
+    if wanted == "autoencoder":
+        return GateType(autoencoders, folds=4)
+    templates = _machines() if wanted == "svm" else [wanted]
+    seed = autoencoders.venue.seed
+    return GateType(
+        lambda sets, _: [[fit_detector(t, rows, seed) for rows in sets] for t in templates], folds=5
+    )
+
+
+def _machines() -> list[Any]:
+    from sklearn.svm import OneClassSVM
+
+    return [OneClassSVM(gamma=gamma, nu=0.25) for gamma in (0.1, 1.0, 6.0)]

@@ -1,0 +1,71 @@
+"""Fitted gates. Each gives a row a strangeness: about 1 for a usual row of its class, and more further out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil, log
+
+import numpy as np
+
+from edcap_dist.classifiers.base import dense_node
+from edcap_dist.classifiers.gates.bending import Bend
+from edcap_dist.classifiers.gates.detectors import Detector
+from edcap_dist.classifiers.gates.frames import Frame
+from edcap_dist.graph import nodes, reference
+from edcap_dist.lowering.heads import affine, scaled
+from edcap_dist.members.plan import FittedMember
+
+_BATCH_VALUES = 1 << 22
+_TAIL_SHARE = 0.1
+
+# An auto-encoder, a detector, or nothing, which leaves the Gaussian's own distance.
+Body = FittedMember | Detector | None
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    frame: Frame | None  # None for the paper's plain auto-encoder
+    body: Body
+    spread: float = 1.0  # the error at which the strangeness is 1
+
+    def error_node(self, x: nodes.Node) -> nodes.Node:
+        x = x if self.frame is None else self.frame.node(x)
+        if isinstance(self.body, Detector):
+            return self.body.node(x)
+        return nodes.Norm(x if self.body is None else nodes.Sum((dense_node(self.body, x), scaled(x, -1))))
+
+    def strangeness(self, rows: np.ndarray) -> np.ndarray:
+        if isinstance(self.body, Detector) and self.frame is not None and len(rows):
+            return self.body.errors(self.frame.coordinates(rows)) / self.spread
+        return reference.evaluate(rows, self.error_node(nodes.Input(rows.shape[1])))[0][:, 0] / self.spread
+
+
+@dataclass(frozen=True, eq=False)
+class Gates:
+    """They read unit inputs, and all accept up to one level of strangeness."""
+
+    bend: Bend
+    each: tuple[Gate, ...]
+    # The sorted strangeness of rows under gates that were fitted without them. Without any, the level is 1.
+    held_out: np.ndarray
+
+    def level(self, recall: float) -> float:
+        """A new row is as likely in any gap between held-out ones. Past the last, the tail is exponential."""
+        count = len(self.held_out)
+        if count < 2:
+            return 1.0
+        tail = self.held_out[-ceil(_TAIL_SHARE * count) - 1 :]
+        beyond = float(np.mean(tail[1:] - tail[0])) * max(0, -log((count + 1) * (1 - recall)))
+        # Repeated rows lie exactly on a quantile, and must stay inside however sums are rounded.
+        return float(np.quantile(self.held_out, recall, method="weibull") + beyond) * (1 + 1e-9) + 1e-9
+
+    def score_nodes(self, unit: nodes.Node, sign: float = 1, offset: float = 0) -> list[nodes.Node]:
+        """For each gate, `sign * strangeness + offset`."""
+        bent = self.bend.node(unit)
+        return [affine(gate.error_node(bent), [[sign / gate.spread]], offset) for gate in self.each]
+
+    def strangeness(self, points: np.ndarray, unit: nodes.Node) -> Iterator[np.ndarray]:
+        """`(rows, gates)` for one batch of points after another. `unit` is the node that makes unit inputs of them."""
+        bent, size = self.bend.node(unit), max(256, _BATCH_VALUES // max(len(self.each), unit.width))
+        for start in range(0, len(points), size):
+            [rows] = reference.evaluate(points[start : start + size], bent)
+            yield np.column_stack([gate.strangeness(rows) for gate in self.each])

@@ -1,0 +1,162 @@
+"""The synthesis loop: fit gates from several starts, keep each class's tightest, and calibrate them together.
+
+Every start is also fitted without each fold of the rows, so all thresholds rest on rows that a gate has not seen.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+
+import numpy as np
+from scipy.special import ndtri
+
+from edcap_dist.classifiers.gates.bending import choose_bend, straight
+from edcap_dist.classifiers.gates.bodies import FEWEST_ROWS, GateType
+from edcap_dist.classifiers.gates.fitted import Gate, Gates
+from edcap_dist.classifiers.gates.frames import Frame, fit_frames, grain_of
+from edcap_dist.classifiers.gates.volume import Sample
+from edcap_dist.graph import nodes, reference
+from edcap_dist.members.plan import FittedMember, rows_by_class
+
+# More rows than these add time and nothing else: for a class's frame, for its body, and to calibrate on.
+_FRAME_ROWS, _FRAME_VALUES, _BODY_ROWS, _HELD_OUT_ROWS = 8192, 1 << 21, 1024, 4000
+# In setting a class's spread, the mean of all classes counts for so many of its own held-out rows.
+_BORROWED_ROWS = 15
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """Each list has an entry for each gate."""
+
+    kept: list[np.ndarray]
+    held_out: list[np.ndarray]
+    frames: list[Frame]
+
+
+@dataclass(frozen=True)
+class Synthesis:
+    gate_type: GateType
+    recall: float  # at which the starts are compared
+    common: bool  # whether a first gate is for all rows, and must accept a row too
+    log_scale: bool
+    seed: int
+
+    def run(self, points: np.ndarray, labels: np.ndarray, unit: nodes.Node) -> Gates:
+        random = np.random.default_rng(self.seed)
+        groups = _groups(points, labels, unit, random)
+        [[zeros]] = reference.evaluate(np.zeros((1, points.shape[1])), unit)
+        bend = choose_bend(groups, zeros) if self.log_scale else straight(unit.width)
+        *folds, whole = self._folds([bend.apply(rows) for rows in groups])
+        *by_fold, final = self._starts([*folds, whole])
+        box = bend.apply(np.array([np.zeros(unit.width), np.ones(unit.width)]))
+
+        chosen, own = [], []
+        for index, starts in enumerate(final):
+            unseen = [
+                np.concatenate(
+                    [
+                        g[index][start].strangeness(f.held_out[index])
+                        for g, f in zip(by_fold, folds, strict=True)
+                    ]
+                )
+                for start in range(len(starts))
+            ]
+            start = 0
+            if len(starts) > 1 and len(unseen[0]) > 1:
+                start = self._tightest(
+                    starts, unseen, Sample(whole.frames[index], whole.kept[index], box, random)
+                )
+            chosen.append(start)
+            own.append(unseen[start])
+        spreads = self._spreads(own)
+
+        def settled(gates: list[list[Gate]]) -> tuple[Gate, ...]:
+            picked = (starts[start] for starts, start in zip(gates, chosen, strict=True))
+            return tuple(replace(g, spread=g.spread * s) for g, s in zip(picked, spreads, strict=True))
+
+        held_out = [self._joint(settled(gates), fold) for gates, fold in zip(by_fold, folds, strict=True)]
+        return Gates(bend, settled(final), np.sort(np.concatenate(held_out)))
+
+    def _folds(self, groups: list[np.ndarray]) -> list[_Fold]:
+        """As many as give enough held-out rows, and last one that keeps all rows."""
+        sizes, parts = np.array([len(rows) for rows in groups]), self.gate_type.folds
+        parts = max(parts, ceil(sizes.sum() / _HELD_OUT_ROWS))
+        numbers = np.split(np.arange(sizes.sum()) % parts, sizes.cumsum()[:-1])
+        # The numbers run on from class to class, and a class's only row is never held out.
+        numbers = [each if len(each) > 1 else np.array([-1]) for each in numbers]
+        count = min(parts, ceil(_HELD_OUT_ROWS / 2 * parts / sizes.sum()))
+        grain, folds = grain_of(_mixed(groups)), []
+        for number in [*range(count), parts]:
+            kept = [rows[each != number] for rows, each in zip(groups, numbers, strict=True)]
+            held_out = [rows[each == number] for rows, each in zip(groups, numbers, strict=True)]
+            frames = fit_frames(kept, grain)
+            if self.common:
+                kept, held_out = [_mixed(kept), *kept], [np.vstack(held_out), *held_out]
+                frames = fit_frames(kept[:1], grain) + frames
+            folds.append(_Fold(kept, held_out, frames))
+        return folds
+
+    def _starts(self, folds: list[_Fold]) -> list[list[list[Gate]]]:
+        """By fold, gate and start."""
+        gates = [[[Gate(frame, None)] for frame in fold.frames] for fold in folds]
+        large = [index for index, rows in enumerate(folds[-1].kept) if len(rows) >= FEWEST_ROWS]
+        places = [(number, index) for number in range(len(folds)) for index in large]
+        if not places:
+            return gates
+        rows = [folds[number].kept[index][:_BODY_ROWS] for number, index in places]
+        frames = [folds[number].frames[index] for number, index in places]
+        sets = [frame.coordinates(each) for frame, each in zip(frames, rows, strict=True)]
+        bodies = zip(*self.gate_type.fit(sets, [index for _, index in places]), strict=True)
+        for (number, index), frame, seen, starts in zip(places, frames, rows, bodies, strict=True):
+            gates[number][index] = [_in_distances(Gate(frame, body), seen) for body in starts]
+        return gates
+
+    def _tightest(self, starts: Sequence[Gate], unseen: Sequence[np.ndarray], sample: Sample) -> int:
+        """The start that accepts the least volume once it is widened to reach the recall."""
+        # The quantile of a few dozen rows would pick the luckiest start, so it is taken from their moments.
+        levels = [each.mean() + ndtri(self.recall) * each.std() for each in unseen]
+        accepted = (g.strangeness(sample.points) <= level for g, level in zip(starts, levels, strict=True))
+        return int(np.argmin([sample.log_volume(each) for each in accepted]))
+
+    def _spreads(self, own: list[np.ndarray]) -> list[float]:
+        """What makes each gate's held-out rows 1 on average. A stray row counts as no more than thrice the median."""
+        capped = [np.minimum(each, 3 * np.median(each)) if len(each) else each for each in own]
+        by_class = np.concatenate(capped[self.common :])
+        usual = by_class.mean() if by_class.sum() > 0 else 1.0
+        return [
+            float((each.sum() + _BORROWED_ROWS * usual) / (len(each) + _BORROWED_ROWS)) for each in capped
+        ]
+
+    def _joint(self, gates: Sequence[Gate], fold: _Fold) -> np.ndarray:
+        """The level from which these gates together accept each held-out row."""
+        rows = np.vstack(fold.held_out[self.common :])
+        values = np.array([gate.strangeness(rows) for gate in gates])
+        nearest = values[self.common :].min(axis=0)
+        return np.maximum(values[0], nearest) if self.common else nearest
+
+
+def _groups(
+    points: np.ndarray, labels: np.ndarray, unit: nodes.Node, random: np.random.Generator
+) -> list[np.ndarray]:
+    """Each class's unit inputs, shuffled, and no more of them than a frame needs."""
+    by_class = map(random.permutation, rows_by_class(labels))
+    most = int(np.clip(_FRAME_VALUES // unit.width, _BODY_ROWS // 2, _FRAME_ROWS))
+    return [reference.evaluate(points[rows[:most]], unit)[0] for rows in by_class]
+
+
+def _mixed(groups: Sequence[np.ndarray]) -> np.ndarray:
+    """Rows of all groups, in an order that gives any first part of them each group's share."""
+    places = np.concatenate([(np.arange(len(rows)) + 0.5) / len(rows) for rows in groups])
+    return np.vstack(groups)[places.argsort(kind="stable")[:_FRAME_ROWS]]
+
+
+def _in_distances(gate: Gate, rows: np.ndarray) -> Gate:
+    """An auto-encoder's errors on the scale of the Gaussian's, so that classes and folds can be pooled."""
+    if not isinstance(gate.body, FittedMember):
+        return gate
+    error, distance = gate.strangeness(rows).mean(), Gate(gate.frame, None).strangeness(rows).mean()
+    return (
+        replace(gate, spread=float(error / distance))
+        if min(error, distance) > 1e-6
+        else Gate(gate.frame, None)
+    )

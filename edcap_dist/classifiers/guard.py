@@ -1,0 +1,155 @@
+"""A reject option for any classifier."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from edcap_dist.classifiers import features
+from edcap_dist.classifiers.gated import GatedClassifier
+from edcap_dist.classifiers.gates.bodies import Autoencoders, check_gate_type, gate_type
+from edcap_dist.classifiers.gates.synthesis import Synthesis
+from edcap_dist.classifiers.labels import reject_label_for
+from edcap_dist.classifiers.parameters import plain
+from edcap_dist.classifiers.schedule import Schedule, Venue
+from edcap_dist.errors import InputError, RunError
+from edcap_dist.graph import nodes
+from edcap_dist.grid import Axis, Grid, default_names
+from edcap_dist.lowering.adapters import own_labeller
+from edcap_dist.lowering.heads import affine, scaled
+from edcap_dist.lowering.inputs import Feed, feed_for
+from edcap_dist.lowering.labellers import ModelLabeller
+from edcap_dist.lowering.networks import wrapped
+from edcap_dist.lowering.protocol import Guarded
+from edcap_dist.options import ScanOptions
+
+_TRIED_ROWS = 16
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Guard(GatedClassifier, Guarded):
+    """A one-class gate for each class. A row that some gate accepts gets the model's answer; any other is rejected.
+
+    estimator: any model that a scan takes. An unfitted scikit-learn estimator is cloned and fitted.
+    gate: "gaussian", "autoencoder", "svm", or a scikit-learn outlier detector.
+    threshold: a model's single output means its last class above this.
+    """
+
+    estimator: Any = field(kw_only=False)
+    gate: Any = "gaussian"
+    threshold: float | None = None
+
+    kind: ClassVar[str] = "guard"
+    _refuses_unseen_levels: ClassVar[bool] = False
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        check_gate_type("gate", self.gate)
+
+    def accepts(self, X: Any) -> np.ndarray:
+        """Whether each row passes the gates. The model is not called."""
+        return self._accepts(self._points(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        points = self._points(X)
+        return self._answers(X, points, self._accepts(points))
+
+    def answers(self, X: Any) -> np.ndarray:
+        points = self._points(X)
+        return self._answers(X, points, np.full(len(points), True))
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        """The label that each of the model's scores stands for."""
+        return self._labeller.decoder.outputs
+
+    def gate_inputs(self, X: Any) -> np.ndarray:
+        return self._points(X)
+
+    def gate_node(self, point: nodes.Node) -> nodes.Node:
+        closed = nodes.Step(scaled(self.margins(self._unit_node(point)), -1))
+        return affine(closed, np.ones((closed.width, 1)), 0.5 - closed.width)
+
+    def behind_gates(self, feed: Feed) -> tuple[Any, ModelLabeller]:
+        inner = self._labeller.feed
+        values = feed.values if inner.names is not None else [_plain_values(each) for each in feed.values]
+        own = Feed(values, [feed.order[column] for column in inner.order], inner.names)
+        return self._runnable, self._labeller_on(own, self.outputs)
+
+    def connect(self, model: Any, row_shape: tuple[int, ...], outputs: Any) -> None:
+        """Joins a fitted model to the rows' columns. `outputs` are its labels, unless it states them."""
+        self.estimator_, self.row_shape_ = model, row_shape
+        names = list(getattr(self, "feature_names_in_", default_names(self.n_features_in_)))
+        levels = [self.feature_levels_.get(column, [low])[:1] for column, low in enumerate(self.shift_)]
+        grid = Grid.from_axes([Axis.at(name, each) for name, each in zip(names, levels, strict=True)])
+        header = pd.DataFrame(columns=names) if hasattr(self, "feature_names_in_") else None
+        try:
+            self._runnable = wrapped(self.estimator_, self._row_shape)
+            if self._runnable is not self.estimator_ and hasattr(self.estimator_, "predict"):
+                raise InputError("The module has a predict of its own. Give a function that calls it.")
+            self._labeller = self._labeller_on(feed_for(self._runnable, grid, header), outputs)
+        except RunError as error:
+            raise InputError(f"{error} (given {self.n_features_in_} features)") from error.__cause__
+
+    def _fit(self, X: Any, y: Any, venue: Venue) -> None:
+        points, labels = self._read_training_rows(X, y)
+        with features.as_input_errors():
+            model = clone(self.estimator).fit(X, y) if _is_unfitted(self.estimator) else self.estimator
+        self.connect(model, np.shape(X)[1:] if len(self.input_shape_) > 1 else (), self.classes_)
+        decoder, seen = self._labeller.decoder, self.classes_
+        owners = decoder.index(seen, "y has the label")
+        if len(owners) < len(decoder.classes) or (owners != np.arange(len(decoder.classes))).any():
+            self.classes_ = np.array(decoder.classes, object if seen.dtype == object else None)
+        wanted = decoder.reject_label if self.reject_label is None else plain(self.reject_label)
+        self.reject_label_ = reject_label_for(self.classes_, wanted)
+        try:
+            self._answers(X, points, np.arange(len(points)) < _TRIED_ROWS)
+        except RunError as error:
+            raise InputError(f"{error} (given the first rows of X)") from error.__cause__
+        # Rows that have the model's own label for "no class" get no gate.
+        real = owners[labels] < len(decoder.classes)
+        wanted_type = gate_type(self.gate, Autoencoders(Schedule(batch_size=256), venue))
+        synthesis = Synthesis(wanted_type, float(self.recall), False, bool(self.log_scale), venue.seed)
+        groups = np.unique(labels[real], return_inverse=True)[1]
+        self._keep(synthesis.run(points if real.all() else points[real], groups, self._unit_node()))
+
+    @property
+    def _row_shape(self) -> list[int] | None:
+        return list(self.row_shape_) or None
+
+    def _labeller_on(self, feed: Feed, outputs: Any) -> ModelLabeller:
+        options = ScanOptions(threshold=self.threshold, input_shape=self._row_shape, classes=plain(outputs))
+        return own_labeller(self._runnable, feed, np.zeros((2, len(feed.values)), int), None, options)
+
+    def _accepts(self, points: np.ndarray) -> np.ndarray:
+        level = self.level
+        near = np.concatenate([each.min(axis=1) <= level for each in self._strangeness(points)])
+        return near & (points[:, list(self.feature_levels_)] >= 0).all(axis=1)
+
+    def _answers(self, X: Any, points: np.ndarray, asked: np.ndarray) -> np.ndarray:
+        """The model gets the rows as the user gave them, since encoders go by their columns' types."""
+        if not isinstance(X, pd.DataFrame):
+            X = pd.DataFrame(np.asarray(X, object) if self.feature_levels_ else points, copy=False)
+        indices = np.full(len(points), len(self.classes_))
+        indices[asked] = self._labeller.label_rows(X[asked])
+        return self._labels()[indices]
+
+
+def _is_unfitted(model: Any) -> bool:
+    if isinstance(model, type) or not hasattr(model, "__sklearn_tags__"):
+        return False
+    try:
+        check_is_fitted(model)
+    except NotFittedError:
+        return True
+    return False
+
+
+def _plain_values(values: Any) -> np.ndarray:
+    """An axis's values for a model that takes an array."""
+    array = np.asarray(values)
+    return array.astype(np.float64 if array.dtype.kind in "biuf" else object)

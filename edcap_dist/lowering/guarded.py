@@ -1,0 +1,146 @@
+"""A model behind gates. The gates compile even where the model does not, which is then asked about few cells."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from edcap_dist.box import Box
+from edcap_dist.engines.base import Labelled, label_type
+from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES, CompiledEngine, device_named, obstacle
+from edcap_dist.graph import nodes
+from edcap_dist.graph.features import Features
+from edcap_dist.grid import Grid
+from edcap_dist.lowering import checks
+from edcap_dist.lowering.columns import Columns, Survey
+from edcap_dist.lowering.fingerprint import fingerprint
+from edcap_dist.lowering.heads import against_zero
+from edcap_dist.lowering.labellers import ModelLabeller, call
+from edcap_dist.lowering.outputs import Decoder
+from edcap_dist.lowering.protocol import Guarded, NotLowered
+from edcap_dist.lowering.scikit.library import stages
+from edcap_dist.lowering.scikit.transformers import transformed
+
+_SCREENED_BATCH_CELLS = 1 << 22
+
+
+@dataclass(kw_only=True)
+class GatedLabeller(ModelLabeller):
+    """Rows go to the whole model. Cells go to the gates, and those that pass to the model behind them."""
+
+    gate: ModelLabeller  # gives 0 for a cell that passes
+    inner: ModelLabeller
+    compiled: tuple[nodes.Graph, Features] | None = None  # the gate again
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.compiled is not None:
+            self.batch_cells = _SCREENED_BATCH_CELLS
+
+    def fit_batch_to_call(self, cells: np.ndarray) -> None:
+        self.inner.fit_batch_to_call(cells)
+
+    def on(self, device: str) -> Self:
+        return replace(self, inner=self.inner.on(device))
+
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        passes = (self.gate if self.compiled is None else self._engine).label_cells(indices) == 0
+        labels = np.full(len(indices), self.classes)
+        labels[passes] = self.inner.label_cells(indices[passes])
+        return labels
+
+    def label_box(self, box: Box, keep_labels: bool) -> Labelled:
+        gated = self.gate.label_box(box, True) if self.compiled is None else self._engine.label(box, True)
+        passing, size = np.flatnonzero(gated.labels == 0), self.inner.batch_cells
+        counts = np.zeros(self.classes + 1, np.int64)
+        counts[-1] = box.cells - len(passing)
+        labels = np.full(box.cells, self.classes, label_type(self.classes)) if keep_labels else None
+        for start in range(0, len(passing), size):
+            answers = self.inner.label_cells(box.indices(passing[start : start + size]))
+            counts += np.bincount(answers, minlength=len(counts))
+            if labels is not None:
+                labels[passing[start : start + size]] = answers
+        return Labelled(counts, labels)
+
+    @cached_property
+    def _engine(self) -> CompiledEngine:
+        assert self.compiled is not None
+        return CompiledEngine(*self.compiled, self.gate, device_named("cpu"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Kernels stay in the process that compiled them."""
+        return {name: value for name, value in vars(self).items() if name != "_engine"}
+
+
+def is_guarded(model: Any) -> bool:
+    """A subclass may predict anything, and so runs as a black box."""
+    estimator = stages(model)[-1]
+    return isinstance(estimator, Guarded) and type(estimator).__module__.startswith("edcap_dist.")
+
+
+def behind_gates(model: Any, own: ModelLabeller) -> tuple[Any, ModelLabeller]:
+    """The model as it would be without its gates, and the labeller that calls that."""
+    *steps, guard = stages(model)
+    if not steps:
+        return guard.behind_gates(own.feed)
+    from sklearn.pipeline import make_pipeline
+
+    return make_pipeline(*steps, guard.estimator_), replace(
+        own, predict=partial(_through, steps, guard.answers)
+    )
+
+
+def gate_of(model: Any, own: ModelLabeller, survey: Survey) -> nodes.Node:
+    """Over inputs of the survey."""
+    *steps, guard = stages(model)
+    x = transformed(Columns(own.feed.at(survey.cells), survey), steps)
+    if not isinstance(x, Columns):
+        return guard.gate_node(x)
+    points = guard.gate_inputs(x.table)
+    if (points[:, list(guard.feature_levels_)] < 0).any():
+        raise NotLowered("the grid has a level that its gates have not seen")
+    return guard.gate_node(survey.input_for(points.astype(np.float64)))
+
+
+def gated_labeller(model: Any, own: ModelLabeller, inner: ModelLabeller) -> GatedLabeller:
+    *steps, guard = stages(model)
+    passes = Decoder((True,), reject_label=False)
+    gate = ModelLabeller(
+        partial(_through, steps, guard.accepts), own.feed, passes, own.thread_safe, own.widest
+    )
+    return GatedLabeller(
+        own.predict, own.feed, own.decoder, inner.thread_safe, own.widest, gate=gate, inner=inner
+    )
+
+
+def screened(
+    model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray, notes: list[str]
+) -> ModelLabeller:
+    """A black box's labeller, with its gates compiled if it has any that compile. They are checked at these cells."""
+    if not is_guarded(model) or len(grid.axes) > MOST_BOXED_FEATURES:
+        return own
+    labeller, survey = gated_labeller(model, own, behind_gates(model, own)[1]), Survey(grid)
+    try:
+        graph, features = survey.joined(nodes.Graph(against_zero(gate_of(model, own, survey)), 1))
+        if obstacle(graph, features):
+            return own
+        checks.check_graph(graph, features, labeller.gate, cells)
+    except NotLowered:
+        return own
+    notes.append("Its gates are compiled, so it is asked only about the cells that they accept.")
+    return replace(labeller, compiled=(graph, features))
+
+
+def hidden_identity(model: Any, own: ModelLabeller, probes: np.ndarray) -> str:
+    """What a guard's labels at random cells do not show, since its gates reject nearly all of them."""
+    if not is_guarded(model):
+        return ""
+    inner, labeller = behind_gates(model, own)
+    return f"{stages(model)[-1].level!r} {fingerprint(inner, checks.steady_labels(labeller, probes))}"
+
+
+def _through(steps: list[Any], last: Any, rows: Any) -> Any:
+    for step in steps:
+        rows = call(step.transform, rows)
+    return last(rows)
