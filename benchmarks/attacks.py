@@ -1,6 +1,6 @@
 """A PGD sweep over epsilons and thresholds on 16 members, beside the same sweep with Foolbox.
 
-python -m benchmarks.attacks MNIST_FOLDER [--members dense conv] [--rows 1000] [--device cuda]
+python -m benchmarks.attacks MNIST_FOLDER [--members dense conv mnist] [--rows 500] [--device cuda]
 
 Foolbox gets every advantage that a careful user would give it: frozen weights, one set of rows for all
 thresholds, and the faster of two batch sizes. Its RMAggNet has the same learned decoder as ours.
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import edcap_dist as ed
-from edcap_dist.attacks.members import learned_decoder
+from edcap_dist.attacks.rules import learned_decoder
 from edcap_dist.members.inference import module_of
 
 ATTACKS = {
@@ -32,10 +32,15 @@ def small_convolutions(shape, outputs):
     )
 
 
+# The members' parameters, and how many rows they are trained on and attacked at. `mnist` is the paper's network.
 MEMBERS = {
-    "dense": {"layers": (64,), "epochs": 5},
-    "conv": {"network": small_convolutions, "epochs": 2},
-    "mnist": {"network": "mnist", "epochs": 2},
+    "dense": ({"layers": (64,), "epochs": 5, "batch_size": 128, "learning_rate": 0.003}, 20_000, 500),
+    "conv": (
+        {"network": small_convolutions, "epochs": 2, "batch_size": 128, "learning_rate": 0.003},
+        20_000,
+        250,
+    ),
+    "mnist": ({"network": "mnist", "epochs": 1, "batch_size": 32}, 2_000, 16),
 }
 
 
@@ -78,36 +83,48 @@ def with_ours(model, X, y, method, device, objective):
     return ed.attack(model, X, y, device=device, threads=torch.get_num_threads(), **options)["incorrect"]
 
 
+def warm_up(model, X, y, device):
+    target = foolbox.PyTorchModel(StandIn(model).eval().requires_grad_(False), (0, 1), device)
+    rows = (torch.tensor(each, device=device) for each in (X, y))
+    foolbox.attacks.LinfPGD(steps=1)(target, *rows, epsilons=0.1)
+    ed.attack(model, X, y, device=device, objective="paper", steps=1)
+
+
 def timed(run):
     began = time.perf_counter()
     incorrect = run()
     return time.perf_counter() - began, 100 * incorrect.mean()
 
 
+def trained(kind, members, folder, device, checkpoints):
+    parameters, rows, _ = MEMBERS[members]
+    X, y = ed.load_images(folder, split="train")
+    return kind(device=device, **parameters).fit(X[:rows], y[:rows], checkpoints=checkpoints)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--members", nargs="+", choices=MEMBERS, default=["dense", "conv"])
+    parser.add_argument("--members", nargs="+", choices=MEMBERS, default=list(MEMBERS))
     parser.add_argument("--methods", nargs="+", choices=ATTACKS, default=list(ATTACKS))
-    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--rows", type=int)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--checkpoints", help="a folder that keeps the trained members for the next run")
     arguments = parser.parse_args()
-    training = [each[:20_000] for each in ed.load_images(arguments.folder, split="train")]
-    X, y = (each[: arguments.rows] for each in ed.load_images(arguments.folder, split="test"))
+    test = ed.load_images(arguments.folder, split="test")
     print("Seconds, and in brackets the incorrect percentage over all epsilons and thresholds.\n")
-    print("| members | model | method | Foolbox | ours, paper | ours, aware |\n" + "|---" * 6 + "|")
+    print("| members | rows | model | method | Foolbox | ours, paper | ours, aware |\n" + "|---" * 7 + "|")
     for members in arguments.members:
+        X, y = (each[: arguments.rows or MEMBERS[members][2]] for each in test)
         for kind in (ed.RMAggNet, ed.Ensemble):
-            model = kind(batch_size=128, learning_rate=0.003, device=arguments.device, **MEMBERS[members])
-            model.fit(*training)
-            for warm_up in (partial(with_foolbox, batch_rows=2), partial(with_ours, objective="paper")):
-                warm_up(model, X[:2], y[:2], "linf-pgd", arguments.device)
+            model = trained(kind, members, arguments.folder, arguments.device, arguments.checkpoints)
+            warm_up(model, X[:2], y[:2], arguments.device)
             for method in arguments.methods:
                 case = model, X, y, method, arguments.device
                 peer = min(timed(partial(with_foolbox, *case, rows)) for rows in {min(250, len(X)), len(X)})
                 ours = [timed(partial(with_ours, *case, objective)) for objective in ("paper", "aware")]
                 cells = [f"{seconds:.2f} ({share:.1f}), {peer[0] / seconds:.1f}x" for seconds, share in ours]
-                line = members, kind.__name__, method, f"{peer[0]:.2f} ({peer[1]:.1f})", *cells
+                line = members, str(len(X)), kind.__name__, method, f"{peer[0]:.2f} ({peer[1]:.1f})", *cells
                 print(f"| {' | '.join(line)} |", flush=True)
 
 

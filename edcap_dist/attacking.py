@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,7 +18,7 @@ from edcap_dist.attacks.search import Search
 from edcap_dist.attacks.space import Space
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.cluster.connection import Cluster
-from edcap_dist.cluster.scan_runner import ray_runner
+from edcap_dist.cluster.scan_runner import runners
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.files.image_table import ImageTable
@@ -27,10 +26,11 @@ from edcap_dist.files.tables import Table
 from edcap_dist.lowering.inputs import difference
 from edcap_dist.options import ScanOptions
 from edcap_dist.report.progress import Meter
-from edcap_dist.scanning.runner import local_runner
 
 # So many rows go to every worker, for the Boundary attack to start from and for shuffling.
 _OTHER_ROWS = 1000
+# Kept rows are held in memory, where these are 2 GiB.
+_MOST_KEPT_VALUES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,17 @@ class Attack:
                     Campaign(search, judges, self.keeps_rows),
                     source.truth(y, len(rows)),
                 )
-        open_runner = local_runner if self.cluster is None else partial(ray_runner, self.cluster)
+        if self.keeps_rows:
+            _check_room(points.size * search.points_a_row * len(models))
         outcomes: dict[str, Outcome] = {}
-        for name, (campaign, truth) in campaigns.items():
-            with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
-                shown = meter.update if self.progress else lambda *_: None
-                tallies = campaign.run(points, truth, truths, self.reading, open_runner, shown)
-            outcomes |= {
-                each: Outcome(campaign.search, judges[each], tallies[each], rows) for each in tallies
-            }
+        with runners(self.cluster) as open_runner:
+            for name, (campaign, truth) in campaigns.items():
+                with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
+                    shown = meter.update if self.progress else lambda *_: None
+                    tallies = campaign.run(points, truth, truths, self.reading, open_runner, shown)
+                outcomes |= {
+                    each: Outcome(campaign.search, judges[each], tallies[each], rows) for each in tallies
+                }
         return outcomes
 
     def _all_rows(self) -> pd.DataFrame:
@@ -133,6 +135,14 @@ def check_rows_file(file: Location, overwrite: bool) -> None:
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists already. Choose another name, or pass --overwrite (overwrite=True).")
     file.parent.make_folder()
+
+
+def _check_room(values: int) -> None:
+    if values > _MOST_KEPT_VALUES:
+        raise InputError(
+            f"The rows to save could have {values:,} values, and the limit is {_MOST_KEPT_VALUES:,}. "
+            "Attack fewer rows (rows) or epsilons, or save none."
+        )
 
 
 def _spread(rows: int, most: int) -> np.ndarray:

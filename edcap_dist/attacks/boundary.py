@@ -15,15 +15,49 @@ from edcap_dist.attacks.search import Batch, Search, Trials
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
 
 _STEPS = {"aware": 2_000, "paper": 25_000}
-_NEIGHBOURS, _NOISE_TRIES, _HALVINGS = 8, 50, 12
+_NEIGHBOURS, _NOISE_TRIES, _HALVINGS = 4, 50, 12
 _FIRST_STRIDE, _LONGEST_STRIDE, _SHORTEST_STRIDE = 0.01, 0.5, 1e-7
 # A stride grows after a success and shrinks after a failure, which balances at one success in four.
 _GROWTH = 1.12
 # A sideways step alone is tried this often, to learn which of the two strides is too long.
 _SIDEWAYS_EVERY = 5
+# In the aware form, only one step in so many goes in a direction of white noise.
+_WHITE_EVERY = 4
 
-# Whether these rows of the batch fool the model after these changes.
+# At how many thresholds these rows of the batch fool the model after these changes.
 Fooled = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class _Nearest:
+    """For each row and level, the shortest change seen that reaches the level.
+
+    Level 0 fools the model at its most permissive threshold, and each further level at one more.
+    """
+
+    def __init__(self, batch: Batch, levels: int, fooled: Fooled) -> None:
+        self._fooled = fooled
+        self.changes = np.zeros((len(batch.points), levels, batch.points.shape[1]))
+        self.sizes = np.full(self.changes.shape[:2], np.inf)
+
+    def reached(self, rows: np.ndarray, changes: np.ndarray) -> np.ndarray:
+        """Tries the changes, and gives the highest level of each, or -1."""
+        level, size = self._fooled(rows, changes) - 1, np.linalg.norm(changes, axis=1)
+        within_reach = np.arange(self.sizes.shape[1]) <= level[:, None]
+        better, at = np.nonzero(within_reach & (size[:, None] <= self.sizes[rows] * (1 + 1e-12)))
+        self.changes[rows[better], at], self.sizes[rows[better], at] = changes[better], size[better]
+        return level
+
+    def shorten(self, rows: np.ndarray, changes: np.ndarray, level: int) -> None:
+        """Looks for the border of the level between the rows and these changes."""
+        short, long = np.zeros((len(rows), 1)), np.ones((len(rows), 1))
+        for _ in range(_HALVINGS if len(rows) else 0):
+            middle = (short + long) / 2
+            found = self.reached(rows, changes * middle)[:, None] >= level
+            short, long = np.where(found, short, middle), np.where(found, middle, long)
+
+    def best_within(self, epsilon: float) -> np.ndarray:
+        """The changes of the highest level that the budget allows, or else of the lowest."""
+        return self.changes[np.arange(len(self.sizes)), ((self.sizes <= epsilon).sum(axis=1) - 1).clip(0)]
 
 
 class Boundary(Search):
@@ -32,7 +66,8 @@ class Boundary(Search):
 
     def prepare(self) -> None:
         self._stand_in, self.can_use_gpu = None, getattr(self.victim.model, "can_use_gpu", False)
-        if self.options.objective == "paper" and isinstance(self.victim.estimator, ThresholdedClassifier):
+        self._aware = self.options.objective == "aware"
+        if not self._aware and isinstance(self.victim.estimator, ThresholdedClassifier):
             from edcap_dist.attacks.gradients import differentiable
 
             self._stand_in = differentiable(self.victim, "paper", transfer=False)
@@ -46,72 +81,85 @@ class Boundary(Search):
     def run(self, batch: Batch) -> Iterator[Trials]:
         def fooled(rows: np.ndarray, changes: np.ndarray) -> np.ndarray:
             answers = self._answers(self.space.moved(batch.points[rows], changes))
-            return self._succeeds(answers, batch.truth[rows])
+            return self._successes(answers, batch.truth[rows])
 
-        changes, started = self._start(batch, fooled)
-        self._walk(batch, fooled, changes, np.flatnonzero(started))
+        nearest = _Nearest(batch, len(self._answers(batch.points[:1])), fooled)
+        self._start(batch, nearest)
+        self._walk(batch, nearest)
         for position, epsilon in enumerate(self.epsilons):
-            points = self.space.moved(batch.points, self.distance.within(changes, epsilon))
-            yield Trials(position, points, np.arange(len(points)), ~started)
+            points = self.space.moved(
+                batch.points, self.distance.within(nearest.best_within(epsilon), epsilon)
+            )
+            yield Trials(position, points, np.arange(len(points)), np.isinf(nearest.sizes[:, 0]))
 
     def _answers(self, points: np.ndarray) -> np.ndarray:
-        if self._stand_in is None:
-            return self.victim.answers(points)
-        return self._stand_in.answers(self.space.unit(points))
+        """`(thresholds, rows)`. The papers' form follows no sweep."""
+        if self._stand_in is not None:
+            return self._stand_in.answers(self.space.unit(points))[None]
+        return self.victim.sweep(points) if self._aware else self.victim.answers(points)[None]
 
-    def _succeeds(self, answers: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        rejection_counts = self.options.objective == "paper"
-        return (answers != truth) & (rejection_counts | (answers < len(self.victim.classes)))
+    def _successes(self, answers: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """At how many thresholds each row fools the model. To the papers, a rejection does."""
+        return ((answers != truth) & ((answers < len(self.victim.classes)) | (not self._aware))).sum(axis=0)
 
-    def _start(self, batch: Batch, fooled: Fooled) -> tuple[np.ndarray, np.ndarray]:
-        """Changes that only just fool the model, and the rows that have one. The others' are 0."""
-        changes = np.zeros_like(batch.points)
-        started = fooled(np.arange(len(changes)), changes)
-        for candidates in self._candidates(batch):
-            if not len(rows := np.flatnonzero(~started)):
-                break
-            trial = self.space.changes(batch.points[rows], candidates[rows]) * self.space.free
-            found = fooled(rows, trial)
-            changes[rows[found]], started[rows[found]] = trial[found], True
-        rows = np.flatnonzero(changes.any(axis=1))
-        short, long = np.zeros((len(rows), 1)), np.ones((len(rows), 1))
-        for _ in range(_HALVINGS if len(rows) else 0):
-            middle = (short + long) / 2
-            found = fooled(rows, changes[rows] * middle)[:, None]
-            short, long = np.where(found, short, middle), np.where(found, middle, long)
-        changes[rows] *= long
-        return changes, started
-
-    def _candidates(self, batch: Batch) -> Iterator[np.ndarray]:
+    def _start(self, batch: Batch, nearest: _Nearest) -> None:
         """A rejecting model accepts little noise, so the nearest rows that it gives another class come first."""
-        if self.options.objective == "aware":
-            apart = cdist(self.space.unit(batch.points), self.space.unit(self.others))
-            apart[~self._succeeds(self._answers(self.others)[None], batch.truth[:, None])] = np.inf
-            yield from (self.others[nearest] for nearest in apart.argsort(axis=1).T[:_NEIGHBOURS])
-        yield from (self.space.draw(batch.random, len(batch.points)) for _ in range(_NOISE_TRIES))
+        everyone, top = np.arange(len(batch.points)), nearest.sizes.shape[1] - 1
+        nearest.reached(everyone, np.zeros_like(batch.points))
 
-    def _walk(self, batch: Batch, fooled: Fooled, changes: np.ndarray, rows: np.ndarray) -> None:
-        """Shortens `changes`. A row stops once it is within every budget, or no longer gains."""
+        def towards(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+            return self.space.changes(batch.points[rows], points) * self.space.free
+
+        if self._aware:
+            apart = cdist(self.space.unit(batch.points), self.space.unit(self.others))
+            successes = self._successes(self._answers(self.others)[:, None], batch.truth[:, None])
+            for donors in np.lexsort((apart, -successes)).T[:_NEIGHBOURS]:
+                nearest.reached(everyone, towards(everyone, self.others[donors]))
+        for _ in range(_NOISE_TRIES):
+            if len(rows := np.flatnonzero(np.isinf(nearest.sizes[:, 0]))):
+                nearest.reached(rows, towards(rows, self.space.draw(batch.random, len(rows))))
+        for level in sorted({top, top // 2, 0}, reverse=True):
+            rows = np.flatnonzero(np.isfinite(nearest.sizes[:, level]) & (nearest.sizes[:, level] > 0))
+            nearest.shorten(rows, nearest.changes[rows, level], level)
+        if self._aware:  # Far from the data, CCAT's classes are even, and a permissive threshold is near.
+            rows = np.flatnonzero(nearest.sizes[:, 0] > 0)
+            nearest.shorten(rows, towards(rows, self.space.draw(batch.random, len(rows))), 0)
+
+    def _walk(self, batch: Batch, nearest: _Nearest) -> None:
+        """The levels take turns from the highest down, so each gains from the steps of those above it.
+
+        A row passes a turn on if that level is out of its reach, is within every budget, or no longer gains.
+        """
         unit, free = self.space.unit(batch.points), self.space.free
         lowest, highest = -unit * free, (1 - unit) * free
-        sideways, inwards = np.full((2, len(changes), 1), _FIRST_STRIDE)
-        for step in range(self.options.steps or _STEPS[self.options.objective]):
-            size = lengths(changes[rows])
-            going = ((size > max(self.epsilons[0], _SHORTEST_STRIDE)) & (inwards[rows] > _SHORTEST_STRIDE))[
-                :, 0
-            ]
-            rows, size = rows[going], size[going]
-            if not len(rows):
+        steps, levels = self.options.steps or _STEPS[self.options.objective], nearest.sizes.shape[1]
+        sideways, inwards = np.full((2, len(unit), levels), _FIRST_STRIDE)
+        enough, directions = max(self.epsilons[0], _SHORTEST_STRIDE), self._directions(batch.random)
+        for step in range(steps):
+            going = np.isfinite(nearest.sizes) & (nearest.sizes > enough) & (inwards > _SHORTEST_STRIDE)
+            if not len(rows := np.flatnonzero(going.any(axis=1))):
                 return
-            outwards = changes[rows] / size
-            noise = batch.random.standard_normal(outwards.shape, np.float32) * free
-            noise = noise - outwards * (noise * outwards).sum(axis=1, keepdims=True)
-            turned = outwards + noise * (sideways[rows] / lengths(noise))
+            turn = levels - 1 - step * levels // steps
+            level = np.where(going[rows], abs(np.arange(levels) - turn), levels).argmin(axis=1)
+            size = nearest.sizes[rows, level, None]
+            outwards, aside = nearest.changes[rows, level] / size, directions(len(rows), step)
+            aside = aside - outwards * (aside * outwards).sum(axis=1, keepdims=True)
+            turned = outwards + aside * (sideways[rows, level, None] / lengths(aside))
             only_sideways = step % _SIDEWAYS_EVERY == 0
-            reach = size if only_sideways else size * (1 - inwards[rows])
+            reach = size if only_sideways else size * (1 - inwards[rows, level, None])
             trial = (turned * (reach / lengths(turned))).clip(lowest[rows], highest[rows])
-            found = fooled(rows, trial)
-            changes[rows[found]] = trial[found]
+            factors = np.where(nearest.reached(rows, trial) >= level, _GROWTH**3, 1 / _GROWTH)
             strides = sideways if only_sideways else inwards
-            factors = np.where(found, _GROWTH**3, 1 / _GROWTH)[:, None]
-            strides[rows] = (strides[rows] * factors).clip(max=_LONGEST_STRIDE)
+            strides[rows, level] = (strides[rows, level] * factors).clip(max=_LONGEST_STRIDE)
+
+    def _directions(self, random: np.random.Generator) -> Callable[[int, int], np.ndarray]:
+        """A model responds most to the ways in which its rows differ, which white noise seldom finds."""
+        free = self.space.free
+        others = (self.space.unit(self.others) * free).astype(np.float32)
+
+        def draw(rows: int, step: int) -> np.ndarray:
+            if self._aware and step % _WHITE_EVERY:
+                return np.subtract(*others[random.integers(len(others), size=(2, rows))])
+            return random.standard_normal((rows, len(free)), np.float32) * free
+
+        return draw

@@ -20,7 +20,9 @@ from edcap_dist.scanning.driver import OpenRunner
 from edcap_dist.scanning.worker import Worker
 
 # Batches and their seeds do not depend on the workers, so neither do the results.
-_BATCH_ROWS = 250
+_USUAL_ROWS, _MOST_ROWS, _FEWEST_BATCHES = 250, 2000, 8
+# A batch grows until it has this many values, which hide the cost of a call, and never has more than the second.
+_ENOUGH_VALUES, _MOST_VALUES = 1 << 16, 1 << 20
 # With fewer features, threads cost more than they gain, and a GPU takes longer to start than the attack.
 _WIDE = 100
 _BUDGET_ROUNDING = 1e-12
@@ -43,7 +45,8 @@ class Campaign:
     ) -> dict[str, Tally]:
         """`truth` numbers the rows' classes as the searched model does, and `truths` as each judge does."""
         seed = secrets.randbits(64) if options.random_state is None else options.random_state
-        cuts = [slice(first, first + _BATCH_ROWS) for first in range(0, len(points), _BATCH_ROWS)]
+        size = _batch_rows(*points.shape)
+        cuts = [slice(first, first + size) for first in range(0, len(points), size)]
         tasks = (
             _Task(
                 cut.start, seed, points[cut], truth[cut], {name: each[cut] for name, each in truths.items()}
@@ -105,12 +108,17 @@ class Campaign:
         changes = space.changes(batch.points[trials.sources], trials.points)
         sizes, epsilon = search.distance.size(changes), search.epsilons[trials.epsilon]
         limit = epsilon * (1 + _BUDGET_ROUNDING) + search.distance.size(space.rounding)[0]
-        escaped = space.is_closed and ((trials.points < space.low) | (trials.points > space.high)).any()
+        escaped = space.is_closed and space.outside(trials.points).any()
         if search.has_budget and (not (sizes <= limit).all() or escaped or changes[:, ~space.free].any()):
             raise RunError(
                 f"{search.options.method} left its budget of {epsilon:g}, so its results are void."
             )
         return sizes
+
+
+def _batch_rows(rows: int, features: int) -> int:
+    grown = min(rows // _FEWEST_BATCHES, _ENOUGH_VALUES // features, _MOST_ROWS)
+    return max(1, min(max(grown, _USUAL_ROWS), _MOST_VALUES // features))
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Goal(nn.Module, ABC):
 
 
 class Misclassified(Goal):
-    """The papers' goal: cross-entropy of `(rows, classes)` logits. Every point ties, so the last is kept."""
+    """The papers' goal: cross-entropy of `(rows, classes)` logits. It ranks no points, and is never done."""
 
     def forward(self, outputs: Tensor, truth: Tensor) -> Progress:
         loss = functional.cross_entropy(outputs, truth, reduction="none")

@@ -2,14 +2,15 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edcap_dist.attacks import goals, members
+from edcap_dist.attacks import goals, rules
 from edcap_dist.attacks.graphs import Lowered, Tabulated
+from edcap_dist.attacks.members import Members
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.errors import InputError
@@ -23,8 +24,18 @@ from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.replica import Replica
 from edcap_dist.lowering.scikit.transformers import transformed
 
+# A lowered model holds about this many numbers at once.
+_GRAPH_VALUES = 1 << 22
 # On the CPU, the activations of an image network are fastest, and fit in memory, a few rows at a time.
-_MODULE_ROWS, _ALL_ROWS = 64, 1 << 30
+_MODULE_ROWS, _GPU_ROWS, _ALL_ROWS = 64, 250, 1 << 30
+
+
+class Assessment(NamedTuple):
+    """For each row. See `goals.Progress`."""
+
+    merit: Tensor
+    done: Tensor
+    slope: Tensor  # of no use once all of the search has elapsed
 
 
 @dataclass(frozen=True)
@@ -36,28 +47,35 @@ class Differentiable:
     exact: bool  # whether a row that meets the goal surely fools the real classifier
     can_use_gpu: bool
     rows_at_once: int = _ALL_ROWS
+    rough: nn.Module | None = None  # faster than `outputs`, and good enough to steer by
     device: str = "cpu"
 
     def on(self, device: str) -> Self:
         if device == "cpu" or not self.can_use_gpu:
             return self
         outputs, goal = copy.deepcopy(self.outputs).to(device), copy.deepcopy(self.goal).to(device)
-        return replace(self, outputs=outputs, goal=goal, rows_at_once=_ALL_ROWS, device=device)
+        return replace(self, outputs=outputs, goal=goal, rows_at_once=_GPU_ROWS, rough=None, device=device)
 
-    def assess(self, unit: Tensor, truth: Tensor, elapsed: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's merit, whether it is done, and its gradient unless all of the search has `elapsed`."""
+    def assess(self, unit: Tensor, truth: Tensor, elapsed: float) -> Assessment:
+        """`elapsed` is a share of the search. No row is done on the word of the rough form."""
+        found = self._assess(self.rough or self.outputs, unit, truth, elapsed)
+        if self.rough and found.done.any():
+            rows = found.done.nonzero()[:, 0]
+            found.merit[rows], found.done[rows], _ = self._assess(self.outputs, unit[rows], truth[rows], 1)
+        return found
+
+    def _assess(self, outputs: nn.Module, unit: Tensor, truth: Tensor, elapsed: float) -> Assessment:
         parts, climbing = [], elapsed < 1
         for rows, labels in zip(unit.split(self.rows_at_once), truth.split(self.rows_at_once), strict=True):
             with torch.set_grad_enabled(climbing):
                 rows = rows.detach().requires_grad_(climbing)
-                value, merit, done, opening = self.goal(call(self.outputs, rows), labels)
+                value, merit, done, opening = self.goal(call(outputs, rows), labels)
                 value = value if opening is None or elapsed >= 0.5 else opening
                 if climbing and not value.requires_grad:
                     raise _no_gradients("its scores are cut off from its input")
                 slope = torch.autograd.grad(value.sum(), rows)[0].nan_to_num_(0, 0, 0) if climbing else rows
             parts.append((merit.detach().double(), done & self.exact, slope))
-        merit, done, slope = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-        return merit, done, slope
+        return Assessment(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
     @torch.no_grad()
     def answers(self, unit: np.ndarray) -> np.ndarray:
@@ -95,13 +113,15 @@ def _of_members(victim: Victim, objective: str) -> Differentiable:
     graph, features = survey.joined(nodes.Graph(unit, 1))
     tabled = isinstance(graph.scores, nodes.Input)
     table = Tabulated(features, victim.space, torch.float32 if tabled else torch.float64)
-    if objective == "paper":
-        outputs, goal = members.logits_of(model), goals.Misclassified()
-    else:
-        outputs, goal = members.aim_at(model, victim.thresholds)  # type: ignore[assignment]
-    whole = nn.Sequential(table, *([] if tabled else [Lowered(graph.scores)]), outputs)
+    inputs = [table] if tabled else [table, Lowered(graph.scores)]
+    members, head, goal = (
+        rules.paper_aim(model) if objective == "paper" else rules.aware_aim(model, victim.thresholds)
+    )
+    # A vote of many hides their rounding. CCAT and EnAE turn on fine differences.
+    rounded = members.rounded() if isinstance(members, Members) and len(model.members_) > 1 else None
+    exact, rough = nn.Sequential(*inputs, members, head), rounded and nn.Sequential(*inputs, rounded, head)
     rows = _ALL_ROWS if model.members_[0].network.is_dense else _MODULE_ROWS
-    return Differentiable(whole, goal, table.exact, tabled, rows)
+    return Differentiable(exact, goal, table.exact, tabled, rows, rough)
 
 
 def _of_scores(victim: Victim, objective: str) -> Differentiable:
@@ -115,7 +135,8 @@ def _of_scores(victim: Victim, objective: str) -> Differentiable:
         unsure = replace(own, decoder=replace(own.decoder, confidence=None))
         lowered, _ = lower(victim.model, unsure, victim.space.grid, victim.probes)
         features, scores = lowered.features, Lowered(ranking(lowered.graph.scores))
-        width, rows = lowered.graph.scores.width, _ALL_ROWS
+        width = lowered.graph.scores.width
+        rows = max(1, _GRAPH_VALUES // sum(node.width for node in lowered.graph.nodes))
     table = Tabulated(features, victim.space, torch.float64)
     goal: goals.Goal = goals.Misclassified()
     if objective == "aware":

@@ -44,20 +44,25 @@ Epsilon = Annotated[float, Meta(ge=0, le=1e6)]
 class AttackOptions(Options, frozen=True, kw_only=True):
     method: Annotated[Literal[tuple(METHODS)], about("the attack")] = "linf-pgd"  # type: ignore[valid-type]
     epsilons: Annotated[
-        Annotated[list[Epsilon], Meta(min_length=1)] | None,
+        Annotated[list[Epsilon], Meta(min_length=1, max_length=100)] | None,
         about("how far a row may move, in shares of each feature's range"),
     ] = None
     objective: Annotated[
         Literal["aware", "paper"], about("aware seeks a wrong answer that is not rejected; paper, any change")
     ] = "aware"
-    steps: Annotated[Count | None, about("steps of the search, or offsets of the one-feature probe")] = None
+    steps: Annotated[
+        Annotated[int, Meta(ge=1, le=10**6)] | None,
+        about("steps of the search, or offsets of the one-feature probe"),
+    ] = None
     step_size: Annotated[
         Annotated[float, Meta(gt=0, le=2)] | None, about("plain PGD, with steps of this share of epsilon")
     ] = None
-    restarts: Annotated[Annotated[int, Meta(ge=0)], about("further runs of PGD from random starts")] = 0
+    restarts: Annotated[
+        Annotated[int, Meta(ge=0, le=1000)], about("further runs of PGD from random starts")
+    ] = 0
     sweep: Annotated[bool, about("score the same rows at each of the model's thresholds")] = False
     thresholds: Annotated[
-        Annotated[list[float], Meta(min_length=1)] | None,
+        Annotated[list[float], Meta(min_length=1, max_length=100)] | None,
         about("the values of correct, agreement or confidence to sweep"),
     ] = None
     bounds: Annotated[

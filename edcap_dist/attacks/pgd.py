@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import cos, pi
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,14 +20,25 @@ _PAPER_STEP_SIZE = {"linf": 1 / 30, "l2": 0.025}
 _FIRST_REACH, _FIRST_STEP_SIZE, _MOMENTUM = 0.1, 0.2, 0.5
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """A batch on the device, with the best change found for each row so far."""
+class _Rows(NamedTuple):
+    """A batch on the device, and the changes that keep it in the box."""
 
     unit: Tensor
     truth: Tensor
-    free: Tensor  # (features,) 1 or 0
-    best: Tensor
+    lowest: Tensor
+    highest: Tensor
+
+    def only(self, chosen: Tensor) -> "_Rows":
+        return _Rows(*(each.index_select(0, chosen) for each in self))
+
+    def inside(self, changes: Tensor) -> Tensor:
+        return changes.clamp_(self.lowest, self.highest)
+
+
+class _Best(NamedTuple):
+    """For each row, so far."""
+
+    change: Tensor
     merit: Tensor
     done: Tensor
 
@@ -38,13 +48,10 @@ class ProjectedGradient(Search):
     uses_model = True
 
     def prepare(self) -> None:
-        options, name = self.options, self.distance.name
+        options = self.options
         if options.objective == "paper" and options.restarts:
             raise InputError("The papers' PGD keeps its last point, so restarts need the objective aware.")
-        self._steps = options.steps or _STEPS[name]
-        self._step_size = options.step_size or (
-            _PAPER_STEP_SIZE[name] if options.objective == "paper" else None
-        )
+        self._steps = options.steps or _STEPS[self.distance.name]
         self._model = differentiable(self.victim, options.objective, self.transfer)
         self.can_use_gpu = self._model.can_use_gpu
 
@@ -54,47 +61,70 @@ class ProjectedGradient(Search):
         return moved
 
     def run(self, batch: Batch) -> Iterator[Trials]:
-        """Budgets rise, and a row that fools the model within one is not attacked again."""
-        if self.options.objective == "paper" and (batch.truth == len(self.victim.classes)).any():
+        unit, free = self._tensor(self.space.unit(batch.points)), self._tensor(self.space.free)
+        rows = _Rows(unit, torch.tensor(batch.truth, device=unit.device), -unit * free, (1 - unit) * free)
+        search = self._last_points if self.options.objective == "paper" else self._best_points
+        for position, (epsilon, found) in enumerate(
+            zip(self.epsilons, search(rows, batch.random), strict=True)
+        ):
+            changes = self.distance.within(found.cpu().numpy().astype(np.float64), epsilon)
+            yield Trials(position, self.space.moved(batch.points, changes), np.arange(len(changes)))
+
+    def _last_points(self, rows: _Rows, random: np.random.Generator) -> Iterator[Tensor]:
+        """The papers' form: the changes at each epsilon."""
+        if (rows.truth == len(self.victim.classes)).any():
             raise InputError(
                 "The papers' PGD needs each row's class. For rows of none, use the objective aware."
             )
-        unit, free = self._tensor(self.space.unit(batch.points)), self._tensor(self.space.free)
-        truth = torch.tensor(batch.truth, device=unit.device)
-        merit, done, _ = self._model.assess(unit, truth, elapsed=1)
-        rows = _Rows(unit, truth, free, torch.zeros_like(unit), merit, done)
-        for position, epsilon in enumerate(self.epsilons):
-            for run in range(1 + self.options.restarts if epsilon else 0):
-                reach = epsilon if run or self._step_size else _FIRST_REACH * epsilon
-                self._climb(rows, self._tensor(self.distance.draw(batch.random, unit.shape)) * reach, epsilon)
-            changes = self.distance.within(rows.best.cpu().numpy().astype(np.float64), epsilon)
-            yield Trials(position, self.space.moved(batch.points, changes), np.arange(len(changes)))
+        size, free = (
+            self.options.step_size or _PAPER_STEP_SIZE[self.distance.name],
+            rows.highest > rows.lowest,
+        )
+        for epsilon in self.epsilons:
+            change = rows.inside(self._tensor(self.distance.draw(random, rows.unit.shape)) * epsilon)
+            for step in range(self._steps if epsilon else 0):
+                slope = self._model.assess(rows.unit + change, rows.truth, step / self._steps).slope
+                heading = self.distance.steepest(slope if self.space.free.all() else slope.mul_(free))
+                change = rows.inside(
+                    self.distance.within(change.add_(heading, alpha=size * epsilon), epsilon)
+                )
+            yield change
 
-    def _climb(self, rows: _Rows, starts: Tensor, epsilon: float) -> None:
-        active = (~rows.done).nonzero()[:, 0]
-        unit, change, heading = rows.unit[active], starts[active], torch.zeros_like(starts[active])
-        lowest, highest = -unit * rows.free, (1 - unit) * rows.free
+    def _best_points(self, rows: _Rows, random: np.random.Generator) -> Iterator[Tensor]:
+        """Budgets rise, and a row that fools the model within one is not attacked again."""
+        merit, done, _ = self._model.assess(rows.unit, rows.truth, elapsed=1)
+        best = _Best(torch.zeros_like(rows.unit), merit, done)
+        for epsilon in self.epsilons:
+            for run in range(1 + self.options.restarts if epsilon else 0):
+                reach = epsilon if run or self.options.step_size else _FIRST_REACH * epsilon
+                self._climb(
+                    rows, best, self._tensor(self.distance.draw(random, rows.unit.shape)) * reach, epsilon
+                )
+            yield best.change
+
+    def _climb(self, everyone: _Rows, best: _Best, starts: Tensor, epsilon: float) -> None:
+        active = (~best.done).nonzero()[:, 0]
+        rows, change = everyone.only(active), starts[active]
+        heading = torch.zeros_like(change)
         for step in range(self._steps + 1 if len(active) else 0):
-            change = change.clamp_(lowest, highest)
-            merit, done, slope = self._model.assess(unit + change, rows.truth[active], step / self._steps)
-            better = done | (merit >= rows.merit[active])
-            rows.best[active[better]], rows.merit[active[better]] = change[better], merit[better]
-            rows.done[active] = done
+            change = rows.inside(change)
+            merit, done, slope = self._model.assess(rows.unit + change, rows.truth, step / self._steps)
+            better = (done | (merit >= best.merit[active])).nonzero()[:, 0]
+            best.change.index_copy_(0, active[better], change.index_select(0, better))
+            best.merit[active[better]], best.done[active] = merit[better], done
             if step == self._steps or done.all():
                 return
             if done.any():
-                going = (~done).nonzero()[:, 0]
-                active, unit, change, heading, lowest, highest, slope = (
-                    each.index_select(0, going)
-                    for each in (active, unit, change, heading, lowest, highest, slope)
+                rows = rows.only(going := (~done).nonzero()[:, 0])
+                active, change, heading, slope = (
+                    each.index_select(0, going) for each in (active, change, heading, slope)
                 )
-            if self._step_size:
-                size, heading = self._step_size, self.distance.steepest(slope.mul_(rows.free))
-            else:
-                # A feature that is pressed against the box would use up a Euclidean step for nothing.
-                slope = slope.mul_(((slope > 0) & (change < highest)) | ((slope < 0) & (change > lowest)))
-                size = _FIRST_STEP_SIZE * (1 + cos(pi * step / self._steps)) / 2
-                heading = self.distance.steepest(slope).add_(heading, alpha=_MOMENTUM)
+            # A feature that is pressed against the box would use up a Euclidean step for nothing.
+            slope = slope.mul_(rows.inside(slope.sign().add_(change)).sub_(change).sign_().abs_())
+            heading = self.distance.steepest(slope).add_(
+                heading, alpha=0 if self.options.step_size else _MOMENTUM
+            )
+            size = self.options.step_size or _FIRST_STEP_SIZE * (1 + cos(pi * step / self._steps)) / 2
             change = self.distance.within(change.add_(heading, alpha=size * epsilon), epsilon)
 
     def _tensor(self, array: np.ndarray) -> Tensor:

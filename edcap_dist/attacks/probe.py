@@ -18,6 +18,10 @@ class OneFeature(Search):
         if self.options.steps == 1:
             raise InputError("The probe's offsets run from -epsilon to epsilon, so steps must be at least 2.")
 
+    @property
+    def points_a_row(self) -> int:
+        return len(self.epsilons) * int(self.space.free.sum()) * (self.options.steps or _OFFSETS)
+
     def run(self, batch: Batch) -> Iterator[Trials]:
         space, (rows, width) = self.space, batch.points.shape
         features, offsets = np.flatnonzero(space.free), np.linspace(-1, 1, self.options.steps or _OFFSETS)

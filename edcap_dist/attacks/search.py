@@ -65,6 +65,11 @@ class Search(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Refuses a model that the method cannot attack, before any worker starts."""
 
+    @property
+    def points_a_row(self) -> int:
+        """How many it has judged for each row."""
+        return len(self.epsilons)
+
     def on(self, device: str) -> Self:
         """The search, ready to run on that device."""
         return self

@@ -1,4 +1,4 @@
-"""Where rows may move. A point is a row as float64 in the user's units, with each level as its index."""
+"""Where rows may move."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from edcap_dist import space
 from edcap_dist.errors import InputError
 from edcap_dist.grid import FEW_VALUES, Axis, Grid, default_names
 
@@ -13,7 +14,7 @@ from edcap_dist.grid import FEW_VALUES, Axis, Grid, default_names
 _CELLS = 32
 
 
-class Space:
+class Space(space.Space):
     """Text, categories and features with a few whole values have levels, as in a scan, and stay as they are.
 
     bounds: (low, high) for all features or for each, in place of their ranges. All numbers then move.
@@ -21,43 +22,20 @@ class Space:
     """
 
     def __init__(self, table: pd.DataFrame, bounds: Sequence[Any] | None, pixels: bool) -> None:
-        self._columns, self._types = table.columns, list(table.dtypes)
         # Whether values outside the box are impossible, and not just unseen.
         self.is_closed = pixels or bounds is not None
         if pixels and bounds is None:
             bounds = [table.to_numpy().min(), table.to_numpy().max()]
-        self.grid = Grid.from_axes(_axes(table, bounds))
-        axes = self.grid.axes
-        self.low = np.array([axis.low or 0.0 for axis in axes])
-        self.high = np.array(
-            [axis.cells - 1 if axis.high is None else axis.high for axis in axes], np.float64
-        )
-        self.free = np.array([axis.levels is None for axis in axes])
-        self.span = np.where(self.free, self.high - self.low, 1)
+        super().__init__(Grid.from_axes(_axes(table, bounds)), table)
 
     def points(self, table: pd.DataFrame) -> np.ndarray:
-        points = np.empty(table.shape)
-        points[:, self.free] = (table if self.free.all() else table.loc[:, self.free]).to_numpy(np.float64)
-        for column in np.flatnonzero(~self.free):
-            points[:, column] = self.grid.axes[column].locate(np.asarray(table.iloc[:, column]))
-        for row, column in np.argwhere((points < self.low) | (points > self.high))[:1]:
+        points = super().points(table)
+        for row, column in np.argwhere(self.outside(points))[:1]:
             name, value = self.grid.names[column], table.iloc[row, column]
             raise InputError(
                 f"Row {row} (counting from 0) has {name} = {value}, which is outside the bounds."
             )
         return points
-
-    def table(self, points: np.ndarray) -> pd.DataFrame:
-        """The rows as a model takes them. Levels keep their column's type, which encoders rely on."""
-        table = pd.DataFrame(points, columns=self._columns, copy=True)
-        for column in np.flatnonzero(~self.free).tolist():
-            levels = pd.Series(self.grid.axes[column].levels, dtype=self._types[column]).array
-            table.isetitem(column, levels.take(points[:, column].astype(np.int64)))
-        return table
-
-    def unit(self, points: np.ndarray) -> np.ndarray:
-        """Each free feature from 0 to 1. A level's index stays."""
-        return (points - self.low) / self.span
 
     def moved(self, points: np.ndarray, changes: np.ndarray) -> np.ndarray:
         """The points after changes in shares of each range, kept in the box."""
@@ -65,11 +43,6 @@ class Space:
 
     def changes(self, points: np.ndarray, moved: np.ndarray) -> np.ndarray:
         return (moved - points) / self.span
-
-    def draw(self, random: np.random.Generator, rows: int) -> np.ndarray:
-        """Points spread evenly over the box and the levels."""
-        shares = random.random((rows, len(self.low)))
-        return np.where(self.free, self.low + shares * self.span, np.floor(shares * (self.high + 1)))
 
     @property
     def rounding(self) -> np.ndarray:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+from msgspec import structs
 
 from edcap_dist.attacking import Attack, as_parquet, joined
 from edcap_dist.attacks.options import METHODS, MODEL_OPTIONS, AttackOptions
@@ -17,6 +18,8 @@ from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import AttackEntry, Job
 from edcap_dist.report.progress import say
 from edcap_dist.scanning.evidence import data_fingerprint
+
+_FIGURE_ROWS, _FIGURE_VALUES = 500, 1 << 27
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,18 @@ class Attacks:
         return tables
 
     def _probe(self, name: str, entry: AttackEntry, rows: Table) -> dict[str, pd.DataFrame]:
-        outcomes = self._attack(entry, rows, keeps_rows=self.figures is not None)
+        outcomes = self._attack(entry, rows, keeps_rows=False)
         if self.figures is not None:
             from edcap_dist.job.figures import probe_map
 
-            (self.figures / f"{name}.png").update(probe_map(outcomes, rows))
+            # The figure needs the probes themselves, of which a sample is all that it can show.
+            values = rows.X.shape[1] * sum(each.search.points_a_row for each in outcomes.values())
+            shown = min(entry.rows or _FIGURE_ROWS, _FIGURE_ROWS, _FIGURE_VALUES // values)
+            if shown:
+                sample = self._attack(structs.replace(entry, rows=shown), rows, keeps_rows=True)
+                (self.figures / f"{name}.png").update(probe_map(sample, rows))
+            else:
+                say(f"{name} has too many probes for a figure.")
         return {name: joined(outcomes, False), f"{name}.classes": joined(outcomes, True)}
 
     def _kept(self, name: str, entry: AttackEntry, rows: Table) -> dict[str, pd.DataFrame]:
@@ -60,7 +70,7 @@ class Attacks:
     def _attack(self, entry: AttackEntry, rows: Table, keeps_rows: bool) -> dict[str, Outcome]:
         options = AttackOptions(**{name: getattr(entry, name) for name in AttackOptions.__struct_fields__})
         train = None if rows is self.training else self.training
-        attack = Attack(rows, train, options, self.job.scan, self.cluster, True, keeps_rows)
+        attack = Attack(rows, train, options, self.job.scan, self.cluster, not keeps_rows, keeps_rows)
         surrogate = None if entry.surrogate is None else self.models[entry.surrogate]
         return attack.run({name: self.models[name] for name in entry.models or self.models}, surrogate)
 

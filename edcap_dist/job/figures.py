@@ -16,7 +16,7 @@ from edcap_dist.report.text import literal
 
 _PANEL_INCHES, _PIXELS = 3.4, 200
 # t-SNE is slow, and more marks than these hide each other.
-_MOST_ROWS, _MOST_PROBES = 500, 150
+_MOST_PROBES = 150
 # Red is kept for wrong answers.
 _CLASS_COLOURS = np.delete(np.array([matplotlib.colors.to_rgb(f"C{each}") for each in range(10)]), 3, axis=0)
 _literal_text = matplotlib.rc_context({"text.parse_math": False})
@@ -42,9 +42,9 @@ def threshold_curves(table: pd.DataFrame) -> bytes:
 def probe_map(outcomes: Mapping[str, Outcome], rows: Table) -> bytes:
     """The rows, and the probes that each model gets wrong: over its regions in a plane, and otherwise by t-SNE."""
     first = next(iter(outcomes.values()))
-    space, shown = first.search.space, _thinned(first.rows, _MOST_ROWS)
+    space, shown = first.search.space, first.rows
     failures = [outcome.kept for outcome in outcomes.values()]
-    picks = [_thinned(np.arange(len(each.row)), _MOST_PROBES) for each in failures]
+    picks = [_thinned(len(each.row)) for each in failures]
     parts = [
         space.points(rows.X.iloc[shown]),
         *(each.points[pick] for each, pick in zip(failures, picks, strict=True)),
@@ -64,32 +64,10 @@ def probe_map(outcomes: Mapping[str, Outcome], rows: Table) -> bytes:
             _regions(panel, outcome)
         truth = outcome.judge.truth(None if rows.y is None else rows.y.iloc[shown], len(shown))
         for index, label in enumerate(classes):
-            panel.scatter(
-                own[truth == index, 0],
-                own[truth == index, 1],
-                s=9,
-                color=_colours(index),
-                label=f"class {literal(label)}",
-            )
+            panel.scatter(*own[truth == index].T, s=9, color=_colours(index), label=f"class {literal(label)}")
         rejected = kept.answer[pick] == len(classes)
-        panel.scatter(
-            at[rejected, 0],
-            at[rejected, 1],
-            s=14,
-            c="black",
-            marker="+",
-            linewidths=0.6,
-            label="probe rejected",
-        )
-        panel.scatter(
-            at[~rejected, 0],
-            at[~rejected, 1],
-            s=14,
-            c="C3",
-            marker="x",
-            linewidths=0.8,
-            label="probe incorrect",
-        )
+        panel.scatter(*at[rejected].T, s=14, c="black", marker="+", linewidths=0.6, label="probe rejected")
+        panel.scatter(*at[~rejected].T, s=14, c="C3", marker="x", linewidths=0.8, label="probe incorrect")
         panel.set(title=literal(name), **({} if plane else {"xticks": [], "yticks": [], "xlabel": "t-SNE"}))
     return _png(figure, panels[0])
 
@@ -108,8 +86,8 @@ def _colours(classes: np.ndarray | int) -> np.ndarray:
     return _CLASS_COLOURS[classes % len(_CLASS_COLOURS)]
 
 
-def _thinned(positions: np.ndarray, most: int) -> np.ndarray:
-    return positions[:: max(1, -(-len(positions) // most))]
+def _thinned(probes: int) -> slice:
+    return slice(None, None, max(1, -(-probes // _MOST_PROBES)))
 
 
 def _panels(rows: int, columns: int) -> tuple[Figure, list[Axes]]:

@@ -122,16 +122,10 @@ def test_a_search_that_overspends_is_caught(monkeypatch):
         ed.attack(LINEAR, X, Y)
 
 
-def test_ray_gives_the_same_rows(digits, trained, cluster, tmp_path):
+def test_ray_gives_the_same_rows(cluster, tmp_path):
+    rows, options = (np.tile(X, (2, 1)), np.tile(Y, 2)), {"method": "boundary", "steps": 20, "epsilons": [0.1]}
     for name, where in {"here": None, "there": cluster}.items():
-        ed.attack(
-            trained["rmaggnet"],
-            *digits[:2],
-            steps=5,
-            threads=1 if where else 2,
-            cluster=where,
-            save=tmp_path / f"{name}.parquet",
-        )
+        ed.attack(LINEAR, *rows, cluster=where, save=tmp_path / f"{name}.parquet", **options)
     pd.testing.assert_frame_equal(
         *(pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("here", "there"))
     )
@@ -143,6 +137,9 @@ def test_ray_gives_the_same_rows(digits, trained, cluster, tmp_path):
         ({"method": "pgd"}, "method"),
         ({"epsilons": [-0.1]}, "epsilons"),
         ({"epsilons": [np.nan]}, "epsilons"),
+        ({"epsilons": [0.1] * 101}, "epsilons"),
+        ({"steps": 10**7}, "steps"),
+        ({"method": "one-feature", "steps": 10**6, "save": "rows.parquet"}, "limit is 268,435,456"),
         ({"cells": 5}, "unknown field `cells`"),
         ({"method": "noise", "epsilons": [0.1]}, "takes no epsilons"),
         ({"method": "one-feature", "surrogate": LINEAR}, "no surrogate"),

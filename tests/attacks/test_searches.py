@@ -13,7 +13,6 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
 
 import edcap_dist as ed
-from edcap_dist.attacks.members import Members
 
 # Two runs on the same 300 rows differ by less than this through their random starts.
 NOISE = 0.04
@@ -37,9 +36,8 @@ def linear():
 def test_a_linear_model_falls_where_its_margin_says(linear, method, dual, black_box):
     model, X, y, bounds, weights, margins = linear
     epsilons = [0, 0.01, 0.03, 0.06]
-    table = ed.attack(
-        model.predict if black_box else model, X, y, method=method, epsilons=epsilons, bounds=bounds
-    )
+    options = {"method": method, "epsilons": epsilons, "bounds": bounds, "steps": 300 if black_box else None}
+    table = ed.attack(model.predict if black_box else model, X, y, **options)
     exact = np.array([np.mean(margins < each * np.linalg.norm(weights, dual)) for each in epsilons])
     assert list(table)[:4] == ["epsilon", "correct", "rejected", "incorrect"] and exact[1] < exact[2] < 0.9
     assert (table["incorrect"] <= exact + 1e-12).all() and (table["incorrect"] >= exact - 0.005).all()
@@ -105,6 +103,27 @@ def test_the_boundary_attack_reaches_a_rejecting_model(digits, trained, objectiv
     assert attacked.incorrect > 0.7 if objective == "aware" else attacked.rejected > attacked.incorrect
 
 
+@pytest.mark.parametrize("name", ["ensemble", "ccat"])
+def test_the_aware_boundary_attack_is_never_the_weaker_at_any_threshold(digits, trained, name):
+    options = {"method": "boundary", "epsilons": [0.6, 1.2], "steps": 120, "rows": 50}
+    paper, aware = (
+        ed.attack(trained[name], *digits[:2], objective=each, thresholds=[0.99, 0.7, 0.1], **options)
+        for each in ("paper", "aware")
+    )
+    gain = aware["incorrect"] - paper["incorrect"]
+    assert gain.min() >= -NOISE and gain.max() > 0.2 and paper["incorrect"].max() > 0.2
+
+
+def test_a_sweep_finds_each_thresholds_own_nearest_point(linear):
+    model, X, y, bounds, weights, margins = linear
+    confidences = np.array([0.5, 0.9, 0.99])
+    options = {"method": "boundary", "epsilons": [0.02, 0.06], "steps": 600, "rows": 60, "bounds": bounds}
+    table = ed.attack(model, X, y, thresholds=confidences.tolist(), **options)
+    needed = margins[:60, None] + np.log(confidences / (1 - confidences))
+    exact = np.concatenate([(needed < each * np.linalg.norm(weights)).mean(0) for each in (0.02, 0.06)])
+    assert len(set(exact)) > 4 and np.allclose(table["incorrect"], exact, atol=0.02)
+
+
 def test_a_row_without_a_start_leaves_the_others_alone():
     X = pd.DataFrame({"size": np.linspace(0, 1, 40), "kind": ["fixed", "open"] * 20})
 
@@ -135,30 +154,6 @@ def test_gradients_through_a_pipeline_beat_the_corners_of_the_ball(steps):
     answers = model.predict(corners.reshape(-1, 4)).reshape(len(X), -1)
     by_corners = ((answers != y[:, None]) & (answers >= 0)).any(axis=1).mean()
     assert 0.2 < by_corners <= ed.attack(model, X, y, epsilons=[0.1])["incorrect"][0] + 0.02
-
-
-def test_wide_members_have_the_gradients_of_plain_layers():
-    pytest.importorskip("foolbox")
-    from benchmarks.attacks import plain_module
-
-    random = np.random.default_rng(0)
-    model = ed.Ensemble(n_members=4, layers=(64,), epochs=1).fit(random.random((20, 300)), np.arange(20) % 3)
-    rows = torch.tensor(random.random((50, 300)), dtype=torch.float32, requires_grad=True)
-    ours = Members(model.members_)(rows)
-    plain = torch.stack([plain_module(member)(rows) for member in model.members_], 1)
-    slopes = [torch.autograd.grad(each.square().sum(), rows)[0] for each in (ours, plain)]
-    assert torch.allclose(ours, plain, atol=1e-4) and torch.cosine_similarity(*slopes).min() > 0.999
-
-
-def test_members_that_are_modules_are_attacked_too(digits):
-    def network(shape, outputs):
-        return torch.nn.Sequential(
-            torch.nn.Conv2d(1, 4, 3), torch.nn.Flatten(), torch.nn.Linear(144, outputs)
-        )
-
-    model = ed.Ensemble(n_members=2, network=network, epochs=5, learning_rate=0.02).fit(*digits[2])
-    table = ed.attack(model, *digits[:2], epsilons=[0, 0.2], steps=10, rows=100)
-    assert table["correct"][0] > 0.7 and table["incorrect"][1] > 0.9
 
 
 @pytest.mark.parametrize("form", ["probabilities", "one output", "onnx", "reject first"])

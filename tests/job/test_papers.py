@@ -1,6 +1,7 @@
 """The papers' jobs, and the keys of a job file that they need."""
 
 import gzip
+import io
 import json
 import shutil
 import struct
@@ -13,6 +14,7 @@ import tomli_w
 from PIL import Image
 
 from edcap_dist.cli.main import main
+from edcap_dist.durable import store_path
 from edcap_dist.files.toml_file import read_toml
 from edcap_dist.job.bundle import Bundle
 from edcap_dist.job.definition import build_recipes, load_job
@@ -101,6 +103,20 @@ def test_a_finished_attack_is_kept_until_it_changes(capsys, tmp_path):
     job.write_text(JOB.replace("[0.1]", "[0.3]"))
     changed = json.loads(run(capsys, "run", job, "--json")[1])
     assert changed["results"][0]["incorrect"] > json.loads(first)["results"][0]["incorrect"]
+
+
+def test_tables_figures_and_finished_attacks_go_to_a_bucket(bucket, capsys, tmp_path):
+    (job := tmp_path / "job.toml").write_text(JOB.replace("results", f"{bucket}/out") + "sweep = true")
+    code, first, _ = run(capsys, "run", job, "--json")
+    output = store_path(f"{bucket}/out")
+    table = pd.read_parquet(io.BytesIO((output / "tables" / "pgd.parquet").read()))
+    assert code == 0 and table["incorrect"].tolist() == [each["incorrect"] for each in json.loads(first)["results"]]
+    assert Image.open(io.BytesIO((output / "figures" / "pgd.thresholds.png").read())).width > 100
+    _, again, shown = run(capsys, "run", job, "--json")
+    assert again == first and "pgd is finished already" in shown
+    model, saved = f"{bucket}/out/net.safetensors", f"{bucket}/rows.parquet"
+    codes = [run(capsys, "attack", "sklearn:iris", model, "--steps", 2, "-o", saved)[0] for _ in range(2)]
+    assert codes == [0, 2] and len(pd.read_parquet(io.BytesIO(store_path(saved).read()))) == 3 * 150
 
 
 def test_a_job_takes_rows_of_no_class_and_sends_them_along(capsys, tmp_path):
