@@ -9,8 +9,8 @@ from torch import nn
 
 import edcap_dist as ed
 from edcap_dist.attacks import layers
-from edcap_dist.attacks.gradients import Differentiable
 from edcap_dist.attacks.goals import Confident
+from edcap_dist.attacks.gradients import Differentiable
 from edcap_dist.attacks.members import Members
 from edcap_dist.members.inference import module_of
 from edcap_dist.members.networks import build
@@ -27,14 +27,19 @@ def strided(shape, outputs):
 
 def mixing(shape, outputs):
     """Side by side, its members would share one softmax."""
-    return nn.Sequential(nn.Conv2d(shape[0], 4, 3), nn.Softmax(1), nn.Flatten(), nn.Linear(4 * 9 * 11, outputs))
+    return nn.Sequential(
+        nn.Conv2d(shape[0], 4, 3), nn.Softmax(1), nn.Flatten(), nn.Linear(4 * 9 * 11, outputs)
+    )
 
 
 def untrained(kind, shape, count):
     network, members = Network(kind, shape, 3), []
     for seed in range(count):
         state = build(network, seed).state_dict()
-        weights = {f"module.{name}": (each + 0.1 * seed * ("running" in name)).numpy() for name, each in state.items()}
+        weights = {
+            f"module.{name}": (each + 0.1 * seed * ("running" in name)).numpy()
+            for name, each in state.items()
+        }
         members.append(FittedMember(network, weights, epoch=0, loss=0.0))
     return members
 
@@ -67,14 +72,18 @@ def test_modules_keep_their_outputs_and_gradients(kind, shape, merges):
 def test_dense_members_keep_their_outputs_and_gradients(outputs):
     network, random = Network("dense", (300,), outputs, (64,), "tanh"), np.random.default_rng(0)
     shapes = network.weight_shapes.items()
-    weights = [{name: random.normal(0, 0.1, shape).astype("float32") for name, shape in shapes} for _ in range(4)]
+    weights = [
+        {name: random.normal(0, 0.1, shape).astype("float32") for name, shape in shapes} for _ in range(4)
+    ]
     rows = torch.tensor(random.random((20, 300), np.float32), requires_grad=True)
     tensors = [list(map(torch.tensor, each.values())) for each in weights]
     plain = torch.stack([(w1 @ (w0 @ rows.T + b0).tanh() + b1).T for w0, b0, w1, b1 in tensors], 1)
     check_against(plain, [FittedMember(network, each, epoch=0, loss=0.0) for each in weights], rows)
 
 
-@pytest.mark.parametrize(("size", "stride", "padding"), [(5, 1, 2), (5, 2, 0), (1, 3, 0), (7, 2, 3), (4, 4, 1)])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(5, 1, 2), (5, 2, 0), (1, 3, 0), (7, 2, 3), (4, 4, 1)]
+)
 def test_the_way_back_to_few_channels_is_the_convolutions_own(size, stride, padding):
     plain, images = nn.Conv2d(2, 3, size, stride, padding), torch.rand(2, 2, 14, 17, requires_grad=True)
     with torch.no_grad():

@@ -123,7 +123,10 @@ def test_a_search_that_overspends_is_caught(monkeypatch):
 
 
 def test_ray_gives_the_same_rows(cluster, tmp_path):
-    rows, options = (np.tile(X, (2, 1)), np.tile(Y, 2)), {"method": "boundary", "steps": 20, "epsilons": [0.1]}
+    rows, options = (
+        (np.tile(X, (2, 1)), np.tile(Y, 2)),
+        {"method": "boundary", "steps": 20, "epsilons": [0.1]},
+    )
     for name, where in {"here": None, "there": cluster}.items():
         ed.attack(LINEAR, *rows, cluster=where, save=tmp_path / f"{name}.parquet", **options)
     pd.testing.assert_frame_equal(

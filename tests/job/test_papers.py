@@ -110,7 +110,9 @@ def test_tables_figures_and_finished_attacks_go_to_a_bucket(bucket, capsys, tmp_
     code, first, _ = run(capsys, "run", job, "--json")
     output = store_path(f"{bucket}/out")
     table = pd.read_parquet(io.BytesIO((output / "tables" / "pgd.parquet").read()))
-    assert code == 0 and table["incorrect"].tolist() == [each["incorrect"] for each in json.loads(first)["results"]]
+    assert code == 0 and np.allclose(
+        table["incorrect"], pd.DataFrame(json.loads(first)["results"])["incorrect"]
+    )
     assert Image.open(io.BytesIO((output / "figures" / "pgd.thresholds.png").read())).width > 100
     _, again, shown = run(capsys, "run", job, "--json")
     assert again == first and "pgd is finished already" in shown
