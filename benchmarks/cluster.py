@@ -1,7 +1,7 @@
 """What Ray costs a scan, how it scales, and the costs from which docs/cluster.md works out its limits.
 
 python -m benchmarks.cluster                  # the CPU
-python -m benchmarks.cluster --device cuda    # actors storing 24^7 labels
+python -m benchmarks.cluster --device cuda    # actors storing 24^7 labels, and sharing a GPU
 """
 
 import argparse
@@ -34,6 +34,7 @@ class Bench:
             store=self.store,
             device=self.arguments.device,
             prune=False,
+            details=False,
             **options,
         )
         return report, time.perf_counter() - began
@@ -100,6 +101,19 @@ def storing_on_a_gpu(bench):
     return verdict("cells a second", f"{rate:.3g}", f"{GPU_STORING_RATE:.3g}", rate >= GPU_STORING_RATE)
 
 
+def actors_a_gpu(folder):
+    """A module as a black box, with one actor on the GPU and with two."""
+    from torch import nn
+
+    module, grid = nn.Sequential(nn.Linear(7, 64), nn.GELU(), nn.Linear(64, 3)), ed.Grid([(-3, 3)] * 7, 22)
+    for workers, stored in itertools.product((1, 2), (False, True)):
+        store, cluster = Path(folder, f"{workers} actors") if stored else None, ed.Cluster("local", workers)
+        report = ed.scan(module, grid=grid, device="cuda", store=store, cluster=cluster, engine="black-box")
+        print(
+            f"{workers} actor(s), {stored=}: {grid.cells / report.seconds / 1e6:,.0f} M cells/s", flush=True
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -113,6 +127,7 @@ def main():
         bench = Bench(case, folder, arguments)
         if arguments.device == "cuda":
             met = storing_on_a_gpu(bench)
+            actors_a_gpu(folder)
         else:
             met = overhead_and_scaling(bench)
             driver_cost(bench)

@@ -1,6 +1,6 @@
 """Checks estimates against exact counts, and times them.
 
-python -m benchmarks.estimates [coverage] [billionth] [speed] [mnist] [--data FOLDER] [--seeds 200]
+python -m benchmarks.estimates [coverage] [scarce] [billionth] [speed] [mnist] [--data FOLDER] [--seeds 200]
 """
 
 import argparse
@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from sklearn.datasets import load_iris, load_wine
 
 import edcap_dist as ed
@@ -70,6 +71,32 @@ def coverage(data, seeds):
         )
         met &= bool(covered.min() >= 0.91 and width.max() < 0.15)
     return met
+
+
+def scarce(data, seeds):
+    """Too few samples for these regions, on purpose."""
+    bent = partial(regions.sheet, thin=3, reach=20)
+    cases = {
+        "simplex in a corner": (regions.corner(), 10_000),
+        "thin tilted sheet": (regions.sheet(), 6_000),
+        "sheet in 8-D, bent": (bent(8, bend=0.6), 20_000),
+        "sheet in 10-D, bent": (bent(10, bend=0.3), 30_000),
+        "sheet in 13-D, bent": (regions.sheet(bend=0.15), 50_000),
+    }
+    print(f"{seeds} seeds: of the sizes with so many effective hits, how many intervals cover")
+    tables = {}
+    for title, (region, samples) in cases.items():
+        table = pd.concat(
+            region.estimate(samples=samples, random_state=seed).per_class for seed in range(seeds)
+        )
+        covers = (table["region_low"] <= region.size) & (table["region_high"] >= region.size)
+        hits = pd.cut(table["effective_hits"], [0, 30, 100, 300, np.inf], right=False)
+        tables[title] = pd.DataFrame({"covers": covers, "hits": hits})
+    tables["all"] = pd.concat(tables.values())
+    for title, table in tables.items():
+        groups = table.groupby("hits", observed=True)["covers"]
+        print(f"  {title:22}", *(f"{hits}: {each.sum()} of {len(each)}" for hits, each in groups), sep=" | ")
+    return bool(groups.mean().min() >= 0.91)
 
 
 def billionth(data, seeds):
@@ -132,7 +159,7 @@ def mnist(data, seeds):
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (coverage, billionth, speed, mnist)}
+    checks = {check.__name__: check for check in (coverage, scarce, billionth, speed, mnist)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "checks", nargs="*", default=["coverage", "billionth", "speed"], help=", ".join(checks)

@@ -1,6 +1,7 @@
 """The Ray actor: a worker with one replica of the model."""
 
 import pickle
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -11,6 +12,11 @@ from edcap_dist.scanning.worker import Speed, Worker
 
 if TYPE_CHECKING:
     from edcap_dist.scanning.labels import Labels
+
+
+@lru_cache(maxsize=4)
+def fetch(shared: "ray.ObjectRef") -> Any:
+    return ray.get(shared)
 
 
 @ray.remote

@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
+from edcap_dist.cluster.actor import fetch
 from edcap_dist.cluster.backlog import Backlog, Errand
 from edcap_dist.cluster.crew import Actor, Answer, Crew
 from edcap_dist.errors import EdcapError, InputError, RunError
-from edcap_dist.scanning.runner import Capacity, Runner, Take
+from edcap_dist.scanning.runner import Capacity, Runner, Take, Value
 
 if TYPE_CHECKING:
     from edcap_dist.scanning.labels import Labels
@@ -75,6 +77,9 @@ class RayRunner(Runner):
                 if actor.errands or (actor.labels and not actor.proven):
                     crew.dismiss(actor)
                 actor.labels, actor.proven = None, False
+
+    def share(self, value: Value) -> Callable[[], Value]:
+        return partial(fetch, ray.put(value))
 
     def _ready(self, labels: "Labels | None") -> list[Actor]:
         """The actors that may work: they have loaded the model, and have proved that they see the store."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from edcap_dist.durable.bucket import BucketLocation
 from edcap_dist.durable.disk import DiskLocation, flush, place
 from edcap_dist.durable.location import Location
+from edcap_dist.errors import InputError
 
 __all__ = ["Location", "flush", "is_url", "place", "store_path"]
 
@@ -21,5 +22,7 @@ def store_path(store: str | os.PathLike[str] | Location) -> Location:
     if isinstance(store, Location):
         return store
     name = os.fspath(store)
+    if "\0" in name:
+        raise InputError("The name of a store or an output cannot hold a NUL character.")
     # Absolute, since actors have their own working directories.
-    return BucketLocation.of(name) if is_url(name) else DiskLocation(Path(name).expanduser().resolve())
+    return BucketLocation.of(name) if is_url(name) else DiskLocation(Path(os.path.expanduser(name)).resolve())

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from edcap_dist.estimation.mixture import log_sum, relative, slices
+from edcap_dist.estimation.mixture import Derived, log_sum, relative, slices
 
 # A wide bell is laid over blocks of cells, so that its deviation is under this many blocks.
 _BLOCKS_A_DEVIATION = 4
@@ -16,7 +16,7 @@ _LEAST_VARIANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class Halo:
+class Halo(Derived):
     anchors: np.ndarray  # (axes, anchors)
     variances: np.ndarray  # (axes, 1), in cells
     shape: np.ndarray

@@ -31,8 +31,10 @@ class Known:
     def _owned(self) -> dict[int, np.ndarray]:
         return places_by_label(self.rows.owners[self._distinct[1]])
 
-    def keys(self, label: int | None = None) -> np.ndarray:
-        return self._distinct[0] if label is None else self._distinct[0][self._labelled.get(label, _NONE)]
+    def keys(self) -> dict[int | None, np.ndarray]:
+        """Those of each label that a cell has, and under None those of all."""
+        keys = self._distinct[0]
+        return {None: keys, **{label: keys[places] for label, places in self._labelled.items()}}
 
     def count(self, label: int) -> int:
         return len(self._labelled.get(label, _NONE))

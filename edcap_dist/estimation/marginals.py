@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from edcap_dist.estimation.mixture import effective_size
+from edcap_dist.estimation.mixture import Derived, effective_size
 
 _MOST_BINS = 48
 # A table reaches this many standard deviations each way, and a few cells more.
@@ -19,7 +19,7 @@ _SIGNIFICANCE = 3
 
 
 @dataclass(frozen=True)
-class Bins:
+class Bins(Derived):
     """Cuts the `span` whole numbers from `low` into `count` nearly equal bins. Both are `(axes, 1)`."""
 
     low: np.ndarray
@@ -64,7 +64,7 @@ class Bins:
 
 
 @dataclass(frozen=True)
-class Marginals:
+class Marginals(Derived):
     bins: Bins
     shares: np.ndarray  # (axes, bins)
 

@@ -5,8 +5,8 @@ Throughout the package, `cells` is an `(axes, n)` array of indices held as float
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, fields
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,6 +17,14 @@ class Proposal(Protocol):
 
     def log_probability(self, cells: np.ndarray) -> np.ndarray:
         """`(n,)`: the chance that one draw gives each of these cells of the grid."""
+
+
+@dataclass(frozen=True)
+class Derived:
+    """Is pickled without its cached properties, which take longer to send than to work out again."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True)

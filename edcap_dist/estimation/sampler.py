@@ -11,7 +11,7 @@ from edcap_dist.estimation.known import Known
 from edcap_dist.estimation.mixture import Proposal, Uniform
 from edcap_dist.estimation.pilot import Leads
 from edcap_dist.estimation.tally import Hits, Sample, Tally
-from edcap_dist.estimation.tasks import Guide, GuidedDraws, Pilot, Sampling, Survey, UniformDraws
+from edcap_dist.estimation.tasks import Guide, GuidedDraws, Pilot, Sampling, Survey, UniformDraws, Weighing
 from edcap_dist.grid import Grid
 from edcap_dist.scanning.runner import Runner
 
@@ -22,7 +22,7 @@ _LEAST_UNIFORM_SHARE = 0.25
 _COMMON, _COMMON_AMONG_MANY, _SURE_HITS = 0.05, 0.3, 5
 _TASK_VALUES, _FEWEST_TASK_DRAWS, _MOST_TASKS = 1 << 19, 1 << 13, 2048
 _MOST_FOUND = 2000
-_SURVEY, _PILOT, _UNIFORM, _GUIDED = range(4)
+_SURVEY, _PILOT, _UNIFORM, _GUIDED, _CHECK = range(5)
 
 
 class Sampler:
@@ -39,6 +39,7 @@ class Sampler:
     ) -> None:
         self._runner, self._classes, self._known = runner, classes, known
         self._shape, self._seed, self._advanced = np.array(grid.shape, float)[:, None], seed, advanced
+        self._keys = runner.share(known.keys())
         self._spent = self.evaluations = 0
         self.engines: set[str] = set()
 
@@ -53,7 +54,7 @@ class Sampler:
     def _survey(self, draws: int) -> tuple[dict[int, Leads], int]:
         """The leads of the classes that need a proposal, and the number of classes that do not."""
         answers = self._perform(
-            [Survey(*part, self._shape, self._known.keys()) for part in self._parts(draws, _SURVEY)]
+            [Survey(*part, self._shape, self._keys, None) for part in self._parts(draws, _SURVEY)]
         )
         enough = max(_SURE_HITS, draws * min(_COMMON, _COMMON_AMONG_MANY / self._classes))
         leads, common = {}, 0
@@ -70,7 +71,7 @@ class Sampler:
     def _pilot(self, leads: dict[int, Leads], draws: int) -> dict[int, Proposal]:
         each = draws // max(1, len(leads))
         tasks = [
-            Pilot((self._seed, _PILOT, label), each, self._shape, self._known.keys(label), label, lead)
+            Pilot((self._seed, _PILOT, label), each, self._shape, self._keys, label, lead)
             for label, lead in leads.items()
             if each >= _SHORTEST_PILOT
         ]
@@ -78,27 +79,35 @@ class Sampler:
         return {task.label: proposal for task, proposal in answers if proposal is not None}
 
     def _weigh(self, proposals: dict[int, Proposal], each: int, uniform_draws: int) -> Sample:
-        shape, known = self._shape, self._known
+        shape, keys = self._shape, self._keys
         weight = Uniform(shape).log_cells - math.log(uniform_draws)
-        guides = {label: Guide(proposal, each, weight) for label, proposal in proposals.items()}
+        guides = self._runner.share({label: Guide(proposals[label], each, weight) for label in proposals})
         uniform = [
-            UniformDraws(*part, shape, known.keys(), self._classes + 1, guides)
+            UniformDraws(*part, shape, keys, None, self._classes + 1, guides)
             for part in self._parts(uniform_draws, _UNIFORM)
         ]
         guided = [
-            GuidedDraws(*part, shape, known.keys(label), label, guide)
-            for label, guide in guides.items()
+            GuidedDraws(*part, shape, keys, label, guides)
+            for label in proposals
             for part in self._parts(each, _GUIDED, label)
         ]
         answers = self._perform([*uniform, *guided])
         counts, tallies = zip(*answers[: len(uniform)], strict=True)
         labels = [Hits(Tally.of_equal(hits, weight)) for hits in np.sum(counts, axis=0).tolist()]
-        own = dict.fromkeys(guides, Tally())
+        own = dict.fromkeys(proposals, Tally())
         for task, tally in zip(guided, answers[len(uniform) :], strict=True):
             own[task.label] += tally
-        for label, guide in guides.items():
-            hits = Hits(sum((part[label] for part in tallies if label in part), Tally()), own[label], each)
-            labels[label] = hits.checked_against(guide.log_weights(known.members(label)))
+        for label, tally in own.items():
+            labels[label] = Hits(
+                sum((part[label] for part in tallies if label in part), Tally()), tally, each
+            )
+        checks = [
+            Weighing((self._seed, _CHECK, label), 0, shape, keys, label, guides, self._known.members(label))
+            for label in proposals
+            if labels[label].may_neglect
+        ]
+        for check, weights in zip(checks, self._perform(checks), strict=True):
+            labels[check.label] = labels[check.label].checked_against(weights)
         return Sample(labels, uniform_draws, weight)
 
     def _parts(self, draws: int, *stage: int) -> Iterable[tuple[tuple[int, ...], int]]:

@@ -84,14 +84,16 @@ class Hits:
     def all(self) -> Tally:
         return self.uniform + self.guided
 
+    @property
+    def may_neglect(self) -> bool:
+        return bool(self.guided_draws and self.all.hits) and self.uniform.hits < _TELLING_UNIFORM_HITS
+
     def checked_against(self, weights: np.ndarray) -> Self:
         """Given the weights that cells known to lie in the region would have had, if drawn."""
-        if not self.all.hits:
-            return self
         heaviest = max(self.all.total + math.log(_STRAY_WEIGHT), self.all.largest[0])
         allowed = _STRAYS + 2 * math.exp(self.log_unmet - self.all.total)
         neglected = np.sum(weights > heaviest) > 1 + allowed * len(weights)
-        return replace(self, unreached=bool(neglected) and self.uniform.hits < _TELLING_UNIFORM_HITS)
+        return replace(self, unreached=bool(neglected))
 
     @property
     def rough(self) -> bool:

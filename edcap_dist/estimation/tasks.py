@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from edcap_dist.estimation.tally import Tally
 from edcap_dist.scanning.worker import Worker
 
 _KEPT_HITS = 256
+_NO_KEYS = np.empty(0, np.int64)
 
 
 class Done(NamedTuple):
@@ -29,11 +31,12 @@ class Sampling:
     seed: tuple[int, ...]
     draws: int
     shape: np.ndarray
-    known: np.ndarray
+    known: Callable[[], Mapping[int | None, np.ndarray]]  # gives `Known.keys()`
+    label: int | None  # if it counts one alone
 
     def __call__(self, worker: Worker, _: object) -> Done:
         rng = np.random.default_rng(np.random.SeedSequence(self.seed[0], spawn_key=self.seed[1:]))
-        with Probe(worker, self.shape, self.known, rng) as probe:
+        with Probe(worker, self.shape, self.known().get(self.label, _NO_KEYS), rng) as probe:
             answer = self.answer(probe)
         return Done(
             self.seed,
@@ -85,17 +88,21 @@ class Guide:
         )
 
 
+Guides = Callable[[], Mapping[int, Guide]]
+
+
 @dataclass(frozen=True)
 class GuidedDraws(Sampling):
     """They count for their own class alone, so the cost of weighing does not grow with the classes."""
 
     label: int
-    guide: Guide
+    guides: Guides
 
     def answer(self, probe: Probe) -> Tally:
-        batches = probe.draw(self.guide.proposal, self.draws)
+        guide = self.guides()[self.label]
+        batches = probe.draw(guide.proposal, self.draws)
         hits = (cells.compress(labels == self.label, axis=1) for cells, labels in batches)
-        return sum((Tally.of(self.guide.log_weights(cells)) for cells in hits), Tally())
+        return sum((Tally.of(guide.log_weights(cells)) for cells in hits), Tally())
 
 
 @dataclass(frozen=True)
@@ -103,18 +110,29 @@ class UniformDraws(Sampling):
     """They count for every label. The answer has each label's hits, and tallies for those with a guide."""
 
     labels: int
-    guides: dict[int, Guide]
+    guides: Guides
 
     def answer(self, probe: Probe) -> tuple[np.ndarray, dict[int, Tally]]:
         hits, tallies = np.zeros(self.labels, np.int64), defaultdict[int, Tally](Tally)
+        guides = self.guides()
         for cells, labels in probe.draw(Uniform(self.shape), self.draws):
             counts = np.bincount(labels, minlength=self.labels)
             hits += counts
-            for label in self.guides.keys() & np.flatnonzero(counts).tolist():
-                tallies[label] += Tally.of(
-                    self.guides[label].log_weights(cells.compress(labels == label, axis=1))
-                )
+            for label in guides.keys() & np.flatnonzero(counts).tolist():
+                tallies[label] += Tally.of(guides[label].log_weights(cells.compress(labels == label, axis=1)))
         return hits, tallies
+
+
+@dataclass(frozen=True)
+class Weighing(Sampling):
+    """No draws. The answer has the weights that these cells would have had."""
+
+    label: int
+    guides: Guides
+    cells: np.ndarray
+
+    def answer(self, probe: Probe) -> np.ndarray:
+        return self.guides()[self.label].log_weights(self.cells)
 
 
 def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:

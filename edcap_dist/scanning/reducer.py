@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import operator
 from dataclasses import dataclass
 
 from edcap_dist.box import Box
@@ -31,7 +32,7 @@ class Reducer:
 
     def add(self, shard: FinishedShard) -> None:
         box, cells = shard.box, shard.box.cells
-        if sum(shard.counts) != cells or min(shard.counts) < 0:
+        if len(shard.counts) != len(self.counts) or sum(shard.counts) != cells or min(shard.counts) < 0:
             raise RunError(f"The counts of the shard at {box.start} do not add up to its {cells:,} cells.")
         if self.touches(shard.first, cells):
             raise RunError(f"The shard at {box.start} overlaps one that was already counted.")
@@ -41,7 +42,7 @@ class Reducer:
                 del self._edges[place]
             else:
                 self._edges.insert(place, edge)
-        self.counts = [total + count for total, count in zip(self.counts, shard.counts, strict=True)]
+        self.counts = list(map(operator.add, self.counts, shard.counts))
         self.shards += 1
         self.scanned_cells += cells
         if shard.engine not in self.engines:

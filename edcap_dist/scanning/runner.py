@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Task = Callable[[Worker, "Labels | None"], Any]
 # Gives the next task, or None if there is none for now: a result may lead to more.
 Take = Callable[[], Task | None]
+Value = TypeVar("Value")
 
 # The CPU does this much arithmetic in less time than a GPU takes to start.
 _WORTH_A_GPU = 10**11
@@ -58,6 +59,10 @@ class Runner(ABC):
         """The same, for tasks that store no labels and lead to no more."""
         waiting = iter(tasks)
         return self.perform(lambda: next(waiting, None), None)
+
+    def share(self, value: Value) -> Callable[[], Value]:
+        """A way for many tasks to read something large, which then travels to each worker once."""
+        return lambda: value
 
 
 class LocalRunner(Runner):

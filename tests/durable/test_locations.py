@@ -37,6 +37,13 @@ def test_a_disk_and_a_bucket_behave_alike(store):
     assert root.parent.names() == ["s2"]
 
 
+def test_odd_names_are_folders_or_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert store_path("~$nobody/s").local == tmp_path / "~$nobody/s"
+    with pytest.raises(ed.InputError, match="NUL"):
+        store_path("a\0b")
+
+
 def test_a_disk_without_hard_links_serves(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EPERM, "Operation not permitted")

@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 from decimal import Decimal
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 
 import edcap_dist as ed
 from edcap_dist.cli.main import main
+from edcap_dist.cluster.crew import Crew
 from tests import oracles
 
 X, Y = load_iris(return_X_y=True)
@@ -85,6 +87,19 @@ def test_the_seed_alone_decides_the_result(cluster):
     assert results(estimate(model, cluster=cluster, **options)) == results(first)
     fresh = estimate(random_state=None)
     assert results(estimate(random_state=fresh.random_state)) == results(fresh) != results(estimate())
+
+
+def test_the_rows_do_not_travel_with_each_task(cluster, monkeypatch):
+    sizes, send = [], Crew.send
+
+    def measuring(crew, actor, errand):
+        sizes.append(len(pickle.dumps(errand.task)))
+        send(crew, actor, errand)
+
+    monkeypatch.setattr(Crew, "send", measuring)
+    rows = np.random.default_rng(0).random((50_000, 4))
+    report = ed.estimate(lambda x: x[:, 0] > 0.5, rows, rows[:, 0] > 0.5, cells=1000, cluster=cluster)
+    assert report.per_class.training_cells.sum() == len(rows) and max(sizes) < 5000 and len(sizes) > 10
 
 
 def test_level_axes_are_sampled_at_their_levels():

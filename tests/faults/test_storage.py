@@ -210,13 +210,34 @@ assert len(set(scanned)) > 3 and scanned == sorted(scanned), scanned
 """
 
 
-def test_a_disk_that_fills_at_any_point_loses_nothing(tmp_path):
+def run_with_own_mounts(script, folder):
     namespace = ["unshare", "--map-root-user", "--mount"]
-    if subprocess.run(
-        [*namespace, "mount", "-t", "tmpfs", "tmpfs", tmp_path], capture_output=True
-    ).returncode:
-        pytest.skip("a small disk needs a mount namespace, which is not allowed here")
-    subprocess.run([*namespace, sys.executable, "-c", FULL_DISK, tmp_path], check=True)
+    if subprocess.run([*namespace, "mount", "-t", "tmpfs", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("this needs a mount namespace, which is not allowed here")
+    subprocess.run([*namespace, sys.executable, "-c", script, folder], check=True)
+
+
+def test_a_disk_that_fills_at_any_point_loses_nothing(tmp_path):
+    run_with_own_mounts(FULL_DISK, tmp_path)
+
+
+READ_ONLY_DISK = """
+import subprocess, sys, pytest
+import edcap_dist as ed
+from tests.stores import assert_complete, scan
+
+disk = sys.argv[1]
+subprocess.run(["mount", "--bind", "-o", "ro", disk, disk], check=True)
+assert_complete(scan(f"{disk}/whole"), f"{disk}/whole")
+with pytest.raises(ed.RunError, match="Read-only file system"):
+    scan(f"{disk}/half")
+"""
+
+
+def test_a_read_only_disk_serves_a_finished_scan_and_no_other(tmp_path):
+    scan(tmp_path / "whole")
+    stop_half_way(tmp_path / "half")
+    run_with_own_mounts(READ_ONLY_DISK, tmp_path)
 
 
 def error(status, code):
@@ -258,6 +279,19 @@ def test_an_outage_stops_the_scan_and_is_not_taken_for_damage(bucket, s3_server,
             scan(bucket)
     assert ed.open_scan(bucket).scanned_cells == scanned
     assert_complete(scan(bucket), bucket)
+
+
+def test_credentials_that_only_read_serve_a_finished_scan_and_no_other(bucket, s3_server, monkeypatch):
+    scan(f"{bucket}/whole")
+
+    def refuse_changes(method, *_):
+        return None if method in ("GET", "HEAD") else error(403, "AccessDenied")
+
+    with s3.proxy(s3_server, refuse_changes) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        assert_complete(scan(f"{bucket}/whole"), f"{bucket}/whole")
+        with pytest.raises(ed.InputError, match="403 AccessDenied"):
+            scan(f"{bucket}/new")
 
 
 def test_a_late_write_from_a_worker_given_up_on_changes_nothing(store):
