@@ -118,7 +118,11 @@ def score_test_rows(test_rows: int, predicted_rows: int, correct_rows: int) -> d
 
 def distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each distinct row of small non-negative integers first is, which one each row is, and how many."""
-    # Comparing rows as byte strings is several times faster than np.unique(axis=0).
-    narrow = np.ascontiguousarray(rows, np.min_scalar_type(rows.max(initial=0)).newbyteorder(">"))
-    packed = narrow.view(f"V{narrow.itemsize * rows.shape[1]}").ravel()
-    return np.unique(packed, return_index=True, return_inverse=True, return_counts=True)[1:]
+    # Both keys sort as the rows do, and many times faster than np.unique(axis=0).
+    sides = (rows.max(axis=0, initial=0) + 1).tolist()
+    if math.prod(sides) < 2**63:
+        keys = rows @ np.cumprod([1, *sides[:0:-1]])[::-1]
+    else:
+        narrow = np.ascontiguousarray(rows, np.min_scalar_type(max(sides)).newbyteorder(">"))
+        keys = narrow.view(f"V{narrow.itemsize * rows.shape[1]}").ravel()
+    return np.unique(keys, return_index=True, return_inverse=True, return_counts=True)[1:]

@@ -16,7 +16,7 @@ from edcap_dist.findings.regions import Region, regions
 MOST_CLASSES, _MOST_SLICED_ROWS, _MOST_ISLANDS = 12, 4, 24
 # Points at full effort: over the box, in a class's region, in all regions, on all slices, and joined by paths.
 _UNIFORM, _A_REGION, _ALL_REGIONS, _SLICED, _JOINED = 1 << 14, 1 << 12, 12 << 10, 1 << 16, 256
-_ROWS_A_CLASS, _COMPARED_ROWS = 256, 4096
+_ROWS_A_CLASS, _NEAR_ROWS, _COMPARED_ROWS = 256, 1024, 4096
 # A model that would take longer for all that is asked about fewer points, by factors of four.
 _USUAL_POINTS, _PATIENCE_SECONDS, _TIMED_POINTS, _MOST_THRIFT = 200_000, 20.0, 512, 16
 # Wide rows are likewise fewer, so that the uniform ones fit in memory.
@@ -32,7 +32,7 @@ class Volume(Struct, frozen=True):
 
 class Island(Struct, frozen=True):
     label: int
-    share: float  # of the class's sampled points
+    share: float  # of the class's region
 
 
 class Details(Struct, frozen=True):
@@ -59,11 +59,19 @@ def details(probe: Probe, rows: np.ndarray, owners: np.ndarray, image_shape: lis
     own_rows = {label: rows[spread(inside[owners[inside] == label], _ROWS_A_CLASS)] for label in drawn}
     hits = {label: uniform[labels == label] for label in drawn}
     a_region = min(_A_REGION, _ALL_REGIONS // len(drawn)) // thrift
-    found = regions(probe, hits, _accepted(probe, own_rows), a_region, random)
+    some_rows = spread(rows, _NEAR_ROWS)
+    found = regions(
+        probe,
+        hits,
+        _accepted(probe, own_rows),
+        lambda points: ruler.nearest(points, some_rows)[1],
+        a_region,
+        random,
+    )
 
     joined = max(_JOINED // thrift, 32)
-    parts = [(label, part) for label in drawn for part in islands(probe, ruler, label, found[label], joined)]
-    parts = sorted(parts, key=lambda each: -len(each[1]))[:_MOST_ISLANDS]
+    parts = [part for label in drawn for part in islands(probe, ruler, label, found[label], joined)]
+    parts = sorted(parts, key=lambda part: -part.share)[:_MOST_ISLANDS]
     far = spacing(ruler, rows) if len(rows) else None
 
     compared = spread(inside, _COMPARED_ROWS)
@@ -75,7 +83,7 @@ def details(probe: Probe, rows: np.ndarray, owners: np.ndarray, image_shape: lis
         steps,
         [_volume(probe, features, label, found[label], own_rows[label]) for label in drawn],
         [pictures.slices(probe, features, steps, drawn, *anchor) for anchor in anchors],
-        [Island(label, len(part) / min(joined, len(found[label].points))) for label, part in parts],
+        [Island(part.label, float(part.share)) for part in parts],
         [] if far is None else examples(probe, ruler, found, parts, rows, owners, far),
         far,
         image_shape,

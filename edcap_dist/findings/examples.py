@@ -9,6 +9,7 @@ import pandas as pd
 from msgspec import Struct
 
 from edcap_dist.findings.distances import Ruler
+from edcap_dist.findings.islands import Part
 from edcap_dist.findings.probe import Probe, spread
 from edcap_dist.findings.regions import Region
 from edcap_dist.space import Space
@@ -40,24 +41,24 @@ def examples(
     probe: Probe,
     ruler: Ruler,
     regions: Mapping[int, Region],
-    islands: Sequence[tuple[int, np.ndarray]],
+    islands: Sequence[Part],
     rows: np.ndarray,
     owners: np.ndarray,
     far: float,
 ) -> list[Example]:
     """The classes and the islands take turns, so that the first few already vary. `far` is the least distance."""
-    space, compared = probe.space, spread(rows, _COMPARED_ROWS)
+    space = probe.space
     most = int(np.clip(_MOST_VALUES // rows.shape[1], _FEWEST, MOST_EXAMPLES))
     share = -(-most // max(1, sum(len(region.points) > 0 for region in regions.values())))
     queues: list[list[tuple[int, int | None, np.ndarray]]] = []
     on_islands = [
-        (label, place, _varied(ruler, regions[label].points[part], compared, 1)[0])
-        for place, (label, part) in enumerate(islands)
+        (part.label, place, _varied(ruler, regions[part.label], part.places, 1)[0])
+        for place, part in enumerate(islands)
     ]
     for label, region in regions.items():
-        elsewhere = [place for each, part in islands if each == label for place in part]
-        candidates = np.delete(region.points, elsewhere, axis=0)[:_CANDIDATES]
-        queues.append([(label, None, point) for point in _varied(ruler, candidates, compared, share)])
+        elsewhere = [place for part in islands if part.label == label for place in part.places]
+        candidates = region.remotest[~np.isin(region.remotest, elsewhere)][:_CANDIDATES]
+        queues.append([(label, None, point) for point in _varied(ruler, region, candidates, share)])
     chosen = [each for each in chain.from_iterable(zip_longest(*queues, on_islands)) if each is not None]
     if not chosen:
         return []
@@ -83,11 +84,11 @@ def examples(
     ]
 
 
-def _varied(ruler: Ruler, candidates: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+def _varied(ruler: Ruler, region: Region, places: np.ndarray, count: int) -> np.ndarray:
     """Each is the candidate furthest from the rows and from those before it."""
-    if not len(candidates):
+    if not len(candidates := region.points[places]):
         return candidates
-    room, apart = ruler.nearest(candidates, rows)[1], ruler.between(candidates, candidates)
+    room, apart = region.remoteness[places], ruler.between(candidates, candidates)
     chosen = [room.argmax()]
     while len(chosen) < count and (room := np.minimum(room, apart[chosen[-1]])).max() > 1e-6:
         chosen.append(room.argmax())

@@ -1,21 +1,32 @@
 """Parts of a class's region from which no path within the region leads to the class's rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from edcap_dist.findings.distances import Ruler
 from edcap_dist.findings.probe import Probe
 from edcap_dist.findings.regions import Region
 
-_ROUNDS = 16
+_ROUNDS, _A_REMOTE_POINT = 16, 8
 # A straight path is tested at least this often, in shares of a range, so only a narrower gap can be stepped over.
 _STRIDE, _FEWEST_STOPS, _MOST_STOPS = 0.03, 4, 48
 # Fewer points than this are more likely a thin spur than an island.
 _FEWEST_POINTS = 3
 
 
-def islands(probe: Probe, ruler: Ruler, label: int, region: Region, points: int) -> list[np.ndarray]:
-    """Among the region's first so many points, the places of those on each island. The largest comes first."""
-    rows, sample = region.rows[:points], region.points[:points]
+class Part(NamedTuple):
+    label: int
+    places: np.ndarray  # among the region's points
+    share: float  # of the region
+
+
+def islands(probe: Probe, ruler: Ruler, label: int, region: Region, points: int) -> list[Part]:
+    """Paths are sought for the region's first so many points, and its remotest, where a small island shows."""
+    even = np.arange(len(region.points))[:points]
+    # One walker's successive places are too alike to be told from an island.
+    places = np.union1d(even, region.remotest[: 0 if region.walked else points // _A_REMOTE_POINT])
+    rows, sample = region.rows[:points], region.points[places]
     if not len(rows) or not len(sample):
         return []
     nodes = np.vstack([rows, sample])
@@ -36,8 +47,12 @@ def islands(probe: Probe, ruler: Ruler, label: int, region: Region, points: int)
         untried[starts, ends] = untried[ends, starts] = np.inf
         group = _joined(group, starts[clear], ends[clear])
     group = group[len(rows) :]
-    parts = [np.flatnonzero(group == each) for each in np.unique(group[group > 0])]
-    return sorted((part for part in parts if len(part) >= _FEWEST_POINTS), key=len, reverse=True)
+    parts = [places[group == each] for each in np.unique(group[group > 0])]
+    return [
+        Part(label, part, max(np.sum(part < len(even)) / len(even), len(part) / len(region.points)))
+        for part in parts
+        if len(part) >= _FEWEST_POINTS
+    ]
 
 
 def _are_clear(

@@ -1,6 +1,6 @@
 """Points spread evenly over each class's region, however small a part of the box it is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,12 +20,18 @@ class Region:
     points: np.ndarray  # the least alike come first
     rows: np.ndarray  # real rows of the class that lie in it
     walked: bool
+    remoteness: np.ndarray  # each point's distance from a sample of all rows
+
+    @property
+    def remotest(self) -> np.ndarray:
+        return np.argsort(-self.remoteness, kind="stable")
 
 
 def regions(
     probe: Probe,
     hits: Mapping[int, np.ndarray],
     rows: Mapping[int, np.ndarray],
+    remoteness: Callable[[np.ndarray], np.ndarray],
     points: int,
     random: np.random.Generator,
 ) -> dict[int, Region]:
@@ -39,9 +45,9 @@ def regions(
     steps = _SNAPSHOTS * _STEPS_BETWEEN_SNAPSHOTS
     steps += _FORGETTING_STEPS * any(len(hits[label]) < _TELLING_HITS for label in starts)
     walked = dict(zip(starts, _walk(probe, starts, steps, random), strict=True)) if starts else {}
+    kept = {label: walked.get(label, found)[:points] for label, found in hits.items()}
     return {
-        label: Region(walked.get(label, found)[:points], rows[label], label in walked)
-        for label, found in hits.items()
+        label: Region(each, rows[label], label in walked, remoteness(each)) for label, each in kept.items()
     }
 
 

@@ -72,7 +72,7 @@ class Comparison(Mapping[str, Report]):
         outputs.HTML.write(path, page(self, attacks))
 
     def __repr__(self) -> str:
-        return text.plain(text.comparison(self))
+        return text.comparison(self)
 
     def _repr_html_(self) -> str:
         from edcap_dist.report.page import fragment

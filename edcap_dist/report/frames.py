@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from edcap_dist.report.tables import Figures
-from edcap_dist.report.text import literal
+from edcap_dist.report.text import aligned, literal
 
 _KEYS = ("cells", "model", "epsilon", "threshold", "class")
 _PERCENTAGES = ("correct", "rejected", "incorrect", "no_start", "accepted_share")
@@ -27,14 +27,10 @@ def figures(table: pd.DataFrame) -> Figures:
 
 def markdown(table: pd.DataFrame) -> str:
     shown, keys = figures(table), sum(name in table for name in _KEYS)
-    headings = shown.headings
-    lines = [[*(_MARKUP.sub(r"\\\g<0>", cell) for cell in row[:keys]), *row[keys:]] for row in shown.rows]
-    widths = [max(3, *map(len, column)) for column in zip(headings, *lines, strict=True)]
-    rule = ["-" * (width - 1) + ":" for width in widths]
-    return "\n".join(
-        f"| {' | '.join(cell.rjust(width) for cell, width in zip(line, widths, strict=True))} |"
-        for line in (headings, rule, *lines)
-    )
+    rows = [[*(_MARKUP.sub(r"\\\g<0>", cell) for cell in row[:keys]), *row[keys:]] for row in shown.rows]
+    headings, *lines = aligned([shown.headings, *rows])
+    rule = ["-" * (len(heading) - 1) + (":" if column else "-") for column, heading in enumerate(headings)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (headings, rule, *lines))
 
 
 def _key(value: Any) -> str:

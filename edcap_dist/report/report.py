@@ -218,7 +218,7 @@ class Report:
         return {name: list(map(str, values)) if name in mixed else values for name, values in columns.items()}
 
     def __repr__(self) -> str:
-        return text.plain(text.report(self, self.name))
+        return text.report(self, self.name)
 
     def _repr_html_(self) -> str:
         from edcap_dist.report.page import fragment

@@ -61,7 +61,7 @@ class Sweep(Mapping[int, Comparison]):
         shown = tables.Figures.of(
             "cells", rows, leave_out=("coating", "approx", "pref", "precision", "f_score")
         )
-        return f"{text.plain(text.table(shown))}\n{text.literal(self.conclusion)}"
+        return f"{text.table(shown)}\n{text.literal(self.conclusion)}"
 
     def _orders(self) -> dict[tuple[str, str], list[int]]:
         """For each pair of models, the sizes at which the first has the lower Excess."""

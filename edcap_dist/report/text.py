@@ -1,13 +1,9 @@
 """Reports as text. Users' names are never read as markup or terminal codes."""
 
-import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from edcap_dist.report import tables
 
@@ -21,32 +17,28 @@ def literal(value: Any) -> str:
     )
 
 
-def plain(renderable: RenderableType) -> str:
-    output = io.StringIO()
-    # Wide enough that no figure is ever cut short; a narrow terminal wraps the line instead.
-    Console(file=output, width=10_000, color_system=None, force_jupyter=False).print(renderable)
-    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+def report(scan: "Report", name: str) -> str:
+    body = [table(tables.by_class(scan)), repr(scan.verdict)] if scan.finished else [tables.progress(scan)]
+    return "\n".join([f"{literal(name)}: {tables.title(scan)}", *body, *map(literal, scan.notes)])
 
 
-def report(scan: "Report", name: str) -> RenderableType:
-    title, notes = (
-        Text(f"{literal(name)}: {tables.title(scan)}"),
-        [Text(literal(note)) for note in scan.notes],
-    )
-    if not scan.finished:
-        return Group(title, Text(tables.progress(scan)), *notes)
-    return Group(title, table(tables.by_class(scan)), Text(repr(scan.verdict)), *notes)
+def comparison(scans: Mapping[str, "Report"]) -> str:
+    parts, models = [report(scan, name) for name, scan in scans.items()], tables.by_model(scans)
+    return "\n\n".join(parts if models is None else [*parts, table(models)])
 
 
-def comparison(scans: Mapping[str, "Report"]) -> RenderableType:
-    parts = [part for name, scan in scans.items() for part in (report(scan, name), Text())]
-    return Group(*parts, table(models)) if (models := tables.by_model(scans)) else Group(*parts[:-1])
+def table(figures: tables.Figures) -> str:
+    headings, *rows = aligned([figures.headings, *([literal(cell) for cell in row] for row in figures.rows)])
+    rule = "-|-".join("-" * cell_len(heading) for heading in headings)
+    return "\n".join([" | ".join(headings), rule, *(" | ".join(row).rstrip() for row in rows)])
 
 
-def table(figures: tables.Figures) -> Table:
-    shown = Table(figures.headings[0], box=box.MARKDOWN, show_edge=False, pad_edge=False)
-    for heading in figures.headings[1:]:
-        shown.add_column(heading, justify="right")
-    for row in figures.rows:
-        shown.add_row(*(Text(literal(cell)) for cell in row))
-    return shown
+def aligned(lines: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Each column at one width on a terminal: the first to the left, and the others to the right."""
+    widths = [max(3, *map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        room = " " * (widths[column] - cell_len(cell))
+        return room + cell if column else cell + room
+
+    return [[padded(*each) for each in enumerate(line)] for line in lines]

@@ -54,6 +54,16 @@ def test_an_island_is_found_and_a_bend_is_none(features):
     assert found.x1 > 0.85 and found.x2 > 0.85
 
 
+def test_an_island_of_a_quarter_percent_shows_if_it_is_remote():
+    def with_a_speck(points):
+        return np.where((points[:, 0] < 0.4) | (points > 0.9).all(axis=1), 0, REJECT)
+
+    rows = np.random.default_rng(0).random((50, 3)) * [0.4, 1, 1]
+    report = ed.scan(with_a_speck, rows, [0] * 50, grid=ed.Grid([(0, 1)] * 3, 3), reject_label=REJECT)
+    [island] = report.details.islands
+    assert island.share < 0.01 and report.counterexamples(2).kind.tolist() == ["far", "island"]
+
+
 def test_a_region_that_no_uniform_point_hits_is_filled_evenly():
     def small_box(points):
         return np.where((abs(points - 0.5) < [0.3, *[0.03] * 5]).all(axis=1), 0, REJECT)
@@ -82,7 +92,7 @@ def test_levels_whole_numbers_and_text_keep_their_kind_and_no_cell_is_a_formula(
     )
     columns = make_column_transformer((OneHotEncoder(), ["site", "beds"]), remainder=StandardScaler())
     model = make_pipeline(columns, LogisticRegression()).fit(rows, labels := np.array(["=a", "+b", "c"])[Y])
-    examples = ed.scan(model, rows, labels).counterexamples(20, save=tmp_path / "found.csv")
+    examples = ed.scan(model, rows, labels).counterexamples(100, save=tmp_path / "found.csv")
     assert model.predict(examples[list(rows)]).tolist() == examples["class_"].tolist()
     assert (
         set(examples.beds) <= {1, 2, 8} and examples.wet.dtype == bool and (examples["class"] % 1 == 0).all()

@@ -86,7 +86,10 @@ def test_rejecting_only_near_the_centres_is_caught():
 
 
 def test_deficit_is_split_by_cause():
-    model, cells = near_rows(0.15), 5
+    def model(points):
+        return np.where(points[:, 1] > 3.8, REJECT, near_rows(0.15)(points))
+
+    cells = 5
     rows_in = defaultdict(list)
     for row, label in zip(X, Y, strict=True):
         rows_in[tuple(np.minimum((row - LOW) / SPAN * cells, cells - 1).astype(int)), label].append(row)
