@@ -1,7 +1,7 @@
 """What counts as success, in forms that have gradients. `truth` is the number of classes for a row of none."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,8 +74,29 @@ class Accepted(Goal):
         scores, gates = outputs[:, : self.classes + 1], outputs[:, self.classes + 1 :]
         best = scores[:, :-1].masked_fill(_own(truth, self.classes), -_FAR).max(1, keepdim=True).values
         margins = torch.cat([best - scores.gather(1, truth[:, None]), best - scores[:, -1:], gates], 1)
-        least = margins.amin(1)
-        return Progress(-(-_SHARPNESS * margins).logsumexp(1), least, least > _CLEARANCE)
+        lead, acceptance = margins[:, 0], margins[:, 1:].amin(1)
+        merit = torch.where(lead > 0, acceptance.double() + _TIER, lead)
+        return Progress(-(-_SHARPNESS * margins).logsumexp(1), merit, margins.amin(1) > _CLEARANCE)
+
+
+class Passed(Goal):
+    """Another goal, at a point that one of a guard's gates lets through.
+
+    Outputs are those of the other goal, and then a margin for each gate, which is open above 0.
+    """
+
+    def __init__(self, inner: Goal) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, outputs: Any, truth: Tensor) -> Progress:
+        inner, gates = self.inner(outputs[0], truth), outputs[1]
+        widest, foreign = gates.amax(1), gates.masked_fill(_own(truth, gates.shape[1]), -_FAR).amax(1)
+        passes = widest > _CLEARANCE
+        # The row's own gate would hold it back from a gap between the classes, so first make for another's.
+        opening = functional.logsigmoid(inner.value) + functional.logsigmoid(_SHARPNESS * foreign)
+        merit = torch.where(inner.done, widest.double() + 4 * _TIER, inner.merit)
+        return Progress(torch.where(passes, inner.value, widest), merit, inner.done & passes, opening)
 
 
 class Quorum(Goal):

@@ -13,6 +13,7 @@ from edcap_dist.attacks.graphs import Lowered, Tabulated
 from edcap_dist.attacks.members import Members
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
@@ -20,7 +21,7 @@ from edcap_dist.lowering.columns import Columns, Survey
 from edcap_dist.lowering.labellers import call
 from edcap_dist.lowering.lower import lower
 from edcap_dist.lowering.networks import ranking
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.protocol import Guarded, NotLowered
 from edcap_dist.lowering.replica import Replica
 from edcap_dist.lowering.scikit.transformers import transformed
 
@@ -85,10 +86,7 @@ class Differentiable:
 
 def differentiable(victim: Victim, objective: str, transfer: bool) -> Differentiable:
     try:
-        if isinstance(victim.estimator, MemberClassifier):
-            form = _of_members(victim, objective)
-        else:
-            form = _of_scores(victim, objective)
+        form = _form(victim, objective)
     except NotLowered as reason:
         raise _no_gradients(str(reason)) from None
     # Against a surrogate or a confidence, a wider lead is always better, so the search never stops early.
@@ -103,7 +101,18 @@ def _no_gradients(reason: str) -> InputError:
     )
 
 
-def _of_members(victim: Victim, objective: str) -> Differentiable:
+def _form(victim: Victim, objective: str) -> Differentiable:
+    if isinstance(victim.estimator, Guarded):
+        return _of_guard(victim, objective)
+    if isinstance(victim.estimator, GatedClassifier):
+        return _of_gates(victim, objective)
+    if isinstance(victim.estimator, MemberClassifier):
+        return _of_members(victim, objective)
+    return _of_scores(victim, objective)
+
+
+def _own_inputs(victim: Victim, dtype: torch.dtype) -> tuple[Tabulated, list[Lowered]]:
+    """From unit points to what one of our classifiers sees. A table is enough, unless a Pipeline mixes columns."""
     model, survey = victim.estimator, Survey(victim.space.grid)
     given = transformed(Columns(victim.labeller.feed.at(survey.cells), survey), victim.steps)
     if isinstance(given, Columns):
@@ -111,9 +120,39 @@ def _of_members(victim: Victim, objective: str) -> Differentiable:
     else:
         unit = nodes.Rescale(given, model.shift_, model.scale_)
     graph, features = survey.joined(nodes.Graph(unit, 1))
-    tabled = isinstance(graph.scores, nodes.Input)
-    table = Tabulated(features, victim.space, torch.float32 if tabled else torch.float64)
-    inputs = [table] if tabled else [table, Lowered(graph.scores)]
+    if isinstance(graph.scores, nodes.Input):
+        return Tabulated(features, victim.space, dtype), []
+    return Tabulated(features, victim.space, torch.float64), [Lowered(graph.scores)]
+
+
+def _margins(victim: Victim) -> tuple[nn.Sequential, bool]:
+    """Those of the gates at the lowest recall that is asked for, and whether they are exact."""
+    model, (table, mixing) = victim.estimator, _own_inputs(victim, torch.float64)
+    model = model.at(min(victim.thresholds)) if victim.thresholds else model
+    width = mixing[0].roots[0].width if mixing else len(table.scale)
+    return nn.Sequential(table, *mixing, Lowered(model.margins(nodes.Input(width)))), table.exact
+
+
+def _of_guard(victim: Victim, objective: str) -> Differentiable:
+    inner = _form(victim.unguarded(), objective)
+    if objective == "paper":
+        return inner
+    gates, exact = _margins(victim)
+    outputs, rough = rules.Beside(inner.outputs, gates), inner.rough and rules.Beside(inner.rough, gates)
+    return Differentiable(
+        outputs, goals.Passed(inner.goal), exact and inner.exact, False, inner.rows_at_once, rough
+    )
+
+
+def _of_gates(victim: Victim, objective: str) -> Differentiable:
+    (outputs, exact), aware = _margins(victim), objective == "aware"
+    goal = goals.Accepted(len(victim.classes)) if aware else goals.Misclassified()
+    return Differentiable(outputs.append(rules.ByClass(gated=aware)), goal, exact, False)
+
+
+def _of_members(victim: Victim, objective: str) -> Differentiable:
+    model, (table, mixing) = victim.estimator, _own_inputs(victim, torch.float32)
+    inputs = table, *mixing
     members, head, goal = (
         rules.paper_aim(model) if objective == "paper" else rules.aware_aim(model, victim.thresholds)
     )
@@ -121,7 +160,7 @@ def _of_members(victim: Victim, objective: str) -> Differentiable:
     rounded = members.rounded() if isinstance(members, Members) and len(model.members_) > 1 else None
     exact, rough = nn.Sequential(*inputs, members, head), rounded and nn.Sequential(*inputs, rounded, head)
     rows = _ALL_ROWS if model.members_[0].network.is_dense else _MODULE_ROWS
-    return Differentiable(exact, goal, table.exact, tabled, rows, rough)
+    return Differentiable(exact, goal, table.exact, not mixing, rows, rough)
 
 
 def _of_scores(victim: Victim, objective: str) -> Differentiable:

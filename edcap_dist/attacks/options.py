@@ -63,7 +63,7 @@ class AttackOptions(Options, frozen=True, kw_only=True):
     sweep: Annotated[bool, about("score the same rows at each of the model's thresholds")] = False
     thresholds: Annotated[
         Annotated[list[float], Meta(min_length=1, max_length=100)] | None,
-        about("the values of correct, agreement or confidence to sweep"),
+        about("the values of correct, agreement, confidence or recall to sweep"),
     ] = None
     bounds: Annotated[
         list[float | tuple[float, float]] | None,

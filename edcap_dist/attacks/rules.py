@@ -66,6 +66,27 @@ class Fits(nn.Module):
         return torch.cat([by_class, torch.zeros_like(common), common], 1) if self.gated else by_class
 
 
+class ByClass(nn.Module):
+    """Of EnAE's margins, the classes' and, if `gated`, a 0 for "reject" and the common member's."""
+
+    def __init__(self, gated: bool) -> None:
+        super().__init__()
+        self.gated = gated
+
+    def forward(self, margins: Tensor) -> Tensor:
+        common, by_class = margins.tensor_split([1], 1)
+        return torch.cat([by_class, torch.zeros_like(common), common], 1) if self.gated else by_class
+
+
+class Beside(nn.Module):
+    def __init__(self, first: nn.Module, second: nn.Module) -> None:
+        super().__init__()
+        self.first, self.second = first, second
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.first(inputs), self.second(inputs)
+
+
 class Mean(nn.Module):
     def forward(self, outputs: Tensor) -> Tensor:
         return outputs.mean(1)

@@ -12,9 +12,11 @@ from msgspec import structs
 from edcap_dist.attacks.options import AttackOptions
 from edcap_dist.attacks.space import Space
 from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
 from edcap_dist.errors import InputError
 from edcap_dist.lowering.adapters import own_labeller
+from edcap_dist.lowering.guarded import behind_gates
 from edcap_dist.lowering.inputs import feed_for
 from edcap_dist.lowering.labellers import call
 from edcap_dist.lowering.networks import wrapped
@@ -23,6 +25,7 @@ from edcap_dist.options import ScanOptions
 
 _PROBES = 32
 _CONFIDENCES = [tenths / 10 for tenths in range(10, -1, -1)]
+_RECALLS = (0.8, 0.9, 0.95, 0.99)
 
 
 class Victim:
@@ -42,6 +45,8 @@ class Victim:
         self.thresholds: Sequence[float] = options.thresholds or ()
         if isinstance(self.estimator, ThresholdedClassifier):
             self.thresholds = self.estimator.swept(options.thresholds) if _sweeps(options) else ()
+        elif isinstance(self.estimator, GatedClassifier):
+            self.thresholds = _recalls(self.estimator, options)
         elif options.thresholds or (options.sweep and reading.confidence is not None):
             self.thresholds = options.thresholds or _CONFIDENCES
             if not 0 <= min(self.thresholds) <= max(self.thresholds) <= 1:
@@ -62,6 +67,13 @@ class Victim:
         moved.labeller = self.labeller.on(device)
         return moved
 
+    def unguarded(self) -> Self:
+        """The model behind a guard's gates, at its own threshold."""
+        inner = copy.copy(self)
+        inner.model, inner.labeller = behind_gates(self.model, self.labeller)
+        (*inner.steps, inner.estimator), inner.thresholds = stages(inner.model), ()
+        return inner
+
     def truth(self, y: pd.Series | None, rows: int) -> np.ndarray:
         """Rows without labels belong to no class."""
         if y is None:
@@ -77,13 +89,27 @@ class Victim:
         if not self.thresholds:
             return self.answers(points)[None]
         table, own = self.space.table(points), self.labeller
-        if not isinstance(self.estimator, ThresholdedClassifier):
+        if not isinstance(self.estimator, ThresholdedClassifier | GatedClassifier):
             decoders = [replace(own.decoder, confidence=each) for each in self.thresholds]
             return np.stack([replace(own, decoder=decoder).label_rows(table) for decoder in decoders])
         rows = own.feed.rows(table)
         for step in self.steps:
             rows = call(step.transform, rows)
-        return self.estimator.answers(rows, self.thresholds)
+        if isinstance(self.estimator, ThresholdedClassifier):
+            return self.estimator.answers(rows, self.thresholds)
+        models = map(self.estimator.at, self.thresholds)
+        return np.stack([own.decoder.decode(call(model.predict, rows), len(points)) for model in models])
+
+
+def _recalls(model: GatedClassifier, options: AttackOptions) -> Sequence[float]:
+    if model.is_calibrated:
+        usual = sorted({*_RECALLS, model.recall}) if options.sweep else []
+        return [model.at(each).recall for each in options.thresholds or usual]
+    if options.thresholds:
+        raise InputError(
+            "This model's gates lie at its worst training rows, so it has no thresholds to sweep."
+        )
+    return ()
 
 
 def _sweeps(options: AttackOptions) -> bool:

@@ -98,6 +98,15 @@ def test_a_confidence_is_swept_for_any_model_with_probabilities():
     ]
 
 
+def test_a_guards_recall_is_swept_whatever_its_model():
+    guard = ed.Guard(RandomForestClassifier(3)).fit(X, Y)
+    table = ed.attack(guard, X, Y, method="clean", sweep=True)
+    assert table["threshold"].tolist() == [0.8, 0.9, 0.95, 0.97, 0.99] and table["rejected"].nunique() > 2
+    assert table["rejected"].tolist() == [np.mean(~guard.at(each).accepts(X)) for each in table["threshold"]]
+    with pytest.raises(ed.InputError, match="rests on trees"):
+        ed.attack(guard, X, Y)
+
+
 @pytest.mark.parametrize("method", ["noise", "shuffled"])
 def test_any_answer_to_a_row_from_outside_is_incorrect(method, tmp_path):
     def near_the_data(rows):

@@ -76,6 +76,21 @@ def test_the_aware_attack_is_never_the_weaker(digits, trained, name, method, eps
     assert gain.min() >= -NOISE and gain.max() > NOISE
 
 
+@pytest.mark.parametrize("inner", [SVC(), ed.RMAggNet(epochs=40)], ids=lambda model: type(model).__name__)
+def test_pgd_gets_through_a_guards_gates_as_often_as_a_search_by_chance(inner):
+    X, y = load_iris(return_X_y=True)
+    guard, recalls = ed.Guard(inner).fit(X, y), [0.8, 0.97]
+    offsets = np.random.default_rng(0).uniform(-0.2, 0.2, (300, 4)) * np.ptp(X, axis=0)
+    tried = (X[:, None] + offsets).clip(X.min(axis=0), X.max(axis=0)).reshape(-1, 4)
+    answers = np.stack([guard.at(each).predict(tried).reshape(len(X), -1) for each in recalls])
+    by_chance = ((answers != y[:, None]) & (answers >= 0)).any(axis=2).mean(axis=1)
+    paper, aware = (
+        ed.attack(guard, X, y, epsilons=[0.2], thresholds=recalls, objective=each)["incorrect"]
+        for each in ("paper", "aware")
+    )
+    assert (aware >= by_chance - 0.02).all() and (aware > paper + 0.1).all() and by_chance.min() > 0.3
+
+
 def test_rows_of_no_class_are_pushed_towards_acceptance(digits, trained):
     noise = np.random.default_rng(0).random((100, 1, 8, 8))
     table = ed.attack(trained["rmaggnet"], noise, epsilons=[0, 0.2], thresholds=[0], bounds=(0, 1))
@@ -143,6 +158,7 @@ def test_a_row_without_a_start_leaves_the_others_alone():
         (FunctionTransformer(np.log), MLPClassifier(8, "tanh", solver="lbfgs", max_iter=30, random_state=0)),
         (StandardScaler(), PCA(3), ed.Ensemble(n_members=3, epochs=60)),
         (FunctionTransformer(np.log), ed.RMAggNet(epochs=60)),
+        (StandardScaler(), PCA(3), ed.Guard(LogisticRegression())),
     ],
     ids=lambda steps: type(steps[-1]).__name__,
 )
