@@ -54,10 +54,7 @@ class Box:
 
     def indices(self, offsets: np.ndarray) -> np.ndarray:
         """The `(n, axes)` grid indices of the cells at the `(n,)` offsets within this box."""
-        indices = np.empty((len(offsets), len(self.start)), np.int64)
-        for axis, length in reversed(list(enumerate(self.shape))):
-            offsets, indices[:, axis] = np.divmod(offsets, length)
-        return indices + self.start
+        return unravelled(offsets, self.shape) + self.start
 
     def fill(self, points: Any, values: Sequence[Any]) -> Any:
         """Write each cell's value on each axis into the `(cells, axes)` numpy or torch array."""
@@ -67,6 +64,14 @@ class Box:
             points.reshape(before, length, -1, len(values))[..., axis] = column[span, None]
             before *= length
         return points
+
+
+def unravelled(offsets: np.ndarray, lengths: Any) -> np.ndarray:
+    """`(n, axes)` indices. An axis's length is one number, or one for each of the `(n,)` offsets."""
+    indices = np.empty((len(offsets), len(lengths)), np.int64)
+    for axis in reversed(range(len(lengths))):
+        offsets, indices[:, axis] = np.divmod(offsets, lengths[axis])
+    return indices
 
 
 def slab_shape(shape: Sequence[int], most_cells: int) -> tuple[int, ...]:

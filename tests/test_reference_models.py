@@ -18,7 +18,7 @@ KILLED, NOT_KILLED = NAMES[:2], NAMES[2:]
 
 def scan(folder, name, **options):
     case = load_seeds_model(folder / f"{name}.npz")
-    return ed.scan(case.model, case.X, case.y, grid=case.grid(12), **options)
+    return ed.scan(case.model, case.X, case.y, grid=case.grid(12), details=False, **options)
 
 
 def as_function(paper):

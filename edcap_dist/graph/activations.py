@@ -1,4 +1,4 @@
-"""Elementwise functions. A new activation is one row here and one in each lowering that knows it."""
+"""Elementwise functions. A new one is a row here, under the name that torch, ONNX or scikit-learn gives it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

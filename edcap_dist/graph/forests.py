@@ -9,7 +9,7 @@ from edcap_dist.graph import nodes
 
 # Whole numbers up to this are exact in float32, and so are their sums and differences.
 _EXACT_COUNT = 2**23
-_WALKS_A_BATCH = 1 << 16
+_WALKS_A_BATCH, _FEW_UNITS = 1 << 16, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,24 +52,34 @@ class Forest(nodes.Unary):
         return depth
 
     @cached_property
+    def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The leaf, the unit and the value of each value but 0. Most leaves have one, however many the classes."""
+        leaves, offsets = np.nonzero(self.values)
+        return (
+            leaves,
+            np.repeat(self.units, np.diff(self.leaf_starts))[leaves] + offsets,
+            self.values[leaves, offsets],
+        )
+
+    @cached_property
     def low(self) -> np.ndarray:
-        return self.bias + self.total(self.by_tree(np.minimum, self.values))
+        return self.bias + self.total(self._extremes[0])
 
     @cached_property
     def high(self) -> np.ndarray:
-        return self.bias + self.total(self.by_tree(np.maximum, self.values))
+        return self.bias + self.total(self._extremes[1])
 
     @cached_property
     def size(self) -> np.ndarray:
         """No partial sum of a unit is larger."""
-        return abs(self.bias) + self.total(self.by_tree(np.maximum, abs(self.values)))
+        return abs(self.bias) + self.total(abs(self._extremes).max(axis=0))
 
     @cached_property
     def grain(self) -> float:
         """The largest power of two up to 1 that divides every value, if that makes all sums exact; else 0."""
         if self._inexact_leaves.any() or np.any(self.bias % self._finest_grain):
             return 0.0
-        steps = np.append(self.values, self.bias) / self._finest_grain
+        steps = np.append(self.terms[2], self.bias) / self._finest_grain
         bits = int(np.bitwise_or.reduce(steps.astype(np.int64)))
         return min(1.0, (bits & -bits) * self._finest_grain) or 1.0
 
@@ -102,7 +112,8 @@ class Forest(nodes.Unary):
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         """The `(n, width)` sums at the `(n, source.width)` points."""
         sums = np.tile(self.bias, (len(x), 1))
-        rows, span = max(1, _WALKS_A_BATCH // len(self.roots)), self.values.shape[1]
+        span = self.values.shape[1]
+        rows = max(1, _WALKS_A_BATCH // len(self.roots) // -(-span // _FEW_UNITS))
         trees_of = {unit: np.flatnonzero(self.units == unit) for unit in np.unique(self.units)}
         for start in range(0, len(x), rows):
             leaves = self._leaves(x[start : start + rows])
@@ -113,6 +124,9 @@ class Forest(nodes.Unary):
         return np.where(np.isnan(x).any(axis=1, keepdims=True), np.nan, sums)
 
     def by_tree(self, reduction: np.ufunc, of_leaves: np.ndarray) -> np.ndarray:
+        # `reduceat` runs down one column after another, which is slow where they are many.
+        if of_leaves[0].size > _FEW_UNITS:
+            return np.array([reduction.reduce(part) for part in np.split(of_leaves, self.leaf_starts[1:-1])])
         return reduction.reduceat(of_leaves, self.leaf_starts[:-1])
 
     def total(self, of_trees: np.ndarray) -> np.ndarray:
@@ -126,8 +140,13 @@ class Forest(nodes.Unary):
 
     @cached_property
     def _inexact_leaves(self) -> np.ndarray:
-        steps = self.values / self._finest_grain
-        return np.any(steps != np.rint(steps), axis=1)
+        leaves, _, values = self.terms
+        return np.bincount(leaves[values % self._finest_grain != 0], minlength=len(self.values)) > 0
+
+    @cached_property
+    def _extremes(self) -> np.ndarray:
+        """`(2, trees, span)`: each tree's least and greatest values."""
+        return np.array([self.by_tree(np.minimum, self.values), self.by_tree(np.maximum, self.values)])
 
     def _leaves(self, x: np.ndarray) -> np.ndarray:
         """The `(trees, n)` leaves that the points reach."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
 
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
@@ -43,6 +42,8 @@ def are_logits(scores: np.ndarray, threshold: float | None) -> bool:
 def is_doubtful(scores: np.ndarray, logits: bool, confidence: float) -> np.ndarray:
     """Which rows of the `(n, outputs)` scores are rejected. One output stands for the second of two classes."""
     if logits:
+        from scipy.special import expit, softmax  # It takes a tenth of a second to import.
+
         finite = np.nan_to_num(scores.astype(np.float64), posinf=1e300, neginf=-1e300)
         scores = expit(finite) if scores.shape[1] == 1 else softmax(finite, axis=1)
     elif not _are_probabilities(scores):

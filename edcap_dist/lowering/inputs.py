@@ -11,7 +11,8 @@ import pandas as pd
 
 from edcap_dist.box import Box
 from edcap_dist.errors import InputError
-from edcap_dist.grid import Axis, Grid, default_names
+from edcap_dist.grid import Grid, default_names
+from edcap_dist.space import typed_values
 from edcap_dist.values import abridged
 
 _MOST_TEMPLATES = 4
@@ -106,7 +107,7 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
     if names is None:
         return Feed([axis.centres for axis in grid.axes], order, None)
     types = [None] * len(grid.axes) if table is None else list(table.dtypes)
-    return Feed([_typed(axis, kind) for axis, kind in zip(grid.axes, types, strict=True)], order, names)
+    return Feed([typed_values(axis, kind) for axis, kind in zip(grid.axes, types, strict=True)], order, names)
 
 
 def as_named_in(columns: list[str], names: list[str]) -> list[str]:
@@ -132,12 +133,3 @@ def _spread(values: Any, box: Box, axis: int) -> Any:
     inner = math.prod(box.shape[axis + 1 :])
     once = np.arange(box.start[axis], box.stop[axis]).repeat(inner)
     return values.take(np.tile(once, box.cells // len(once)))
-
-
-def _typed(axis: Axis, kind: Any) -> Any:
-    """Levels keep their column's type, since encoders tell 1 from 1.0 and know their categories."""
-    if axis.levels is None:
-        return axis.centres
-    categorical = isinstance(kind, pd.CategoricalDtype) and set(axis.levels) <= set(kind.categories)
-    levels = pd.Series(axis.levels, dtype=kind if categorical else None)
-    return levels.to_numpy() if isinstance(levels.dtype, np.dtype) else levels.array

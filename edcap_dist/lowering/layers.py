@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
+from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.lowering import heads, tensors
 from edcap_dist.lowering.networks import LogSoftmax
 from edcap_dist.lowering.tensors import Axes, Tensor, add, apply, multiply, negative, numbers, power, rescale
@@ -83,12 +84,10 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return apply(x, {"none": "gelu", "tanh": "gelu_tanh"}[approximate])
 
 
-# Operations that the two libraries name alike but for capitals, and that have no settings.
+# Operations that the two libraries name alike but for capitals, and that have no settings. Each library's own
+# table has the rules that read settings.
 COMMON: dict[str, Callable[..., Tensor]] = {
-    **{
-        name: partial(apply, function=name)
-        for name in ("relu", "sigmoid", "tanh", "silu", "mish", "erf", "softplus", "softsign", "hardswish")
-    },
+    **{name: partial(apply, function=name) for name in ACTIVATIONS},
     "abs": lambda x: leaky_relu(x, -1),
     "neg": negative,
     "pow": power,

@@ -46,6 +46,10 @@ class Subject:
             return BlackBoxEngine(self.labeller.on(device), device.partition(":")[0])
         return CompiledEngine(self.lowered.graph, self.lowered.features, self.labeller, device_named(device))
 
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        """The `(n,)` labels at the `(n, axes)` indices, in this process. Many cells get a kernel."""
+        return self.engine(on_gpu=False).label_cells(indices)
+
 
 def prepare(
     model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions

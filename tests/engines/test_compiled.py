@@ -167,6 +167,22 @@ def test_values_too_large_for_float32_use_float64_alone():
     assert set(labels) == {0, 1}
 
 
+@pytest.mark.parametrize("device", [CPU, GpuShaped()], ids=["cpu", "gpu-shaped"])
+def test_members_whose_layers_are_mostly_zeros(device):
+    random, x = np.random.default_rng(0), nodes.Input(2)
+
+    def member():
+        hidden = nodes.Activation(
+            nodes.Affine(x, random.normal(size=(2, 300)), random.normal(size=300)), *TANH
+        )
+        weights = random.normal(size=(300, 5)) * (random.random((300, 5)) < [0.03, 0.01, 0.02, 0, 0.04])
+        return nodes.Affine(hidden, weights, random.normal(size=5))
+
+    graph, centres = nodes.Graph(nodes.Sum((member(), member(), member())), 5), [np.linspace(-9, 9, 50)] * 2
+    assert len(set(assert_matches_reference(graph, centres, device))) > 2
+    assert_listed_cells_match(graph, centres, device)
+
+
 def test_more_than_255_classes():
     angles = np.linspace(0, 2 * np.pi, 300, endpoint=False)
     scores = nodes.Affine(nodes.Input(2), np.array([np.cos(angles), np.sin(angles)]), np.zeros(300))

@@ -9,12 +9,15 @@ from edcap_dist.box import Box
 from edcap_dist.engines.compiled import ptx
 from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.engine import device_named
+from edcap_dist.engines.compiled.executable import Executable
 from edcap_dist.engines.compiled.forests import layout, painter, sweep
 from edcap_dist.engines.compiled.forests.indexed import fixed_point
 from edcap_dist.engines.compiled.forests.painter import Painter
 from edcap_dist.engines.compiled.forests.walk import emit_walk
-from edcap_dist.engines.compiled.program import I32, Dialect, Program
-from edcap_dist.engines.compiled.vectors import Vector
+from edcap_dist.engines.compiled.operands import Layout, Operands
+from edcap_dist.engines.compiled.program import I64, Dialect, Program
+from edcap_dist.engines.compiled.vectors import Buffer, Vector
+from edcap_dist.engines.pruning.trees import emit_forest_bounds
 from tests.random_forests import literal_bounds, random_features, random_forest
 
 SHAPES = [(1,), (300,), (7, 1, 9), (40, 70), (5, 4, 3, 6, 5), (2,) * 12, (3, 2, 1, 4, 2, 3, 2, 2)]
@@ -99,52 +102,54 @@ def test_threads_share_a_painter_on_a_grid_of_many_axes():
         )
 
 
-def walking(forest, dialect):
-    """A kernel from `(2, features, lanes)` ends to `(2, width, lanes)` sums, and the tables that it takes."""
-    kinds, tables = [dialect.real] * 2 + [I32, I32] + [dialect.real] * 3, []
-    with Program.kernel("walk", dialect, kinds, 1) as (program, arguments, _):
+def bounds(program, forest, *ends_and_table):
+    return emit_forest_bounds(program, forest, *ends_and_table, Buffer(program, forest.source.width))
 
-        def at(pointer, index):
-            return program.address(program.builder.bitcast(pointer, program.vector.as_pointer()), index)
 
-        def table(array):
-            tables.append(np.ascontiguousarray(array))
-            return arguments[1 + len(tables)]
+def sums_and_doubts(program, forest, *ends_and_table):
+    sums, doubtful = emit_walk(program, forest, *ends_and_table)
+    return sums, [doubtful.choose(1.0, 0.0)] * forest.width
 
+
+def walking(forest, dialect, emit):
+    """A kernel from `(2, features, lanes)` ends to `(2, width, lanes)` results, and what it needs on the device."""
+    with Program.kernel("walk", dialect, [dialect.real] * 3 + [I64], 1) as (program, arguments, _):
+        ends, results = (program.builder.bitcast(each, program.vector.as_pointer()) for each in arguments[:2])
+        operands = Operands(program, Layout(), *arguments[2:4])
         low, high = (
-            lambda index, first=first: Vector(
-                program, program.builder.load(at(arguments[0], index + first), align=4)
-            )
+            lambda index, first=first: Vector(program, program.load(ends, index + first))
             for first in (0, forest.source.width)
         )
-        for end, sums in enumerate(emit_walk(program, forest, low, high, table)):
+        for end, values in enumerate(emit(program, forest, low, high, operands.array)):
             for unit in range(forest.width):
-                program.builder.store(sums[unit].value, at(arguments[1], end * forest.width + unit), align=4)
-    return program.module, tables
+                program.builder.store(values[unit].value, program.address(results, end * forest.width + unit))
+    return program, operands.layout
 
 
-@pytest.mark.parametrize(("bits", "lanes"), [(32, 32), (64, 4), (32, 1)])
+@pytest.mark.parametrize(("bits", "lanes"), [(32, 64), (64, 4), (32, 1)])
 @pytest.mark.parametrize("most_cuts", [1, 3])
-def test_the_walk_bounds_each_lane_as_a_literal_walk_does(most_cuts, bits, lanes):
-    rng = np.random.default_rng([most_cuts, bits, lanes])
+def test_the_walks_agree_with_a_literal_one_in_each_lane(most_cuts, bits, lanes):
+    rng, cpu = np.random.default_rng([most_cuts, bits, lanes]), device_named("cpu")
     features = random_features(rng, (6, 5, 7))
-    forest = random_forest(rng, features, boosted=bits == 64, most_cuts=most_cuts)
-    module, tables = walking(forest, Dialect(False, bits, lanes, 4, 256, 1, 1))
-    launch, slack = (
-        device_named("cpu").compile(module),
+    forest = random_forest(rng, features, 37, boosted=bits == 64, most_cuts=most_cuts)
+    dialect, slack = (
+        Dialect(False, bits, lanes, 4, 256, 1, 1),
         forest.summing_error(2.0**-24 if bits == 32 else 2.0**-52),
     )
-    for _ in range(4):
-        # In float32 these fall on either side of the cuts that lie 0.3 above a value.
-        ends = [
-            rng.choice(values, (2, lanes)) + rng.choice([0, 0.3], (2, lanes)) for values in features.values
-        ]
-        ends = np.ascontiguousarray(np.sort(ends, axis=1).swapaxes(0, 1), f"float{bits}")
-        sums = np.empty((2, forest.width, lanes), ends.dtype)
-        launch((ends, sums, *tables, 1))
+    kernels = [Executable(*walking(forest, dialect, emit), cpu) for emit in (bounds, sums_and_doubts)]
+    for gaps in ([0.1], [0.1], [0, 0.3], [0, 0.3]):
+        # In float32 some of these fall on either side of the cuts that lie 0.3 above a value.
+        ends = [rng.choice(values, lanes) + rng.choice(gaps, (2, lanes)) for values in features.values]
+        ends = cpu.upload(np.sort(ends, axis=1).swapaxes(0, 1).astype(f"float{bits}"))
+        limits, walked = (cpu.empty((2, forest.width, lanes), ends.dtype.name) for _ in kernels)
+        for kernel, results in zip(kernels, (limits, walked), strict=True):
+            kernel.launch((ends, results, kernel.pool, kernel.directory({}), 1))
         for lane in range(lanes):
             low, high = ends[:, :, lane].astype(float)
-            assert np.all(abs(sums[..., lane] - literal_bounds(forest, low, high)) <= slack)
+            (least, greatest), (sums, doubts) = literal_bounds(forest, low, high), walked[..., lane]
+            assert np.all(abs(limits[..., lane] - (least, greatest)) <= slack)
+            assert doubts.all() or np.all(abs(sums - least) <= slack)
+            assert doubts.all() == (least != greatest).any()
 
 
 @pytest.mark.parametrize(("kernel", "bits", "lanes"), [("sweep", 32, 1), ("walk", 32, 4), ("walk", 64, 1)])
@@ -153,7 +158,11 @@ def test_ptxas_accepts_the_gpu_kernels(kernel, bits, lanes, tmp_path):
         pytest.skip("NVIDIA's ptxas is not installed")
     rng, dialect = np.random.default_rng(0), Dialect(True, bits, lanes, 32, 800, 1, 1)
     forest = random_forest(rng, random_features(rng, (6, 5)))
-    module = sweep.sweeping(True, lanes) if kernel == "sweep" else walking(forest, dialect)[0]
+    module = (
+        sweep.sweeping(True, lanes)
+        if kernel == "sweep"
+        else walking(forest, dialect, sums_and_doubts)[0].module
+    )
     (tmp_path / "kernel.ptx").write_text(ptx.assemble(module))
     command = ["ptxas", "-v", "-arch=sm_90", "kernel.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr

@@ -6,7 +6,7 @@ import torch
 from llvmlite import ir
 from torch import nn
 
-from edcap_dist.engines.compiled import ptx
+from edcap_dist.engines.compiled import elementary, ptx
 from edcap_dist.engines.compiled.program import Program
 from edcap_dist.engines.compiled.vectors import Vector
 from edcap_dist.graph import rounding
@@ -47,18 +47,18 @@ def test_a_function_errs_by_no_more_than_it_states(name, arguments, precision, d
 def test_it_does_so_with_a_gpus_approximate_instructions_at_their_worst(name, arguments, monkeypatch):
     """PTX allows ex2.approx two units in the last place, and rcp.approx one. Here the CPU imitates them."""
 
-    def instruction(self, kind, x):
-        builder, double = self.program.builder, ir.DoubleType()
+    def instruction(program, kind, x):
+        builder, double = program.builder, ir.DoubleType()
         wide = builder.fpext(x, double)
         if kind == "ex2.approx":
-            exact, error = self.program.call("llvm.exp2.f64", double, wide), signs[0] * 3 * 2.0**-24
+            exact, error = program.call("llvm.exp2.f64", double, wide), signs[0] * 3 * 2.0**-24
         else:
             exact, error = builder.fdiv(double(1), wide), signs[1] * 2.0**-24
         # Rounding the result adds the last half of a unit.
         return builder.fptrunc(builder.fmul(exact, double(1 + error)), x.type)
 
-    monkeypatch.setattr(Vector, "_has_special_functions", True)
-    monkeypatch.setattr(Vector, "_instruction", instruction)
+    monkeypatch.setattr(elementary, "_has_special_functions", lambda _: True)
+    monkeypatch.setattr(elementary, "_instruction", instruction)
     for signs in [(1, 1), (1, -1), (-1, 1), (-1, -1)]:  # noqa: B007
         assert_within_stated_error(name, arguments, rounding.FLOAT32, Narrow())
 

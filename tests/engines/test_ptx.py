@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 
@@ -42,10 +43,17 @@ def test_ptxas_accepts_each_labelling_kernel(kind, form, tmp_path):
     assert " 0 bytes spill stores" in report or kind not in NETWORKS
 
 
-def test_ptxas_accepts_a_wide_network(tmp_path):
-    specification = specification_of("mlp", FLOAT32, tables=True, hidden=(200, 200))
-    program, _ = kernel.build(specification, ptx.dialect(32, specification.graph), kernel.Form.TABLES, 7)
-    assert "label_cells" in assembled(program, tmp_path)
+@pytest.mark.parametrize(("hidden", "most_bytes"), [((200, 200), 1 << 12), ((40, 4000, 40), 1 << 15)])
+def test_a_wide_network_leaves_each_thread_a_small_stack(hidden, most_bytes, tmp_path):
+    specification = specification_of("mlp", FLOAT32, tables=True, hidden=hidden)
+    dialect = ptx.dialect(specification.precision.bits, specification.graph)
+    report = assembled(kernel.build(specification, dialect, kernel.Form.TABLES, 7)[0], tmp_path)
+    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= most_bytes * dialect.bits // 32
+
+
+@pytest.mark.parametrize(("capability", "target"), [((6, 1), "sm_61"), ((7, 0), "sm_70"), ((12, 0), "sm_75")])
+def test_no_kernel_is_written_for_a_newer_card_than_the_one_at_hand(capability, target):
+    assert f".target {target}" in ptx.assemble(painting.build(True, 2, 1, False).module, capability)
 
 
 @pytest.mark.parametrize("kind", ["mlp", "enae", "votes", "confident", "rbf", "forest"])

@@ -14,7 +14,7 @@ GRID = ed.Grid.from_data(X, [9, 7, 8, 6])
 
 def assert_labels(model, label, folder, grid=GRID, engine_name="compiled", **options):
     """`label` gives the expected labels of an array of points."""
-    report = ed.scan(model, grid=grid, store=folder / "labels.zarr", **options)
+    report = ed.scan(model, grid=grid, store=folder / "labels.zarr", details=False, **options)
     assert report.engine.startswith(engine_name), report.notes
     expected = label(np.array(list(itertools.product(*(axis.centres for axis in grid.axes)))))
     names = np.array([*report.classes, report.reject_label], object)

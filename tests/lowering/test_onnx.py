@@ -60,7 +60,7 @@ def ints(name, *values):
 
 
 def scanned(model, tmp_path, grid=GRID, **options):
-    report = ed.scan(model, grid=grid, store=tmp_path / "s", **options)
+    report = ed.scan(model, grid=grid, store=tmp_path / "s", details=False, **options)
     return report, np.array([*report.classes, None])[oracles.stored_labels(tmp_path / "s")]
 
 

@@ -129,7 +129,7 @@ BLACK_BOXES = {
 
 
 def labels_of(module, tmp_path, grid=GRID, **options):
-    report = ed.scan(module, grid=grid, store=tmp_path / "s", **options)
+    report = ed.scan(module, grid=grid, store=tmp_path / "s", details=False, **options)
     return report, oracles.stored_labels(tmp_path / "s")
 
 

@@ -100,6 +100,12 @@ def test_settings_without_a_compiled_form_are_black_boxes(model, reason, tmp_pat
     assert reason in assert_own_labels(clone(model).fit(X, Y), tmp_path, engine_name="black box").notes[0]
 
 
+def test_a_model_that_lacks_a_setting_but_predicts(tmp_path):
+    model = KNeighborsClassifier(metric="chebyshev").fit(X, Y)
+    del model.leaf_size
+    assert_own_labels(model, tmp_path, engine_name="black box")
+
+
 def test_a_member_that_overwrites_what_the_next_one_reads(tmp_path):
     members = [("a", make_pipeline(StandardScaler(copy=False), GaussianNB())), ("b", LogisticRegression())]
     vote = VotingClassifier(members, voting="soft", weights=[1, 2]).fit(X.copy(), Y)

@@ -55,7 +55,7 @@ COMPILED = {
 
 
 def assert_own_labels(model, X, y, store, engine, **options):
-    report = ed.scan(model, X, y, cells=CELLS, store=store, **options)
+    report = ed.scan(model, X, y, cells=CELLS, store=store, details=False, **options)
     expected = model.predict(oracles.centres(zip(X.min(axis=0), X.max(axis=0), strict=True), CELLS))
     assert report.engine.startswith(engine), report.notes
     assert (
@@ -146,7 +146,7 @@ def test_text_boolean_and_integer_columns_reach_the_model_as_they_were(ours, tmp
     table = table.assign(wet=X[:, 1] > 3, floor=random.choice([1, 2, 9], len(X)))
     encoder = make_column_transformer((OneHotEncoder(), ["soil", "floor"]), remainder="passthrough")
     model = (ed.MLP(epochs=50) if ours else make_pipeline(encoder, LogisticRegression())).fit(table, Y)
-    report = ed.scan(model, table, Y, cells=10, store=tmp_path / "s")
+    report = ed.scan(model, table, Y, cells=10, store=tmp_path / "s", details=False)
     cells = xarray.open_zarr(tmp_path / "s").labels.to_dataframe().reset_index()
     assert report.grid.shape == (10, 3, 2, 3) and report.engine.startswith("compiled")
     np.testing.assert_array_equal(cells.labels, model.predict(cells[list(table)]))

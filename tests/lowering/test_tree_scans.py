@@ -17,8 +17,6 @@ from tests import oracles
 from tests.lowering.cell_by_cell import assert_labels, assert_own_labels
 from tests.lowering.tree_zoo import MODELS, ONLY, around, data, fitted, lgbm, thresholds, xgb
 
-from tests.lowering.tree_zoo import one_thread  # noqa: F401  # isort: skip
-
 X, Y = data(3)
 COUNTS, CODES = Axis.at("x2", [-2, -1, -0.5, 0, 0.5, 1, 2]), Axis.at("x3", [0, 1, 2, 3, 4, 5, 7, 40])
 GRID = ed.Grid.from_axes([Axis.between("x0", (-2, 2), 15), Axis.between("x1", (-2e4, 2e4), 9), COUNTS, CODES])
@@ -34,7 +32,7 @@ def test_centres_on_and_beside_thresholds_get_the_models_labels(name, classes, t
     # The levels are in no order, so a leaf is not one run of cells.
     axes = [Axis.at(f"x{axis}", rng.permutation(levels)) for axis, levels in enumerate(near)]
     grid = ed.Grid.from_axes([*axes, COUNTS, CODES])
-    report = ed.scan(model, grid=grid, store=tmp_path / "labels.zarr")
+    report = ed.scan(model, grid=grid, store=tmp_path / "labels.zarr", details=False)
     expected = model.predict(np.array(list(itertools.product(*(axis.centres for axis in grid.axes)))))
     names = np.array([*report.classes, report.reject_label])
     assert report.engine.startswith("compiled"), report.notes
@@ -123,7 +121,7 @@ CATEGORICAL = {
 def test_pandas_categories_keep_their_meaning(name, first_word, tmp_path):
     table, later = with_categories(dict(zip(np.unique(X[:, 3]), [first_word, *"bcdefg"], strict=True)))
     model, rows = CATEGORICAL[name]().fit(table, Y), table if first_word == "añu" else later
-    report = ed.scan(model, rows, Y[rows.index], cells=40, store=tmp_path / "labels.zarr")
+    report = ed.scan(model, rows, Y[rows.index], cells=40, store=tmp_path / "labels.zarr", details=False)
     cells = itertools.product(*(axis.levels or axis.centres for axis in report.grid.axes))
     expected = model.predict(pd.DataFrame(cells, columns=table.columns).astype(rows.dtypes))
     assert np.array_equal(oracles.stored_labels(tmp_path / "labels.zarr"), expected)

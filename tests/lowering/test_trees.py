@@ -9,8 +9,6 @@ from edcap_dist.lowering import trees
 from edcap_dist.lowering.protocol import NotLowered
 from tests.lowering.tree_zoo import CASES, around, data, fitted, lgbm, thresholds, xgb
 
-from tests.lowering.tree_zoo import one_thread  # noqa: F401  # isort: skip
-
 # Zero, what LightGBM takes for zero, and the edges of the categories.
 SPECIAL = [0, -1e-35, 1e-35, -1, -0.5, 1, 2, 3, 4, 4.5, 5, 8, 40, 41, 1e9]
 

@@ -14,7 +14,6 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, OrdinalEncoder, TargetEncoder
 from sklearn.tree import DecisionTreeClassifier
-from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier
 
 import edcap_dist as ed
@@ -56,13 +55,6 @@ WITH_TREES = {
 MODELS = zoo.CLASSIFIERS | zoo.MULTICLASS | zoo.BINARY | zoo.DETECTORS | WITH_TREES
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_library_thread():
-    """On so few rows, OpenMP's threads only wait for each other."""
-    with threadpool_limits(1):
-        yield
-
-
 def test_the_grid_has_centres_on_splits_and_on_ties():
     splits = tree().fit(ROWS, Y).tree_
     assert set(splits.threshold[splits.feature >= 0]) <= set(ON_TIES.axes[0].centres)
@@ -100,6 +92,11 @@ def test_onnx_exports(name, tmp_path):
     assert_labels(to_onnx(model, ROWS[:1]), model.predict, tmp_path, ON_TIES)
 
 
+@pytest.mark.parametrize("name", ["RBF SVC", "random forest", "extra trees after PCA"])
+def test_twenty_classes(name, tmp_path):
+    assert_own_labels(clone(MODELS[name]).fit(X, np.arange(len(X)) * 20 // len(X)), tmp_path)
+
+
 def test_a_kernel_that_never_decays(tmp_path):
     vote = ensemble.VotingClassifier(zoo.named(zoo.SVC(gamma=0), zoo.LDA()))
     assert_own_labels(vote.fit(X[20:], Y[20:]), tmp_path)
@@ -122,7 +119,7 @@ def test_text_columns_through_encoders(name, tmp_path):
         (zoo.Standard(), ["size"]),
     )
     model, turned = make_pipeline(encoder, clone(MODELS[name])).fit(table, Y), table.iloc[:, ::-1]
-    report = ed.scan(model, turned, Y, cells=20, store=tmp_path / "s")
+    report = ed.scan(model, turned, Y, cells=20, store=tmp_path / "s", details=False)
     cells = pd.DataFrame(
         itertools.product(*(a.levels or a.centres for a in report.grid.axes)), columns=list(turned)
     )

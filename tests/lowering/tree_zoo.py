@@ -4,21 +4,12 @@ from functools import cache
 
 import lightgbm
 import numpy as np
-import pytest
 import xgboost
 from sklearn import ensemble, tree
 from sklearn.base import clone
-from threadpoolctl import threadpool_limits
 
 # Two measurements, a count that is often 0, and a code with gaps.
 CODE = 3
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """The histogram booster's threads crawl when another test shares the cores."""
-    with threadpool_limits(1, "openmp"):
-        yield
 
 
 def data(classes, rows=300):

@@ -28,7 +28,7 @@ class TabledCells:
         program, dialect = self.program, self.program.dialect
         alignment = min(16, dialect.lanes * dialect.bits // 8)
         return (
-            Vector.splat(program, program.load(self.rows, unit * dialect.row_block)),
+            Vector.read(program, self.rows, unit * dialect.row_block),
             Vector(program, program.builder.load(program.address(self.columns, unit), align=alignment)),
         )
 
@@ -56,22 +56,13 @@ class Boxes:
         return [*self.starts, *self.lengths, self.settled]
 
 
-def box_array(boxes: Sequence[Box]) -> np.ndarray:
-    return np.array([(*box.start, *box.shape, 0) for box in boxes], np.int32).T.copy()
+def box_array(box: Box) -> np.ndarray:
+    return np.array([*box.start, *box.shape, 0], np.int32)[:, None]
 
 
 def box_of(column: np.ndarray) -> Box:
     starts, lengths = column[:-1].reshape(2, -1)
     return Box(tuple(starts.tolist()), tuple((starts + lengths).tolist()))
-
-
-def indices_in(boxes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """The `(n, axes)` indices of a cell in each of `(2 * axes + 1, n)` boxes."""
-    axes = len(boxes) // 2
-    indices = np.empty((len(offsets), axes), np.int64)
-    for axis in reversed(range(axes)):
-        offsets, indices[:, axis] = np.divmod(offsets, boxes[axes + axis])
-    return indices + boxes[:axes].T
 
 
 class BoxedCells:
@@ -83,9 +74,11 @@ class BoxedCells:
         self._inverses = [1 / length for length in boxes.lengths]
         # Half a cell keeps a quotient's rounding away from the whole numbers.
         self._halves = [inverse * 0.5 for inverse in self._inverses]
-        self._firsts = [
-            feature_at(operands, features, f, boxes.starts[a]) for f, a in enumerate(features.axes)
-        ]
+        self._firsts = {
+            feature: feature_at(operands, features, feature, boxes.starts[axis])
+            for feature, axis in enumerate(features.axes)
+            if features.steps[feature] is not None
+        }
         self._values = Buffer(operands.program, len(features.axes))
 
     def move_to(self, offsets: Vector) -> None:

@@ -10,10 +10,16 @@ from llvmlite import binding, ir
 
 from edcap_dist.engines.compiled.device import Device, Launch, optimised, target_machine, widest_layer
 from edcap_dist.engines.compiled.program import Dialect
-from edcap_dist.graph.nodes import Graph
+from edcap_dist.graph import members
+from edcap_dist.graph.folding import is_painted
+from edcap_dist.graph.forests import Forest
+from edcap_dist.graph.nodes import Distances, Graph
 
 _FIRST_LEVEL_CACHE = 24_000
 _CACHE_LINE = 64
+# A mask of the lanes fits in one integer.
+_MOST_LANES = 64
+_FEW_SUMS_OVER_POINTS = 6
 
 
 class Cpu(Device):
@@ -38,14 +44,21 @@ class Cpu(Device):
         # Fewer suit the narrow layers behind a gate, or in float64.
         narrow = widest_layer(graph) <= 12 and (graph.gate is not None or bits == 64)
         registers = 4 if sums == 24 and not narrow else 2
-        lanes = registers * register_bits // bits
-        return Dialect(
-            False, bits, lanes, sums // registers, unrolled=256, row_block=1, stripes=1, avx512=avx512
-        )
+        # A step of a walk through trees costs about the same however many lanes take it.
+        walked = sum(node.work for node in graph.nodes if isinstance(node, Forest) and not is_painted(node))
+        if 2 * walked > members.work(*graph.nodes):
+            registers = min(_MOST_LANES * bits // register_bits, 8)
+        lanes, accumulators = registers * register_bits // bits, max(1, sums // registers)
+        # Writing steps out takes longer than it saves in float64, which mostly labels few cells, and for
+        # many sums over points, which cannot share their instructions.
+        many_sums = sum(isinstance(node, Distances) for node in graph.nodes) > _FEW_SUMS_OVER_POINTS
+        unrolled = 16 if many_sums else 256 if bits == 32 else 64
+        return Dialect(False, bits, lanes, accumulators, unrolled, row_block=1, stripes=1, avx512=avx512)
 
     def bounds_dialect(self, bits: int, graph: Graph) -> Dialect:
         # Forms are many to a unit, and loops over them run no slower and compile much sooner.
-        return replace(self.dialect(bits, graph), unrolled=64)
+        dialect = self.dialect(bits, graph)
+        return replace(dialect, unrolled=min(dialect.unrolled, 64))
 
     def segment(self, dialect: Dialect, units: int, cells: int) -> int:
         # So many columns of a wide table would overflow the second-level cache.

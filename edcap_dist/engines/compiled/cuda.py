@@ -54,24 +54,35 @@ class Cuda(Device):
         return min(2048, max(16 if dialect.bits == 32 else 1, cells // _TASKS))
 
     def _compile(self, kernel: ir.Function) -> Launch:
-        _checked(driver.cuCtxSetCurrent(self._context))
-        loaded = _checked(driver.cuModuleLoadData(ptx.assemble(kernel.module).encode() + b"\0"))
-        function = _checked(driver.cuModuleGetFunction(loaded, kernel.name.encode()))
+        code = ptx.assemble(kernel.module, torch.cuda.get_device_capability(self.place))
+        with self._in_context():
+            loaded = _checked(driver.cuModuleLoadData(code.encode() + b"\0"))
+            function = _checked(driver.cuModuleGetFunction(loaded, kernel.name.encode()))
         types = (ctypes.c_longlong,) * len(kernel.args)
 
         def launch(arguments: Sequence[Any]) -> None:
             values = tuple(value if isinstance(value, int) else value.data_ptr() for value in arguments)
             blocks = -(-arguments[-1] // _THREADS_A_BLOCK)
             stream = torch.cuda.current_stream(self.place).cuda_stream
-            _checked(driver.cuCtxSetCurrent(self._context))
-            _checked(
-                driver.cuLaunchKernel(
-                    function, blocks, 1, 1, _THREADS_A_BLOCK, 1, 1, 0, stream, (values, types), 0
-                )
-            )
+            with self._in_context():
+                shape = blocks, 1, 1, _THREADS_A_BLOCK, 1, 1
+                _checked(driver.cuLaunchKernel(function, *shape, 0, stream, (values, types), 0))
 
-        weakref.finalize(launch, driver.cuModuleUnload, loaded).atexit = False
+        weakref.finalize(launch, self._unload, loaded).atexit = False
         return launch
+
+    def _unload(self, loaded: Any) -> None:
+        with self._in_context():
+            _checked(driver.cuModuleUnload(loaded))
+
+    @contextmanager
+    def _in_context(self) -> Iterator[None]:
+        """The driver acts on the thread's current context, and torch takes that for its current device."""
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
 
     @contextmanager
     def queue(self) -> Iterator[None]:

@@ -1,30 +1,28 @@
 """Walks a graph with traced vectors, which writes the instructions that label one vector of cells."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-import numpy as np
-
 from edcap_dist.engines.compiled import settled as bits
 from edcap_dist.engines.compiled.cells import Cells, TabledCells
-from edcap_dist.engines.compiled.forests.indexed import fixed_point
-from edcap_dist.engines.compiled.forests.walk import emit_walk
-from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
+from edcap_dist.engines.compiled.doubts import Doubts
+from edcap_dist.engines.compiled.elementary import SATURATED, logistic_inverse
+from edcap_dist.engines.compiled.forests.sums import emit_forest
+from edcap_dist.engines.compiled.layers import emit_layer, emit_sparse_layer, is_often_zero, is_sparse
 from edcap_dist.engines.compiled.neighbours import emit_length, emit_nearest
 from edcap_dist.engines.compiled.operands import Operands, Tabled
+from edcap_dist.engines.compiled.probabilities import emit_coupling, emit_softmax
 from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.quantised_layers import emit_quantised_layer
 from edcap_dist.engines.compiled.radial import emit_narrow_sum, is_narrow_sum
 from edcap_dist.engines.compiled.rectified_layers import emit_rectified_layers, ends_rectified_layers
 from edcap_dist.engines.compiled.specification import Specification
-from edcap_dist.engines.compiled.vectors import SATURATED, Buffer, Operand, Vector
+from edcap_dist.engines.compiled.vectors import Buffer, Vector
 from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Walk, sources
-from edcap_dist.graph import coupling, members, nodes
+from edcap_dist.graph import members, nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
 from edcap_dist.graph.forests import Forest
-from edcap_dist.graph.rounding import FLOAT64
 
 # Two to this power is still a float32.
 _LARGEST_EXPONENT = 120
@@ -35,40 +33,33 @@ _LEAST_EXPONENT = -52
 def emit_labels(specification: Specification, operands: Operands, cells: Cells) -> tuple[Vector, Vector]:
     """Each lane's label, and its slack, which is negative where rounding could have changed the label."""
     graph, program, settled = specification.graph, operands.program, cells.settled
-    slack, label = Buffer(program, 1), Buffer(program, 1)
-    slack[0] = math.inf
+    doubts, label = Doubts(program), Buffer(program, 1)
     walk = _Numbers(
-        program=program,
-        specification=specification,
-        operands=operands,
-        cells=cells,
-        slack=slack,
-        exact={},
+        program=program, specification=specification, operands=operands, cells=cells, doubts=doubts
     )
     if graph.gate is None:
-        return walk.argmax((graph.scores,)), slack[0]
+        return doubts.argmax(walk, (graph.scores,)), doubts.slack
     if settled is None:
-        passes = walk.signed((graph.gate,))(0).compare("<=", 0.0)
-        label[0], slack_at_gate = graph.classes, slack[0]
+        passes = doubts.signed(walk, (graph.gate,))(0).compare("<=", 0.0)
+        label[0], slack_at_gate = graph.classes, doubts.slack
         with program.builder.if_then(passes.any()):
-            label[0] = passes.choose(walk.argmax((graph.scores,)), graph.classes)
-            slack[0] = passes.choose(slack[0], slack_at_gate)
-        return label[0], slack[0]
+            label[0] = passes.choose(doubts.argmax(walk, (graph.scores,)), graph.classes)
+            doubts.slack = passes.choose(doubts.slack, slack_at_gate)
+        return label[0], doubts.slack
     # What a gate rejects plainly is gone before cells come in boxes, and few of the scores are left to compute.
-    label[0], slack_of_scores = walk.argmax((graph.scores,)), slack[0]
+    label[0], slack_of_scores = doubts.argmax(walk, (graph.scores,)), doubts.slack
     stands = label[0].compare("<", graph.classes) | slack_of_scores.compare("<", 0.0)
     with program.builder.if_then((stands & bits.is_open(settled, bits.GATE)).any()):
-        label[0] = walk.signed((graph.gate,))(0).compare(">", 0.0).choose(graph.classes, label[0])
+        label[0] = doubts.signed(walk, (graph.gate,))(0).compare(">", 0.0).choose(graph.classes, label[0])
         # The scores' doubts stay even where the gate rejects, since they may be about nodes that it shares.
-        slack[0] = stands.choose(slack[0], slack_of_scores)
-    return label[0], slack[0]
+        doubts.slack = stands.choose(doubts.slack, slack_of_scores)
+    return label[0], doubts.slack
 
 
 @dataclass(kw_only=True)
 class _Numbers(Walk[Units]):
     cells: Cells
-    slack: Buffer
-    exact: dict[Bundle, Vector]  # for some forests, 0 in the lanes where their sums have no error
+    doubts: Doubts
 
     def emit(self, bundle: Bundle) -> Units:
         units, node = self._emit(bundle), bundle[0]
@@ -78,50 +69,6 @@ class _Numbers(Walk[Units]):
             else units
         )
 
-    def argmax(self, bundle: Bundle) -> Vector:
-        """The index of the first largest unit. Too small a lead uses up the slack."""
-        scores, specification = self.value(bundle), self.specification
-        # Where some units drift far more than others, each is raised by its own drift, and the winner pays for its own.
-        uneven = bundle not in self.exact and any(
-            specification.drift[node].min() < specification.drift[node].max() / 4 for node in bundle
-        )
-        reach = self.parameter(
-            [
-                specification.reach(node) + FLOAT64.roundoff if uneven else np.zeros(node.width)
-                for node in bundle
-            ]
-        )
-
-        def step(before: Index, carried: list[Vector]) -> list[Vector]:
-            (best, second, winner, own), score = carried, scores(before + 1) + reach(before + 1)
-            ahead, loser = score.compare(">", best), best.minimum(score)
-            return [
-                best.maximum(score),
-                loser if before == 0 else second.maximum(loser),
-                ahead.choose(Vector.count(self.program, before + 1), winner),
-                ahead.choose(reach(before + 1), own) if uneven else own,
-            ]
-
-        initial = [scores(0) + reach(0), *map(self.vector, (-specification.precision.largest, 0.0, reach(0)))]
-        best, second, winner, own = self.program.reduce(bundle[0].width - 1, initial, step, ELEMENTWISE_WORK)
-        margin = own * 2 if uneven else self.parameter([specification.margin(node) for node in bundle])(0)
-        if bundle in self.exact:
-            margin = self.exact[bundle].compare("==", 0.0).choose(0.0, margin)
-        self._require(best - second, margin)
-        return winner
-
-    def signed(self, bundle: Bundle) -> Units:
-        """Units whose sign is about to be tested. One too near zero uses up the slack."""
-        units = self.value(bundle)
-        drift = self.parameter([self.specification.drift[node] for node in bundle])
-
-        def checked(index: Index) -> Vector:
-            value = units(index)
-            self._require(abs(value), drift(index))
-            return value
-
-        return checked
-
     def _emit(self, bundle: Bundle) -> Units:
         node, unrolled, tabled = bundle[0], self.program.dialect.unrolled, self.specification.tabled
         source = sources(bundle) if isinstance(node, nodes.Unary) else ()
@@ -129,7 +76,7 @@ class _Numbers(Walk[Units]):
             case nodes.Input():
                 return self.cells.features()
             case Forest():
-                return self._forest(node)
+                return emit_forest(self, self.cells, self.doubts, node)
             case _ if node in tabled:
                 return self._tables([Tabled(each) for each in bundle], Vector.__add__)
             case nodes.Activation(function="logistic2"):
@@ -145,6 +92,8 @@ class _Numbers(Walk[Units]):
                 return emit_narrow_sum(self, self.cells, node, start)
             case nodes.Affine():
                 weights, biases = [each.weights for each in bundle], [each.bias for each in bundle]
+                if is_sparse(weights, self.program.dialect) and not members.streams(node.source):
+                    return emit_sparse_layer(self, weights, self.value(source), biases)
                 return emit_layer(self, weights, self.value(source), biases, is_often_zero(node.source))
             case nodes.Constant():
                 values = self.parameter([each.values for each in bundle])
@@ -171,18 +120,20 @@ class _Numbers(Walk[Units]):
             case nodes.Nearest():
                 x = self.held(self.value(sources(source)), node.source.sources[0].width)
                 votes, slack = emit_nearest(self, node, x)
-                self.slack[0] = self.slack[0].minimum(slack)
+                self.doubts.limit(slack)
                 return votes
             case nodes.Step():
-                x = self.signed(source)
+                x = self.doubts.signed(self, source)
                 return lambda index: x(index).compare(">", 0.0).choose(1.0, 0.0)
             case nodes.Vote():
-                winner = self.argmax(source)
+                winner = self.doubts.argmax(self, source)
                 return lambda index: winner.compare("==", Vector.count(self.program, index)).choose(1.0, 0.0)
             case nodes.Softmax():
-                return self._softmax(self.held(self.value(source), node.width), node.width)
+                return emit_softmax(self, self.held(self.value(source), node.width), node.width)
             case nodes.Coupling():
-                return self._coupling(bundle, self.held(self.value(source), node.source.width))
+                return emit_coupling(
+                    self, self.doubts, bundle, self.held(self.value(source), node.source.width)
+                )
             case nodes.Norm():
                 norm = emit_length(self, self.value(source), node.source.width, 2).sqrt()
                 return lambda _: norm
@@ -214,61 +165,9 @@ class _Numbers(Walk[Units]):
             denominators = self._tables(
                 [Tabled(n, rate=1) for n in source], lambda a, b: a.multiply_add(b, 1.0)
             )
-            return lambda index: denominators(index).inverse(bounded)
+            return lambda index: logistic_inverse(denominators(index), bounded)
         x = self.value(source)
         return lambda index: x(index).logistic2(bounded)
-
-    def _softmax(self, x: Units, width: int) -> Units:
-        largest = self.fold(width, -self.specification.precision.largest, lambda most, i: most.maximum(x(i)))
-        powers = self.held(lambda index: ((x(index) - largest) * LOG2_E).exp2(), width)
-        share = self.fold(width, 0.0, lambda total, index: total + powers(index)).reciprocal()
-        return lambda index: powers(index) * share
-
-    def _coupling(self, bundle: Bundle, pairs: Units) -> Units:
-        """Each lane stops sweeping when libsvm would. One that is near stopping, or never stops, is in doubt."""
-        program, classes = self.program, bundle[0].classes
-        q = coupling.matrix([pairs(index) for index in range(bundle[0].source.width)], classes)
-        shares, excess, sweeps = Buffer(program, classes), Buffer(program, 1), program.variable(0)
-        margin = self.parameter([self.specification.margin(node) for node in bundle])(0)
-        for index in range(classes):
-            shares[index] = 1 / classes
-        excess[0] = 0.0
-        with program.loop_while(
-            lambda: program.builder.and_(
-                excess[0].compare(">=", 0.0).any(), sweeps.get() < coupling.MOST_SWEEPS
-            )
-        ):
-            p = [shares[index] for index in range(classes)]
-            qp, pqp = coupling.slopes(q, p)
-            excess[0] = reduce(Vector.maximum, (abs(slope - pqp) for slope in qp)) - coupling.tolerance(
-                classes
-            )
-            self._require(abs(excess[0]), margin)
-            going = excess[0].compare(">=", 0.0)
-            with program.builder.if_then(going.any()):
-                for index, share in enumerate(coupling.sweep(q, p, qp, pqp)):
-                    shares[index] = going.choose(share, p[index])
-            sweeps.set(sweeps.get() + 1)
-        self._require(0 - excess[0], margin)
-        return shares.__getitem__
-
-    def _forest(self, node: Forest) -> Units:
-        forest = node.counting_inexact() or node
-        if node in self.specification.tabled:
-            assert isinstance(self.cells, TabledCells)
-            sums, scale = self.cells.painted(*self.operands.painted(forest)), 1 / fixed_point(forest).scale
-            units: Units = lambda index: sums(index) * scale  # noqa: E731
-        else:
-            x, drift = self.value((node.source,)), self.parameter([self.specification.reach(node.source)])
-            low = self.held(lambda index: x(index) - drift(index), node.source.width)
-            high = self.held(lambda index: x(index) + drift(index), node.source.width)
-            least, greatest = emit_walk(self.program, forest, low, high, self.operands.array)
-            spread = self.fold(forest.width, 0.0, lambda most, i: most.maximum(greatest[i] - least[i]))
-            self.slack[0] = self.slack[0].minimum(0 - spread)
-            units = least.__getitem__
-        if forest is not node:
-            self.exact[node,] = units(node.width)
-        return units
 
     def _combine(self, bundle: Bundle) -> Units:
         node, graph = bundle[0], self.specification.graph
@@ -299,7 +198,3 @@ class _Numbers(Walk[Units]):
         skipping = self.cells.settled is not None and node is graph.scores and bits.has_parts(graph)
         self.each_part(bundle, place_unless_lost if skipping else place)
         return result.__getitem__
-
-    def _require(self, distance: Vector, margin: Operand) -> None:
-        if margin != 0:
-            self.slack[0] = self.slack[0].minimum(distance - margin)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.box import Box, unravelled
 from edcap_dist.engines.base import Engine, Labelled, Labeller, label_type
-from edcap_dist.engines.compiled.cells import box_array, indices_in
+from edcap_dist.engines.compiled.cells import box_array
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.kernels import kernels_of
@@ -40,6 +40,7 @@ class CompiledEngine(Engine):
         painted = sum(node.work for node in graph.nodes if is_painted(node))  # type: ignore[attr-defined]
         most_cells = min(_LAUNCHES_A_BATCH * device.most_cells, (1 << 31) - 1)
         self.batch_cells = max(1, min(most_cells, device.most_work // max(1, self._work - painted)))
+        self._most_listed = max(1, min(device.most_unsure, device.most_work // self._work))
         self._labeller, self._device, self._referred = labeller, device, 0
         # torch cannot index unsigned 16-bit arrays, and labels never reach the sign bit.
         self.label_type = label_type(graph.classes).name.replace("uint16", "int16")
@@ -62,47 +63,50 @@ class CompiledEngine(Engine):
     def label_into(self, labels: Any, box: Box) -> np.ndarray:
         """The counts. `labels`, on the device, is filled unless it is None."""
         counts, unsure = self._first_pass(labels, box)
-        return counts + self.settle(labels, self._device.upload(box_array([box])), box.cells, unsure)
+        return counts + self.settle(labels, self._device.upload(box_array(box)), box.cells, unsure)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
-        device, labels = self._device, []
-        for start in range(0, len(indices), device.most_unsure):
-            starts = indices[start : start + device.most_unsure].T
-            if not self._worth_a_kernel(len(starts), starts.shape[1]):
-                labels.append(self._labeller.label_cells(starts.T))
-                continue
+        device, (cells, axes) = self._device, indices.shape
+        if not self._worth_a_kernel(axes, cells):
+            return self._labeller.label_cells(indices)
+        labels, most = np.empty(cells, np.int64), max(1, self._most_listed // (2 * axes + 1))
+        for first in range(0, cells, most):
+            starts = indices[first : first + most].T
+            boxes = np.zeros((2 * axes + 1, starts.shape[1]), np.int32)
+            boxes[:axes], boxes[axes:-1] = starts, 1
             with device.queue():
-                boxes = device.upload(
-                    np.vstack([starts, np.ones_like(starts), starts[:1] * 0]).astype(np.int32)
-                )
-                found = device.empty(starts.shape[1], self.label_type)
-                self.settle(found, boxes, 1, device.upload(np.arange(starts.shape[1], dtype=np.int32)))
-                labels.append(device.to_host(found))
-        return np.concatenate([np.empty(0, np.int64), *labels])
+                places = device.upload(np.arange(boxes.shape[1], dtype=np.int32))
+                found = device.empty(len(places), self.label_type)
+                self._settle_in_float64(found, device.upload(boxes), 1, places)
+                labels[first : first + most] = device.to_host(found)
+        return labels
 
     def settle(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
         """Label the cells at these places of the boxes exactly, and count them."""
-        device, axes = self._device, len(boxes) // 2
-        counts = np.zeros(self._labeller.classes + 1, np.int64)
-        for start in range(0, len(places), device.most_unsure):
-            batch = places[start : start + device.most_unsure]
-            if self._worth_a_kernel(axes, len(batch)):
-                found = None if labels is None else device.empty(len(batch), self.label_type)
-                more, unsure = self.kernels.stage(Form.LIST, axes, rounding.FLOAT64).run_list(
-                    boxes, columns, batch, found
-                )
-                if labels is not None:
-                    labels[batch] = found
-                counts, batch = counts + more, batch[unsure]
-            for first in range(0, len(batch), self._labeller.batch_cells):
-                part = batch[first : first + self._labeller.batch_cells]
-                indices = indices_in(
-                    device.to_host(boxes[:, part // columns]), device.to_host(part % columns)
-                )
-                answers = self._labeller.label_cells(indices)
-                counts += np.bincount(answers, minlength=len(counts))
-                if labels is not None:
-                    labels[part] = device.upload(answers.astype(self.label_type))
+        if not self._worth_a_kernel(len(boxes) // 2, len(places)):
+            return self._refer(labels, boxes, columns, places)
+        batches = (places[at : at + self._most_listed] for at in range(0, len(places), self._most_listed))
+        return np.sum([self._settle_in_float64(labels, boxes, columns, batch) for batch in batches], axis=0)
+
+    def _settle_in_float64(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
+        stage = self.kernels.stage(Form.LIST, len(boxes) // 2, rounding.FLOAT64)
+        found = None if labels is None else self._device.empty(len(places), self.label_type)
+        counts, unsure = stage.run_list(boxes, columns, places, found)
+        if labels is not None:
+            labels[places] = found
+        return counts + self._refer(labels, boxes, columns, places[unsure])
+
+    def _refer(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
+        device, counts = self._device, np.zeros(self._labeller.classes + 1, np.int64)
+        for first in range(0, len(places), self._labeller.batch_cells):
+            part = places[first : first + self._labeller.batch_cells]
+            starts, lengths = np.split(device.to_host(boxes[:-1, part // columns]), 2)
+            answers = self._labeller.label_cells(
+                starts.T + unravelled(device.to_host(part % columns), lengths)
+            )
+            counts += np.bincount(answers, minlength=len(counts))
+            if labels is not None:
+                labels[part] = device.upload(answers.astype(self.label_type))
         return counts
 
     def _worth_a_kernel(self, axes: int, cells: int) -> bool:

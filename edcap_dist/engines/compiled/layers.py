@@ -8,7 +8,7 @@ import numpy as np
 
 from edcap_dist.engines.compiled.program import I64, Dialect, Index, Integer, Program, as_value
 from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
-from edcap_dist.engines.compiled.walk import Units, Walk
+from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Units, Walk
 from edcap_dist.graph import nodes
 from edcap_dist.graph.rounding import SUMMED_TOGETHER
 
@@ -16,6 +16,8 @@ from edcap_dist.graph.rounding import SUMMED_TOGETHER
 _BLOCKS_WORTH_A_TEST = 3
 # With fewer sums than this, loading the inputs takes longer than multiplying them.
 _LEAST_FULL_SPEED_BLOCK = 5
+# A term that is looked up costs about as much as this many in a block.
+_COST_OF_A_LOOKED_UP_TERM = 5
 
 
 def is_often_zero(node: nodes.Node) -> bool:
@@ -92,6 +94,38 @@ def emit_layer(
         if inputs % run:
             layer.emit_run(x, runs - 1, inputs % run, None)
     return layer.result.__getitem__
+
+
+def is_sparse(weights: Sequence[np.ndarray], dialect: Dialect) -> bool:
+    """Whether each output reads few of the inputs, as selections and an SVM's pairs do, in a layer that is a loop."""
+    terms = _most_terms(weights)
+    few = terms <= SUMMED_TOGETHER and terms * _COST_OF_A_LOOKED_UP_TERM <= len(weights[0])
+    return few and weights[0].size > dialect.unrolled
+
+
+def emit_sparse_layer(
+    walk: Walk, weights: Sequence[np.ndarray], x: Units, biases: Sequence[np.ndarray]
+) -> Units:
+    program, (inputs, outputs), terms = walk.program, weights[0].shape, _most_terms(weights)
+    by_output = np.swapaxes(weights, 1, 2)
+    read = np.argsort(by_output == 0, axis=2, kind="stable")[..., :terms]
+    positions, factor = (
+        walk.operands.array(read),
+        walk.parameter(list(np.take_along_axis(by_output, read, 2))),
+    )
+    x, bias, result = walk.held(x, inputs), walk.parameter(biases), Buffer(program, outputs)
+    with program.loop(outputs) as output:
+
+        def add_term(term: Index, carried: list[Vector]) -> list[Vector]:
+            position = program.integer(positions, (output + walk.member * outputs) * terms + term)
+            return [x(position).multiply_add(factor(output * terms + term), carried[0])]
+
+        (result[output],) = program.reduce(terms, [walk.vector(bias(output))], add_term, ELEMENTWISE_WORK)
+    return result.__getitem__
+
+
+def _most_terms(weights: Sequence[np.ndarray]) -> int:
+    return max(1, *(int(np.count_nonzero(matrix, axis=0).max()) for matrix in weights))
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,9 @@ class _Search:
             here = program.integer(stack, top)
 
             def gap(feature: Index) -> Vector:
-                low, high = (self._read(hulls, (here * features + feature) * 2 + side) for side in (0, 1))
+                low, high = (
+                    Vector.read(program, hulls, (here * features + feature) * 2 + side) for side in (0, 1)
+                )
                 return self.x(feature) - self.x(feature).minimum(high).maximum(low)
 
             with (
@@ -107,9 +109,11 @@ class _Search:
                     height.set(top + 2)
                 with leaf, program.loop(leaf_points) as number:
                     first = ((here + -leaves) * leaf_points + number) * stride
-                    distance = self._length(lambda f: self.x(f) - self._read(points, first + f))
+                    distance = self._length(lambda f: self.x(f) - Vector.read(program, points, first + f))
                     with builder.if_then(self._matters(distance)):
-                        self._insert(distance.minimum(self._far), self._read(points, first + features))
+                        self._insert(
+                            distance.minimum(self._far), Vector.read(program, points, first + features)
+                        )
 
     def votes(self) -> tuple[Units, Vector]:
         """Points within the margin of the kth may fall either side, which matters only if their classes differ."""
@@ -154,9 +158,6 @@ class _Search:
     @property
     def _power(self) -> int:
         return self.node.source.power  # type: ignore[attr-defined]
-
-    def _read(self, array: object, index: Index) -> Vector:
-        return Vector.splat(self.walk.program, self.walk.program.load(array, index))
 
     def _length(self, differences: Units) -> Vector:
         return emit_length(self.walk, differences, self.tree.hulls.shape[1], self._power)

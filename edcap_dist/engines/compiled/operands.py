@@ -63,14 +63,16 @@ class Operands:
             if isinstance(index, int) and known[index]:
                 return float(values[0, index])
             start, stride = place()
-            return Vector.splat(self.program, self.program.load(self.pool, member * stride + index + start))
+            return Vector.read(self.program, self.pool, member * stride + index + start)
 
         return read
 
     def array(self, values: np.ndarray) -> ir.Value:
         """A pointer to the values, as int32 or as the kernel's floats."""
         whole = values.dtype.kind != "f"
-        self.layout.arrays.append(values.astype("int32" if whole else f"float{self.program.dialect.bits}"))
+        self.layout.arrays.append(
+            values.astype("int32" if whole else f"float{self.program.dialect.bits}", "C")
+        )
         return self._last_array(I32 if whole else self.program.real)
 
     def painted(self, forest: Forest) -> tuple[ir.Value, Integer]:

@@ -28,6 +28,17 @@ class Dialect:
         return ir.FloatType() if self.bits == 32 else ir.DoubleType()
 
 
+@dataclass(frozen=True)
+class Splat(ir.Value):
+    """A constant with one value in every lane. llvmlite would spell out each lane, which is slow."""
+
+    type: ir.VectorType
+    scalar: ir.Constant
+
+    def get_reference(self) -> str:
+        return f"splat ({self.scalar})"
+
+
 class Program:
     def __init__(self, function: ir.Function, dialect: Dialect) -> None:
         self.dialect = dialect

@@ -4,10 +4,13 @@ from llvmlite import ir
 
 from edcap_dist.engines.compiled.device import optimised, target_machine, widest_layer
 from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.graph import members
 from edcap_dist.graph.nodes import Graph
 
-# The oldest that CUDA 13 supports. The driver compiles the PTX again for the card at hand.
-ARCHITECTURE = "sm_75"
+# The oldest that CUDA 13 supports. The driver compiles PTX again for any card that is as new or newer.
+_CAPABILITY = (7, 5)
+# The driver sets a thread's stack aside for every thread that the card can hold: 270,000 on an H100.
+_MOST_STACKED_UNITS = 2048
 _REGISTERS_FOR_SUMS = 128
 _WARP = 32
 
@@ -17,6 +20,8 @@ def dialect(bits: int, graph: Graph) -> Dialect:
     widest = widest_layer(graph)
     # Behind a gate, every lane of a warp waits for the few that pass.
     lanes = 1 if bits == 64 else 2 if graph.gate or widest > 32 else 4
+    while lanes > 1 and lanes * members.working_units(graph) > _MOST_STACKED_UNITS:
+        lanes //= 2
     accumulators = _REGISTERS_FOR_SUMS * 32 // (bits * lanes)
     row_block = _WARP if bits == 32 else 1
     return Dialect(True, bits, lanes, accumulators, unrolled=800, row_block=row_block, stripes=1024)
@@ -27,6 +32,7 @@ def bounds_dialect(bits: int) -> Dialect:
     return Dialect(True, bits, 1, _REGISTERS_FOR_SUMS * 32 // bits, unrolled=2000, row_block=1, stripes=1024)
 
 
-def assemble(module: ir.Module) -> str:
-    machine = target_machine("nvptx64-nvidia-cuda", ARCHITECTURE)
+def assemble(module: ir.Module, capability: tuple[int, int] = _CAPABILITY) -> str:
+    major, minor = min(capability, _CAPABILITY)
+    machine = target_machine("nvptx64-nvidia-cuda", f"sm_{major}{minor}")
     return machine.emit_assembly(optimised(module, machine, fully=True))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
+from edcap_dist.engines.compiled.elementary import by_register
 from edcap_dist.engines.compiled.layers import blocks_of
 from edcap_dist.engines.compiled.program import I32, Index
 from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
@@ -89,4 +90,4 @@ def _dot(total: Vector, pair: Vector, weights: ir.Value) -> Vector:
         whole = (builder.bitcast(part, register) for part in parts)
         return builder.bitcast(program.call("llvm.x86.avx512.vpdpwssd.512", register, *whole), parts[0].type)
 
-    return total.by_register(instruction, pair, factors)
+    return by_register(instruction, total, pair, factors)

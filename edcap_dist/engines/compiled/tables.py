@@ -34,7 +34,8 @@ class Tables:
         self._cell_cost = max(1, work / (_USUAL_WORK * max(1, self.units)))
         self._bias = device.upload(np.hstack([[], *(_constant_part(each.node) for each in tabled)]))
         self._runs = _runs(tabled)
-        self._terms = lru_cache(256)(lambda *span: device.finished(device.upload(self._along(*span))))
+        kept = lru_cache(256 + len(features.axes))
+        self._terms = kept(lambda *span: device.finished(device.upload(self._along(*span))))
         # Boxes that follow each other mostly share their trailing axes.
         self._columns = lru_cache(4)(
             lambda spans: device.finished(self._table(spans, dialect.lanes, biased=False))

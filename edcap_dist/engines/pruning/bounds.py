@@ -5,7 +5,6 @@ from functools import reduce
 from typing import NamedTuple
 
 from edcap_dist.engines.compiled import settled as bits
-from edcap_dist.engines.compiled.forests.walk import emit_walk
 from edcap_dist.engines.compiled.operands import Operands
 from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.specification import Specification
@@ -14,6 +13,7 @@ from edcap_dist.engines.compiled.walk import Bundle, Units, sources
 from edcap_dist.engines.pruning import curved, linear
 from edcap_dist.engines.pruning.contest import Blame, contest, signs
 from edcap_dist.engines.pruning.forms import Forms, FormWalk
+from edcap_dist.engines.pruning.trees import emit_forest_bounds
 from edcap_dist.graph import nodes
 from edcap_dist.graph.folding import is_first_layer
 from edcap_dist.graph.forests import Forest
@@ -167,7 +167,7 @@ class Bounds(FormWalk):
         high = self.held(lambda unit: x.centre(unit) + radius(unit), x.width)
         straddled = Buffer(self.program, x.width)
         self.each_unit(x.width, lambda unit: straddled.__setitem__(unit, 0.0))
-        least, greatest = emit_walk(self.program, node, low, high, self.operands.array, straddled)
+        least, greatest = emit_forest_bounds(self.program, node, low, high, self.operands.array, straddled)
         total = self.fold(x.width, 0.0, lambda before, unit: before + straddled[unit])
         shares = self.held(
             lambda unit: straddled[unit] / (radius(unit) + specification.precision.underflow**0.5), x.width

@@ -71,7 +71,7 @@ class PruningEngine(Engine):
             if labels is not None:
                 labels[:] = background
             # Depth first, so that the lists hold a few batches for each level and no more.
-            pending = [device.upload(box_array([box]))]
+            pending = [device.upload(box_array(box))]
             while pending:
                 if self._stopped.is_set():
                     raise CancelledError

@@ -14,6 +14,8 @@ from edcap_dist.graph import members, nodes, reference
 
 _SAMPLED_POINTS = 128
 _NARROW = 24
+# A device has room for its most boxes of up to so many axes, at each level of the search.
+_USUAL_AXES = 16
 
 
 class Branching(NamedTuple):
@@ -33,7 +35,8 @@ class Prover:
         program, layout = branching.build(specification, dialect, axes, sensitivities(specification))
         self._dialect, self._executable = dialect, Executable(program, layout, device)
         work = members.work(*specification.graph.nodes) * (len(specification.features.axes) + 3)
-        self.batch_boxes = int(np.clip(device.most_work // (8 * work), 256, device.most_boxes))
+        most_boxes = device.most_boxes * _USUAL_AXES // max(_USUAL_AXES, axes)
+        self.batch_boxes = int(np.clip(device.most_work // (8 * work), 256, most_boxes))
 
     def branch(self, boxes: Any, leaf_cells: int, keep_proved: bool = False) -> Branching:
         device, lanes, (rows, count) = self._device, self._dialect.lanes, boxes.shape

@@ -3,7 +3,8 @@
 from functools import reduce
 from typing import NamedTuple
 
-from edcap_dist.engines.compiled.vectors import LOG2_ERROR, SATURATED, Vector
+from edcap_dist.engines.compiled.elementary import LOG2_ERROR, SATURATED, rough_log2
+from edcap_dist.engines.compiled.vectors import Vector
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
 
@@ -35,7 +36,7 @@ def relax(node: nodes.Activation | nodes.Decay, centre: Vector, radius: Vector) 
         product = (slope * -LOG2_E).maximum(_FLATTEST)
         larger = product.multiply_add(-1.0, 0.25).maximum(0).sqrt() + 0.5
         smaller = product / larger
-        t = (larger / smaller).rough_log2()
+        t = rough_log2(larger / smaller)
         below, above = (
             (x.compare(">", low) & x.compare("<", high)).choose(above_chord(x, value), 0.0)
             for x, value in ((t, smaller), (t * -1, larger))

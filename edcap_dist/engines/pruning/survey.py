@@ -64,7 +64,7 @@ class Survey:
         )
         self._prover, self._random = self.engine(1).prover, np.random.default_rng(0)
         # The undecided boxes so far are about `_weight` times the sample, and took so many bounds to find.
-        self._sample, self._weight, self._bounds = self._device.upload(box_array([box])), 1.0, 1.0
+        self._sample, self._weight, self._bounds = self._device.upload(box_array(box)), 1.0, 1.0
         self._seconds_a_bound, self._fullest = np.inf, 0
 
     def best(self) -> Forecast | None:
@@ -144,7 +144,7 @@ class Survey:
                 return seconds / self._cells(leaves).sum()
 
     def _forecast(self, leaf_cells: int, seconds: float) -> Forecast:
-        leaves = self._sample if self._sample.shape[1] else self._device.upload(box_array([self.box]))
+        leaves = self._sample if self._sample.shape[1] else self._device.upload(box_array(self.box))
         drawn = self._device.to_host(self._taken(leaves, self._drawn(self._cells(leaves), _SAMPLED_CELLS)))
         starts, lengths = np.split(drawn[:-1], 2)
         return Forecast(

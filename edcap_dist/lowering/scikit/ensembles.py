@@ -144,3 +144,15 @@ def _thresholded(model: Any, member: Any, heads: Heads, threshold: Any, positive
         support = scaled(heads.method("decision_function"), 1 if positive else -1)
         lead = scaled(support, 1, 0 if threshold == "auto" else threshold)
     return replace(heads, scores=against_zero(lead, first=not positive))
+
+
+RULES: dict[str, Callable[[Any, Source, Lower], Heads]] = {
+    "BaggingClassifier": bagging,
+    "CalibratedClassifierCV": calibrated,
+    "FixedThresholdClassifier": fixed_threshold,
+    "OneVsOneClassifier": all_pairs,
+    "OneVsRestClassifier": one_against_rest,
+    "StackingClassifier": stacking,
+    "TunedThresholdClassifierCV": tuned_threshold,
+    "VotingClassifier": voting,
+}

@@ -1,6 +1,7 @@
 """The models that compare a point with rows that they have kept: support vector machines and nearest neighbours."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def _leads(model: Any, x: nodes.Node) -> nodes.Node:
     own_pairs = [np.eye(len(pairs))[(pairs == owner).any(axis=1)] for owner in range(classes)]
     borders = np.cumsum(model.n_support_)[:-1]
     coefficients = np.split(floats(model._dual_coef_).T, borders)
-    if model.kernel == "linear" or classes == 2 or len(vectors) < 2 * classes**2 or 0 in model.n_support_:
+    if model.kernel == "linear" or classes == 2 or len(vectors) < 6 * classes or 0 in model.n_support_:
         weights = np.vstack([own @ spread for own, spread in zip(coefficients, own_pairs, strict=True)])
         return affine(_kernel(model, x, vectors), weights, model._intercept_)
     # Summing class by class saves the products with all the other pairs' zeros.
@@ -100,3 +101,11 @@ def _coupled(model: Any, leads: nodes.Node) -> nodes.Node:
     pairs = nodes.Activation(affine(leads, np.diag(-model._probA), -model._probB), "sigmoid")
     clipped = nodes.Activation(pairs, "clip", (_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
     return nodes.Coupling(clipped, len(model.classes_))
+
+
+RULES: dict[str, Callable[[Any, nodes.Node], Heads]] = {
+    "KNeighborsClassifier": neighbours,
+    "NuSVC": support_vectors,
+    "OneClassSVM": one_class,
+    "SVC": support_vectors,
+}

@@ -22,7 +22,11 @@ def is_all_library_code(model: Any) -> bool:
     """Whether scikit-learn's own code is all that runs: no step, member or function is the user's."""
     if library_name(model) is None:
         return False
-    parts = [part for part in model.get_params().values() if callable(part) or hasattr(part, "get_params")]
+    try:
+        settings = model.get_params().values()
+    except AttributeError:  # A model of another version may lack a setting, and still predict.
+        return False
+    parts = [part for part in settings if callable(part) or hasattr(part, "get_params")]
     return all(isinstance(part, type | np.ufunc) or library_name(part) for part in parts)
 
 

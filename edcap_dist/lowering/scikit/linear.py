@@ -1,5 +1,6 @@
 """Linear models, perceptrons, and the models that give each class a Gaussian or a centre."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -141,3 +142,25 @@ def _closeness(x: nodes.Node, centres: np.ndarray, bias: Any) -> nodes.Node:
     """The bias less the squared distances, multiplied out as the model does, so that it rounds no less."""
     squares = affine(nodes.Product((x, x)), -np.ones(centres.T.shape))
     return nodes.Sum((affine(x, 2 * centres.T, bias - np.square(centres).sum(axis=1)), squares))
+
+
+RULES: dict[str, Callable[[Any, nodes.Node], Heads]] = {
+    "BernoulliNB": bernoulli_bayes,
+    "ComplementNB": complement_bayes,
+    "EllipticEnvelope": elliptic_envelope,
+    "GaussianNB": gaussian_bayes,
+    "LinearDiscriminantAnalysis": linear_discriminant,
+    "LinearSVC": plain,
+    "LogisticRegression": logistic,
+    "LogisticRegressionCV": logistic,
+    "MLPClassifier": perceptron,
+    "MultinomialNB": multinomial_bayes,
+    "NearestCentroid": nearest_centroid,
+    "PassiveAggressiveClassifier": plain,
+    "Perceptron": plain,
+    "QuadraticDiscriminantAnalysis": quadratic_discriminant,
+    "RidgeClassifier": plain,
+    "RidgeClassifierCV": plain,
+    "SGDClassifier": stochastic,
+    "SGDOneClassSVM": stochastic_one_class,
+}

@@ -1,6 +1,6 @@
 """Trees, forests and boosters as `Forest` nodes. No library is imported: a fitted model brings its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from edcap_dist.lowering.columns import Source
@@ -10,19 +10,10 @@ from edcap_dist.lowering.trees import lightgbm, scikit, xgboost
 
 Rule = Callable[[Any, Source], Heads]
 
-_RULES: dict[str, dict[str, Rule]] = {
-    "sklearn": {
-        "AdaBoostClassifier": scikit.adaptive_boosting,
-        "DecisionTreeClassifier": scikit.single_tree,
-        "ExtraTreeClassifier": scikit.single_tree,
-        "ExtraTreesClassifier": scikit.random_forest,
-        "GradientBoostingClassifier": scikit.gradient_boosting,
-        "HistGradientBoostingClassifier": scikit.histogram_boosting,
-        "IsolationForest": scikit.isolation_forest,
-        "RandomForestClassifier": scikit.random_forest,
-    },
-    "xgboost": {"XGBClassifier": xgboost.classifier, "XGBRFClassifier": xgboost.classifier},
-    "lightgbm": {"Booster": lightgbm.booster, "LGBMClassifier": lightgbm.classifier},
+_RULES: dict[str, Mapping[str, Rule]] = {
+    "sklearn": scikit.RULES,
+    "xgboost": xgboost.RULES,
+    "lightgbm": lightgbm.RULES,
 }
 
 

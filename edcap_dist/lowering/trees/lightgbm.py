@@ -101,3 +101,6 @@ def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[An
 def _categories(tree: Fields, number: int) -> np.ndarray:
     start, stop = map(int, tree["cat_boundaries"].split()[number : number + 2])
     return np.flatnonzero(members(np.array(tree["cat_threshold"].split()[start:stop], np.uint32)))
+
+
+RULES = {"Booster": booster, "LGBMClassifier": classifier}

@@ -128,3 +128,15 @@ def _thicket(models: Sequence[Any], columns: Sequence[np.ndarray] | None = None)
 def _values(models: Sequence[Any]) -> np.ndarray:
     """`(nodes, classes)` shares, or a regressor's `(nodes, 1)` values."""
     return np.concatenate([model.tree_.value[:, 0] for model in models])
+
+
+RULES = {
+    "AdaBoostClassifier": adaptive_boosting,
+    "DecisionTreeClassifier": single_tree,
+    "ExtraTreeClassifier": single_tree,
+    "ExtraTreesClassifier": random_forest,
+    "GradientBoostingClassifier": gradient_boosting,
+    "HistGradientBoostingClassifier": histogram_boosting,
+    "IsolationForest": isolation_forest,
+    "RandomForestClassifier": random_forest,
+}

@@ -59,7 +59,7 @@ class Thicket:
             children=numbers[self._children[splits]],
             cut_starts=np.append(np.searchsorted(owners, splits), len(cuts)),
             cuts=cuts,
-            values=floats(values[leaves]),
+            values=values[leaves].astype(np.float64, copy=False),
             bias=floats(bias),
             **rounding,
         )

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
 from edcap_dist.errors import InputError
 from edcap_dist.graph.forests import Forest
@@ -104,7 +103,7 @@ def _values(thicket: Thicket, trees: Trees) -> np.ndarray:
 def _missing_range(model: Any, x: Source) -> tuple[float, float] | None:
     """The cuts around the value that stands for "missing", if that is a number."""
     stated = np.nan if model.missing is None else float(np.float32(model.missing))
-    if isinstance(x, Columns) and issparse(x.table):
+    if isinstance(x, Columns) and hasattr(x.table, "nnz"):
         # What a sparse matrix leaves out is missing, but a zero that it stores is not.
         if not np.isnan(stated) or x.table.count_nonzero() < x.table.nnz:
             raise NotLowered("its sparse input has both missing values and others that read as zero")
@@ -126,3 +125,6 @@ def _names(encoding: dict[str, Any]) -> list[Any]:
     if min(values, default=0) < 0:
         raise NotLowered("XGBoost does not keep the names of categories that are not ASCII")
     return [bytes(values[start:stop]).decode() for start, stop in itertools.pairwise(encoding["offsets"])]
+
+
+RULES = {"XGBClassifier": classifier, "XGBRFClassifier": classifier}

@@ -1,1 +1,1 @@
-"""Forests in kernels: painted over a box of cells, or walked where their input is not the grid's."""
+"""Forests in kernels: painted over a box of cells, or walked for listed cells and behind steps that mix columns."""

@@ -114,6 +114,8 @@ class Painter:
         self._sweep(
             (*arrays, *sizes, running_stride, first_cell, field.shape[1], pitch, groups * self._width)
         )
+        # Another thread may drop the plan from its cache, and its memory must not be reused meanwhile.
+        self._device.finished(field)
 
 
 @lru_cache(16)
