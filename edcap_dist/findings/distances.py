@@ -4,7 +4,7 @@ import numpy as np
 
 from edcap_dist.space import Space
 
-_PAIRS_AT_ONCE = 1 << 21
+_PAIRS_AT_ONCE = 1 << 18
 
 
 class Ruler:
@@ -19,13 +19,7 @@ class Ruler:
 
     def between(self, these: np.ndarray, those: np.ndarray) -> np.ndarray:
         """`(these, those)`."""
-        a, b = self._numbers(these), self._numbers(those)
-        squares = a @ (-2 * b.T)
-        squares += np.einsum("ij,ij->i", a, a)[:, None]
-        squares += np.einsum("ij,ij->i", b, b)
-        for column in np.flatnonzero(self._text):
-            squares += these[:, column, None] != those[:, column]
-        return np.sqrt(squares.clip(0, out=squares), out=squares)
+        return np.sqrt(self._squares(these, those).clip(0))
 
     def nearest(
         self, points: np.ndarray, rows: np.ndarray, apart: float = -1
@@ -34,13 +28,23 @@ class Ruler:
         best, least = np.zeros(len(points), np.int64), np.full(len(points), np.inf)
         step = max(1, _PAIRS_AT_ONCE // max(points.shape))
         for start in range(0, len(rows), step):
-            distances = self.between(points, rows[start : start + step])
+            squares = self._squares(points, rows[start : start + step])
             if apart >= 0:
-                distances[distances <= apart] = np.inf
-            closest = distances.argmin(axis=1)
-            found = distances[np.arange(len(points)), closest]
+                np.putmask(squares, squares <= apart**2, np.inf)
+            closest = squares.argmin(axis=1)
+            found = squares[np.arange(len(points)), closest]
             best, least = np.where(found < least, start + closest, best), np.minimum(found, least)
-        return best, least
+        return best, np.sqrt(least.clip(0))
+
+    def _squares(self, these: np.ndarray, those: np.ndarray) -> np.ndarray:
+        a, b = self._numbers(these), self._numbers(those)
+        lengths = [np.einsum("ij,ij->i", each, each) for each in (a, b)]
+        # One product gives all three terms of |a - b|^2.
+        left, right = [a, lengths[0], np.ones(len(a))], [-2 * b, np.ones(len(b)), lengths[1]]
+        squares = np.column_stack(left) @ np.column_stack(right).T
+        for column in np.flatnonzero(self._text):
+            squares += these[:, column, None] != those[:, column]
+        return squares
 
     def _numbers(self, points: np.ndarray) -> np.ndarray:
         unit = self._space.unit(points)

@@ -16,7 +16,7 @@ from edcap_dist.space import Space
 from edcap_dist.strict_json import json_value
 
 MOST_EXAMPLES, _FEWEST, _MOST_VALUES = 100, 10, 20_000
-_CANDIDATES, _COMPARED_ROWS, _SPACED_ROWS = 384, 1024, 256
+_CANDIDATES, _CANDIDATES_AN_EXAMPLE, _COMPARED_ROWS, _SPACED_ROWS = 160, 8, 1024, 256
 # A point is far if this share of the rows have a nearer neighbour.
 _USUAL = 0.95
 _DIGITS = 4
@@ -57,7 +57,10 @@ def examples(
     ]
     for label, region in regions.items():
         elsewhere = [place for part in islands if part.label == label for place in part.places]
-        candidates = region.remotest[~np.isin(region.remotest, elsewhere)][:_CANDIDATES]
+        # The remotest points all lie in a few corners, so as many others join them.
+        some = min(_CANDIDATES, _CANDIDATES_AN_EXAMPLE * share)
+        remotest = region.remotest[~np.isin(region.remotest, elsewhere)]
+        candidates = np.union1d(remotest[:some], np.sort(remotest)[:some])
         queues.append([(label, None, point) for point in _varied(ruler, region, candidates, share)])
     chosen = [each for each in chain.from_iterable(zip_longest(*queues, on_islands)) if each is not None]
     if not chosen:
