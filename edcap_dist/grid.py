@@ -171,9 +171,7 @@ class Grid:
 
     @classmethod
     def from_records(cls, records: Sequence[Mapping[str, Any]]) -> Self:
-        return cls.from_axes(
-            [Axis.at(r["name"], r["levels"]) if "levels" in r else Axis(**r) for r in records]
-        )
+        return cls.from_axes(list(map(_axis_from, records)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self.axes == other.axes
@@ -223,6 +221,18 @@ def _cell_counts(cells: Cells | None, step: float | None, axes: int) -> list[int
         if not isinstance(count, int | np.integer) or not 1 <= count <= MOST_CELLS_PER_AXIS:
             raise InputError(f"cells must be whole numbers from 1 to {MOST_CELLS_PER_AXIS:,}, not {count!r}.")
     return [int(count) for count in counts]
+
+
+def _axis_from(record: Mapping[str, Any]) -> Axis:
+    try:
+        if "levels" in record:
+            return Axis.at(str(record["name"]), record["levels"])
+        [cells] = _cell_counts([record["cells"]], None, 1)
+        return Axis.between(str(record["name"]), (record["low"], record["high"]), cells)
+    except (KeyError, TypeError):
+        raise InputError(
+            f"An axis needs a name, and either levels or cells, low and high; not {record!r}."
+        ) from None
 
 
 def _columns(X: Any) -> list[tuple[str, np.ndarray, bool]]:

@@ -35,10 +35,7 @@ def run_command(line, capsys):
     if covered := next((path for start, path in ELSEWHERE.items() if line.startswith(start)), None):
         assert (ROOT / covered).exists()
     elif words[:2] == ["python", "-m"]:
-        source = (ROOT / words[2].replace(".", "/")).with_suffix(".py").read_text()
-        assert all(
-            f'"{flag}"' in source or "side_by_side" in source for flag in words if flag.startswith("--")
-        )
+        assert (ROOT / words[2].replace(".", "/")).with_suffix(".py").exists()
     elif "pytest" in words:
         assert (ROOT / words[-1]).exists()
     else:

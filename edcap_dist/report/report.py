@@ -20,7 +20,7 @@ from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
 from edcap_dist.report.gate import Decision, Gate, Standing
 from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.reach import Reach, reach_of
-from edcap_dist.report.verdict import Verdict, verdict_on
+from edcap_dist.report.verdict import Verdict, named, verdict_on
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.strict_json import json_value, strict
@@ -230,11 +230,11 @@ class Report:
         return [{"class": json_value(label), **strict(row)} for label, row in rows]
 
     def _remarks(self) -> list[str]:
-        return [
-            f"Class {label!r} has no training rows, so its measures are undefined."
-            for label, row in zip(self.classes, self._rows, strict=True)
-            if row.get("training_cells") == 0
-        ]
+        pairs = zip(self.classes, self._rows, strict=True)
+        untrained = [label for label, row in pairs if row.get("training_cells") == 0]
+        return (
+            [f"No training row has {named(untrained)}, so some measures are undefined."] if untrained else []
+        )
 
     @cached_property
     def _any_counts(self) -> Counts | None:

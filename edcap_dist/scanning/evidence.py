@@ -68,7 +68,7 @@ def training_cells(
     """Those of the chosen rows."""
     pairs = np.column_stack([located, owners])[chosen]
     pairs = pairs[criterion.distinct_rows(pairs)[0]]
-    return TrainingCells(pairs[:, :-1], pairs[:, -1], subject.labeller.label_cells(pairs[:, :-1]))
+    return TrainingCells(pairs[:, :-1], pairs[:, -1], subject.label_cells(pairs[:, :-1]))
 
 
 def data_fingerprint(X: pd.DataFrame, y: pd.Series | None) -> str:
