@@ -10,7 +10,7 @@ import numpy as np
 
 from edcap_dist.box import Box
 from edcap_dist.engines.base import Labelled
-from edcap_dist.errors import RunError
+from edcap_dist.errors import InputError, RunError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.inputs import Feed
@@ -65,6 +65,11 @@ def wrapped(model: Any, input_shape: Sequence[int] | None = None) -> Any:
     if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         from edcap_dist.lowering.replica import Replica
 
+        if hasattr(model, "predict"):
+            raise InputError(
+                "The module has a predict of its own, which need not follow its scores. "
+                "Give a function that calls it, or torch.nn.Sequential(module) to use the scores."
+            )
         return Replica(model, input_shape)
     if onnx and isinstance(model, onnx.ModelProto):
         from edcap_dist.lowering.onnx.network import OnnxNetwork

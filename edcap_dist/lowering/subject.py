@@ -13,7 +13,7 @@ from edcap_dist.engines.black_box import BlackBoxEngine
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.grid import Grid
-from edcap_dist.lowering import checks
+from edcap_dist.lowering import checks, guarded
 from edcap_dist.lowering.adapters import own_labeller
 from edcap_dist.lowering.fingerprint import fingerprint
 from edcap_dist.lowering.inputs import feed_for
@@ -56,13 +56,7 @@ def prepare(
 ) -> tuple[Subject, ModelLabeller]:
     """The subject, and a labeller that speaks in the user's labels and takes the user's rows."""
     try:
-        runnable = wrapped(model, options.input_shape)
-        if runnable is not model and hasattr(model, "predict"):
-            raise InputError(
-                "The module has a predict of its own, which need not follow its scores. "
-                "Give a function that calls it, or torch.nn.Sequential(module) to scan the scores."
-            )
-        return _prepare(runnable, grid, table, y, options)
+        return _prepare(wrapped(model, options.input_shape), grid, table, y, options)
     except RunError as error:
         # A model that fails on its first cells does not fit this data.
         raise InputError(f"{error} (given {len(grid.axes)} features)") from error.__cause__
@@ -75,15 +69,18 @@ def _prepare(
     own = own_labeller(model, feed_for(model, grid, table), probes, y, options)
     notes = _notes_on(own.decoder)
     if options.engine == "auto":
+        cells = np.vstack([probes, _cells_of(table, grid)])
         try:
-            lowered, reference = lower(model, own, grid, np.vstack([probes, _cells_of(table, grid)]))
+            lowered, reference = lower(model, own, grid, cells)
         except NotLowered as reason:
             notes.append(f"The model runs as a black box, because {reason}.")
+            own = guarded.screened(model, own, grid, cells, notes)
         else:
             identity = _identity(lowered.graph.fingerprint + lowered.features.fingerprint, options)
             subject = Subject(grid, reference, lowered, identity, True, tuple(notes))
             return subject, reference if network else own
-    identity = _identity(fingerprint(model, checks.steady_labels(own, probes)), options)
+    shown = fingerprint(model, checks.steady_labels(own, probes))
+    identity = _identity(shown + guarded.hidden_identity(model, own, probes), options)
     if is_all_library_code(model):
         checks.refuse_hidden_nan(model, own.feed.at(probes))
     if not network:

@@ -38,7 +38,7 @@ class OnnxNetwork(Network):
                 "The ONNX model's weights are in other files. Give the path of the model itself."
             )
         try:
-            self._model = rewriting.with_real_inputs(model)
+            self.model = rewriting.with_real_inputs(model)
             labels, self._scores = signature.outputs(model.graph)
             self._labels = "" if scoring else labels
             if classes := signature.stated_classes(model.graph):
@@ -67,10 +67,10 @@ class OnnxNetwork(Network):
     def scoring(self) -> Network:
         if not self._scores:
             raise InputError("The ONNX model gives labels alone, and no scores.")
-        return OnnxNetwork(self._model, scoring=True) if self._labels else self
+        return OnnxNetwork(self.model, scoring=True) if self._labels else self
 
     def trace(self, points: np.ndarray) -> nodes.Node:
-        model = self._model
+        model = self.model
         if self._runtime.ports[0].rows not in ((), (1,), (-1,)):
             model = rewriting.with_free_batch(model)
         scores = trace(model, self._output, points.shape[1], labels=bool(self._labels))
@@ -89,7 +89,7 @@ class OnnxNetwork(Network):
         runtime = self._runtime
         if not runtime.takes_any_batch and self._batches_alike(feed):
             runtime = self._runtime_for(self._output, free=True)
-        widest = max((max(each.dims, default=1) for each in self._model.graph.initializer), default=1)
+        widest = max((max(each.dims, default=1) for each in self.model.graph.initializer), default=1)
         runtime = replace(runtime, most_rows=max(_FEWEST_ROWS, _CACHED_VALUES // widest))
         if all(port.dtype == np.float32 for port in runtime.ports):
             feed = replace(feed, dtype="float32")
@@ -97,10 +97,10 @@ class OnnxNetwork(Network):
 
     @property
     def digest(self) -> bytes:
-        return hashlib.sha256(self._model.graph.SerializeToString(deterministic=True)).digest()
+        return hashlib.sha256(self.model.graph.SerializeToString(deterministic=True)).digest()
 
     def _runtime_for(self, output: str, free: bool = False) -> Runtime:
-        model = rewriting.giving(self._model, [output])
+        model = rewriting.giving(self.model, [output])
         return Runtime.of(rewriting.with_free_batch(model) if free else model)
 
     def _batches_alike(self, feed: Feed) -> bool:
