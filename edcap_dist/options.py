@@ -1,5 +1,6 @@
 """Each option, with its type, default and meaning, for Python calls, flags and job files alike."""
 
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,6 +11,7 @@ from edcap_dist.errors import InputError
 
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Label = bool | int | float | str
 
 
@@ -53,7 +55,7 @@ class ScanOptions(Options, frozen=True, kw_only=True):
         None
     )
     reject_label: Annotated[Label | None, about("the label that means 'no class'")] = None
-    threshold: Annotated[float | None, about("a model's single output means its last class above this")] = (
+    threshold: Annotated[Finite | None, about("a model's single output means its last class above this")] = (
         None
     )
     confidence: Annotated[
@@ -97,9 +99,9 @@ Checked = TypeVar("Checked", bound=Options)
 
 
 def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The options") -> Checked:
-    """The options, or an error that names the wrong key. Arrays and numpy numbers count as plain ones."""
+    """The options, or an error that names the wrong key. Arrays count as lists, and 1e6 as a whole number."""
     try:
-        return msgspec.convert(msgspec.to_builtins(dict(given), enc_hook=_plain), kind)
+        return msgspec.convert(msgspec.to_builtins(dict(given), enc_hook=_plain), kind, strict=False)
     except (msgspec.ValidationError, TypeError) as error:
         raise InputError(f"{source}: {str(error).replace('$.', '')}.") from None
 

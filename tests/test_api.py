@@ -47,6 +47,7 @@ WITH_NAN[3, 2] = np.nan
         ({"model": OneClassSVM().fit(X), "reject_label": 1}, "the model's own is -1"),
         ({"cell": 3}, "unknown field `cell`"),
         ({"device": "gpu"}, "device"),
+        ({"threshold": np.nan}, "at `threshold`"),
         ({"threads": 0}, "threads"),
         ({"test": X}, "a pair"),
         ({"test": (X[:, :2], Y)}, "2 features"),
@@ -66,6 +67,7 @@ def test_lists_frames_and_numpy_options_give_one_result():
         (X.tolist(), Y.tolist(), {"step": 0.14}),
         (pd.DataFrame(X), pd.Series(Y * 1.0), {"cells": np.full(4, 7)}),
         (np.vstack([X, WITH_NAN[3]]), [*Y, 0], {"cells": np.int64(7), "drop_missing": True}),
+        (X, Y, {"cells": 7.0, "shard_cells": 1e3}),
     ]:
         pd.testing.assert_frame_equal(ed.scan(RIDGE, rows, labels, **size).per_class, expected)
 

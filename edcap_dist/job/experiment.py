@@ -1,35 +1,30 @@
 """Runs a job: split the rows, train what is not trained yet, scan every model on one grid, and attack them."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from msgspec import structs
-from sklearn.base import clone
-from sklearn.model_selection import train_test_split
 
-from edcap_dist.attacking import first_rows
 from edcap_dist.audit.layout import Layout, layout_of
 from edcap_dist.audit.run import Audit
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
 from edcap_dist.files.grid_file import load_grid
-from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import Attacks
 from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job, build_recipes
-from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows, train_into
+from edcap_dist.job.rows import outside_rows, split_rows
+from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows
 from edcap_dist.job.tables import scan_table, write_tables
-from edcap_dist.options import TableOptions
+from edcap_dist.job.trainee import Trainee, fitted_copy
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.gate import Gate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
-from edcap_dist.scanning.evidence import data_fingerprint
 from edcap_dist.scanning.store import safe_names
 
 
@@ -55,11 +50,11 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     rows = read(job.data, part="train" if job.holdout == "test" else None)
     test = read(job.data, part="test") if job.holdout == "test" else None
     named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
-    outside = {source: _outside_rows(source, rows) for source in named}
+    outside = {source: outside_rows(source, rows) for source in named}
     with ExitStack() as stack:
         experiment = _Experiment(job, output, given, outside, gate, stack, trust, dry_run)
         splits = [
-            experiment.run(split, *_split(job, split, rows, test))
+            experiment.run(split, *split_rows(job, split, rows, test))
             for split in range(1 if dry_run else job.splits)
         ]
     tables = {
@@ -99,12 +94,12 @@ class _Experiment:
         )
         recipes = build_recipes(job, split)
         trainees = {
-            name: _Trainee(folder, stem, estimator, training)
+            name: Trainee(folder, stem, estimator, training)
             for (name, estimator), stem in zip(recipes.items(), safe_names(recipes), strict=True)
         }
         models = {name: each.load(self.trust) for name, each in trainees.items() if each.file.exists()}
         for name, model in self.given.items():
-            models[name] = model if job.models[name].file else _fitted(name, model, training)
+            models[name] = model if job.models[name].file else fitted_copy(name, model, training)
         for name in [name for name in recipes if name not in models]:
             if self.dry_run:
                 then = f"scanned on {layout.grid.describe()}" if layout else "attacked"
@@ -146,59 +141,3 @@ class _Experiment:
         """The connection then stays open for the rest of the job."""
         cluster = cluster_from(self.job.cluster)
         return cluster and self.stack.enter_context(cluster)
-
-
-class _Trainee:
-    """A model of the job. What it is made from is kept beside it, so that a changed job never takes it up."""
-
-    def __init__(self, output: Location, stem: str, estimator: Any, rows: Table) -> None:
-        self.file, self._origin_file = output / f"{stem}.safetensors", output / f"{stem}.origin"
-        self._estimator, self._rows = estimator, rows
-        parameters = sorted(item for item in estimator.get_params(deep=False).items() if item[0] != "device")
-        self._origin = f"{estimator.kind} {parameters}\n{data_fingerprint(rows.X, rows.y)}\n".encode()
-
-    def load(self, trust: bool) -> Any:
-        if self._origin_file.read() != self._origin:
-            raise InputError(
-                f"{self.file} was trained from another recipe or other rows. Choose another output, or delete it."
-            )
-        return open_model(str(self.file), trust)
-
-    def train(self, cluster: Cluster | None) -> Any:
-        keep_origin = partial(self._origin_file.write, self._origin)
-        train_into(self.file, self._estimator, self._rows, cluster, before_saving=keep_origin)
-        return self._estimator
-
-
-def _fitted(name: str, estimator: Any, rows: Table) -> Any:
-    try:
-        return clone(estimator).fit(rows.X if rows.named else rows.X.to_numpy(), rows.y)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Cannot fit {name}: {error}") from error
-
-
-def _outside_rows(source: str, like: Table) -> Table:
-    """Rows of no class. A table needs the job's features, by name or as its first columns, and no labels."""
-    if isinstance(like, ImageTable):
-        return replace(read_rows(source, TableOptions()), y=None)
-    columns = [str(name if like.named else position) for position, name in enumerate(like.X, 1)]
-    return read_rows(source, TableOptions(features=columns, unlabelled=True))
-
-
-def _split(job: Job, split: int, table: Table, test: Table | None) -> tuple[Table, Table | None]:
-    if job.holdout and test is None:
-        seed = (job.seed + split) % 2**32
-        try:
-            parts = train_test_split(
-                np.arange(len(table.X)), test_size=job.holdout, random_state=seed, stratify=table.y
-            )
-        except ValueError as error:
-            raise InputError(
-                f"Cannot hold out {job.holdout:g} of each class: {error} With holdout = 0, none is."
-            ) from error
-        table, test = (_taking(table, np.sort(rows)) for rows in parts)
-    return _taking(table, first_rows(table, job.training_rows)) if job.training_rows else table, test
-
-
-def _taking(table: Table, rows: np.ndarray) -> Table:
-    return replace(table, X=table.X.iloc[rows], y=None if table.y is None else table.y.iloc[rows])
