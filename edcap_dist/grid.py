@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from edcap_dist.values import in_order, plain
 MOST_CELLS_PER_AXIS = 1_000_000
 # A column of whole numbers with up to this many values is scanned at them, however coarse the grid.
 FEW_VALUES = 8
+_MOST_LISTED_AXES = 16
 
 Cells = int | Sequence[int]
 
@@ -183,8 +185,9 @@ class Grid:
         return f"<Grid of {self.describe()}>"
 
     def describe(self) -> str:
-        even = len(set(self.shape)) == 1
-        sides = f"{self.shape[0]}^{len(self.axes)}" if even else " x ".join(map(str, self.shape))
+        sides = " x ".join(map(str, self.shape))
+        if len(set(self.shape)) == 1 or len(self.axes) > _MOST_LISTED_AXES:
+            sides = " x ".join(f"{cells}^{axes}" for cells, axes in sorted(Counter(self.shape).items()))
         total = f"{self.cells:,}" if self.cells < 10**18 else f"about 10^{math.log10(self.cells):.0f}"
         return f"{sides} = {total} cells"
 

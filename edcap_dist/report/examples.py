@@ -27,7 +27,7 @@ def table(report: "Report", count: int = MOST_EXAMPLES) -> pd.DataFrame:
             classes[each.label],
             "far" if each.island is None else "island",
             each.distance,
-            None if each.nearest_label is None else classes[each.nearest_label],
+            pd.NA if each.nearest_label is None else classes[each.nearest_label],
             *each.nearest,
         ]
         for each in report.details.examples[:count]

@@ -66,7 +66,7 @@ def by_class(scan: "Report") -> Figures:
 
 
 def deficit_causes(scan: "Report") -> Figures | None:
-    if scan.deficit_causes is None or not scan.deficit:
+    if scan.deficit_causes is None or not scan.deficit_causes.any(axis=None):
         return None
     rows = [
         [str(label), *(f"{count:,}" for count in counts)]

@@ -71,6 +71,10 @@ def _recall(report: "Report") -> Iterator[Finding]:
             )
             yield Finding("no-recall", not report.never_rejects, text)
         return
+    if (held_out := report.evidence.held_out) and held_out.fingerprint == report.evidence.data_fingerprint:
+        yield Finding(
+            "no-recall", True, "The test rows are the training rows, so this recall is not held-out."
+        )
     by_class = report.per_class["recall"].dropna()
     if round(report.recall, 2) < _LOW_RECALL:
         text = f"Held-out recall is only {report.recall:.2f}."
@@ -115,14 +119,14 @@ def _empty_classes(report: "Report") -> Iterator[Finding]:
 
 
 def _deficit(report: "Report") -> Iterator[Finding]:
-    if (causes := report.evidence.checks.deficit_causes) is None or not report.deficit:
+    if (causes := report.deficit_causes) is None or not causes.any(axis=None):
         return
     parts = {
-        "went to another class with rows in the same cell": sum(causes.shared),
-        "missed only the centre and not the rows": sum(causes.missed_centres),
-        "got a row wrong": sum(causes.real_misses),
+        "went to another class with rows in the same cell": causes.shared.sum(),
+        "missed only the centre and not the rows": causes.missed_centres.sum(),
+        "got a row wrong": causes.real_misses.sum(),
     }
-    listed = "; ".join(f"{count:,} {cause}" for cause, count in parts.items())
+    listed = "; ".join(f"{count:,} {cause}" for cause, count in parts.items() if count)
     total = counted(int(report.per_class["training_cells"].sum()), "training cell")
     yield Finding("deficit", False, f"Deficit comes from {sum(parts.values()):,} of {total}: {listed}.")
 

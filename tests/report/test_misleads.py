@@ -73,6 +73,10 @@ def test_rejecting_everything_scores_no_excess_and_gains_nothing():
     )
 
 
+def test_training_rows_do_not_pass_for_held_out_ones():
+    assert "not held-out" in said(ed.scan(near_rows(0.01), **ON_IRIS | {"test": (X, Y)}), "no-recall")
+
+
 def test_rejecting_only_near_the_centres_is_caught():
     honest = near_means(0.45)
     compared = ed.compare({"honest": honest, "sly": honest_only_at_centres(honest, 7)}, **ON_IRIS, cells=7)
