@@ -11,6 +11,7 @@ import cloudpickle
 from edcap_dist.errors import InputError
 from edcap_dist.files.foreign import loading
 from edcap_dist.files.foreign.trust import require_trust
+from edcap_dist.lowering.networks import Network
 
 _PICKLE = ".pkl"
 
@@ -18,7 +19,8 @@ _PICKLE = ".pkl"
 def pack(model: Any) -> tuple[str, bytes]:
     """The ending of the format and the bytes. It is a pickle only where no safe format gives the model back."""
     torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
-    if onnx and isinstance(proto := getattr(model, "_model", model), onnx.ModelProto):
+    proto = getattr(model, "model", None) if isinstance(model, Network) else model
+    if onnx and isinstance(proto, onnx.ModelProto):
         return ".onnx", proto.SerializeToString()
     if torch and isinstance(model, torch.jit.ScriptModule):
         return ".pt", model.save_to_buffer()
