@@ -51,6 +51,7 @@ class PaperModel:
 
 
 def from_estimator(model):
+    assert not getattr(model, "synthesis", False), "the paper's rule is that of EnAE(synthesis=False)"
     layers = range(len(model.members_[0].network.layer_shapes))
     weights = [np.stack([m.weights[f"weights{n}"].T for m in model.members_]).astype(float) for n in layers]
     biases = [np.stack([m.weights[f"bias{n}"][:, 0] for m in model.members_]).astype(float) for n in layers]

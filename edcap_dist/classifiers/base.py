@@ -17,6 +17,8 @@ from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.protocol import GraphClassifier
 from edcap_dist.members.plan import ACTIVATION_ARGUMENTS, FittedMember, LossName, Member, Training
 
+_USUAL_STEPS = 2000
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class MemberClassifier(Classifier, Schedule, GraphClassifier):
@@ -25,7 +27,6 @@ class MemberClassifier(Classifier, Schedule, GraphClassifier):
     # The fitted arrays that a model file holds beside the weights and the features' ranges.
     fitted_arrays: ClassVar[tuple[str, ...]] = ()
     _loss: ClassVar[LossName]
-    _default_steps: ClassVar[int] = 2000
 
     @abstractmethod
     def _plan_members(self, seed: int) -> Sequence[Member]: ...
@@ -37,7 +38,6 @@ class MemberClassifier(Classifier, Schedule, GraphClassifier):
     def _fit(self, X: Any, y: Any, venue: Venue) -> None:
         points, labels = self._read_training_rows(X, y)
         self.members_ = venue.train(self._plan_training(points, labels, venue.seed), self.device)
-        self._calibrate(points, labels)
 
     def predict(self, X: Any) -> np.ndarray:
         graph = self.to_graph()
@@ -46,7 +46,7 @@ class MemberClassifier(Classifier, Schedule, GraphClassifier):
         return self._labels()[reference.labels(graph, self._points(X))]
 
     def member_outputs(self, X: Any) -> np.ndarray:
-        """The `(rows, members, outputs)` values that the rule starts from: logits, or EnAE's errors."""
+        """The `(rows, members, outputs)` logits that the rule starts from."""
         return self._outputs_at(self._points(X))
 
     def _outputs_at(self, points: np.ndarray) -> np.ndarray:
@@ -87,15 +87,12 @@ class MemberClassifier(Classifier, Schedule, GraphClassifier):
             [nodes.Slice(joined, start, start + width) for start in range(0, joined.width, width)]
         )
 
-    def _calibrate(self, points: np.ndarray, labels: np.ndarray) -> None:
-        """Sets whatever depends on the trained members."""
-
     def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
         members = self._plan_members(seed)
         network = members[0].network
         inputs = features.unit_inputs(points, self._unit_node()).reshape(-1, *network.input_shape)
         rate = 0.01 if network.is_dense else 0.001
-        return self.plan(inputs, labels, members, self._loss, seed, self._default_steps, rate)
+        return self.plan(inputs, labels, members, self._loss, seed, _USUAL_STEPS, rate)
 
 
 def dense_node(member: FittedMember, unit: nodes.Node) -> nodes.Node:

@@ -1,49 +1,84 @@
 """The ensemble of auto-encoders of Gurina and Eliseev."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils import Tags
 
-from edcap_dist.classifiers.base import MemberClassifier, dense_node
-from edcap_dist.classifiers.estimator import RejectingClassifier
-from edcap_dist.classifiers.features import unit_map
+from edcap_dist.classifiers import features
+from edcap_dist.classifiers.gated import GatedClassifier
+from edcap_dist.classifiers.gates.bending import straight
+from edcap_dist.classifiers.gates.bodies import Autoencoders, check_gate_type, gate_type
+from edcap_dist.classifiers.gates.fitted import Gate, Gates
+from edcap_dist.classifiers.gates.synthesis import Synthesis
 from edcap_dist.classifiers.labels import reject_label_for
 from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
+from edcap_dist.classifiers.schedule import Schedule, Venue
 from edcap_dist.errors import InputError
-from edcap_dist.graph import nodes, reference
-from edcap_dist.members.plan import ActivationName, FittedMember, LossName, Member, Network
+from edcap_dist.graph import nodes
+from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
+from edcap_dist.members.plan import ActivationName, FittedMember, Member, Network, rows_by_class
 
-# A member's worst training row lies on its threshold, and must stay inside however sums are rounded.
+_PLAIN_STEPS, _PLAIN_LEARNING_RATE = 6000, 0.01
+# A plain member's worst training row lies on its threshold, and must stay inside however sums are rounded.
 _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-9, 1e-12
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class EnAE(RejectingClassifier, MemberClassifier):
-    """One auto-encoder for all rows and one for each class; each accepts errors up to its worst in training.
+class EnAE(GatedClassifier, Schedule, GraphClassifier):
+    """A one-class member for all rows, the common one, and then one for each class.
 
-    A row is rejected if the common member rejects it or no class accepts it. Otherwise it gets the
-    class with the lowest error over threshold. `members_` and `thresholds_` start with the common member.
+    A row is rejected if the common member rejects it or no class accepts it. Otherwise it gets the class to
+    which it is least strange.
 
+    synthesis: chooses each member among several starts, and calibrates them to `recall`. Without it, each is
+        the paper's plain auto-encoder, which accepts errors up to its worst in training.
+    member: "autoencoder", "gaussian", "svm", or a scikit-learn outlier detector.
+    starts: the auto-encoders to choose each member from; by default four, and fewer for many classes.
     layers: the hidden widths, or a list of them for each member: the common one, then the sorted classes.
-        By default they narrow to half the number of features.
     """
 
+    synthesis: bool = True
+    member: Any = "autoencoder"
+    starts: Count | None = None
     layers: tuple[Count | Widths, ...] | None = None
     activation: ActivationName = "tanh"
     batch_size: Count | None = 256
 
     kind: ClassVar[str] = "enae"
-    fitted_arrays: ClassVar[tuple[str, ...]] = ("thresholds_",)
-    _loss: ClassVar[LossName] = "reconstruction"
-    _default_steps: ClassVar[int] = 6000
-    _fewest_classes: ClassVar[int] = 1
 
     def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
-        """Without `y`, all rows have the class 1. See `MemberClassifier.fit` for the options."""
+        """Without `y`, all rows have the class 1. See `Classifier.fit` for the options."""
         return super().fit(X, np.ones(np.shape(X)[:1], int) if y is None else y, **options)
+
+    def predict(self, X: Any) -> np.ndarray:
+        points, level, indices = self._points(X), self.level, []
+        for values in self._strangeness(points):
+            accepted = np.maximum(values[:, 0], values[:, 1:].min(axis=1)) <= level
+            indices.append(np.where(accepted, values[:, 1:].argmin(axis=1), len(self.classes_)))
+        return self._labels()[np.concatenate(indices)]
+
+    def to_graph(self) -> nodes.Graph | None:
+        level = self.level
+        try:
+            common, *scores = self.gates_.score_nodes(self._unit_node(), -1)
+        except NotLowered:
+            return None
+        assert isinstance(common, nodes.Affine)
+        gate = nodes.Affine(common.source, -common.weights, np.array([-level]))
+        return nodes.Graph(nodes.Concat((*scores, nodes.Constant(np.array([-level])))), len(scores), gate)
+
+    @property
+    def members_(self) -> list[FittedMember]:
+        """Those that are networks."""
+        return [gate.body for gate in self.gates_.each if isinstance(gate.body, FittedMember)]
+
+    @property
+    def thresholds_(self) -> np.ndarray:
+        """The largest error that each member accepts."""
+        return np.array([gate.spread for gate in self.gates_.each]) * self.level
 
     @classmethod
     def from_weights(
@@ -54,7 +89,7 @@ class EnAE(RejectingClassifier, MemberClassifier):
         classes: Sequence[Any],
         activation: ActivationName = "tanh",
     ) -> Self:
-        """A fitted EnAE from auto-encoders trained elsewhere: the common one, then one for each class.
+        """A fitted plain EnAE from auto-encoders trained elsewhere: the common one, then one for each class.
 
         members: for each, the `(weights, bias)` of every layer `h @ weights + bias`; the last is linear.
         bounds: each feature's (low, high), which the members see as 0 and 1.
@@ -64,70 +99,98 @@ class EnAE(RejectingClassifier, MemberClassifier):
                 "There must be a member and a positive threshold for all rows, then for each class."
             )
         layers = tuple(tuple(len(bias) for _, bias in member[:-1]) for member in members)
-        model, width = cls(layers=layers, activation=activation), len(bounds)
-        model.classes_, model.thresholds_ = np.array(classes), np.array(thresholds, np.float64)
+        model, width = cls(synthesis=False, layers=layers, activation=activation), len(bounds)
+        model.classes_ = np.array(classes)
         model.reject_label_ = reject_label_for(model.classes_, None)
-        model.shift_, model.scale_ = unit_map(np.array(bounds, np.float64).T, pixels=False)
+        model.shift_, model.scale_ = features.unit_map(np.array(bounds, np.float64).T, pixels=False)
         model.n_features_in_, model.input_shape_, model.feature_levels_ = width, (width,), {}
         model.check_parameters()
-        model.members_ = []
-        for index, (member, planned) in enumerate(zip(members, model._plan_members(0), strict=True)):
+        gates = []
+        for index, (member, network) in enumerate(zip(members, model._plain_networks(), strict=True)):
             arrays = {}
             for depth, (weights, bias) in enumerate(member):
                 arrays[f"weights{depth}"] = np.array(weights, np.float64).T
                 arrays[f"bias{depth}"] = np.array(bias, np.float64)[:, None]
-            if {name: array.shape for name, array in arrays.items()} != planned.network.weight_shapes:
+            if {name: array.shape for name, array in arrays.items()} != network.weight_shapes:
                 raise InputError(
                     f"The layers of member {index} do not lead from {width} features back to {width}."
                 )
-            model.members_.append(FittedMember(planned.network, arrays, epoch=0, loss=0.0))
+            gates.append(Gate(None, FittedMember(network, arrays, 0, 0.0), float(thresholds[index])))
+        model.gates_ = Gates(straight(width), tuple(gates))
         return model
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        check_gate_type("member", self.member)
+        if self.member != "autoencoder" and (not self.synthesis or self.layers or self.starts):
+            raise InputError(
+                "synthesis=False, layers and starts are for auto-encoders; leave them out with member."
+            )
+        if not self.synthesis and (self.starts or self.recall != EnAE.recall):
+            raise InputError(
+                "recall and starts need synthesis. The plain form's thresholds are fixed by its rows."
+            )
+
+    def check_fitted_parts(self) -> None:
+        super().check_fitted_parts()
+        if len(self.gates_.each) != len(self.classes_) + 1:
+            raise InputError("its members do not fit its classes")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = False
         return tags
 
-    def _plan_members(self, seed: int) -> Sequence[Member]:
-        width, classes = self._unit_node().width, len(self.classes_)
-        layers = plain(_default_layers(width) if self.layers is None else self.layers)
+    def _fit(self, X: Any, y: Any, venue: Venue) -> None:
+        points, labels = self._read_training_rows(X, y)
+        if not self.synthesis:
+            self.gates_ = self._plain_gates(points, labels, venue)
+            return
+        autoencoders = Autoencoders(self, venue, self._layers(self.layers), self.activation, self.starts)
+        synthesis = Synthesis(
+            gate_type(self.member, autoencoders), float(self.recall), True, bool(self.log_scale), venue.seed
+        )
+        self.gates_ = synthesis.run(points, labels, self._unit_node())
+
+    def _plain_gates(self, points: np.ndarray, labels: np.ndarray, venue: Venue) -> Gates:
+        unit, classes = self._unit_node(), [None, *range(len(self.classes_))]
+        members = [
+            Member(each, None, only) for each, only in zip(self._plain_networks(), classes, strict=True)
+        ]
+        inputs = features.unit_inputs(points, unit)
+        training = self.plan(
+            inputs, labels, members, "reconstruction", venue.seed, _PLAIN_STEPS, _PLAIN_LEARNING_RATE
+        )
+        bend, gates = straight(unit.width), []
+        for member, rows in zip(
+            venue.train(training, self.device), [slice(None), *rows_by_class(labels)], strict=True
+        ):
+            gate = Gate(None, member)
+            worst = max(errors.max() for errors in Gates(bend, (gate,)).strangeness(points[rows], unit))
+            gates.append(replace(gate, spread=float(worst) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN))
+        return Gates(bend, tuple(gates))
+
+    def _plain_networks(self) -> list[Network]:
+        width = self._unit_node().width
+        layers = self._layers(_narrowing(width) if self.layers is None else self.layers)
+        return [Network("dense", (width,), width, hidden, self.activation) for hidden in layers]
+
+    def _layers(self, given: Any) -> list[Widths]:
+        """The hidden widths of each member; none if none are given."""
+        layers, members = plain(given), len(self.classes_) + 1
+        if layers is None:
+            return []
         if not any(isinstance(each, list) for each in layers):
-            layers = [layers] * (classes + 1)
-        elif len(layers) != classes + 1:
+            layers = [layers] * members
+        elif len(layers) != members:
             raise InputError(
-                f"layers describes {len(layers)} members, and there are {classes + 1}:"
+                f"layers describes {len(layers)} members, and there are {members}:"
                 " the common one, then one for each class."
             )
-        return [
-            Member(Network("dense", (width,), width, hidden, self.activation), (0,) * classes, only_class)
-            for hidden, only_class in zip(
-                checked("layers", layers, list[Widths]), [None, *range(classes)], strict=True
-            )
-        ]
-
-    def _calibrate(self, points: np.ndarray, labels: np.ndarray) -> None:
-        errors = self._member_nodes()
-        seen = [points, *(points[labels == index] for index in range(len(self.classes_)))]
-        worst = [reference.evaluate(rows, error)[0].max() for rows, error in zip(seen, errors, strict=True)]
-        self.thresholds_ = np.array(worst) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN
-
-    def _member_nodes(self) -> list[nodes.Node]:
-        """A member's one output is its reconstruction error."""
-        unit = self._unit_node()
-        negated = nodes.Rescale(unit, np.zeros(unit.width), -np.ones(unit.width))
-        return [nodes.Norm(nodes.Sum((dense_node(member, unit), negated))) for member in self.members_]
-
-    def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
-        common, *by_class = outputs
-        gate = nodes.Affine(common, np.array([[1 / self.thresholds_[0]]]), np.array([-1.0]))
-        scores = [
-            nodes.Affine(error, np.array([[-1 / threshold]]), np.zeros(1))
-            for error, threshold in zip(by_class, self.thresholds_[1:], strict=True)
-        ]
-        return nodes.Graph(nodes.Concat((*scores, nodes.Constant(np.array([-1.0])))), len(scores), gate)
+        return checked("layers", layers, list[Widths])
 
 
-def _default_layers(features: int) -> tuple[int, ...]:
+def _narrowing(features: int) -> tuple[int, ...]:
     """For four features, the paper's Iris network. A one-unit neck would cut through other classes."""
     wide, narrow = min(max(features, 4), 128), min(max(features // 2, 2), features, 32)
     middle = (wide + narrow + 1) // 2

@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import msgspec
 import numpy as np
@@ -25,6 +25,9 @@ class GatedClassifier(RejectingClassifier):
 
     recall: Recall = 0.97
     log_scale: bool = True
+
+    if TYPE_CHECKING:  # Not a parameter, so the dataclass must not see it.
+        gates_: Gates = field(init=False)
 
     _fewest_classes: ClassVar[int] = 1
 
@@ -64,9 +67,6 @@ class GatedClassifier(RejectingClassifier):
             raise InputError("its gates give no numbers")
         if len(set(self._labels().tolist())) != len(self.classes_) + 1:
             raise InputError("its labels repeat")
-
-    def _keep(self, gates: Gates) -> None:
-        self.gates_ = gates
 
     def _strangeness(self, points: np.ndarray) -> Iterator[np.ndarray]:
         return self.gates_.strangeness(points, self._unit_node())

@@ -115,7 +115,7 @@ class Guard(GatedClassifier, Guarded):
         wanted_type = gate_type(self.gate, Autoencoders(Schedule(batch_size=256), venue))
         synthesis = Synthesis(wanted_type, float(self.recall), False, bool(self.log_scale), venue.seed)
         groups = np.unique(labels[real], return_inverse=True)[1]
-        self._keep(synthesis.run(points if real.all() else points[real], groups, self._unit_node()))
+        self.gates_ = synthesis.run(points if real.all() else points[real], groups, self._unit_node())
 
     @property
     def _row_shape(self) -> list[int] | None:

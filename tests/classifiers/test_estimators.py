@@ -23,15 +23,12 @@ FAR = X[:3] + 100
 
 @parametrize_with_checks(
     [
-        ed.EnAE(epochs=150, learning_rate=0.03),
+        ed.EnAE(epochs=5, starts=2, recall=1 - 1e-12),
         ed.MLP(epochs=40),
         ed.RMAggNet(epochs=60, learning_rate=0.05),
         ed.Ensemble(epochs=40, n_members=3, agreement=0, learning_rate=0.05),
         ed.CCAT(epochs=30, attack_steps=1, confidence=0),
     ],
-    expected_failed_checks=lambda model: (
-        {"check_classifiers_one_label": "it wants unseen rows accepted"} if isinstance(model, ed.EnAE) else {}
-    ),
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -60,7 +57,7 @@ def test_a_search_over_a_pipeline_takes_numpy_parameters():
     ids=str,
 )
 def test_labels_stay_the_users_and_the_reject_label_is_none_of_them(classes, reject_label, tmp_path):
-    ed.save_model(ed.EnAE(epochs=200).fit(X, classes[Y]), tmp_path / "model")
+    ed.save_model(ed.EnAE(member="gaussian").fit(X, classes[Y]), tmp_path / "model")
     model = ed.load_model(tmp_path / "model")
     assert model.reject_label_ == reject_label
     assert model.classes_.dtype == classes.dtype
@@ -69,7 +66,7 @@ def test_labels_stay_the_users_and_the_reject_label_is_none_of_them(classes, rej
 
 @pytest.mark.parametrize("label", ["none", 1000, 0.5])
 def test_the_user_may_choose_the_reject_label(label):
-    model = ed.EnAE(epochs=50, reject_label=label).fit(X, Y.astype(np.int8))
+    model = ed.EnAE(member="gaussian", reject_label=label).fit(X, Y.astype(np.int8))
     assert model.predict(np.vstack([X[0], FAR[0]])).tolist() == [0, label]
 
 
@@ -137,6 +134,8 @@ def test_rows_that_do_not_fit_the_model_are_named(mixed, change, message):
         (ed.CCAT(confidence=float("nan")), X, Y, "confidence cannot be nan"),
         (ed.EnAE(reject_label=2), X, Y, "reject_label 2 is one of the classes"),
         (ed.EnAE(layers=[3, (4, 2), 3, 3]), X, Y, "layers cannot be"),
+        (ed.EnAE(member="svm", layers=[3]), X, Y, "are for auto-encoders"),
+        (ed.EnAE(synthesis=False, recall=0.9), X, Y, "recall and starts need synthesis"),
         (ed.RMAggNet(network="mnist"), X, Y, "Flat rows need input_shape"),
         (ed.RMAggNet(network="vgg"), X, Y, "network cannot be 'vgg'"),
         (ed.RMAggNet(network="mnist", layers=(4,)), X, Y, "describe dense members"),

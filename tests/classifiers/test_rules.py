@@ -35,8 +35,8 @@ def test_the_graph_computes_what_was_trained(activation):
 
 
 @pytest.mark.parametrize("layers", [None, [(5, 3, 5), (4,), (6, 2, 6), (4,)]])
-def test_enae(layers):
-    model = ed.EnAE(layers=layers, epochs=300).fit(X, Y)
+def test_plain_enae(layers):
+    model = ed.EnAE(synthesis=False, layers=layers, epochs=300).fit(X, Y)
     assert [member.network.hidden for member in model.members_] == (layers or [(7, 5, 3, 5, 7)] * 4)
     errors = [np.linalg.norm((each - UNIT)[: len(X)], axis=1) for each in literal.outputs(model, UNIT)]
     worst = [errors[0].max(), *(errors[1 + index][index == Y].max() for index in range(3))]
@@ -49,11 +49,11 @@ def test_enae(layers):
     "y", [Y, None, ["only"] * len(Y), np.r_[7, Y[1:]]], ids=["three", "none", "one", "lone-row"]
 )
 @pytest.mark.parametrize("offset", [0, 1e9])
-def test_enae_accepts_every_training_row_alone_or_in_a_batch(y, offset):
+def test_plain_enae_accepts_every_training_row_alone_or_in_a_batch(y, offset):
     rows = np.tile(X, 6) + offset  # Wide enough for BLAS, which rounds batches differently.
-    model = ed.EnAE(epochs=100, validation_fraction=0.1).fit(rows, y)
+    model = ed.EnAE(synthesis=False, epochs=100, validation_fraction=0.1).fit(rows, y)
     assert model.reject_label_ not in model.predict(rows)
-    on_threshold = (abs(model.member_outputs(rows)[..., 0] / model.thresholds_ - 1) < 1e-6).any(axis=1)
+    on_threshold = (abs(model.strangeness(rows) - 1) < 1e-6).any(axis=1)
     assert model.reject_label_ not in [model.predict([row])[0] for row in rows[on_threshold]]
     assert on_threshold.any()
     assert (model.predict(rows + 10 * rows.std(0)) == model.reject_label_).all()

@@ -64,6 +64,8 @@ def test_members_from_two_workers_scan_seeds(kind, size, members, shared, seeds,
     assert_scan_is_literal(model, seeds, tmp_path / "scan.zarr")
 
 
-@pytest.mark.parametrize("model", [ed.EnAE(epochs=1000), ed.CCAT(epochs=100)], ids=["enae", "ccat"])
+@pytest.mark.parametrize(
+    "model", [ed.EnAE(synthesis=False, epochs=1000), ed.CCAT(epochs=100)], ids=["enae", "ccat"]
+)
 def test_the_others_scan_seeds(model, seeds, tmp_path):
     assert_scan_is_literal(model.fit(*seeds), seeds, tmp_path / "scan.zarr")

@@ -36,8 +36,8 @@ class Autoencoders:
 
     schedule: Schedule
     venue: Venue
-    # The hidden widths for each class; None for the default.
-    layers: Sequence[tuple[int, ...]] | None = None
+    # The hidden widths for each class, or none for the default.
+    layers: Sequence[tuple[int, ...]] = ()
     activation: ActivationName = "tanh"
     starts: int | None = None
 

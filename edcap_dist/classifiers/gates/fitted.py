@@ -1,7 +1,7 @@
 """Fitted gates. Each gives a row a strangeness: about 1 for a usual row of its class, and more further out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil, log
 
 import numpy as np
@@ -34,9 +34,13 @@ class Gate:
         return nodes.Norm(x if self.body is None else nodes.Sum((dense_node(self.body, x), scaled(x, -1))))
 
     def strangeness(self, rows: np.ndarray) -> np.ndarray:
-        if isinstance(self.body, Detector) and self.frame is not None and len(rows):
-            return self.body.errors(self.frame.coordinates(rows)) / self.spread
-        return reference.evaluate(rows, self.error_node(nodes.Input(rows.shape[1])))[0][:, 0] / self.spread
+        # A row whose error overflows is as strange as can be. The product rounds as the graph's does.
+        with np.errstate(over="ignore", invalid="ignore"):
+            if isinstance(self.body, Detector) and self.frame is not None and len(rows):
+                errors = self.body.errors(self.frame.coordinates(rows))
+            else:
+                errors = reference.evaluate(rows, self.error_node(nodes.Input(rows.shape[1])))[0][:, 0]
+            return np.where(np.isnan(errors), np.inf, errors * (1 / self.spread))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +50,7 @@ class Gates:
     bend: Bend
     each: tuple[Gate, ...]
     # The sorted strangeness of rows under gates that were fitted without them. Without any, the level is 1.
-    held_out: np.ndarray
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def level(self, recall: float) -> float:
         """A new row is as likely in any gap between held-out ones. Past the last, the tail is exponential."""

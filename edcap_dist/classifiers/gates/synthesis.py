@@ -22,6 +22,8 @@ from edcap_dist.members.plan import FittedMember, rows_by_class
 _FRAME_ROWS, _FRAME_VALUES, _BODY_ROWS, _HELD_OUT_ROWS = 8192, 1 << 21, 1024, 4000
 # In setting a class's spread, the mean of all classes counts for so many of its own held-out rows.
 _BORROWED_ROWS = 15
+# Later starts fit finer shapes and win more often by luck, so each must be tighter by about this share.
+_CAUTION = 0.15
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class Synthesis:
         # The quantile of a few dozen rows would pick the luckiest start, so it is taken from their moments.
         levels = [each.mean() + ndtri(self.recall) * each.std() for each in unseen]
         accepted = (g.strangeness(sample.points) <= level for g, level in zip(starts, levels, strict=True))
-        return int(np.argmin([sample.log_volume(each) for each in accepted]))
+        return int(np.argmin([sample.log_volume(each) + _CAUTION * n for n, each in enumerate(accepted)]))
 
     def _spreads(self, own: list[np.ndarray]) -> list[float]:
         """What makes each gate's held-out rows 1 on average. A stray row counts as no more than thrice the median."""
