@@ -59,9 +59,9 @@ class Cluster:
         with ExitStack() as stack:
             # A process has one connection to Ray. One that is open is used, and left open.
             if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
-                stack.enter_context(
-                    _private(self.workers) if self.address == "local" else _joined(self.address)
-                )
+                if self.address == "auto":
+                    _refuse_url(os.environ.get("RAY_ADDRESS", ""))
+                stack.enter_context(_session(self.address) if self.can_grow else _private(self.workers))
             self._entered.append(stack.pop_all())
         return self
 
@@ -87,6 +87,8 @@ def _private(workers: int | None) -> Iterator[None]:
         with (
             # Read from the environment at import, which may have happened already.
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # Under `uv run`, Ray would copy the working folder and build an environment in it for the workers.
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
             # None of these has a switch, and patching fails if one moves. The API server asks cloud metadata
             # addresses; the others serve only an autoscaler and forwarded logs, and take a second to stop.
             mock.patch.object(node.Node, "start_api_server"),
@@ -112,20 +114,6 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-@contextmanager
-def _joined(address: str) -> Iterator[None]:
-    from ray.exceptions import AuthenticationError
-
-    if address == "auto":
-        _refuse_url(os.environ.get("RAY_ADDRESS", ""))
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(_session(address))
-        except (ConnectionError, ValueError, AuthenticationError) as error:
-            raise RunError(f"Could not join the Ray cluster at {address!r}: {error}") from error
-        yield
-
-
 def _refuse_url(address: str) -> None:
     """Ray would take any URL for its Client's, which cannot tell what the cluster has."""
     if "://" in address:
@@ -139,6 +127,7 @@ def _refuse_url(address: str) -> None:
 def _session(address: str, **settings: object) -> Iterator[None]:
     import ray
     from ray._raylet import AuthenticationTokenLoader
+    from ray.exceptions import AuthenticationError
 
     # Ray keeps the first token that a process reads, though the next cluster has another.
     forget_token = AuthenticationTokenLoader.instance().reset_cache
@@ -148,7 +137,12 @@ def _session(address: str, **settings: object) -> Iterator[None]:
         stack.callback(_on_sigterm, before)
         stack.callback(forget_token)
         stack.callback(ray.shutdown)
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)  # type: ignore[arg-type]
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)  # type: ignore[arg-type]
+        except (OSError, ValueError, AuthenticationError) as error:
+            if address != "local":
+                raise RunError(f"Could not join the Ray cluster at {address!r}: {error}") from error
+            raise RunError(f"Could not start Ray, whose files go in RAY_TMPDIR or TMPDIR: {error}") from error
         # Ray has taken SIGTERM over, and would abort with a native dump. Where nobody else handles it,
         # it acts as Ctrl-C does, so that the work is wound up.
         _on_sigterm(signal.default_int_handler if before == signal.SIG_DFL else before)

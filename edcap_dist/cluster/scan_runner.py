@@ -39,9 +39,3 @@ def runners(cluster: Cluster | None) -> Iterator[OpenRunner]:
             yield RayRunner(crew, cluster.start_timeout)
 
         yield ray_runner
-
-
-@contextmanager
-def ray_runner(cluster: Cluster, subject: Subject, options: ScanOptions, storing: bool) -> Iterator[Runner]:
-    with runners(cluster) as open_runner, open_runner(subject, options, storing) as runner:
-        yield runner
