@@ -16,7 +16,7 @@ MISS = 0.05
 # With fewer effective hits than this, a few weights decide the sum and say nothing of those not drawn.
 _ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 30, 100
 # The number of weights that the tail's index comes from, the index that counts as heavy, and its cap.
-_TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.7, 0.8
+_TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.7, 0.9
 # A stray is a training cell in the region that would weigh more than any hit, and this share of the whole.
 _STRAY_WEIGHT = 0.01
 # This share of strays, beyond what the interval allows for, shows that the proposal neglects part of the region.
