@@ -89,8 +89,6 @@ class Guard(GatedClassifier, Guarded):
         header = pd.DataFrame(columns=names) if hasattr(self, "feature_names_in_") else None
         try:
             self._runnable = wrapped(self.estimator_, self._row_shape)
-            if self._runnable is not self.estimator_ and hasattr(self.estimator_, "predict"):
-                raise InputError("The module has a predict of its own. Give a function that calls it.")
             self._labeller = self._labeller_on(feed_for(self._runnable, grid, header), outputs)
         except RunError as error:
             raise InputError(f"{error} (given {self.n_features_in_} features)") from error.__cause__
@@ -123,7 +121,8 @@ class Guard(GatedClassifier, Guarded):
 
     def _labeller_on(self, feed: Feed, outputs: Any) -> ModelLabeller:
         options = ScanOptions(threshold=self.threshold, input_shape=self._row_shape, classes=plain(outputs))
-        return own_labeller(self._runnable, feed, np.zeros((2, len(feed.values)), int), None, options)
+        # The model is tried on no cell, since only the user's own rows have the types that it may insist on.
+        return own_labeller(self._runnable, feed, np.zeros((0, len(feed.values)), int), None, options)
 
     def _accepts(self, points: np.ndarray) -> np.ndarray:
         level = self.level

@@ -15,6 +15,7 @@ from edcap_dist.audit.run import Audit
 from edcap_dist.audit.sweeping import run_sweep
 from edcap_dist.cli.delivery import CHECK_FAILED, Delivery, Ending, attack_lines, gated, rendered
 from edcap_dist.cli.flags import options_from
+from edcap_dist.cli.guarding import guard as guard
 from edcap_dist.errors import InputError
 from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import Table

@@ -13,6 +13,7 @@ from edcap_dist.options import ClusterOptions, GateOptions, ScanOptions, TableOp
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 _DATA = "a table (CSV, TSV, spaced text, Excel or Parquet), sklearn:wine, sklearn:iris, or images"
+_MODEL = "a model's file, or module:function; a pickle needs --trust"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,17 +58,10 @@ def build_parser() -> argparse.ArgumentParser:
     sweep = command("sweep", "scan the models on grids of several sizes, and say whether their ranking holds")
     for each in (scan, sweep, attack):
         each.add_argument("data", help=_DATA)
-        each.add_argument(
-            "models",
-            nargs="+",
-            metavar="model",
-            help="a model's file, or module:function; a pickle needs --trust",
-        )
+        each.add_argument("models", nargs="+", metavar="model", help=_MODEL)
     scan.add_argument(
         "-o", "--output", metavar="STORE", help="a folder or s3:// URL to keep the scan in, and resume from"
     )
-    for each in (scan, sweep):
-        each.add_argument("--test", metavar="TABLE", help="held-out rows, for precision, recall and F-score")
     sweep.add_argument(
         "--steps", type=_numbers, metavar="A,B,...", help="the grids' steps; or list their --cells"
     )
@@ -92,8 +86,24 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "fit a classifier, and save it")
     train.add_argument("data", help=_DATA)
     train.add_argument("recipe", help="a recipe file, or enae, mlp, rmaggnet, ensemble or ccat")
-    train.add_argument("-o", "--output", metavar="FILE", required=True, help="the .safetensors file to write")
-    train.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+
+    guard = command("guard", "put gates before a model, so that it rejects what is unlike the rows")
+    guard.add_argument("data", help=_DATA)
+    guard.add_argument("model", help=_MODEL)
+    guard.add_argument("--curve", action="store_true", help="also scan it at several recalls")
+    gates = guard.add_argument_group("gates", argument_default=argparse.SUPPRESS)
+    gates.add_argument("--recall", type=float, help="the share of new rows, like these, that they accept")
+    gates.add_argument("--gate", metavar="TYPE", help="gaussian, autoencoder or svm")
+    gates.add_argument("--no-log-scale", dest="log_scale", action="store_false", help="keep features linear")
+    taken = {"cells", "step", "threshold", "reject_label"}
+    add_flags(guard, ScanOptions, "model and curve", without=set(ScanOptions.__struct_fields__) - taken)
+    for each in (train, guard):
+        each.add_argument(
+            "-o", "--output", metavar="FILE", required=True, help="the .safetensors file to write"
+        )
+        each.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    for each in (scan, sweep, guard):
+        each.add_argument("--test", metavar="TABLE", help="held-out rows, for precision, recall and F-score")
 
     report = command("report", "show the results of a stored scan, or how far it got")
     report.add_argument("store", help="a folder or s3:// URL")
@@ -143,13 +153,13 @@ def build_parser() -> argparse.ArgumentParser:
         each.add_argument("--grid", metavar="FILE", help="a saved grid, in place of --cells and --step")
         each.add_argument("--dry-run", action="store_true", help="show the plan, and stop")
         add_flags(each, ScanOptions, "scan")
-    for each in (scan, sweep, attack, run, submit):
+    for each in (scan, sweep, attack, guard, run, submit):
         each.add_argument(
             "--trust", action="store_true", help="load models that can run code, such as pickles"
         )
     for each in (scan, sweep, attack, report, run, submit):
         each.add_argument("--json", action="store_true", help="print a line of JSON for each model")
-    for each in (scan, sweep, attack, train, run, submit):
+    for each in (scan, sweep, attack, train, guard, run, submit):
         add_flags(each, TableOptions, "table")
         add_flags(each, ClusterOptions, "cluster", without=["address"] * (each is submit))
     return parser

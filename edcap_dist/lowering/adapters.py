@@ -27,7 +27,7 @@ INLIER, OUTLIER = 1, -1
 def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions) -> ModelLabeller:
     """The labeller that calls the model itself."""
     predict = _method(model, "predict", feed, options)
-    if hasattr(model, "fit") and _has_several_targets(model, predict, feed, probes):
+    if len(probes) and hasattr(model, "fit") and _has_several_targets(model, predict, feed, probes):
         raise InputError("The model predicts several targets; a scan takes one.")
     decoder = _decoder(model, lambda: call(predict, feed.at(probes)), y, options)
     if options.confidence is not None:

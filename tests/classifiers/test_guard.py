@@ -1,12 +1,15 @@
 """Guard around models of every kind: as an estimator, in scans and in files."""
 
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
+import skops.io
 import torch
 import xarray
+from lightgbm import LGBMClassifier
 from skl2onnx import to_onnx
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -22,8 +25,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from xgboost import XGBClassifier
 
 import edcap_dist as ed
+from edcap_dist.cli.main import main
 
 X, Y = load_iris(return_X_y=True)
 NAMES = load_iris().target_names[Y]
@@ -68,11 +73,12 @@ CASES = {
 
 
 def assert_scan_is_predict(model, rows, engine, store):
-    report = ed.scan(model, rows, Y, cells=9, store=store)
+    report = ed.scan(model, rows, Y, cells=9, store=store, details=False)
     assert report.engine.startswith(engine), report.notes
     cells = pd.MultiIndex.from_product([axis.centres for axis in report.grid.axes], names=report.grid.names)
     cells = cells.to_frame(index=False)
-    expected = model.predict(cells if isinstance(rows, pd.DataFrame) else cells.to_numpy())
+    cells = cells.astype(rows.dtypes) if isinstance(rows, pd.DataFrame) else cells.to_numpy()
+    expected = model.predict(cells)
     assert set(expected) == {-1, 0, 1, 2}
     np.testing.assert_array_equal(
         xarray.open_zarr(store, consolidated=False).labels.values.ravel(), expected % 4
@@ -150,6 +156,51 @@ def test_columns_go_to_the_model_by_name_and_its_classes_are_the_guards():
     assert model.predict(table.iloc[[0, 60, 117]]).tolist() == ["setosa", "versicolor", "?"]
     report = ed.scan(model, table[:100], NAMES[:100], cells=6)
     assert report.engine.startswith("compiled")
+
+
+@pytest.mark.parametrize(
+    "booster",
+    [LGBMClassifier(n_estimators=5, verbose=-1), XGBClassifier(n_estimators=5, enable_categorical=True)],
+)
+def test_categories_keep_their_type_for_a_booster(booster, tmp_path):
+    table = TABLE.set_axis([*"abcdef"], axis=1).astype({"e": "category"})
+    ed.save_model(ed.Guard(booster).fit(table, Y), tmp_path / "model")
+    model = ed.load_model(tmp_path / "model", trust=True)
+    assert model.score(table, Y) > 0.9
+    assert_scan_is_predict(model, table, "", tmp_path / "scan")
+
+
+def test_a_black_box_is_asked_only_about_accepted_cells_and_is_known_by_more_than_them(tmp_path):
+    asked = []
+
+    def counting(rows):
+        asked.append(len(rows))
+        return by_petals(rows)
+
+    model = ed.Guard(counting).fit(X, Y)
+    report = ed.scan(model, X, Y, cells=40)
+    assert "Its gates are compiled" in " ".join(report.notes)
+    assert report.cells - report.rejected_cells <= sum(asked) < report.cells / 5
+    far = {"grid": ed.Grid([(20, 21)] * 4, 3), "store": tmp_path, "details": False}
+    assert ed.scan(model, **far).accepted_share == 0
+    for other in (model.at(0.9), ed.Guard(by_petals).fit(X, Y)):
+        with pytest.raises(ed.InputError, match="model"):
+            ed.scan(other, **far)
+
+
+def test_the_command_guards_a_model_file_and_prints_the_curve(tmp_path, capsys):
+    named = LinearDiscriminantAnalysis().fit(TABLE.iloc[:, :4], Y)
+    skops.io.dump(named, tmp_path / "lda.skops")
+    np.savetxt(tmp_path / "rows.csv", np.c_[X, Y], "%g", ",")
+    rows, model, saved = (str(tmp_path / name) for name in ("rows.csv", "lda.skops", "guard.safetensors"))
+    command = ["guard", rows, model, "-o", saved, "--no-log-scale", "--recall"]
+    assert main([*command, "1.5"]) == 2
+    assert main([*command, "0.93", "--curve", "--cells", "7", "--test", rows]) == 0
+    guard = ed.load_model(saved)
+    assert (guard.recall, guard.log_scale) == (0.93, False)
+    [line] = (line for line in capsys.readouterr().out.splitlines() if re.match(r"\W*0.93", line))
+    assert float(re.findall(r"[\d.]+", line)[1]) == pytest.approx(ed.scan(guard, X, Y, cells=7).excess, 0.01)
+    assert main([*command, "0.9"]) == 2, "the file exists"
 
 
 def test_a_single_output_takes_a_threshold():

@@ -1,0 +1,42 @@
+"""The command that puts gates before a model."""
+
+from argparse import Namespace
+
+from edcap_dist.audit.layout import layout_of
+from edcap_dist.audit.run import Audit
+from edcap_dist.cli.delivery import Ending
+from edcap_dist.cli.flags import options_from
+from edcap_dist.errors import InputError
+from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
+from edcap_dist.report.progress import say
+
+_PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
+
+
+def guard(arguments: Namespace) -> Ending:
+    from edcap_dist.curve import RECALLS, curve_table, opened
+    from edcap_dist.job.guarding import build_guard, guard_into
+    from edcap_dist.job.steps import check_model_file, cluster_from, open_model, output_at, read_rows
+
+    if not arguments.curve and (arguments.test or "cells" in arguments or "step" in arguments):
+        raise InputError("--test, --cells and --step are for --curve.")
+    model, file = open_model(arguments.model, arguments.trust), output_at(arguments.output)
+    guarded = build_guard(
+        model, {name: getattr(arguments, name) for name in _PARAMETERS if name in arguments}
+    )
+    cluster, columns = (
+        cluster_from(options_from(arguments, ClusterOptions)),
+        options_from(arguments, TableOptions),
+    )
+    check_model_file(file, arguments.overwrite)
+    rows = read_rows(arguments.data, columns, [model])
+    test = read_rows(arguments.test, columns, [model]) if arguments.test else None
+    size = ScanOptions(cells=getattr(arguments, "cells", None), step=getattr(arguments, "step", None))
+    layout = layout_of(rows, None, size) if arguments.curve else None
+    guard_into(file, guarded, rows, cluster, arguments.overwrite)
+    say(f"Saved {arguments.output}, with gates that accept {guarded.recall:.1%} of rows like these.")
+    if layout is None:
+        return Ending()
+    audit = Audit(rows, test, layout, store=None, cluster=cluster, progress=False)
+    reports = audit.run(opened(guarded, {*RECALLS, guarded.recall}), subgroups=True)
+    return Ending(curve_table(reports).reset_index().to_string(index=False, float_format="{:.4g}".format))
