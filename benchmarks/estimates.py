@@ -40,7 +40,7 @@ def counted(region):
 
 def coverage_cases(data):
     iris = load_iris(return_X_y=True)
-    yield "Iris EnAE, 60^4", *scanned(ed.EnAE().fit(*iris), *iris, cells=60)
+    yield "Iris EnAE, 60^4", *scanned(ed.EnAE(synthesis=False).fit(*iris), *iris, cells=60)
     for name in ("seeds_enae_sigmoid", "seeds_dnn") if data else ():
         case = load_seeds_model(data / "seeds-models" / f"{name}.npz")
         yield f"{name}, 12^7", *scanned(case.model, case.X, case.y, grid=case.grid(12))
@@ -137,7 +137,7 @@ def speed(data, seeds):
         "ball as a function, 150 rows": regions.ball().estimate,
         "the same with a million rows": crowded.estimate,
         "a function with 1,000 classes": thousand_classes(),
-        "Wine EnAE, 12^13": partial(ed.estimate, ed.EnAE().fit(*wine), *wine, cells=12),
+        "Wine EnAE, 12^13": partial(ed.estimate, ed.EnAE(synthesis=False).fit(*wine), *wine, cells=12),
     }
     regions.ball().estimate(samples=1000)  # Loads the libraries.
     print("Seconds for a whole call with a million samples")

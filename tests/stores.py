@@ -42,7 +42,9 @@ def store(request, tmp_path):
 
 
 def scan(store, model=None, shard_cells=4000, **options):
-    return ed.scan(model or Stripes(), grid=GRID, store=store, shard_cells=shard_cells, details=False, **options)
+    return ed.scan(
+        model or Stripes(), grid=GRID, store=store, shard_cells=shard_cells, details=False, **options
+    )
 
 
 def interrupt():

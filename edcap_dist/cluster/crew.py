@@ -137,7 +137,8 @@ class Crew:
 
     def _load(self, actor: Actor) -> None:
         self.actors[actor] = None
-        self._expect(actor, None, actor.handle.load.remote(self._subject, actor.seat.gpu_share > 0))
+        on_gpu, threads = actor.seat.gpu_share > 0, actor.seat.threads
+        self._expect(actor, None, actor.handle.load.remote(self._subject, on_gpu, threads))
 
     def _expect(self, actor: Actor, errand: Errand | None, call: Any) -> None:
         call.future().add_done_callback(lambda outcome: self._answers.put(Answer(actor, errand, outcome)))

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import ray
 
@@ -16,7 +17,7 @@ from edcap_dist.members.plan import Snapshot
 
 class RemoteKeeper:
     def __init__(self, folder: Location) -> None:
-        self._actor = ray.remote(num_cpus=0, label_selector=this_node())(_KeeperActor).remote(folder)
+        self._actor: Any = ray.remote(num_cpus=0, label_selector=this_node())(_KeeperActor).remote(folder)
 
     def load(self, index: int) -> Snapshot | None:
         return ray.get(self._actor.load.remote(index))

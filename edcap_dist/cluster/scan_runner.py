@@ -9,7 +9,8 @@ from edcap_dist.cluster.placement import Needs
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
 from edcap_dist.scanning.driver import OpenRunner
-from edcap_dist.scanning.runner import Runner, local_runner
+from edcap_dist.scanning.local import local_runner
+from edcap_dist.scanning.runner import Runner
 
 if TYPE_CHECKING:
     from edcap_dist.cluster.crew import Crew

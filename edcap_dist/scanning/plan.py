@@ -9,10 +9,10 @@ from edcap_dist.engines.pruning.survey import Forecast
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Grid
 from edcap_dist.options import ScanOptions
+from edcap_dist.scanning.forecasts import Pruning, SurveyGrid
 from edcap_dist.scanning.partition import Partition, Shard
 from edcap_dist.scanning.reducer import Reducer
 from edcap_dist.scanning.runner import Capacity, Runner
-from edcap_dist.scanning.worker import Pruning, SurveyGrid
 
 MOST_DAYS = 90
 MOST_CELLS = 10**24

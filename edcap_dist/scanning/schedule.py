@@ -2,11 +2,12 @@
 
 from edcap_dist.box import Box
 from edcap_dist.engines.pruning.survey import Forecast
+from edcap_dist.scanning.forecasts import ForecastShard
 from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.plan import SAMPLES_A_SHARD, Plan
 from edcap_dist.scanning.reducer import FinishedShard, Reducer
 from edcap_dist.scanning.runner import Task
-from edcap_dist.scanning.worker import ForecastShard, ScanShard
+from edcap_dist.scanning.worker import ScanShard
 
 # The share of the work that is put down to the cells themselves, so that every shard moves the progress on.
 _EVEN_SHARE = 0.01

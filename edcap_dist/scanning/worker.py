@@ -14,7 +14,7 @@ from edcap_dist.box import Box, slab_shape
 from edcap_dist.engines.base import Engine, label_type
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
-from edcap_dist.engines.pruning.survey import Forecast, Survey, survey_seconds
+from edcap_dist.engines.pruning.survey import Survey, survey_seconds
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.reducer import FinishedShard
@@ -26,8 +26,6 @@ _FIRST_SAMPLE = 1024
 _SAMPLES, _SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 6, 0.01, 0.5
 # Measuring repeats work, so it takes at most this share of the grid.
 _SAMPLE_SHARE = 128
-# One more sample may fall where the model is this much faster than on average.
-_SECOND_LOOK_SECONDS, _LUCK = 0.05, 1.5
 
 
 @dataclass(frozen=True)
@@ -37,15 +35,6 @@ class Speed:
     cells_per_second: float  # of one thread
     compile_seconds: float
     survey_seconds: float  # about how long it takes to learn whether pruning pays; infinite without bounds
-
-
-@dataclass(frozen=True)
-class Pruning:
-    engine: str
-    leaf_cells: int
-    cells_per_second: float  # of one thread, over the whole grid
-    compile_seconds: float
-    forecast: Forecast | None  # None where labels are stored, which evens the cost out
 
 
 class Worker:
@@ -134,41 +123,3 @@ class ScanShard:
 
     def __call__(self, worker: Worker, labels: "Labels | None") -> FinishedShard:
         return worker.run(self.shard, labels, self.leaf_cells)
-
-
-@dataclass(frozen=True)
-class SurveyGrid:
-    """The task that finds how best to prune the grid. Its result is None if that does not pay."""
-
-    cells_per_second: float  # when every cell is visited
-    fastest: float  # the most of those at which a survey is worth its cost
-    chunk: tuple[int, ...] | None  # if labels will be stored
-
-    def __call__(self, worker: Worker, _: object) -> Pruning | None:
-        # The small samples of a short scan can make it look long, so look again before compiling anything.
-        dense_rate = worker.sampled_rate(max(1, int(self.cells_per_second * _SECOND_LOOK_SECONDS)))
-        if dense_rate > _LUCK * self.fastest:
-            return None
-        survey = worker.survey(None, max(self.cells_per_second, dense_rate / _LUCK))
-        if (forecast := survey.best()) is None:
-            return None
-        if self.chunk is None:
-            rate = survey.box.cells / forecast.seconds
-        elif not (rate := survey.storing(forecast.leaf_cells, self.chunk)):
-            return None
-        engine = survey.engine(forecast.leaf_cells).description
-        return Pruning(
-            engine, forecast.leaf_cells, rate, worker.engine.compile_seconds, None if self.chunk else forecast
-        )
-
-
-@dataclass(frozen=True)
-class ForecastShard:
-    """The task that forecasts a part of the grid more finely."""
-
-    shard: Shard
-    leaf_cells: int
-    cells_per_second: float
-
-    def __call__(self, worker: Worker, _: object) -> tuple[Shard, Forecast]:
-        return self.shard, worker.survey(self.shard.box, self.cells_per_second).at(self.leaf_cells)

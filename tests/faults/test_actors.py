@@ -10,6 +10,8 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+from sklearn.neighbors import KNeighborsClassifier
+from threadpoolctl import threadpool_info
 
 import edcap_dist as ed
 from edcap_dist.cluster import dispatch
@@ -167,6 +169,16 @@ def test_the_models_of_one_call_share_their_actors_and_then_free_them(cluster):
     process = answers[0][0]
     assert answers == [(process, label) for label in range(3)]
     wait_for(lambda: not psutil.pid_exists(process))
+
+
+def test_an_actors_threads_start_no_more_in_a_black_boxs_libraries(cluster):
+    def ask(*_):
+        return {(pool["user_api"], pool["num_threads"]) for pool in threadpool_info()}
+
+    options = ScanOptions(engine="black-box", threads=2)
+    subject, _ = prepare(KNeighborsClassifier(1).fit(np.eye(3), [0, 1, 2]), GRID, None, None, options)
+    with runners(ed.Cluster("local", 1)) as open_runner, open_runner(subject, options, False) as runner:
+        assert set().union(*runner.perform_all([ask] * 20)) == {("blas", 1), ("openmp", 1)}
 
 
 def test_resources_that_never_come_end_at_the_deadline(cluster):
