@@ -38,9 +38,9 @@ MEMBERS = {
     "conv": (
         {"network": small_convolutions, "epochs": 2, "batch_size": 128, "learning_rate": 0.003},
         20_000,
-        250,
+        125,
     ),
-    "mnist": ({"network": "mnist", "epochs": 1, "batch_size": 32}, 2_000, 16),
+    "mnist": ({"network": "mnist", "epochs": 1, "batch_size": 32}, 2_000, 32),
 }
 
 

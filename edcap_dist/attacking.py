@@ -26,6 +26,7 @@ from edcap_dist.files.tables import Table
 from edcap_dist.lowering.inputs import difference
 from edcap_dist.options import ScanOptions
 from edcap_dist.report.progress import Meter
+from edcap_dist.scanning.driver import OpenRunner
 
 # So many rows go to every worker, for the Boundary attack to start from and for shuffling.
 _OTHER_ROWS = 1000
@@ -46,6 +47,12 @@ class Attack:
     keeps_rows: bool = False
 
     def run(self, models: Mapping[str, Any], surrogate: Any = None) -> dict[str, Outcome]:
+        with runners(self.cluster) as open_runner:
+            return self.run_on(open_runner, models, surrogate)
+
+    def run_on(
+        self, open_runner: OpenRunner, models: Mapping[str, Any], surrogate: Any
+    ) -> dict[str, Outcome]:
         """Every model is checked before the first is attacked. One search of a surrogate serves them all."""
         rows, X = first_rows(self.table, self.options.rows), self._all_rows()
         y = None if self.table.y is None else self.table.y.iloc[rows]
@@ -72,14 +79,13 @@ class Attack:
         if self.keeps_rows:
             _check_room(points.size * search.points_a_row * len(models))
         outcomes: dict[str, Outcome] = {}
-        with runners(self.cluster) as open_runner:
-            for name, (campaign, truth) in campaigns.items():
-                with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
-                    shown = meter.update if self.progress else lambda *_: None
-                    tallies = campaign.run(points, truth, truths, self.reading, open_runner, shown)
-                outcomes |= {
-                    each: Outcome(campaign.search, judges[each], tallies[each], rows) for each in tallies
-                }
+        for name, (campaign, truth) in campaigns.items():
+            with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
+                shown = meter.update if self.progress else lambda *_: None
+                tallies = campaign.run(points, truth, truths, self.reading, open_runner, shown)
+            outcomes |= {
+                each: Outcome(campaign.search, judges[each], tallies[each], rows) for each in tallies
+            }
         return outcomes
 
     def _all_rows(self) -> pd.DataFrame:
