@@ -16,6 +16,8 @@ from pathlib import Path
 import edcap_dist as ed
 
 COLUMNS = ("Python", "Python, Ray running", "command", "its peak MB", "job", "command, starting Ray")
+# The sizes whose further work falls to Ray, and not to the calling process.
+ON_RAY = ("tiny", "usual", "10x cells", "10x models", "1,000 shards", "10x samples")
 LAYERS, EPOCHS = (16,), 20
 
 
@@ -119,10 +121,9 @@ def by_commands(case, folder):
     words += ["--target", "label", "-o"]
     ending = ".safetensors" * (case.step == "train")
     figures = dict(zip(COLUMNS[2:], run([*words, f"by command{ending}"], folder), strict=False))
-    # These add a fixed cost to the command's, so two sizes show it.
-    if case.size in ("tiny", "usual"):
-        figures["job"] = run(["run", "job.toml"], folder)[0]
+    # These add a fixed cost to the command's.
     if case.size == "tiny":
+        figures["job"] = run(["run", "job.toml"], folder)[0]
         figures["command, starting Ray"] = run([*words, f"on Ray{ending}", "--address", "local"], folder)[0]
     return figures
 
@@ -153,7 +154,7 @@ def measure(cases, root):
         table[case]["Python"] = by_python(case, folder)
     with ed.Cluster("local") as cluster:
         for case, folder in folders.items():
-            if case.step != "train" or case is TRAIN:
+            if case.size in ON_RAY and not (case.step == "train" and case.size == "tiny"):
                 table[case]["Python, Ray running"] = by_python(case, folder, cluster)
     return table
 

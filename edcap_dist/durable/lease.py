@@ -60,7 +60,7 @@ class Lease:
         self._look(self._folder)
         if self._lost:
             raise RunError(
-                f"This scan no longer holds {self._folder}: another took over while it was stalled,"
+                f"This run no longer holds {self._folder}: another took over while it was stalled,"
                 " or the store was removed."
             )
 
@@ -104,7 +104,7 @@ def held(folder: Location) -> Iterator[Lease]:
         stack.callback(_held_here.discard, lease._identity)
         stack.callback(lease._release)
         if not lease.file.create(lease._content()) or _numbers(folder) - earlier != {lease._number}:
-            raise InputError(f"Another scan is writing to {folder}.")
+            raise InputError(f"Another run is writing to {folder}.")
         for number in earlier:
             _file(folder, number).delete()
         folder.sweep()
@@ -139,7 +139,7 @@ def _outlast(folder: Location, number: int) -> None:
             now = _read(folder, number)
         if now in (holder, None):
             return
-    raise InputError(f"Another scan is writing to {folder}: {who}.")
+    raise InputError(f"Another run is writing to {folder}: {who}.")
 
 
 def _file(folder: Location, number: int) -> Location:

@@ -35,7 +35,7 @@ def driver(store, where):
 
 def test_a_live_driver_is_kept_and_one_that_died_here_is_replaced_at_once(store, caplog):
     with driver(store, "here") as process:
-        with pytest.raises(ed.InputError, match=f"Another scan is writing .* process {process.pid}"):
+        with pytest.raises(ed.InputError, match=f"Another run is writing .* process {process.pid}"):
             scan(store)
         process.kill()
         while lease.is_held(store_path(store)):  # Not reaped yet, so it is a zombie.
@@ -46,7 +46,7 @@ def test_a_live_driver_is_kept_and_one_that_died_here_is_replaced_at_once(store,
 
 def test_a_driver_on_another_machine_is_judged_by_its_beat(store, monkeypatch, caplog):
     with driver(store, "elsewhere") as process:
-        with pytest.raises(ed.InputError, match="Another scan is writing"):
+        with pytest.raises(ed.InputError, match="Another run is writing"):
             scan(store)
         process.kill()
     assert lease.is_held(store_path(store))
@@ -58,7 +58,7 @@ def test_a_driver_on_another_machine_is_judged_by_its_beat(store, monkeypatch, c
 
 def test_a_live_driver_whose_clock_is_behind_is_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "_EXPIRY_SECONDS", 0)
-    with driver(tmp_path, "elsewhere"), pytest.raises(ed.InputError, match="Another scan is writing"):
+    with driver(tmp_path, "elsewhere"), pytest.raises(ed.InputError, match="Another run is writing"):
         scan(tmp_path)
 
 
@@ -87,7 +87,7 @@ def test_a_running_scan_shows_its_progress_and_keeps_others_out(store):
         while not ed.open_scan(f"{store}/first").scanned_cells:
             time.sleep(0.01)
         seen.update(ed.open_scan(store), alone=ed.open_scan(f"{store}/first"))
-        with pytest.raises(ed.InputError, match="Another scan is writing"):
+        with pytest.raises(ed.InputError, match="Another run is writing"):
             scan(f"{store}/first")
 
     ed.compare(

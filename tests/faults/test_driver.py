@@ -47,7 +47,7 @@ def test_the_same_command_continues(stop, workers, tmp_path, monkeypatch, capsys
             lambda: len(model.actors()) == max(1, workers) and ed.open_scan("s.zarr").scanned_cells, driver
         )
         assert main(["report", "s.zarr"]) == 0 and "Running" in capsys.readouterr().out
-        assert main(SCAN.split()) == 2 and "Another scan is writing" in capsys.readouterr().err
+        assert main(SCAN.split()) == 2 and "Another run is writing" in capsys.readouterr().err
         others = psutil.Process(driver.pid).children(recursive=True)
         # A terminal sends Ctrl-C to the whole group of processes.
         (os.killpg if stop == signal.SIGINT else os.kill)(driver.pid, stop)
