@@ -23,13 +23,14 @@ class ModelEntry(Options, frozen=True, kw_only=True):
     parameters: dict[str, Any] = msgspec.field(default_factory=dict)  # in place of the recipe's own
     file: str | None = None  # a trained model
     estimator: str | None = None  # a scikit-learn estimator, of which a copy is fitted on the job's rows
+    guard: str | None = None  # an earlier model of the job, before which gates are fitted
     train_on_cluster: bool = False
 
     def __post_init__(self) -> None:
-        if [self.recipe, self.file, self.estimator].count(None) != 2:
-            raise ValueError("A model needs either `recipe` or `file` or `estimator`")
-        if self.parameters and self.recipe is None:
-            raise ValueError("`parameters` are for a `recipe`")
+        if [self.recipe, self.file, self.estimator, self.guard].count(None) != 3:
+            raise ValueError("A model needs either `recipe` or `file` or `estimator` or `guard`")
+        if self.parameters and self.recipe is None and self.guard is None:
+            raise ValueError("`parameters` are for a `recipe` or a `guard`")
 
 
 class AttackEntry(AttackOptions, frozen=True, kw_only=True):
@@ -63,6 +64,9 @@ class Job(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if SCAN_TABLE in self.attacks:
             raise ValueError(f"`{SCAN_TABLE}` is the name of the scan's table, so no attack can have it")
+        for position, (name, each) in enumerate(self.models.items()):
+            if each.guard is not None and each.guard not in list(self.models)[:position]:
+                raise ValueError(f"`{name}` guards `{each.guard}`, which is not one of the models before it")
         for name, entry in self.attacks.items():
             for model in [*(entry.models or ()), entry.surrogate]:
                 if model is not None and model not in self.models:

@@ -1,7 +1,7 @@
 """Runs a job: split the rows, train what is not trained yet, scan every model on one grid, and attack them."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec import structs
 
 from edcap_dist.audit.layout import Layout, layout_of
 from edcap_dist.audit.run import Audit
+from edcap_dist.classifiers.guard import Guard
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
@@ -17,6 +18,7 @@ from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import Attacks
 from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job, build_recipes
+from edcap_dist.job.guarding import build_guard, guard_into
 from edcap_dist.job.rows import outside_rows, split_rows
 from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows
 from edcap_dist.job.tables import scan_table, write_tables
@@ -41,6 +43,7 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     if gate and not job.holdout:
         raise InputError("A gate needs held-out recall, so holdout cannot be 0.")
     build_recipes(job)  # Names a wrong parameter before any rows are read.
+    guards = {name: build_guard(None, each.parameters) for name, each in job.models.items() if each.guard}
     given = {
         name: open_model(source, trust)
         for name, entry in job.models.items()
@@ -52,7 +55,7 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
     outside = {source: outside_rows(source, rows) for source in named}
     with ExitStack() as stack:
-        experiment = _Experiment(job, output, given, outside, gate, stack, trust, dry_run)
+        experiment = _Experiment(job, output, given, guards, outside, gate, stack, trust, dry_run)
         splits = [
             experiment.run(split, *split_rows(job, split, rows, test))
             for split in range(1 if dry_run else job.splits)
@@ -76,6 +79,7 @@ class _Experiment:
     job: Job
     output: Location
     given: dict[str, Any]  # the models that have no recipe
+    guards: dict[str, Guard]  # unfitted, and without their models
     outside: dict[str, Table]  # the rows behind each attack's `data`
     gate: Gate | None
     stack: ExitStack
@@ -108,6 +112,16 @@ class _Experiment:
                 models[name] = trainees[name].train(
                     self._connected() if job.models[name].train_on_cluster else None
                 )
+        for (name, guard), stem in zip(self.guards.items(), safe_names(self.guards), strict=True):
+            if self.dry_run:
+                say(f"{name} would get its gates, and be treated like the others.")
+                continue
+            entry, file = job.models[name], folder / f"{stem}.guard.safetensors"
+            guard = replace(
+                guard, estimator=models[str(entry.guard)], random_state=guard.random_state + split
+            )
+            cluster = self._connected() if entry.train_on_cluster else None
+            models[name] = guard_into(file, guard, training, cluster, overwrite=True)
         models = {name: models[name] for name in job.models if name in models}
         reports = self._scan(folder, layout, models, training, test) if models and layout else []
         if self.dry_run:
