@@ -1,5 +1,3 @@
-import sys
+from edcap_dist.cli.main import run
 
-from edcap_dist.cli.main import main
-
-sys.exit(main())
+run()

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import edcap_dist as ed
-from edcap_dist.cli.main import build_parser, main
+from edcap_dist.cli.main import main
+from edcap_dist.cli.parser import build_parser
 from edcap_dist.files.recipes import build_estimator
 
 ROOT = Path(__file__).parents[1]

@@ -1,7 +1,7 @@
 """Runs a job: split the rows, train what is not trained yet, scan every model on one grid, and attack them."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,24 +10,21 @@ from msgspec import structs
 
 from edcap_dist.audit.layout import Layout, layout_of
 from edcap_dist.audit.run import Audit
-from edcap_dist.classifiers.guard import Guard
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
 from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import Attacks
-from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job, build_recipes
-from edcap_dist.job.guarding import build_guard, guard_into
+from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job
+from edcap_dist.job.models import JobModels
 from edcap_dist.job.rows import outside_rows, split_rows
-from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows
+from edcap_dist.job.steps import cluster_from, output_at, read_rows
 from edcap_dist.job.tables import scan_table, write_tables
-from edcap_dist.job.trainee import Trainee, fitted_copy
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.gate import Gate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
-from edcap_dist.scanning.store import safe_names
 
 
 @dataclass(frozen=True)
@@ -42,20 +39,14 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     output, gate = output_at(job.output), gate_from(job.gate)
     if gate and not job.holdout:
         raise InputError("A gate needs held-out recall, so holdout cannot be 0.")
-    build_recipes(job)  # Names a wrong parameter before any rows are read.
-    guards = {name: build_guard(None, each.parameters) for name, each in job.models.items() if each.guard}
-    given = {
-        name: open_model(source, trust)
-        for name, entry in job.models.items()
-        if (source := entry.file or entry.estimator)
-    }
-    read = partial(read_rows, options=job.table, models=given.values())
+    models = JobModels(job, trust)
+    read = partial(read_rows, options=job.table, models=models.given.values())
     rows = read(job.data, part="train" if job.holdout == "test" else None)
     test = read(job.data, part="test") if job.holdout == "test" else None
     named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
     outside = {source: outside_rows(source, rows) for source in named}
     with ExitStack() as stack:
-        experiment = _Experiment(job, output, given, guards, outside, gate, stack, trust, dry_run)
+        experiment = _Experiment(job, output, models, outside, gate, stack, dry_run)
         splits = [
             experiment.run(split, *split_rows(job, split, rows, test))
             for split in range(1 if dry_run else job.splits)
@@ -78,12 +69,10 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
 class _Experiment:
     job: Job
     output: Location
-    given: dict[str, Any]  # the models that have no recipe
-    guards: dict[str, Guard]  # unfitted, and without their models
+    models: JobModels
     outside: dict[str, Table]  # the rows behind each attack's `data`
     gate: Gate | None
     stack: ExitStack
-    trust: bool
     dry_run: bool
 
     def run(self, split: int, training: Table, test: Table | None) -> Results:
@@ -91,44 +80,21 @@ class _Experiment:
         job, folder = self.job, self.output / f"split-{split}" if split else self.output
         if job.splits > 1:
             say(f"Split {split + 1} of {job.splits}")
-        # A wrong grid or a stale model should not wait for hours of training to be found.
+        # A wrong grid should not wait for hours of training to be found.
         options = structs.replace(job.scan, details=job.scan.details and not split)
         layout = (
             layout_of(training, load_grid(job.grid) if job.grid else None, options) if job.scans else None
         )
-        recipes = build_recipes(job, split)
-        trainees = {
-            name: Trainee(folder, stem, estimator, training)
-            for (name, estimator), stem in zip(recipes.items(), safe_names(recipes), strict=True)
-        }
-        models = {name: each.load(self.trust) for name, each in trainees.items() if each.file.exists()}
-        for name, model in self.given.items():
-            models[name] = model if job.models[name].file else fitted_copy(name, model, training)
-        for name in [name for name in recipes if name not in models]:
-            if self.dry_run:
-                then = f"scanned on {layout.grid.describe()}" if layout else "attacked"
+        models, files = self.models.of_split(split, folder, training, self._connected, self.dry_run)
+        if self.dry_run:
+            then = f"scanned on {layout.grid.describe()}" if layout else "attacked"
+            for name in [name for name in job.models if name not in models]:
                 say(f"{name} is not trained yet. It would be, and then {then}.")
-            else:
-                models[name] = trainees[name].train(
-                    self._connected() if job.models[name].train_on_cluster else None
-                )
-        for (name, guard), stem in zip(self.guards.items(), safe_names(self.guards), strict=True):
-            if self.dry_run:
-                say(f"{name} would get its gates, and be treated like the others.")
-                continue
-            entry, file = job.models[name], folder / f"{stem}.guard.safetensors"
-            guard = replace(
-                guard, estimator=models[str(entry.guard)], random_state=guard.random_state + split
-            )
-            cluster = self._connected() if entry.train_on_cluster else None
-            models[name] = guard_into(file, guard, training, cluster, overwrite=True)
-        models = {name: models[name] for name in job.models if name in models}
         reports = self._scan(folder, layout, models, training, test) if models and layout else []
         if self.dry_run:
             return Results(reports, {})
         tables = {SCAN_TABLE: scan_table(reports)} if reports else {}
         if job.attacks:
-            files = {name: each.file for name, each in trainees.items()}
             figures = None if split else self.output / "figures"
             rows = {name: self._rows_for(entry, training, test) for name, entry in job.attacks.items()}
             tables |= Attacks(job, folder, figures, models, files, training, self._connected()).run(rows)

@@ -53,6 +53,17 @@ def test_train_scan_and_report(run, tmp_path):
     )
 
 
+def test_a_closed_pipe_and_a_crash_are_not_taken_for_a_failed_gate(run, tmp_path):
+    run("scan iris.csv ridge.skops --no-details -o s.zarr")
+    reader, writer = os.pipe()
+    os.close(reader)
+    closed = subprocess.run([*COMMAND, "report", "s.zarr"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (closed.returncode, closed.stderr) == (0, b"")
+    broken = "from edcap_dist.cli import main; main.main = lambda: 1 / 0; main.run()"
+    assert subprocess.run([sys.executable, "-c", broken], capture_output=True).returncode == 3
+
+
 def test_a_dry_run_shows_the_plan_and_writes_nothing(run, tmp_path):
     shown = run("scan iris.csv ridge.skops --cells 100,200,300,400 -o s.zarr --address local --dry-run")
     assert "2,400,000,000 cells" in shown.err and "2.4GB" in shown.err and not shown.out

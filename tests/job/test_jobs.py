@@ -99,7 +99,7 @@ def test_flags_override_the_file(capsys, tmp_path):
     ("old", "new", "message"),
     [
         ("cells = 5", "cell = 5", "unknown field `cell` - at `scan`"),
-        ("cells = 5", 'cells = "5"', "scan.cells"),
+        ("cells = 5", 'cells = "five"', "scan.cells"),
         ("epochs", "epoch", "epoch"),
         ('output = "results"', "", "`output`"),
         ("[scan]", 'file = "m.skops"\n[scan]', "either `recipe` or `file`"),

@@ -1,4 +1,4 @@
-"""The command that puts gates before a model."""
+"""`edcap-dist guard` puts gates before a model."""
 
 from argparse import Namespace
 
@@ -6,18 +6,17 @@ from edcap_dist.audit.layout import layout_of
 from edcap_dist.audit.run import Audit
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
+from edcap_dist.curve import RECALLS, curve_table, opened
 from edcap_dist.errors import InputError
+from edcap_dist.job.guarding import build_guard, guard_into
+from edcap_dist.job.steps import check_model_file, cluster_from, open_model, output_at, read_rows
 from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
 from edcap_dist.report.progress import say
 
 _PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
 
 
-def guard(arguments: Namespace) -> Ending:
-    from edcap_dist.curve import RECALLS, curve_table, opened
-    from edcap_dist.job.guarding import build_guard, guard_into
-    from edcap_dist.job.steps import check_model_file, cluster_from, open_model, output_at, read_rows
-
+def perform(arguments: Namespace) -> Ending:
     if not arguments.curve and (arguments.test or "cells" in arguments or "step" in arguments):
         raise InputError("--test, --cells and --step are for --curve.")
     model, file = open_model(arguments.model, arguments.trust), output_at(arguments.output)

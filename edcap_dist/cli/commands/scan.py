@@ -1,0 +1,33 @@
+"""`edcap-dist scan` labels every cell with each model."""
+
+from argparse import Namespace
+
+from edcap_dist.audit.layout import layout_of
+from edcap_dist.audit.run import Audit
+from edcap_dist.cli.delivery import Delivery, Ending
+from edcap_dist.cli.flags import options_from
+from edcap_dist.cli.inputs import open_models, read_both
+from edcap_dist.files.grid_file import load_grid
+from edcap_dist.job.steps import cluster_from, output_at
+from edcap_dist.options import ClusterOptions, ScanOptions
+
+
+def perform(arguments: Namespace) -> Ending:
+    options, delivery, models = (
+        options_from(arguments, ScanOptions),
+        Delivery.of(arguments),
+        open_models(arguments),
+    )
+    table, test = read_both(arguments, models)
+    audit = Audit(
+        table=table,
+        test=test,
+        layout=layout_of(table, load_grid(arguments.grid) if arguments.grid else None, options),
+        store=output_at(arguments.output) if arguments.output else None,
+        cluster=cluster_from(options_from(arguments, ClusterOptions)),
+        progress=True,
+        dry_run=arguments.dry_run,
+        gate=delivery.gate,
+    )
+    reports = audit.run(models, subgroups=len(models) > 1)
+    return Ending() if arguments.dry_run else delivery.deliver(reports)

@@ -1,0 +1,21 @@
+"""`edcap-dist sweep` scans on grids of several sizes."""
+
+from argparse import Namespace
+
+from edcap_dist.audit.sweeping import run_sweep
+from edcap_dist.cli.delivery import Ending, rendered
+from edcap_dist.cli.flags import options_from
+from edcap_dist.cli.inputs import open_models, read_both
+from edcap_dist.job.steps import cluster_from
+from edcap_dist.options import ClusterOptions, ScanOptions
+from edcap_dist.report.progress import say
+
+
+def perform(arguments: Namespace) -> Ending:
+    options, models = options_from(arguments, ScanOptions), open_models(arguments)
+    cluster = cluster_from(options_from(arguments, ClusterOptions))
+    swept = run_sweep(models, *read_both(arguments, models), options, arguments.steps, cluster, progress=True)
+    if arguments.json:
+        say(swept.conclusion)
+        return Ending(rendered([report for each in swept.values() for report in each.values()], as_json=True))
+    return Ending(repr(swept))

@@ -1,0 +1,95 @@
+"""A job's models: opened, trained, fitted or guarded."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from sklearn.base import clone
+
+from edcap_dist.cluster.connection import Cluster
+from edcap_dist.durable import Location
+from edcap_dist.errors import InputError
+from edcap_dist.files.tables import Table
+from edcap_dist.job.definition import Job, build_recipes
+from edcap_dist.job.guarding import build_guard, guard_into
+from edcap_dist.job.steps import open_model, train_into
+from edcap_dist.scanning.evidence import data_fingerprint
+from edcap_dist.scanning.store import safe_names
+
+
+class JobModels:
+    def __init__(self, job: Job, trust: bool) -> None:
+        """A wrong parameter or file is named here, before any rows are read."""
+        build_recipes(job)
+        self._job, self._trust, entries = job, trust, job.models.items()
+        self._guards = {name: build_guard(None, each.parameters) for name, each in entries if each.guard}
+        self.given = {
+            name: open_model(source, trust)
+            for name, each in entries
+            if (source := each.file or each.estimator)
+        }
+
+    def of_split(
+        self,
+        split: int,
+        folder: Location,
+        rows: Table,
+        connected: Callable[[], Cluster | None],
+        dry_run: bool,
+    ) -> tuple[dict[str, Any], dict[str, Location]]:
+        """The models, and the files of those with a recipe. A dry run leaves out what it would have to train."""
+        entries, recipes = self._job.models, build_recipes(self._job, split)
+
+        def cluster_for(name: str) -> Cluster | None:
+            return connected() if entries[name].train_on_cluster else None
+
+        trainees = {
+            name: _Trainee(folder, stem, recipes[name], rows)
+            for name, stem in zip(recipes, safe_names(recipes), strict=True)
+        }
+        # A stale model should not wait for hours of training to be found.
+        models = {name: each.load(self._trust) for name, each in trainees.items() if each.file.exists()}
+        for name, model in self.given.items():
+            models[name] = model if entries[name].file else _fitted_copy(name, model, rows)
+        if not dry_run:
+            models |= {
+                name: each.train(cluster_for(name)) for name, each in trainees.items() if name not in models
+            }
+            for (name, bare), stem in zip(self._guards.items(), safe_names(self._guards), strict=True):
+                guard = replace(
+                    bare, estimator=models[str(entries[name].guard)], random_state=bare.random_state + split
+                )
+                file = folder / f"{stem}.guard.safetensors"
+                models[name] = guard_into(file, guard, rows, cluster_for(name), overwrite=True)
+        files = {name: each.file for name, each in trainees.items()}
+        return {name: models[name] for name in entries if name in models}, files
+
+
+class _Trainee:
+    """A model of the job. What it is made from is kept beside it, so that a changed job never takes it up."""
+
+    def __init__(self, output: Location, stem: str, estimator: Any, rows: Table) -> None:
+        self.file, self._origin_file = output / f"{stem}.safetensors", output / f"{stem}.origin"
+        self._estimator, self._rows = estimator, rows
+        parameters = sorted(item for item in estimator.get_params(deep=False).items() if item[0] != "device")
+        self._origin = f"{estimator.kind} {parameters}\n{data_fingerprint(rows.X, rows.y)}\n".encode()
+
+    def load(self, trust: bool) -> Any:
+        if self._origin_file.read() != self._origin:
+            raise InputError(
+                f"{self.file} was trained from another recipe or other rows. Choose another output, or delete it."
+            )
+        return open_model(str(self.file), trust)
+
+    def train(self, cluster: Cluster | None) -> Any:
+        keep_origin = partial(self._origin_file.write, self._origin)
+        train_into(self.file, self._estimator, self._rows, cluster, before_saving=keep_origin)
+        return self._estimator
+
+
+def _fitted_copy(name: str, estimator: Any, rows: Table) -> Any:
+    try:
+        return clone(estimator).fit(rows.X if rows.named else rows.X.to_numpy(), rows.y)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot fit {name}: {error}") from error
