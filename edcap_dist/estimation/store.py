@@ -6,20 +6,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import msgspec
 
 from edcap_dist.durable import Location, lease
-from edcap_dist.durable.location import TRANSIENT
 from edcap_dist.errors import InputError
-from edcap_dist.estimation.result import Estimate
-from edcap_dist.findings.details import Details
+from edcap_dist.estimation.result import Estimate, Figures
 from edcap_dist.grid import Grid
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
-from edcap_dist.scanning import identity
+from edcap_dist.scanning import identity, records
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.strict_json import LARGEST_EXACT_FLOAT
 
@@ -86,34 +83,70 @@ def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estima
     """Each model's estimate, and whether the store is one of several models. Empty for any other folder."""
     if not (folder / FILE).exists() or (stored := _read(folder)) is None:
         return {}, False
-    grid, estimates = Grid.from_records(stored["grid"]), {}
-    for name, entry in stored["estimates"].items():
-        labels = tuple(entry["classes"]), entry["reject_label"]
-        details = partial(msgspec.convert, entry["details"], Details | None)
-        bare = Evidence(
-            grid, *labels, None, None, (), data_fingerprint=stored["data_fingerprint"], details=details
+    with _reading(folder):
+        return {name: _restored(stored, entry) for name, entry in stored["estimates"].items()}, stored[
+            "several"
+        ]
+
+
+def _restored(stored: identity.Attributes, entry: identity.Attributes) -> tuple[Evidence, Estimate]:
+    grid, classes = Grid.from_records(stored["grid"]), tuple(entry["classes"])
+    details = records.checked_details(entry["details"], grid, len(classes))
+    bare = Evidence(
+        grid,
+        classes,
+        entry["reject_label"],
+        None,
+        None,
+        (),
+        data_fingerprint=stored["data_fingerprint"],
+        details=lambda: details,
+    )
+    evidence, estimate = bare.with_context(entry), msgspec.convert(_decoded(entry["estimate"]), Estimate)
+    records.check_evidence(evidence)
+    _check_figures(estimate.figures, len(classes), grid.cells)
+    return evidence, estimate
+
+
+def _check_figures(figures: Figures, classes: int, cells: int) -> None:
+    sizes = [*figures.regions, figures.accepted]
+    records.require(len(figures.regions) == classes and 0 <= figures.unseen_cells <= cells)
+    records.require(all(0 <= end <= cells for size in sizes for end in (size.low, size.value, size.high)))
+    records.require(all(end is None or end >= 0 for end in figures.ends.values()))
+    if figures.counts is None or figures.any_class is None:
+        records.require(figures.counts is figures.any_class is None)
+        return
+    for counts, size in zip([*figures.counts, figures.any_class], sizes, strict=True):
+        # msgspec lets a field be left out if it has a default.
+        records.require(vars(counts) == asdict(counts) and counts.region_cells == size.value)
+        records.require(
+            0 <= counts.covered_cells <= min(counts.training_cells, size.low, size.value, size.high)
         )
-        estimates[name] = bare.with_context(entry), msgspec.convert(_decoded(entry["estimate"]), Estimate)
-    return estimates, stored["several"]
 
 
 def _read(folder: Location) -> identity.Attributes | None:
-    if all(name.startswith(TRANSIENT) for name in folder.names()) and not folder.exists():
+    if identity.is_vacant(folder):
         return None
     if not (folder / FILE).exists():
         identity.read_attributes(folder)
         raise InputError(
             f"{folder} holds an exact scan, which an estimate never replaces. Choose another path."
         )
-    try:
-        stored = identity.unsealed(json.loads((folder / FILE).read() or b""))
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / FILE} is damaged or was edited. Delete it and estimate again.") from None
-    if stored["format_version"] > identity.FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {stored['format_version']}, which needs a newer edcap-dist."
-        )
+    content = (folder / FILE).read() or b""
+    with _reading(folder):
+        stored = identity.unsealed(json.loads(content))
+    identity.refuse_newer(folder, stored.get("format_version"))
+    with _reading(folder):
+        records.check_attributes(stored)
     return stored
+
+
+@contextmanager
+def _reading(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except records.FAULTS:
+        raise InputError(f"{folder / FILE} is damaged or was edited. Delete it and estimate again.") from None
 
 
 def _encoded(value: Any) -> Any:

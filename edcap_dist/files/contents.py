@@ -13,7 +13,7 @@ from edcap_dist.errors import InputError
 from edcap_dist.files.limits import check_bytes
 
 _GZIP = b"\x1f\x8b\x08"
-_PIECE = 2**26
+_PIECE, _SKIPPED_PIECE = 2**26, 2**18
 
 
 @contextmanager
@@ -58,8 +58,10 @@ def unpacked(data: bytes, limit: int) -> bytes:
         with gzip.open(io.BytesIO(data)) as stream:
             if len(start := stream.read(min(_PIECE, limit))) < min(_PIECE, limit):
                 return start
-            # Seeking unpacks without keeping, so what is too large never takes its memory.
-            check_bytes(size := stream.seek(limit + 1), limit)
+            # A first pass keeps nothing, so what is too large never takes its memory.
+            while stream.read(_SKIPPED_PIECE):
+                check_bytes(stream.tell(), limit)
+            size = stream.tell()
             stream.seek(0)
             return stream.read(size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

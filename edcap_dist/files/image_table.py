@@ -25,9 +25,9 @@ def image_table(images: Any, labels: Any = None) -> ImageTable:
     images = np.asarray(images.detach().cpu() if hasattr(images, "detach") else images)
     if images.dtype.kind not in "biuf" or not images.size:
         raise InputError(f"X holds no images: it has the shape {images.shape} and the type {images.dtype}.")
+    limits.check_pixels(images.size)
+    limits.check_shape(1, images[0].size)
     pixels = images.reshape(len(images), -1)
-    limits.check_pixels(pixels.size)
-    limits.check_shape(1, pixels.shape[1])
     if not (finite := np.isfinite(pixels).all(axis=1)).all():
         raise InputError(f"Image {finite.argmin()} (counting from 0) has a missing or infinite pixel.")
     y = as_table(pixels[:, :1], labels).y

@@ -22,6 +22,7 @@ from edcap_dist.members.tensor_file import by_prefix, decode_tensors, encode_ten
 VERSION = 2
 _KINDS: dict[str, type[Classifier]] = KINDS | {Guard.kind: Guard}
 _OURS, _DETECTORS = ".safetensors", "detectors_"
+_WIDEST_LABEL = 2**16
 
 
 class _Header(msgspec.Struct, forbid_unknown_fields=True):
@@ -103,7 +104,7 @@ def decode(fields: dict[str, Any], arrays: Arrays, path: Path, trust: bool) -> C
         ValueError,
     ) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise InputError(f"Cannot load {path}: {reason}.") from error
+        raise InputError(f"{reason}." if str(path) in reason else f"Cannot load {path}: {reason}.") from error
     return model
 
 
@@ -129,6 +130,13 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         raise InputError(f"this edcap-dist knows no classifier of the kind {header.kind!r}")
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise InputError("it holds numbers that are not finite")
+    features = len(arrays["shift_"])
+    names, levels = header.feature_names, header.feature_levels
+    if len(names or range(features)) != features or not levels.keys() <= set(range(features)):
+        raise InputError("its names and levels do not fit its features")
+    # The width of a type of text is the header's word alone, and sets the memory that labels take.
+    if np.dtype(header.classes_dtype).itemsize > _WIDEST_LABEL:
+        raise InputError(f"its labels cannot have the type {header.classes_dtype}")
     contents = by_prefix(arrays)["embedded"]
     inside = {
         name: _unpack(suffix, contents[name].tobytes(), path, trust)
@@ -143,10 +151,10 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         "scale_": arrays["scale_"],
         "classes_": np.array(header.classes, header.classes_dtype),
         "reject_label_": header.reject_label,
-        "feature_names_in_": header.feature_names and np.array(header.feature_names, object),
-        "feature_levels_": header.feature_levels,
+        "feature_names_in_": np.array(names, object) if names else None,
+        "feature_levels_": levels,
         "input_shape_": header.input_shape,
-        "n_features_in_": len(arrays["shift_"]),
+        "n_features_in_": features,
     }
     if isinstance(model, MemberClassifier):
         fitted["members_"] = model_parts.decode_members(header.members, arrays, inside.get("network"))

@@ -1,21 +1,27 @@
 """Saving our classifiers, and loading them and other libraries' models."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.errors import InputError, RunError
-from edcap_dist.files import model_format
-from edcap_dist.files.contents import user_path
+from edcap_dist.files.contents import naming, user_path
 from edcap_dist.files.foreign import loading, python_models
+from edcap_dist.files.limits import MODEL_BYTES, check_bytes
 from edcap_dist.members.tensor_file import is_ours, read_tensors, write_tensors
 
+# Our classifiers import scikit-learn, which takes most of a second, so other models are loaded without them.
+if TYPE_CHECKING:
+    from edcap_dist.classifiers.estimator import Classifier
 
-def save_model(model: Classifier, path: str | Path, overwrite: bool | None = None) -> None:
+
+def save_model(model: "Classifier", path: str | Path, overwrite: bool | None = None) -> None:
     """Writes a fitted classifier as safetensors. A failure leaves any earlier file as it was.
 
     overwrite: whether an existing file is replaced; by default, only if it is a model of ours.
     """
+    from edcap_dist.classifiers.estimator import Classifier
+    from edcap_dist.files import model_format
+
     if not isinstance(model, Classifier):
         raise InputError(
             f"save_model takes edcap-dist's own classifiers, not a {type(model).__name__}."
@@ -66,6 +72,8 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
         raise InputError(f"Say which name in {path} is the model, as in {path}:predict.")
     if source.suffix.lower() in loading.SUFFIXES:
         return loading.load(source, trust)
+    with naming(path):
+        check_bytes(source.stat().st_size, MODEL_BYTES)
     try:
         header, arrays = read_tensors(source)
     except InputError as error:
@@ -74,6 +82,8 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
         raise InputError(
             f"{error} Other formats are known by their ending: {', '.join(loading.SUFFIXES)}."
         ) from error
+    from edcap_dist.files import model_format
+
     return model_format.decode(header, arrays, source, trust)
 
 

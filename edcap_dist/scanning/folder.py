@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +17,7 @@ from edcap_dist.durable import Location, lease
 from edcap_dist.errors import EdcapError, InputError, RunError
 from edcap_dist.findings.details import Details
 from edcap_dist.grid import Grid
-from edcap_dist.scanning import identity, store, verification
+from edcap_dist.scanning import identity, records, store, verification
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.identity import METADATA, Attributes
@@ -55,10 +54,9 @@ class ScanFolder:
     def __init__(self, path: Location, attributes: Attributes) -> None:
         self.path, self.attributes = path, attributes
         self.grid, self.chunk = Grid.from_records(attributes["grid"]), tuple(attributes["chunk"])
-        self.labels = (
-            Labels(path, self.chunk, len(attributes["classes"])) if attributes["has_labels"] else None
-        )
-        self.ledger = Ledger(path / RECORDS / "ledger", attributes["id"])
+        self._classes = len(attributes["classes"])
+        self.labels = Labels(path, self.chunk, self._classes) if attributes["has_labels"] else None
+        self.ledger = Ledger(path / RECORDS / "ledger", attributes["id"], self.grid.shape, self._classes)
         self._training = path / RECORDS / "training_cells.parquet"
         self._context = path / RECORDS / "context.json"
         self._results = path / RECORDS / "results.parquet"
@@ -84,7 +82,7 @@ class ScanFolder:
         """Make the scan an unfinished one, which has these shards still to do."""
         self._results.delete()
         if shards:
-            self.ledger.retract(shards, self.grid.shape)
+            self.ledger.retract(shards)
 
     def write_results(self, columns: Mapping[str, Any]) -> None:
         self._results.update(_parquet(columns))
@@ -100,9 +98,8 @@ class ScanFolder:
     def details(self) -> Details | None:
         with self._reading():
             content = self._details.read()
-            return (
-                None if content is None else msgspec.convert(identity.unsealed(json.loads(content)), Details)
-            )
+            stored = None if content is None else identity.unsealed(json.loads(content))
+            return records.checked_details(stored, self.grid, self._classes)
 
     def evidence(self) -> Evidence:
         with self._reading():
@@ -116,13 +113,15 @@ class ScanFolder:
                 owners, labels, *cells = (column.to_numpy() for column in table.columns)
                 training = TrainingCells(np.column_stack(cells), owners, labels)
             bare = _bare_evidence(self.attributes)
-            return replace(bare, training=training, details=self.details).with_context(context)
+            evidence = replace(bare, training=training, details=self.details).with_context(context)
+            records.check_evidence(evidence)
+            return evidence
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except records.FAULTS as error:
             raise DamagedRecords(
                 f"The records in {self.path} are damaged. Run the scan again to mend them; its shards are kept."
             ) from error

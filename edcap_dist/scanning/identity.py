@@ -8,6 +8,7 @@ from typing import Any
 from edcap_dist.durable.location import TRANSIENT, Location
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Grid, grid_difference
+from edcap_dist.scanning import records
 
 METADATA = "zarr.json"
 FORMAT, FORMAT_VERSION = "edcap-dist", 1
@@ -28,36 +29,46 @@ def sealed(fields: Attributes) -> Attributes:
 
 
 def unsealed(stored: Attributes) -> Attributes:
-    """Raises ValueError, KeyError or TypeError if they are not as `sealed` left them."""
+    """Raises one of `records.FAULTS` if they are not as `sealed` left them."""
     fields = {name: stored[name] for name in stored[_CHECKED]}
     if sealed(fields)[_CHECKSUM] != stored[_CHECKSUM]:
         raise ValueError("the checksum does not match")
     return fields
 
 
+def is_vacant(folder: Location) -> bool:
+    # Listed first: a scan that is starting writes the metadata before all else.
+    return all(name.startswith(TRANSIENT) for name in folder.names()) and not folder.exists()
+
+
 def read_attributes(folder: Location) -> Attributes | None:
     """None where there is nothing yet. Anything that is not ours is an error."""
-    # Listed first: a scan that is starting writes the metadata before all else.
-    if all(name.startswith(TRANSIENT) for name in folder.names()) and not folder.exists():
+    if is_vacant(folder):
         return None
     try:
         attributes = json.loads((folder / METADATA).read() or b"")["attributes"]
         version = attributes["format_version"] if attributes["format"] == FORMAT else None
-    except (ValueError, KeyError, TypeError):
+    except records.FAULTS:
         version = None
     if not isinstance(version, int):
         if (folder / "estimate.json").exists():
             raise InputError(f"{folder} holds an estimate, not an exact scan. Choose another path.")
         raise InputError(f"{folder} exists and is not an edcap-dist store. Choose another path.")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}, which needs a newer edcap-dist.")
+    refuse_newer(folder, version)
     try:
-        return unsealed(attributes)
-    except (ValueError, KeyError, TypeError):
+        fields = unsealed(attributes)
+        records.check_attributes(fields)
+    except records.FAULTS:
         raise InputError(
             f"{folder / METADATA} is damaged or was edited, so it is not known what the store is a scan of."
             " Restore that file, or choose another path."
         ) from None
+    return fields
+
+
+def refuse_newer(folder: Location, version: object) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version}, which needs a newer edcap-dist.")
 
 
 def checked(folder: Location, wanted: Attributes) -> Attributes | None:

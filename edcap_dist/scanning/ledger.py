@@ -4,6 +4,8 @@ A bucket cannot append, so the lines lie in pages. A run writes only pages of it
 fills. Every line is true whoever wrote it and whenever, so readers need no order among the pages.
 """
 
+import math
+import operator
 import secrets
 import threading
 import time
@@ -34,8 +36,9 @@ _DECODER = msgspec.json.Decoder(_Entry)
 
 
 class Ledger:
-    def __init__(self, folder: Location, store_id: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, store_id: str, shape: tuple[int, ...], classes: int) -> None:
+        self.folder, self._shape, self._classes = folder, shape, classes
+        self._cells = math.prod(shape)
         # Lines meant for another store, such as an earlier one at this path, fail their checksum.
         self._seed = zlib.crc32(store_id.encode())
 
@@ -51,9 +54,9 @@ class Ledger:
                 end = shard.first + sum(shard.counts)
         return shards
 
-    def retract(self, shards: Sequence[FinishedShard], shape: tuple[int, ...]) -> None:
+    def retract(self, shards: Sequence[FinishedShard]) -> None:
         """Remove the lines of these shards, and of any inside them."""
-        gone = Reducer(shape, len(shards[0].counts) - 1)
+        gone = Reducer(self._shape, self._classes)
         for shard in shards:
             gone.add(shard)
         for page, lines in self._pages():
@@ -74,8 +77,23 @@ class Ledger:
         text = line[9:].rstrip(b"\n")
         if not text or line[:8] != b"%08x" % zlib.crc32(text, self._seed):
             return None
-        entry = _DECODER.decode(text)
-        return FinishedShard(Box(entry.start, entry.stop), entry.counts, entry.engine, entry.first)
+        try:
+            entry = _DECODER.decode(text)
+        except msgspec.DecodeError:
+            return None
+        shard = FinishedShard(Box(entry.start, entry.stop), entry.counts, entry.engine, entry.first)
+        return shard if self._fits(shard) else None
+
+    def _fits(self, shard: FinishedShard) -> bool:
+        box, counts = shard.box, shard.counts
+        return (
+            len(box.start) == len(box.stop) == len(self._shape)
+            and len(counts) == self._classes + 1
+            and min(shard.first, *box.start, *counts) >= 0
+            and min(box.shape) > 0
+            and all(map(operator.le, box.stop, self._shape))
+            and sum(counts) == box.cells <= self._cells - shard.first
+        )
 
     def _pages(self) -> list[tuple[Location, list[bytes]]]:
         pages = [self.folder / name for name in sorted(self.folder.names()) if name.endswith(_ENDING)]

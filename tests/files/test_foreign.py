@@ -137,6 +137,36 @@ def test_a_lightgbm_tree_that_points_astray_is_refused_in_either_format(pattern,
             ed.load_model(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "wrong", "message"),
+    [
+        (r"split_gain=\d", "split_gain==", "tree 0 is not as LightGBM writes one"),
+        (r"leaf_weight=", "leaf_weight:", "tree 0 is not as LightGBM writes one"),
+        (r"(internal_count=\d+) ", r"\g<1>0", "damaged"),
+        (r"end of trees", "", "incomplete"),
+        (r"(?s)end of parameters.*", "", "incomplete"),
+    ],
+)
+def test_lightgbm_text_that_would_end_the_process_is_refused(pattern, wrong, message, tmp_path):
+    (tmp_path / "a.txt").write_text(re.sub(pattern, wrong, lightgbm_model().booster_.model_to_string()))
+    with pytest.raises(ed.InputError, match=message):
+        ed.load_model(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_boosters_load_after_an_editor_has_saved_them(encoding, tmp_path):
+    table = TABLE.iloc[:, :4].set_axis(["größe", "b", "c", "d"], axis=1)
+    xgboost, lightgbm = xgboost_model().fit(table, Y), lightgbm_model(table)
+    for name, model, text in (
+        ("a.json", xgboost, json.dumps(json.loads(xgboost.get_booster().save_raw("json")), indent=1)),
+        ("a.txt", lightgbm, lightgbm.booster_.model_to_string().replace("[boosting:", "[boosting")),
+    ):
+        (tmp_path / name).write_text(text, encoding, newline="\r\n")
+        loaded = ed.load_model(tmp_path / name)
+        assert list(loaded.feature_names_in_) == list(table)
+        np.testing.assert_array_equal(loaded.predict_proba(table), model.predict_proba(table))
+
+
 def test_boosters_with_unchecked_parts_need_trust(tmp_path):
     for model in (xgboost_model(booster="gblinear"), lightgbm_model(linear_tree=True)):
         with pytest.raises(ed.InputError, match=r"not checked.*--trust"):

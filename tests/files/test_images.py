@@ -9,6 +9,7 @@ from PIL import Image
 from edcap_dist.errors import InputError
 from edcap_dist.files import limits
 from edcap_dist.files.images import is_image_source, load_images
+from tests.files.mutations import archive_of
 
 RNG = np.random.default_rng(3)
 GREY = RNG.integers(0, 256, (6, 5, 7), np.uint8)
@@ -172,6 +173,17 @@ def test_faulty_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MOST_PIXELS", 69)
     with pytest.raises(InputError, match="which is the limit"):
         load_images(tmp_path / "pets")
+
+
+@pytest.mark.parametrize(("at", "byte"), [(32, 55), (49, ord("+"))], ids=["comment's length", "name"])
+def test_a_zip_with_a_damaged_list_loses_no_picture(tmp_path, at, byte):
+    write_folders(tmp_path / "pets", GREY[:3], ["cat", "dog", "elk"])
+    files = sorted((tmp_path / "pets").glob("*/*"))
+    data = bytearray(archive_of({f"{file.parent.name}/{file.name}": file.read_bytes() for file in files}))
+    data[data.index(b"PK\1\2") + at] = byte
+    (tmp_path / "pets.zip").write_bytes(data)
+    with pytest.raises(InputError, match="damaged"):
+        load_images(tmp_path / "pets.zip")
 
 
 def test_is_image_source(tmp_path):

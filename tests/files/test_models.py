@@ -105,6 +105,8 @@ def test_no_flipped_bit_or_cut_gives_a_wrong_model(saved):
         (lambda header, arrays: header.update(version=3, extra=1), "format 3.*Upgrade"),
         (lambda header, arrays: header.update(kind="fence"), "no classifier of the kind 'fence'"),
         (lambda header, arrays: header.update(classes=[0, 1]), "do not fit its classes"),
+        (lambda header, arrays: header.update(feature_names=["a"]), "do not fit its features"),
+        (lambda header, arrays: header.update(classes_dtype="<U99999999"), "cannot have the type"),
         (lambda header, arrays: header.update(reject_label=1), "do not fit its classes"),
         (lambda header, arrays: header["parameters"].update(tau=3), "tau cannot be 3"),
         (lambda header, arrays: header["members"].pop(), "Cannot load"),

@@ -22,8 +22,13 @@ def test_every_recipe_trains(path):
     model = build_estimator(path)
     # The same members, but few of them and briefly.
     smaller = {"epochs": 1, "m": 1, "r": 1, "n_members": 1, "attack_steps": 1}
+    family = path.stem.split("-")[0]
+    if family in ("emnist", "cifar10") and model.kind != "ensemble":
+        # These networks are large, and the set's ensemble trains the same one.
+        assert model.network == build_estimator(path.with_stem(f"{family}-ensemble")).network
+        smaller["network"] = "mnist"
     model.set_params(**{name: value for name, value in smaller.items() if name in model.get_params()})
-    X = np.random.default_rng(0).random((12, *ROW_SHAPES[path.stem.split("-")[0]]))
+    X = np.random.default_rng(0).random((12, *ROW_SHAPES[family]))
     assert set(model.fit(X, np.arange(12) % 3).predict(X)) <= {-1, 0, 1, 2}
 
 

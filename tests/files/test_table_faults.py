@@ -105,6 +105,8 @@ def test_faulty_files(read, lines, message):
 def test_paths_that_are_no_file(tmp_path):
     with pytest.raises(InputError, match=r"absent\.csv: there is no such file"):
         read_table(tmp_path / "absent.csv")
+    with pytest.raises(InputError, match="there is no such file"):
+        read_table("~$trees.xlsx")
     with pytest.raises(InputError, match="folder"):
         read_table(tmp_path)
 

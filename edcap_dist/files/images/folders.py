@@ -66,5 +66,7 @@ def _picture(data: bytes, name: str, count: int) -> np.ndarray:
         return np.atleast_3d(np.asarray(image.convert(mode)))
     except InputError:
         raise
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{name} is too large: {error}") from None
     except Exception:  # Pillow's decoders raise errors of many kinds.
         raise InputError(f"{name} is damaged, or is none of {', '.join(_PICTURE_FORMATS)}") from None

@@ -5,7 +5,6 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from functools import partial
-from itertools import filterfalse
 from lzma import LZMAError
 from pathlib import Path
 
@@ -64,8 +63,8 @@ def _load(path: Path, split: str | None) -> Labelled:
         return read_npz(path, split)
     if path.suffix.lower() == ".zip":
         with open_archive(path, BINARY_BYTES) as archive:
-            # Opening compares an entry's two names, so that no picture is passed over for a damaged ending.
-            for name in filterfalse(PICTURE.search, archive.namelist()):
+            # Opening compares an entry's two names, so that no picture is passed over for a damaged one.
+            for name in archive.namelist():
                 archive.open(name).close()
             files: Files = {
                 name.replace("\\", "/").lstrip("/"): partial(archive.read, name)

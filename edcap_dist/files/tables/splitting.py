@@ -1,4 +1,4 @@
-"""Delimited text as rows. Python's csv module defines them, and Arrow splits runs of plain lines ten times as fast."""
+"""Delimited text as rows. Python's csv module defines them, and Arrow splits runs of plain lines faster."""
 
 import csv
 import io

@@ -1,0 +1,72 @@
+"""Input past a limit of docs/limits.md is refused with that limit, before it takes much memory or time."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import edcap_dist as ed
+from edcap_dist.files import contents
+
+ROOT = Path(__file__).parents[2]
+LIMITS = {
+    "2 GiB": [
+        *("text", "workbook", "Parquet text", "arrays of skops", "weights of ONNX"),
+        *(".safetensors", ".onnx", ".json", ".txt", ".skops"),
+    ],
+    "4 GiB": ["npz", "zip of images"],
+    "1 GiB": ["IDX"],
+    "4 MiB": ["line"],
+    "1 MiB": ["job"],
+    "128 MiB": ["saved grid", "gzip"],
+    "50,000,000": ["rows", "Parquet rows"],
+    "100,000": ["columns", "booster's features"],
+    "500,000,000": ["cells", "array", "sparse matrix"],
+    "1,073,741,824": ["array of images", "pictures"],
+    "30,000": ["classes", "booster's classes"],
+    "1,000,000": ["cells an axis"],
+}
+# In other words than the manual's.
+MESSAGES = {"worksheet": "max 100000000", "picture": "exceeds limit", "cells of a scan": "the limit is 1e+24"}
+
+
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    command = [sys.executable, "-m", "tests.files.oversized", tmp_path_factory.mktemp("oversized")]
+    # Arrow's own allocator reserves a gigabyte at a time.
+    settings = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "1"}
+    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | settings)
+    return dict(map(json.loads, printed.splitlines()))
+
+
+def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(refusals):
+    expected = {name: limit for limit, names in LIMITS.items() for name in names} | MESSAGES
+    assert refusals.keys() == expected.keys()
+    assert not {name: message for name, message in refusals.items() if expected[name] not in message}
+
+
+def test_the_manual_states_these_limits():
+    manual = (ROOT / "docs" / "limits.md").read_text()
+    assert [limit for limit in LIMITS if limit not in manual] == []
+
+
+def test_a_wide_table_is_matched_to_many_classes(tmp_path):
+    X, classes = np.random.default_rng(0).integers(1000, size=(30, 2000)), [f"kind {n}" for n in range(1000)]
+    lines = (",".join([*map(str, row), label]) for row, label in zip(X, classes, strict=False))
+    (tmp_path / "wide.csv").write_text("\n".join(lines))
+    table = ed.read_table(tmp_path / "wide.csv", classes=classes)
+    np.testing.assert_array_equal(table.X, X)
+    assert table.y.tolist() == classes[:30]
+
+
+def test_gzip_is_read_whole_up_to_the_limit(monkeypatch):
+    monkeypatch.setattr(contents, "_PIECE", 100)
+    data = bytes(range(250)) * 4
+    assert contents.unpacked(gzip.compress(data), 1000) == data
+    with pytest.raises(ed.InputError, match="which is the limit"):
+        contents.unpacked(gzip.compress(data), 999)
