@@ -6,6 +6,7 @@ BENCHMARKS := scan trees models networks pruning estimates store cluster trainin
 
 demo: .venv/installed-onnx
 	$(BIN)/edcap-dist run jobs/wine.toml
+	@echo; echo "Open $(CURDIR)/out/wine/report.html in a browser."
 
 test: .venv/installed-test
 	$(BIN)/ruff check .

@@ -91,7 +91,7 @@ def _row(report: "Report", label: int | None) -> str:
 
 
 def _value(value: Any) -> str:
-    return f"{value:.12g}" if isinstance(value, float) else literal(value)
+    return f"{value:.{7 if abs(value) < 1e4 else 12}g}" if isinstance(value, float) else literal(value)
 
 
 def _image_shape(shape: list[int] | None) -> list[int] | None:

@@ -17,6 +17,8 @@ def rounded(log: float, digits: int = 3) -> str:
 
 def span(low: Fraction, high: Fraction) -> str:
     """One number, where both ends look the same."""
+    if low == high and 100 <= low < 10**12:
+        return f"{round(low):,}"
     return " to ".join(dict.fromkeys(rounded(log10(end)) for end in (low, high)))
 
 

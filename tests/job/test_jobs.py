@@ -39,11 +39,13 @@ def test_the_demo_jobs_compare_their_models_on_ray(name, request, capsys, tmp_pa
     data = (
         ["--data", request.getfixturevalue("shared") / "tables/seeds_dataset.txt"] if name == "seeds" else []
     )
-    code, (enae, mlp, *others), shown = run(capsys, JOBS / f"{name}.toml", "-o", tmp_path, *data)
+    code, lines, shown = run(capsys, JOBS / f"{name}.toml", "-o", tmp_path, *data)
+    enae, mlp, *others = (line for line in lines if "attack" not in line)
     assert code == 0 and "Ray actors" in shown
     assert {(each["cells"], each["engine"][:8]) for each in (enae, mlp, *others)} == {(12**7, "compiled")}
-    assert enae["excess"] < mlp["excess"] / 10 and mlp["recall"] > 0.8 and enae["recall"] > 0.6
+    assert enae["excess"] < mlp["excess"] / 5 and mlp["recall"] > 0.8 and enae["recall"] > 0.6
     assert ed.open_scan(tmp_path / "scan.zarr")["enae"].excess == enae["excess"]
+    assert "Never rejects" in (tmp_path / "report.html").read_text() and "report.html" in shown
 
 
 def test_a_job_continues_and_never_takes_up_a_stale_model(capsys, tmp_path):

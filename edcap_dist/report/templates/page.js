@@ -99,7 +99,7 @@ function projectionPlot(model, volume, colour, across, up) {
   const [x, y] = [model.axes[across], model.axes[up]], [columns, rows] = [x, y].map((axis) => (axis.levels ? axis.steps : BINS));
   const points = pairsOf(model, volume.points, across, up), counts = new Array(columns * rows).fill(0);
   const method = !points.length ? ", none found" : volume.walked ? ", by random walks" : "";
-  const plot = new Plot(`${volume.name}: ${volume.share} of the cells${method}`, x, y);
+  const plot = new Plot(`Class ${volume.name}: ${volume.share} of the cells${method}`, x, y);
   for (const [a, b] of points) counts[Math.floor(a * columns) * rows + Math.floor(b * rows)]++;
   const most = Math.max(1, ...counts);
   counts.forEach((count, bin) => plot.cell(Math.floor(bin / rows), columns, bin % rows, rows, colour, 0.85 * (count / most) ** 0.7));
