@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from edcap_dist.attacks import goals, rules
 from edcap_dist.attacks.graphs import Lowered, Tabulated
-from edcap_dist.attacks.members import Members
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.gated import GatedClassifier
@@ -156,8 +155,8 @@ def _of_members(victim: Victim, objective: str) -> Differentiable:
     members, head, goal = (
         rules.paper_aim(model) if objective == "paper" else rules.aware_aim(model, victim.thresholds)
     )
-    # A vote of many hides their rounding. CCAT and EnAE turn on fine differences.
-    rounded = members.rounded() if isinstance(members, Members) and len(model.members_) > 1 else None
+    # A vote of many hides their rounding. CCAT turns on fine differences.
+    rounded = members.rounded() if len(model.members_) > 1 else None
     exact, rough = nn.Sequential(*inputs, members, head), rounded and nn.Sequential(*inputs, rounded, head)
     rows = _ALL_ROWS if model.members_[0].network.is_dense else _MODULE_ROWS
     return Differentiable(exact, goal, table.exact, not mixing, rows, rough)

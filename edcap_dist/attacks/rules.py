@@ -11,7 +11,6 @@ from edcap_dist.attacks import goals
 from edcap_dist.attacks.members import Members
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.ccat import CCAT
-from edcap_dist.classifiers.enae import EnAE
 from edcap_dist.classifiers.ensemble import Ensemble
 from edcap_dist.classifiers.mlp import MLP
 from edcap_dist.classifiers.rmaggnet import RMAggNet
@@ -22,15 +21,13 @@ _DECODER_LAYERS, _DECODER_ROWS, _DECODER_EPOCHS, _DECODER_NOISE = (32, 64), 8192
 class Aim(NamedTuple):
     """`head` takes what `members` gives, and gives what `goal` takes."""
 
-    members: nn.Module
+    members: Members
     head: nn.Module
     goal: goals.Goal
 
 
 def paper_aim(model: MemberClassifier) -> Aim:
     """A score for each class, with no thought of rejection."""
-    if isinstance(model, EnAE):
-        return Aim(Fits(model, gated=False), nn.Identity(), goals.Misclassified())
     head: nn.Module = Mean()
     if isinstance(model, RMAggNet):
         head = nn.Sequential(nn.Sigmoid(), Members(learned_decoder(model).members_), nn.Flatten())
@@ -39,8 +36,6 @@ def paper_aim(model: MemberClassifier) -> Aim:
 
 def aware_aim(model: MemberClassifier, thresholds: Sequence[float]) -> Aim:
     """A wrong answer at the strictest of the thresholds, or else at the model's own."""
-    if isinstance(model, EnAE):
-        return Aim(Fits(model, gated=True), nn.Identity(), goals.Accepted(len(model.classes_)))
     members = Members(model.members_)
     if isinstance(model, RMAggNet):
         correct = model.at(min(thresholds)).corrected_bits if thresholds else model.corrected_bits
@@ -50,20 +45,6 @@ def aware_aim(model: MemberClassifier, thresholds: Sequence[float]) -> Aim:
         return Aim(members, nn.Identity(), goals.Votes(max(needed, len(model.members_) // 2 + 1)))
     confidence = max(thresholds, default=model.confidence) if isinstance(model, CCAT) else 0.0
     return Aim(members, Mean(), goals.Confident(confidence))
-
-
-class Fits(nn.Module):
-    """EnAE's log(threshold / error) for each class and, if `gated`, a 0 for "reject" and the common member's."""
-
-    def __init__(self, model: EnAE, gated: bool) -> None:
-        super().__init__()
-        self.members, self.gated = Members(model.members_), gated
-        self.limits = nn.Buffer(torch.tensor(np.log(model.thresholds_), dtype=torch.float32))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        squares = (self.members(inputs) - inputs[:, None]).square().sum(2)
-        common, by_class = (self.limits - (squares + 1e-30).log() / 2).tensor_split([1], 1)
-        return torch.cat([by_class, torch.zeros_like(common), common], 1) if self.gated else by_class
 
 
 class ByClass(nn.Module):

@@ -35,11 +35,6 @@ class Victim:
         self, model: Any, space: Space, X: pd.DataFrame, y: Any, options: AttackOptions, reading: ScanOptions
     ) -> None:
         self.space, self.model = space, wrapped(model, reading.input_shape)
-        if self.model is not model and hasattr(model, "predict"):
-            raise InputError(
-                "The module has a predict of its own, which need not follow its scores. "
-                "Give a function that calls it, or torch.nn.Sequential(module) to attack the scores."
-            )
         *self.steps, self.estimator = stages(self.model)
         # The values that a sweep goes through. Any model with probabilities has a confidence to sweep.
         self.thresholds: Sequence[float] = options.thresholds or ()

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -64,12 +65,16 @@ def probe_map(outcomes: Mapping[str, Outcome], rows: Table) -> bytes:
             _regions(panel, outcome)
         truth = outcome.judge.truth(None if rows.y is None else rows.y.iloc[shown], len(shown))
         for index, label in enumerate(classes):
-            panel.scatter(*own[truth == index].T, s=9, color=_colours(index), label=f"class {literal(label)}")
+            _mark(panel, own[truth == index], f"class {literal(label)}", s=9, color=_colours(index))
         rejected = kept.answer[pick] == len(classes)
-        panel.scatter(*at[rejected].T, s=14, c="black", marker="+", linewidths=0.6, label="probe rejected")
-        panel.scatter(*at[~rejected].T, s=14, c="C3", marker="x", linewidths=0.8, label="probe incorrect")
+        _mark(panel, at[rejected], "probe rejected", s=14, c="black", marker="+", linewidths=0.6)
+        _mark(panel, at[~rejected], "probe incorrect", s=14, c="C3", marker="x", linewidths=0.8)
         panel.set(title=literal(name), **({} if plane else {"xticks": [], "yticks": [], "xlabel": "t-SNE"}))
     return _png(figure, panels[0])
+
+
+def _mark(panel: Axes, places: np.ndarray, label: str, **style: Any) -> None:
+    panel.scatter(places[:, 0], places[:, 1], label=label, **style)
 
 
 def _regions(panel: Axes, outcome: Outcome) -> None:

@@ -66,7 +66,7 @@ def test_pgd_succeeds_as_often_as_foolbox(digits, trained, method, epsilon):
 
 
 @pytest.mark.parametrize(("method", "epsilons"), [("linf-pgd", [0.08, 0.25]), ("l2-pgd", [0.4, 1.5])])
-@pytest.mark.parametrize("name", ["rmaggnet", "ensemble", "ccat", "enae"])
+@pytest.mark.parametrize("name", ["rmaggnet", "ensemble", "ccat", "enae", "synthesised"])
 def test_the_aware_attack_is_never_the_weaker(digits, trained, name, method, epsilons):
     paper, aware = (
         ed.attack(trained[name], *digits[:2], method=method, epsilons=epsilons, objective=each, sweep=True)

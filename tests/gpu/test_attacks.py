@@ -16,7 +16,6 @@ X, Y = (DIGITS.images / 16).astype("float32")[:, None], DIGITS.target
         ed.RMAggNet(epochs=10),
         ed.Ensemble(n_members=3, network="mnist", epochs=2),
         ed.CCAT(epochs=5),
-        ed.EnAE(layers=(8,), epochs=30),
         torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)),
     ],
     ids=lambda model: type(model).__name__,

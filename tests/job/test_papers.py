@@ -53,7 +53,8 @@ def test_every_job_loads_with_its_recipes(name, quick):
 
 
 def test_iris_gives_its_tables_over_splits_and_its_figure(papers, capsys, tmp_path):
-    (job := papers / "iris.toml").write_text(job.read_text().replace("10_000", "300"))
+    text = (job := papers / "iris.toml").read_text().replace("10_000", "100")
+    job.write_text(text.replace("[scan]", "[scan]\ndetails = false").replace("on = ", "rows = 12\non = "))
     code, shown, _ = run(capsys, "run", job, "--quick", "--splits", 2)
     output = tmp_path / "out/papers/iris-quick"
     scans, probes = (pd.read_parquet(output / f"tables/{name}.parquet") for name in ("edcap", "probe"))
@@ -62,7 +63,7 @@ def test_iris_gives_its_tables_over_splits_and_its_figure(papers, capsys, tmp_pa
     assert (
         svm["split"].tolist() == [0, 1] and svm["excess"].between(65, 100).all() and svm["excess"].is_unique
     )
-    assert set(probes["rows"]) == {120 * 4 * 10}
+    assert set(probes["rows"]) == {12 * 4 * 10}
     assert len(Image.open(output / "figures/probe.png").convert("RGB").getcolors(1 << 20)) > 100
 
 
