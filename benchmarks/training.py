@@ -1,7 +1,8 @@
 """Times `RMAggNet.fit` against a plain torch loop over the same members, rows and steps.
 
-python benchmarks/training.py                  # 16 small MLPs on the CPU
-python benchmarks/training.py --mnist FOLDER   # the paper's 16 MNIST members on a GPU
+python -m benchmarks.training                  # 16 small MLPs on the CPU
+python -m benchmarks.training --mnist FOLDER   # the paper's 16 MNIST members on a GPU
+python -m benchmarks.training --tables         # held-out accuracy with default settings
 """
 
 import argparse
@@ -11,10 +12,12 @@ from statistics import median
 
 import numpy as np
 import torch
-from sklearn.datasets import load_wine
+from sklearn.datasets import load_digits, load_wine
+from sklearn.model_selection import StratifiedShuffleSplit
 from torch import nn
 
 import edcap_dist as ed
+from benchmarks.side_by_side import SHARED
 from edcap_dist.members import networks
 
 TARGETS = {"cpu": 8, "cuda": 10}
@@ -111,9 +114,34 @@ def mnist_members(folder, epochs):
     )
 
 
+def tables():
+    """The mean of five 70/30 splits, at the most permissive threshold and at the default one."""
+    seeds = np.loadtxt(SHARED / "tables" / "seeds_dataset.txt")
+    pen = np.vstack(
+        [
+            np.loadtxt(SHARED / "tables" / f"pendigits.{part}", delimiter=",", skiprows=1)
+            for part in ("tra", "tes")
+        ]
+    )
+    sets = {"Seeds": (seeds[:, :-1], seeds[:, -1]), "pendigits": (pen[:, :-1], pen[:, -1])}
+    for name, (X, y) in (sets | {"digits": load_digits(return_X_y=True)}).items():
+        for kind in (ed.RMAggNet, ed.Ensemble, ed.CCAT):
+            shares = []
+            for train, test in StratifiedShuffleSplit(5, test_size=0.3, random_state=0).split(X, y):
+                model = kind().fit(X[train], y[train])
+                shares.append(
+                    (model.sweep(X[test], y[test])["correct"].iloc[-1], model.score(X[test], y[test]))
+                )
+            permissive, default = 100 * np.mean(shares, axis=0)
+            print(f"{kind.__name__} on {name}: {permissive:.1f} ({default:.1f})", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--mnist", metavar="FOLDER", help="MNIST's IDX files; needs a GPU")
     parser.add_argument("--epochs", type=int, default=5, help="for MNIST (default: 5)")
+    parser.add_argument("--tables", action="store_true", help="measure accuracy in place of time")
     options = parser.parse_args()
+    if options.tables:
+        sys.exit(tables())
     sys.exit(0 if (mnist_members(options.mnist, options.epochs) if options.mnist else small_mlps()) else 1)

@@ -161,10 +161,8 @@ class EnAE(GatedClassifier, Schedule, GraphClassifier):
         training = self.plan(
             inputs, labels, members, "reconstruction", venue.seed, _PLAIN_STEPS, _PLAIN_LEARNING_RATE
         )
-        bend, gates = straight(unit.width), []
-        for member, rows in zip(
-            venue.train(training, self.device), [slice(None), *rows_by_class(labels)], strict=True
-        ):
+        bend, gates, seen = straight(unit.width), [], [np.arange(len(points)), *rows_by_class(labels)]
+        for member, rows in zip(venue.train(training, self.device), seen, strict=True):
             gate = Gate(None, member)
             worst = max(errors.max() for errors in Gates(bend, (gate,)).strangeness(points[rows], unit))
             gates.append(replace(gate, spread=float(worst) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN))

@@ -1,5 +1,7 @@
 """A model behind gates. The gates compile even where the model does not, which is then asked about few cells."""
 
+import math
+import threading
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -7,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from edcap_dist.box import Box
-from edcap_dist.engines.base import Labelled, label_type
+from edcap_dist.engines.base import Engine, Labelled, label_type
 from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES, CompiledEngine, device_named, obstacle
+from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.grid import Grid
@@ -19,10 +22,12 @@ from edcap_dist.lowering.heads import against_zero
 from edcap_dist.lowering.labellers import ModelLabeller, call
 from edcap_dist.lowering.outputs import Decoder
 from edcap_dist.lowering.protocol import Guarded, NotLowered
-from edcap_dist.lowering.scikit.library import stages
+from edcap_dist.lowering.scikit.library import library_name, stages
 from edcap_dist.lowering.scikit.transformers import transformed
 
 _SCREENED_BATCH_CELLS = 1 << 22
+# From so many cells, bounds on the gates repay their compiling.
+_WORTH_PRUNING, _LEAF_CELLS = 1 << 29, 256
 
 
 @dataclass(kw_only=True)
@@ -64,9 +69,15 @@ class GatedLabeller(ModelLabeller):
         return Labelled(counts, labels)
 
     @cached_property
-    def _engine(self) -> CompiledEngine:
+    def _engine(self) -> Engine:
         assert self.compiled is not None
-        return CompiledEngine(*self.compiled, self.gate, device_named("cpu"))
+        dense, shape = (
+            CompiledEngine(*self.compiled, self.gate, device_named("cpu")),
+            [*map(len, self.feed.values)],
+        )
+        if math.prod(shape) >= _WORTH_PRUNING and can_prune(dense, len(shape)):
+            return PruningEngine(dense, len(shape), _LEAF_CELLS, threading.Event())
+        return dense
 
     def __getstate__(self) -> dict[str, Any]:
         """Kernels stay in the process that compiled them."""
@@ -76,7 +87,7 @@ class GatedLabeller(ModelLabeller):
 def is_guarded(model: Any) -> bool:
     """A subclass may predict anything, and so runs as a black box."""
     estimator = stages(model)[-1]
-    return isinstance(estimator, Guarded) and type(estimator).__module__.startswith("edcap_dist.")
+    return isinstance(estimator, Guarded) and library_name(estimator, "edcap_dist") is not None
 
 
 def behind_gates(model: Any, own: ModelLabeller) -> tuple[Any, ModelLabeller]:

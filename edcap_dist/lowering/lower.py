@@ -65,7 +65,8 @@ def reading(graph: nodes.Graph, x: nodes.Node) -> nodes.Graph:
 
 
 def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
-    inner, labeller = lower(*guarded.behind_gates(model, own), grid, cells)
+    behind, its_own = guarded.behind_gates(model, own)
+    inner, labeller = lower(behind, its_own, grid, cells)
     survey = Survey(grid)
     gate, point = guarded.gate_of(model, own, survey), survey.input_for(inner.features.at(survey.cells))
     graph = reading(inner.graph, point)
@@ -73,7 +74,10 @@ def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> t
         gate = affine(nodes.Step(nodes.Concat((gate, graph.gate))), [[1], [1]], -0.5)
     lowered = _compilable(*survey.joined(replace(graph, gate=gate)))
     labeller = guarded.gated_labeller(model, own, labeller)
-    check_graph(lowered.graph, lowered.features, labeller, cells)
+    # A lowered network is defined by its weights in float64, and its runtime may differ near a tie.
+    check_graph(
+        lowered.graph, lowered.features, labeller if isinstance(behind, networks.Network) else own, cells
+    )
     return lowered, labeller
 
 

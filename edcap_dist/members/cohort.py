@@ -19,6 +19,8 @@ from edcap_dist.members.tensor_file import prefixed
 _adam = partial(
     adam, fused=True, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
 )
+# An auto-encoder that starts with outputs near 0 starts as the Gaussian of its frame.
+_QUIET = 0.05
 
 
 class Cohort:
@@ -31,7 +33,7 @@ class Cohort:
         seeds = [training.seed_of(index) for index in indices]
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         self._stack: Stack = (
-            DenseStack(self.network, self._generators)
+            DenseStack(self.network, self._generators, _QUIET if training.loss == "contrast" else 1.0)
             if self.network.is_dense
             else Single(
                 self.network, seeds[0], bfloat16=inputs.is_cuda and torch.cuda.is_bf16_supported(False)

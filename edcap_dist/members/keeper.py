@@ -12,7 +12,7 @@ from edcap_dist.members.tensor_file import by_prefix, checksum, decode_tensors, 
 
 Progress = Callable[[int, int], object]
 # Raise it when a change to the trainer makes earlier snapshots mean something else.
-_TRAINER_VERSION = 1
+_TRAINER_VERSION = 2
 
 
 class Keeping(Protocol):
@@ -33,6 +33,7 @@ class Keeper:
         self._on_advance = on_advance
         self._in_memory: dict[int, Snapshot] = {}
         self._epochs: dict[int, int] = {}
+        self._done = 0
 
     def load(self, index: int) -> Snapshot | None:
         if self._folder is None:
@@ -51,13 +52,14 @@ class Keeper:
         (self._folder / _file_name(index)).write(encode_tensors(header, arrays))
 
     def advance(self, indices: Sequence[int], epoch: int) -> None:
+        self._done += sum(epoch - self._epochs.get(index, 0) for index in indices)
         self._epochs.update(dict.fromkeys(indices, epoch))
         if self._on_advance is not None:
             self._on_advance(self.epochs_done())
 
     def epochs_done(self) -> int:
         """Summed over the members."""
-        return sum(self._epochs.values())
+        return self._done
 
 
 def folder_for(training: Training, checkpoints: str | Path | Location) -> Location:

@@ -18,7 +18,9 @@ _RECTIFIER_GAIN = sqrt(2)
 class DenseStack(nn.Module):
     """Dense members of one shape. A layer of all of them is one batched product."""
 
-    def __init__(self, network: Network, generators: Sequence[torch.Generator]) -> None:
+    def __init__(
+        self, network: Network, generators: Sequence[torch.Generator], last_gain: float = 1.0
+    ) -> None:
         super().__init__()
         self.network, self.generators = network, generators
         self.activation = getattr(functional, network.activation)
@@ -27,6 +29,7 @@ class DenseStack(nn.Module):
         self.layers: list[tuple[Tensor, Tensor]] = []
         for depth, (inputs, outputs) in enumerate(network.layer_shapes):
             limit = _GAINS.get(network.activation, _RECTIFIER_GAIN) * sqrt(6 / (inputs + outputs))
+            limit *= last_gain if depth == len(network.hidden) else 1
             weights = (2 * self._uniform(outputs, inputs) - 1) * limit
             # Inputs that lie around a half start every unit on its slope, not flat or dead.
             centre = 0.5 if depth == 0 or network.activation == "sigmoid" else 0.0

@@ -17,6 +17,8 @@ from edcap_dist.members.plan import Device, Network, Training
 _STEPS_BETWEEN_CHECKS = 50
 _SECONDS_BETWEEN_SAVES = 2.0
 _LARGEST_SHARE_OF_TIME_SAVING = 0.03
+# On the CPU, a stack is cut where a layer of it would outgrow the cache.
+_CACHED_VALUES, _FEWEST_STACKED = 1 << 17, 16
 
 
 def train_members(
@@ -27,7 +29,7 @@ def train_members(
     resumable: whether unfinished members are worth saving too.
     """
     device = choose_device(wanted, training.suits_a_gpu())
-    waiting = _cohorts(training, indices, keeper)
+    waiting = _cohorts(training, indices, keeper, device.type == "cuda")
     try:
         with torch_settings(training, device):
             inputs = torch.tensor(training.inputs, device=device)
@@ -39,7 +41,7 @@ def train_members(
         raise RunError(f"The GPU ran out of memory. Try a batch_size below {training.batch_size}.") from error
 
 
-def _cohorts(training: Training, indices: Sequence[int], keeper: Keeping) -> list[list[int]]:
+def _cohorts(training: Training, indices: Sequence[int], keeper: Keeping, on_gpu: bool) -> list[list[int]]:
     """The unfinished members, with the dense ones of one shape and epoch together."""
     groups: dict[tuple[Network, int] | int, list[int]] = defaultdict(list)
     for index in indices:
@@ -49,7 +51,13 @@ def _cohorts(training: Training, indices: Sequence[int], keeper: Keeping) -> lis
         network = training.members[index].network
         if epoch < training.epochs:
             groups[(network, epoch) if network.is_dense else index].append(index)
-    return list(groups.values())
+    cohorts = []
+    for group in groups.values():
+        network = training.members[group[0]].network
+        values = training.batch_size * max((network.outputs, *network.hidden))
+        parts = 1 if on_gpu else ceil(len(group) / max(_FEWEST_STACKED, _CACHED_VALUES // values))
+        cohorts += [group[part::parts] for part in range(parts)]
+    return cohorts
 
 
 def _open_lanes(

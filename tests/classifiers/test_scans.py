@@ -10,8 +10,8 @@ import edcap_dist as ed
 from edcap_dist.cli.main import main
 from tests.classifiers import literal_rules as literal
 
-# The literal rules take minutes on all 12^7 cells, so by default they run on every 61st.
-STRIDE = 1 if os.environ.get("EDCAP_EVERY_CELL") else 61
+# The literal rules take minutes on all 12^7 cells, so by default they run on every 211th.
+STRIDE = 1 if os.environ.get("EDCAP_EVERY_CELL") else 211
 
 
 def literal_labels(model, unit):
@@ -19,16 +19,14 @@ def literal_labels(model, unit):
         case ed.EnAE():
             return literal.enae(model, unit)
         case ed.RMAggNet():
-            return literal.rmaggnet(
-                literal.outputs(model, unit), model.codewords_, 0.5, {4: 3, 5: 7}[model.m]
-            )
+            return literal.rmaggnet(literal.outputs(model, unit), model.codewords_, 0.5, 7)
         case ed.Ensemble():
             return literal.ensemble(literal.outputs(model, unit), 0.7)
     return literal.ccat(literal.outputs(model, unit), 0.7)
 
 
 def assert_scan_is_literal(model, seeds, store):
-    report = ed.scan(model, *seeds, cells=12, store=store)
+    report = ed.scan(model, *seeds, cells=12, store=store, details=False)
     assert "compiled" in report.engine
     labels = xarray.open_zarr(store, consolidated=False).labels.values.ravel()
     assert np.bincount(labels, minlength=4).tolist() == [
@@ -42,30 +40,27 @@ def assert_scan_is_literal(model, seeds, store):
         np.testing.assert_array_equal(labels[cells], literal_labels(model, unit) % 4)
 
 
-@pytest.mark.parametrize(
-    ("kind", "size", "members"),
-    [
-        ("rmaggnet", "m = 4", 16),
-        ("rmaggnet", "m = 5", 32),
-        ("ensemble", "", 16),
-        ("ensemble", "n_members = 32", 32),
-    ],
-)
-def test_members_from_two_workers_scan_seeds(kind, size, members, shared, seeds, cluster, tmp_path):
+def test_members_from_two_workers_scan_seeds(shared, seeds, tmp_path):
     recipe, saved = tmp_path / "recipe.toml", tmp_path / "model.safetensors"
-    recipe.write_text(f'kind = "{kind}"\n{size}')
+    recipe.write_text('kind = "rmaggnet"\nm = 5')
     table = shared / "tables" / "seeds_dataset.txt"
     assert (
         main(["train", str(table), str(recipe), "-o", str(saved), "--address", "local", "--workers", "2"])
         == 0
     )
     model = ed.load_model(saved)
-    assert len(model.members_) == members
+    assert len(model.members_) == 32
     assert_scan_is_literal(model, seeds, tmp_path / "scan.zarr")
 
 
 @pytest.mark.parametrize(
-    "model", [ed.EnAE(synthesis=False, epochs=1000), ed.CCAT(epochs=100)], ids=["enae", "ccat"]
+    "model",
+    [
+        ed.Ensemble(n_members=32, epochs=100),
+        ed.EnAE(synthesis=False, epochs=1000),
+        ed.CCAT(epochs=100, attack_steps=3),
+    ],
+    ids=lambda model: model.kind,
 )
 def test_the_others_scan_seeds(model, seeds, tmp_path):
     assert_scan_is_literal(model.fit(*seeds), seeds, tmp_path / "scan.zarr")

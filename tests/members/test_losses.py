@@ -51,3 +51,18 @@ def test_ccats_target_goes_from_one_hot_to_uniform(batch, size, monkeypatch):
     wanted = trust * nn.functional.one_hot(targets[0], 4) + (1 - trust) / 4
     expected = nn.functional.cross_entropy(stack(inputs + moved)[0], wanted, reduction="none")
     torch.testing.assert_close(losses.calibrated(stack, inputs, targets, Adversary(0.3, 1, 0.1))[0], expected)
+
+
+def test_contrast_rewards_an_auto_encoder_for_its_rows_and_against_points_beside_them(batch):
+    rows, blurs = batch[0] * torch.tensor([1, 1, 1, 1, 0]), torch.zeros(1, 1, 1)
+
+    def loss(network):
+        with seeded(0):
+            return losses.contrast(network, rows, batch[1], blurs).mean().item()
+
+    copying, flattening = (
+        loss(lambda points: points),
+        loss(lambda points: points * torch.tensor([1, 1, 1, 1, -9])),
+    )
+    assert copying == pytest.approx(losses._PUSH)
+    assert flattening < 0.8 * copying < copying < loss(lambda points: points + 9)

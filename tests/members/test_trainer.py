@@ -47,6 +47,10 @@ PLANS = {
     "dense": plan(),
     "dropout-validated": plan(replace(DENSE, dropout=0.3), held_out=np.arange(len(Y)) % 5 == 0),
     "module": plan(Network(module, (13,), 3), members=2),
+    "contrast": plan(
+        members=tuple(Member(replace(DENSE, outputs=13), None, n % 3, blur=n / 9) for n in range(4)),
+        loss="contrast",
+    ),
     "adversarial": plan(members=1, loss="calibrated", adversary=Adversary(0.1, 2, 0.03)),
 }
 
@@ -90,7 +94,7 @@ def test_an_epoch_shows_a_member_all_its_training_rows_and_no_others():
     np.testing.assert_array_equal(targets, [Y[rows[0]], 2 - Y[rows[1]]])
 
 
-@pytest.mark.parametrize("name", ["dense", "dropout-validated", "module"])
+@pytest.mark.parametrize("name", ["dense", "dropout-validated", "module", "contrast"])
 def test_members_do_not_depend_on_how_they_are_shared_out(name):
     training = PLANS[name]
     together, everyone = train(training), range(len(training.members))

@@ -73,7 +73,7 @@ def choose_bend(groups: Sequence[np.ndarray], zeros: np.ndarray) -> Bend:
         bend = bend_of(chosen)
         borders = np.cumsum([len(each) for each in groups[:-1]], dtype=int)
         bent = bend.apply(rows)
-        frames = fit_frames(np.split(bent, borders), grain_of(bent))
+        frames = fit_frames(np.split(bent, borders), grain_of(bent, zeros))
         # Most of a gate's volume in the user's units lies where the bend squeezes most.
         volumes = [
             np.log(frame.spreads).sum() + logsumexp(-_EMPHASIS * slopes, b=1 / len(slopes)) / _EMPHASIS

@@ -16,9 +16,9 @@ from edcap_dist.members.plan import ActivationName, Member, Network
 GateName = Literal["gaussian", "autoencoder", "svm"]
 # How far the first and the last start shake their rows, as a share of the cloud's radius. Less fits finer shapes.
 _BLURS = 0.8, 0.1
-_STEPS, _LEARNING_RATE = 300, 0.02
-# The default number of starts falls from the most to one as the networks to train pass this many.
-_MOST_STARTS, _AFFORDABLE_NETWORKS = 4, 160
+_STEPS, _LEARNING_RATE = 200, 0.03
+# The default number of starts falls from the most to one where the networks would have more inputs than this in all.
+_MOST_STARTS, _AFFORDABLE_INPUTS = 4, 1280
 # A smaller class cannot show a shape, and its gate stays Gaussian.
 FEWEST_ROWS = 8
 
@@ -28,6 +28,7 @@ class GateType:
     # From the sets of rows and the class that each is of, to a body for each set: one such list for each start.
     fit: Callable[[Sequence[np.ndarray], Sequence[int]], list[list[Body]]]
     folds: int
+    sees_rest: bool = True  # the last coordinate of a frame that has a rest
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Autoencoders:
 
     def __call__(self, sets: Sequence[np.ndarray], owners: Sequence[int]) -> list[list[Body]]:
         width = sets[0].shape[1]
-        starts = self.starts or int(np.clip(_AFFORDABLE_NETWORKS // len(sets), 1, _MOST_STARTS))
+        starts = self.starts or int(np.clip(_AFFORDABLE_INPUTS // (len(sets) * width), 1, _MOST_STARTS))
         # Evenly between the ends, so that a lone start is a moderate one.
         blurs = np.geomspace(*_BLURS, 2 * starts + 1)[1::2] if starts < 3 else np.geomspace(*_BLURS, starts)
         usual = (int(np.clip(2 * width, 12, 32)),)
@@ -81,7 +82,7 @@ def gate_type(wanted: Any, autoencoders: Autoencoders) -> GateType:
     if wanted == "gaussian":
         return GateType(lambda sets, _: [[None] * len(sets)], folds=10)
     if wanted == "autoencoder":
-        return GateType(autoencoders, folds=4)
+        return GateType(autoencoders, folds=4, sees_rest=False)
     templates = _machines() if wanted == "svm" else [wanted]
     seed = autoencoders.venue.seed
     return GateType(

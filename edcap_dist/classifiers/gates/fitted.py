@@ -28,10 +28,16 @@ class Gate:
     spread: float = 1.0  # the error at which the strangeness is 1
 
     def error_node(self, x: nodes.Node) -> nodes.Node:
-        x = x if self.frame is None else self.frame.node(x)
+        if self.frame is None:
+            return nodes.Norm(self._residuals(x))
         if isinstance(self.body, Detector):
-            return self.body.node(x)
-        return nodes.Norm(x if self.body is None else nodes.Sum((dense_node(self.body, x), scaled(x, -1))))
+            return self.body.node(self.frame.node(x))
+        return nodes.Norm(self.frame.node(x, self._residuals))
+
+    def _residuals(self, x: nodes.Node) -> nodes.Node:
+        return (
+            nodes.Sum((dense_node(self.body, x), scaled(x, -1))) if isinstance(self.body, FittedMember) else x
+        )
 
     def strangeness(self, rows: np.ndarray) -> np.ndarray:
         # A row whose error overflows is as strange as can be. The product rounds as the graph's does.

@@ -1,6 +1,6 @@
 """A class's own coordinates, in which its rows form a round cloud of radius about 1. Every gate works in them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import sqrt
 
@@ -11,6 +11,8 @@ from edcap_dist.lowering.heads import affine, scaled
 
 # With more features, a frame has a class's principal axes, and one more coordinate for the distance from them.
 MOST_FULL_FEATURES, _PRINCIPAL_AXES = 64, 32
+# In a usual row's squared distance, that last coordinate counts for so many times all the others.
+_WEIGHT_OF_REST = 3
 # No direction is thinner than this share of a feature's range.
 _THINNEST = 1e-5
 _RIDGES = np.logspace(-6, 3, 19)
@@ -23,12 +25,16 @@ class Frame:
     axes: np.ndarray  # (features, axes), orthonormal or zero in a frame that has a rest
     spreads: np.ndarray  # (coordinates,): along each axis and, if there is one more, away from them all
 
-    def node(self, x: nodes.Node) -> nodes.Node:
-        along = affine(x, self.axes, -self.mean @ self.axes)
-        if len(self.spreads) > along.width:
-            rest = nodes.Sum((x, affine(along, -self.axes.T, -self.mean)))
-            along = nodes.Concat((along, nodes.Norm(rest)))
-        return scaled(along, 1 / self.spreads)
+    def node(
+        self, x: nodes.Node, change: Callable[[nodes.Node], nodes.Node] = lambda along: along
+    ) -> nodes.Node:
+        """The coordinates, with a change to those along the axes."""
+        projected, count = affine(x, self.axes, -self.mean @ self.axes), self.axes.shape[1]
+        along = change(scaled(projected, 1 / self.spreads[:count]))
+        if len(self.spreads) == count:
+            return along
+        rest = nodes.Norm(nodes.Sum((x, affine(projected, -self.axes.T, -self.mean))))
+        return nodes.Concat((along, scaled(rest, 1 / self.spreads[count])))
 
     def coordinates(self, rows: np.ndarray) -> np.ndarray:
         return reference.evaluate(rows, self.node(nodes.Input(len(self.mean))))[0]
@@ -51,11 +57,14 @@ def fit_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[Frame]:
     return [Frame(*parts) for parts in zip(means, axes, spreads, strict=True)]
 
 
-def grain_of(rows: np.ndarray) -> np.ndarray:
-    """Each feature's variance from rounding to its smallest step. It keeps a rare level from seeming far off."""
+def grain_of(rows: np.ndarray, zeros: np.ndarray) -> np.ndarray:
+    """Each feature's variance from rounding to its smallest step. It keeps a rare level from seeming far off.
+
+    zeros: where the user's 0 lies. A constant is known as well as float32 holds it.
+    """
     gaps = np.diff(np.sort(rows, axis=0), axis=0)
     steps = np.where(gaps > 0, gaps, np.inf).min(axis=0, initial=np.inf)
-    return np.where(np.isfinite(steps), steps**2 / 12, 0) + _THINNEST**2
+    return np.where(np.isfinite(steps), steps, 1e-6 * zeros) ** 2 / 12 + _THINNEST**2
 
 
 def _shared_covariance(residuals: np.ndarray, groups: int, grain: np.ndarray) -> np.ndarray:
@@ -87,7 +96,6 @@ def _principal_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[F
             axes[:, :count], variances[:count] = found.T, lengths**2 / len(rows)
         left_over = max(0, np.square(residuals).sum() - variances.sum() * len(rows))
         rest = (left_over + shared) / (len(rows) - count) + grain.sum()
-        # The axes together, and the rest, each make half of a usual row's squared distance.
         along = (variances + rest / len(grain)) * max(1, count)
-        frames.append(Frame(mean, axes, np.sqrt(2 * np.append(along, rest))))
+        frames.append(Frame(mean, axes, np.sqrt(np.append(along, rest / _WEIGHT_OF_REST))))
     return frames

@@ -48,7 +48,8 @@ class Synthesis:
         groups = _groups(points, labels, unit, random)
         [[zeros]] = reference.evaluate(np.zeros((1, points.shape[1])), unit)
         bend = choose_bend(groups, zeros) if self.log_scale else straight(unit.width)
-        *folds, whole = self._folds([bend.apply(rows) for rows in groups])
+        groups = [bend.apply(rows) for rows in groups]
+        *folds, whole = self._folds(groups, grain_of(_mixed(groups), zeros))
         *by_fold, final = self._starts([*folds, whole])
         box = bend.apply(np.array([np.zeros(unit.width), np.ones(unit.width)]))
 
@@ -79,7 +80,7 @@ class Synthesis:
         held_out = [self._joint(settled(gates), fold) for gates, fold in zip(by_fold, folds, strict=True)]
         return Gates(bend, settled(final), np.sort(np.concatenate(held_out)))
 
-    def _folds(self, groups: list[np.ndarray]) -> list[_Fold]:
+    def _folds(self, groups: list[np.ndarray], grain: np.ndarray) -> list[_Fold]:
         """As many as give enough held-out rows, and last one that keeps all rows."""
         sizes, parts = np.array([len(rows) for rows in groups]), self.gate_type.folds
         parts = max(parts, ceil(sizes.sum() / _HELD_OUT_ROWS))
@@ -87,7 +88,7 @@ class Synthesis:
         # The numbers run on from class to class, and a class's only row is never held out.
         numbers = [each if len(each) > 1 else np.array([-1]) for each in numbers]
         count = min(parts, ceil(_HELD_OUT_ROWS / 2 * parts / sizes.sum()))
-        grain, folds = grain_of(_mixed(groups)), []
+        folds = []
         for number in [*range(count), parts]:
             kept = [rows[each != number] for rows, each in zip(groups, numbers, strict=True)]
             held_out = [rows[each == number] for rows, each in zip(groups, numbers, strict=True)]
@@ -107,7 +108,8 @@ class Synthesis:
             return gates
         rows = [folds[number].kept[index][:_BODY_ROWS] for number, index in places]
         frames = [folds[number].frames[index] for number, index in places]
-        sets = [frame.coordinates(each) for frame, each in zip(frames, rows, strict=True)]
+        width = None if self.gate_type.sees_rest else frames[0].axes.shape[1]
+        sets = [frame.coordinates(each)[:, :width] for frame, each in zip(frames, rows, strict=True)]
         bodies = zip(*self.gate_type.fit(sets, [index for _, index in places]), strict=True)
         for (number, index), frame, seen, starts in zip(places, frames, rows, bodies, strict=True):
             gates[number][index] = [_in_distances(Gate(frame, body), seen) for body in starts]

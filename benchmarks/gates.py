@@ -1,0 +1,161 @@
+"""Excess against held-out recall for Guard and EnAE, over random 80/20 splits, and the time of EnAE's fit.
+
+python -m benchmarks.gates                         # all of it
+python -m benchmarks.gates iris seeds              # the paper's grids
+python -m benchmarks.gates banknote glass penguins # tables that played no part in tuning
+python -m benchmarks.gates speed
+
+The settings were tuned on splits with seeds below 300, and these start at 1,000. No fit sees a test row.
+"""
+
+import argparse
+import sys
+import time
+from itertools import pairwise
+from statistics import median
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_iris
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OrdinalEncoder
+from torch import nn
+
+import edcap_dist as ed
+from benchmarks.side_by_side import SHARED
+
+FIRST_SEED = 1000
+STEPS = {"iris": 0.14, "seeds": 0.08}
+UNSEEN = ("banknote", "glass", "penguins")
+# The most median Excess and the least mean recall.
+TARGETS = {
+    ("iris", "Guard"): (8.4, 0.95),
+    ("seeds", "Guard"): (205, 0.93),
+    ("iris", "EnAE"): (8.4, 0.90),
+    ("seeds", "EnAE"): (205, 0.90),
+}
+PAPER_EPOCHS, TIMED_EPOCHS, SPEED_TARGET = 300_000, 500, 10
+
+
+def load(name):
+    if name == "iris":
+        return load_iris(return_X_y=True)
+    if name == "penguins":
+        table = pd.read_csv(SHARED / "tables" / "penguins.csv").dropna()
+        return table.drop(columns="species"), table["species"]
+    file, separator, first = {
+        "seeds": ("seeds_dataset.txt", None, 0),
+        "banknote": ("banknote_authentication.csv", ",", 0),
+        "glass": ("glass.data", ",", 1),
+    }[name]
+    table = np.loadtxt(SHARED / "tables" / file, delimiter=separator)
+    return table[:, first:-1], table[:, -1].astype(int)
+
+
+def on_the_papers_tables(X, y, seed):
+    linear = LinearDiscriminantAnalysis().fit(X, y)
+    guard = ed.Guard(linear).fit(X, y)
+    return {
+        "LDA": linear,
+        "Guard": guard,
+        **{f"Guard, recall={recall}": guard.at(recall) for recall in (0.95, 0.98, 0.99, 0.995)},
+        "Guard, log_scale=False": ed.Guard(linear, log_scale=False).fit(X, y),
+        **{
+            f"Guard, {g}": ed.Guard(linear, gate=g, random_state=seed).fit(X, y)
+            for g in ("autoencoder", "svm")
+        },
+    }
+
+
+def on_other_tables(X, y, seed):
+    forest = RandomForestClassifier(random_state=seed)
+    if isinstance(X, pd.DataFrame):
+        text = X.select_dtypes(exclude="number").columns.tolist()
+        forest = make_pipeline(
+            make_column_transformer((OrdinalEncoder(), text), remainder="passthrough"), forest
+        )
+    return {"forest": forest.fit(X, y), "Guard": ed.Guard(forest).fit(X, y)}
+
+
+def measure(name, seed):
+    """A line for each model on one split. The other tables get the advised grid."""
+    X, y = load(name)
+    X, X_test, y, y_test = train_test_split(X, y, test_size=0.2, stratify=y, random_state=seed)
+    models = (on_the_papers_tables if name in STEPS else on_other_tables)(X, y, seed)
+    models["EnAE"] = ed.EnAE(random_state=seed).fit(X, y)
+    models["EnAE, plain"] = ed.EnAE(synthesis=False, random_state=seed).fit(X, y)
+    reports = ed.compare(models, X, y, step=STEPS.get(name), test=(X_test, y_test))
+    for label, model in models.items():
+        report, probes = reports[label], ed.attack(model, X_test, y_test, train=(X, y), method="one-feature")
+        yield {
+            "model": label,
+            "Excess": report.excess,
+            "box %": 100 * report.accepted_share,
+            "recall": report.recall,
+            "rows accepted": np.mean(model.predict(X_test) != getattr(model, "reject_label_", None)),
+            "probes rejected": probes.rejected[0],
+            "probes incorrect": probes.incorrect[0],
+        }
+
+
+def quality(name, splits):
+    """Prints medians of Excess and the box's share, and means of the rest. Returns whether the targets are met."""
+    lines = pd.DataFrame([line for split in range(splits) for line in measure(name, FIRST_SEED + split)])
+    by_model = lines.groupby("model", sort=False)
+    table = by_model.mean().assign(**by_model[["Excess", "box %"]].median())
+    print(f"\n{name}, {splits} splits\n{table.to_string(float_format='{:.4g}'.format)}", flush=True)
+    met = True
+    for (data, model), (most, least) in TARGETS.items():
+        if data == name:
+            reached = table.Excess[model] <= most and table.recall[model] >= least - 1e-12
+            print(f"{model}: target {most} at {least}: {'met' if reached else 'MISSED'}")
+            met &= reached
+    return met
+
+
+def plain_loop_seconds(unit, y):
+    """Of one epoch of the paper's four auto-encoders, each on all its rows at once."""
+    start = time.perf_counter()
+    for rows in (unit, *(unit[y == label] for label in np.unique(y))):
+        layers = [
+            part for pair in pairwise((7, 7, 6, 4, 3, 4, 6, 7)) for part in (nn.Linear(*pair), nn.Tanh())
+        ]
+        network, inputs = nn.Sequential(*layers[:-1]), torch.tensor(rows, dtype=torch.float32)
+        optimiser = torch.optim.Adam(network.parameters(), 1e-3)
+        for _ in range(TIMED_EPOCHS):
+            optimiser.zero_grad()
+            torch.linalg.norm(network(inputs) - inputs, dim=1).sum().backward()
+            optimiser.step()
+    return (time.perf_counter() - start) / TIMED_EPOCHS
+
+
+def speed():
+    X, y = load("seeds")
+    X, _, y, _ = train_test_split(X, y, test_size=0.2, stratify=y, random_state=FIRST_SEED)
+    torch.set_num_threads(1)  # The faster choice for layers this small.
+    ours, plain = [], []
+    for _ in range(3):
+        start = time.perf_counter()
+        ed.EnAE().fit(X, y)
+        ours.append(time.perf_counter() - start)
+        plain.append(PAPER_EPOCHS * plain_loop_seconds((X - X.min(0)) / np.ptp(X, axis=0), y))
+    ratio = median(plain) / median(ours)
+    print(
+        f"\nSeeds: EnAE() fits in {median(ours):.2f} s; a plain loop takes {median(plain):.0f} s for"
+        f" {PAPER_EPOCHS:,} epochs, scaled from {TIMED_EPOCHS}: {ratio:.0f}x (target {SPEED_TARGET}x)"
+    )
+    return ratio >= SPEED_TARGET
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=[*STEPS, *UNSEEN, "speed"])
+    parser.add_argument("--splits", type=int, default=20)
+    arguments = parser.parse_args()
+    results = [speed() if part == "speed" else quality(part, arguments.splits) for part in arguments.parts]
+    sys.exit(0 if all(results) else 1)
