@@ -98,6 +98,14 @@ def test_tiny_classes_repeated_rows_and_constant_columns(gate):
     assert not model.at(1 - 1e-6).accepts(far).any()
 
 
+def test_a_mistyped_row_does_not_open_the_gates():
+    mistyped, box = X.copy(), np.random.default_rng(0).uniform(X.min(0), X.max(0), (20_000, 4))
+    mistyped[70, 2] *= 100
+    clean, spoilt = (guard(rows, Y) for rows in (X, mistyped))
+    assert spoilt.accepts(box).mean() == pytest.approx(clean.accepts(box).mean(), rel=0.3)
+    assert not spoilt.accepts(mistyped)[70]
+
+
 def test_one_row_is_enough():
     model = ed.EnAE().fit(X[:1])
     assert model.predict(X[:2]).tolist() == [1, -1]

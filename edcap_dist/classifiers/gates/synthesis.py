@@ -24,6 +24,8 @@ _FRAME_ROWS, _FRAME_VALUES, _BODY_ROWS, _HELD_OUT_ROWS = 8192, 1 << 21, 1024, 40
 _BORROWED_ROWS = 15
 # Later starts fit finer shapes and win more often by luck, so each must be tighter by about this share.
 _CAUTION = 0.15
+# A stray value lies so many times the span of the middle 80% from its centre.
+_STRAY_SPANS = 5
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,13 @@ class Synthesis:
 
         chosen, own = [], []
         for index, starts in enumerate(final):
-            unseen = [
-                np.concatenate(
-                    [
-                        g[index][start].strangeness(f.held_out[index])
-                        for g, f in zip(by_fold, folds, strict=True)
-                    ]
-                )
-                for start in range(len(starts))
-            ]
+            tried = [(gates[index], fold.held_out[index]) for gates, fold in zip(by_fold, folds, strict=True)]
+            # For each start, the strangeness of its class's rows while they were held out.
+            unseen = np.hstack([[twin.strangeness(rows) for twin in twins] for twins, rows in tried])
             start = 0
-            if len(starts) > 1 and len(unseen[0]) > 1:
-                start = self._tightest(
-                    starts, unseen, Sample(whole.frames[index], whole.kept[index], box, random)
-                )
+            if min(unseen.shape) > 1:
+                sample = Sample(whole.frames[index], whole.kept[index], box, random)
+                start = self._tightest(starts, unseen, sample)
             chosen.append(start)
             own.append(unseen[start])
         spreads = self._spreads(own)
@@ -88,9 +83,11 @@ class Synthesis:
         # The numbers run on from class to class, and a class's only row is never held out.
         numbers = [each if len(each) > 1 else np.array([-1]) for each in numbers]
         count = min(parts, ceil(_HELD_OUT_ROWS / 2 * parts / sizes.sum()))
-        folds = []
+        usual, folds = [~_strays(rows) for rows in groups], []
         for number in [*range(count), parts]:
-            kept = [rows[each != number] for rows, each in zip(groups, numbers, strict=True)]
+            kept = [
+                rows[(each != number) & ok] for rows, each, ok in zip(groups, numbers, usual, strict=True)
+            ]
             held_out = [rows[each == number] for rows, each in zip(groups, numbers, strict=True)]
             frames = fit_frames(kept, grain)
             if self.common:
@@ -115,10 +112,10 @@ class Synthesis:
             gates[number][index] = [_in_distances(Gate(frame, body), seen) for body in starts]
         return gates
 
-    def _tightest(self, starts: Sequence[Gate], unseen: Sequence[np.ndarray], sample: Sample) -> int:
+    def _tightest(self, starts: Sequence[Gate], unseen: np.ndarray, sample: Sample) -> int:
         """The start that accepts the least volume once it is widened to reach the recall."""
         # The quantile of a few dozen rows would pick the luckiest start, so it is taken from their moments.
-        levels = [each.mean() + ndtri(self.recall) * each.std() for each in unseen]
+        levels = unseen.mean(axis=1) + ndtri(self.recall) * unseen.std(axis=1)
         accepted = (g.strangeness(sample.points) <= level for g, level in zip(starts, levels, strict=True))
         return int(np.argmin([sample.log_volume(each) + _CAUTION * n for n, each in enumerate(accepted)]))
 
@@ -148,6 +145,14 @@ def _groups(
     return [reference.evaluate(points[rows[:most]], unit)[0] for rows in by_class]
 
 
+def _strays(rows: np.ndarray) -> np.ndarray:
+    """The very few rows, such as mistyped ones, that would stretch a gate far along one feature."""
+    low, high = np.quantile(rows, [0.1, 0.9], axis=0, method="nearest")
+    far = (abs(rows - (low + high) / 2) > _STRAY_SPANS * (high - low)) & (high > low)
+    strays = far[:, far.sum(axis=0) <= max(1, len(rows) // 100)].any(axis=1)
+    return strays & (strays.mean() <= 0.1)
+
+
 def _mixed(groups: Sequence[np.ndarray]) -> np.ndarray:
     """Rows of all groups, in an order that gives any first part of them each group's share."""
     places = np.concatenate([(np.arange(len(rows)) + 0.5) / len(rows) for rows in groups])
@@ -159,8 +164,6 @@ def _in_distances(gate: Gate, rows: np.ndarray) -> Gate:
     if not isinstance(gate.body, FittedMember):
         return gate
     error, distance = gate.strangeness(rows).mean(), Gate(gate.frame, None).strangeness(rows).mean()
-    return (
-        replace(gate, spread=float(error / distance))
-        if min(error, distance) > 1e-6
-        else Gate(gate.frame, None)
-    )
+    if min(error, distance) < 1e-6:  # All its rows are the same.
+        return Gate(gate.frame, None)
+    return replace(gate, spread=float(error / distance))
