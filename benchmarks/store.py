@@ -46,7 +46,7 @@ MODEL = RidgeClassifier().fit(X, Y)
 
 
 def scan(store):
-    return ed.scan(MODEL, X, Y, cells=CELLS, store=store, shard_cells=SHARD_CELLS, threads=8)
+    return ed.scan(MODEL, X, Y, cells=CELLS, store=store, shard_cells=SHARD_CELLS, threads=8, details=False)
 
 
 def seconds_of(action):
@@ -77,7 +77,9 @@ def taking_up(folder, shards):
 
 def shard_costs(scratch, folder, shards):
     done = Reducer(folder.grid.shape, folder.labels.classes)
-    recorder = Recorder(Ledger(scratch / "ledger", "benchmark"), lambda: None)
+    recorder = Recorder(
+        Ledger(scratch / "ledger", "benchmark", folder.grid.shape, folder.labels.classes), lambda: None
+    )
 
     def record():
         for shard in shards:

@@ -15,7 +15,7 @@ from ray.autoscaler._private import commands, util
 from ray.autoscaler._private.aws import node_provider
 from ray.scripts.scripts import start
 
-from edcap_dist.cli.main import build_parser
+from edcap_dist.cli.parser import build_parser
 from edcap_dist.job.definition import load_job
 
 ROOT = Path(__file__).parents[2]
