@@ -126,7 +126,7 @@ def _refuse_url(address: str) -> None:
 @contextmanager
 def _session(address: str, **settings: object) -> Iterator[None]:
     import ray
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
     from ray.exceptions import AuthenticationError
 
     # Ray keeps the first token that a process reads, though the next cluster has another.

@@ -41,6 +41,12 @@ def run_on_workers(
     scaling = _scaling(training, device, cluster)
     attempts = max(1, ceil(cluster.start_timeout / _ATTEMPT_SECONDS))
     keeper = RemoteKeeper(folder)
+
+    def poll() -> None:
+        # The wait for workers is not reported, or it would count towards the rate and the time left.
+        if done := keeper.epochs_done():
+            report(done)
+
     trainer = _Trainer(
         _train_share,
         train_loop_config={
@@ -55,12 +61,11 @@ def run_on_workers(
             failure_config=FailureConfig(max_failures=_RESTARTS, controller_failure_limit=attempts - 1),
         ),
     )
-    trainer.poll = lambda: report(keeper.epochs_done())
-    trainer.attempt_seconds = cluster.start_timeout / attempts
+    trainer.poll, trainer.attempt_seconds = poll, cluster.start_timeout / attempts
     try:
         with closing(keeper):
             trainer.fit()
-            trainer.poll()
+            poll()
     except ray.train.ControllerError as error:
         if not isinstance(error.controller_failure, WorkerGroupStartupTimeoutError):
             raise RunError(f"Training workers could not start. {error.controller_failure}") from error
