@@ -27,8 +27,10 @@ def read_json_records(
         check_bytes(len(content), JSON_BYTES)
         values = [each for each in _values(decode(content)[0]) if isinstance(each, dict)]
         ours = [each for each in values if each.get("format") == format_name]
-        if any(each.get("format_version") != newest for each in ours):
-            raise InputError(f"its format version is not {newest}, so it needs a newer edcap-dist")
+        for version in (each.get("format_version") for each in ours):
+            if version != newest:
+                advice = ", so it needs a newer edcap-dist" * (isinstance(version, int) and version > newest)
+                raise InputError(f"its format_version is {version!r}, not {newest}{advice}")
         if not ours:
             raise InputError("it has no such record")
         return msgspec.convert(ours, list[kind])  # type: ignore[valid-type]

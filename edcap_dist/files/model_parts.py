@@ -70,8 +70,17 @@ def decode_gates(entries: list[GateEntry], arrays: Arrays, detectors: list[Any])
             body = _member(entry.autoencoder, groups[f"member{index}"], None)
         elif entry.detector is not None:
             body = Detector(models.pop(0), *entry.detector)
-        each.append(Gate(Frame(**groups[f"frame{index}"]) if entry.framed else None, body, entry.spread))
-    return Gates(Bend(**groups["bend"]), tuple(each), arrays["held_out"])
+        each.append(
+            Gate(Frame(**_flat(groups[f"frame{index}"])) if entry.framed else None, body, entry.spread)
+        )
+    return Gates(Bend(**_flat(groups["bend"])), tuple(each), **_flat({"held_out": arrays["held_out"]}))
+
+
+def _flat(arrays: Arrays) -> Arrays:
+    """numpy would broadcast an array with a spare axis, which a kernel cannot."""
+    if any(array.ndim != 1 + (name == "axes") for name, array in arrays.items()):
+        raise InputError("its gates do not fit its features")
+    return arrays
 
 
 def _entry(member: FittedMember) -> dict[str, Any]:

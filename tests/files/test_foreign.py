@@ -119,6 +119,21 @@ def test_an_xgboost_tree_that_points_astray_is_refused(field, wrong, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ('"size_leaf_vector":"1"', '"size_leaf_vector":"-1"', "points outside"),
+        ('"feature_segments":[]', '"feature_segments":[2]', "not checked"),
+    ],
+)
+def test_xgboost_settings_that_native_code_would_trust_are_checked(right, wrong, message, tmp_path):
+    (tmp_path / "a.json").write_text(
+        xgboost_model().get_booster().save_raw("json").decode().replace(right, wrong)
+    )
+    with pytest.raises(ed.InputError, match=message):
+        ed.load_model(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
     ("pattern", "wrong"),
     [(r"left_child=\d", "left_child=0"), (r"split_feature=\d", "split_feature=4")],
 )

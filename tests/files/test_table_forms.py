@@ -6,6 +6,8 @@ import io
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -295,3 +297,15 @@ def test_published_tables(shared, name, options, first):
     np.testing.assert_array_equal(table.X, expected[:, first:-1])
     np.testing.assert_array_equal(table.y, expected[:, -1].astype(np.int64), strict=True)
     assert table.named == ("skiprows" in options)
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.string_view()], ids=str)
+def test_parquet_with_each_type_of_text(path, kind):
+    pq.write_table(
+        pa.table(FEATURES).append_column("species", pa.array(LABELS, kind)), path, row_group_size=7
+    )
+    check(read_table(path))
+
+
+def test_a_frame_of_big_endian_numbers():
+    check(read_table(FRAME.astype({"length": ">f8", "mass": ">i4"})))

@@ -21,6 +21,9 @@ def load(path: Path) -> OnnxNetwork:
         if files:
             check_bytes(path.stat().st_size + _external_bytes(model, path.parent), MODEL_BYTES)
             onnx.load_external_data_for_model(model, str(path.parent))
+        # onnxruntime passes over a tensor that nothing reads, but tracing does not.
+        for tensor in signature.constants(model.graph).values():
+            onnx.numpy_helper.to_array(tensor)
         return OnnxNetwork(model)
 
 

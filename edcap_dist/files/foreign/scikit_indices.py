@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from edcap_dist.files.foreign.trust import is_tree, within
+from edcap_dist.files.foreign.indices import is_tree, within
 
 
 def indices_hold(model: Any) -> bool:

@@ -10,8 +10,9 @@ import skops.io
 
 from edcap_dist.files.contents import naming, open_archive
 from edcap_dist.files.foreign import lightgbm_file, xgboost_file
+from edcap_dist.files.foreign.indices import require_sound
 from edcap_dist.files.foreign.scikit_indices import indices_hold
-from edcap_dist.files.foreign.trust import require_sound, require_trust
+from edcap_dist.files.foreign.trust import require_trust
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
 
 Entry = dict[str, Any]

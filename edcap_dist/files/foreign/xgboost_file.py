@@ -11,14 +11,8 @@ import numpy as np
 from edcap_dist.errors import InputError
 from edcap_dist.files.contents import decode, naming, read_contents
 from edcap_dist.files.foreign import ubjson
-from edcap_dist.files.foreign.trust import (
-    UNCHECKED,
-    is_tree,
-    require_size,
-    require_sound,
-    require_trust,
-    within,
-)
+from edcap_dist.files.foreign.indices import is_tree, require_size, require_sound, within
+from edcap_dist.files.foreign.trust import UNCHECKED, require_trust
 from edcap_dist.files.limits import MODEL_BYTES
 
 # A brace, and then the type of the first key's length.
@@ -61,7 +55,7 @@ def check(document: Any, path: Path, trust: bool) -> str:
         int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees
     ):
         require_trust(path, trust, UNCHECKED.format("linear models or vectors as leaves"))
-    elif len(model.get("cats", {}).get("enc", ())):
+    elif any(map(len, model.get("cats", {}).values())):
         require_trust(path, trust, UNCHECKED.format("tables of categories"))
     else:
         rounds = np.array(model.get("iteration_indptr", [0]))
@@ -86,6 +80,7 @@ def _is_sound(tree: dict[str, Any], features: int) -> bool:
     inner, categories = left != -1, np.array(tree.get("categories", ()))
     return (
         len(left) == int(tree["tree_param"]["num_nodes"])
+        and int(tree["tree_param"]["size_leaf_vector"]) >= 0
         and is_tree(inner, left, right, feature, features)
         # Prediction takes the right child to be the node after the left.
         and np.array_equal(right[inner], left[inner] + 1)

@@ -122,7 +122,8 @@ def as_labels(column: Column) -> Column:
 def from_series(series: pd.Series, name: str, title: str, position: int) -> Column:
     """Numbers, booleans, times and categories keep their kind; the rest is read like a file's cells."""
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iufb":
-        values = series.to_numpy()
+        # pandas cannot hash big-endian numbers, such as those of FITS files.
+        values = series.to_numpy(series.dtype.newbyteorder("="))
         kind, missing = _KINDS[values.dtype.kind], ~np.isfinite(values)
         return Column(name, title, position, "empty" if series.isna().all() else kind, values, missing)
     missing = series.isna().to_numpy()
@@ -141,13 +142,18 @@ def from_series(series: pd.Series, name: str, title: str, position: int) -> Colu
         return replace(column, kind=_INFERRED_KINDS.get(inferred, "time"))
     if inferred == "complex" or not pd.api.types.is_scalar(first):
         return column
-    if inferred == "string":
-        cells = pa.table([series], [name])[0].cast(pa.string()).combine_chunks().fill_null("")
-    else:
-        cells = pa.array(map(cell_text, series.to_numpy(dtype=object)), pa.string())
-        cells = pc.if_else(missing, "", cells)
+    try:
+        cells = _cells(series, missing, inferred == "string")
+    except ValueError:  # Half of a surrogate pair, or a number of thousands of digits.
+        return column
     column = from_cells(pc.utf8_trim_whitespace(cells), name, title, position, decimal_marks="")
     return replace(column, is_stored_as_text=inferred == "string")
+
+
+def _cells(series: pd.Series, missing: np.ndarray, is_text: bool) -> pa.Array:
+    if is_text:
+        return pa.table({"cells": series})[0].cast(pa.string()).combine_chunks().fill_null("")
+    return pc.if_else(missing, "", pa.array(map(cell_text, series.to_numpy(dtype=object)), pa.string()))
 
 
 def with_one_spelling(column: Column) -> tuple[Column, list[str]]:

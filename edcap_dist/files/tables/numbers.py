@@ -21,7 +21,7 @@ def _written_with(decimal: str, thousands: str) -> str:
     return f"^{_SIGN}(?:{whole}(?:[{decimal}][0-9]+)?|[{decimal}][0-9]+){_EXPONENT}$"
 
 
-_PLAIN = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
+_PLAIN = r"^[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
 _WITH_POINT = f"{_PLAIN}|{_written_with('.', ',')}"
 _WITH_COMMA = _written_with(",", ".")
 _WHOLE_OR_GROUPED = f"^{_SIGN}[0-9]+$|[0-9][.,][0-9]{{3}}[.,]"

@@ -25,7 +25,8 @@ def read_parquet(data: bytes) -> pd.DataFrame:
         if table.num_rows != file.metadata.num_rows:
             raise ValueError(f"it has {table.num_rows:,} of its {file.metadata.num_rows:,} rows")
         limits.check_bytes(sum(map(_text_bytes, table.columns)), limits.TEXT_BYTES)
-        return table.cast(file.schema_arrow).to_pandas()
+        fields = list(map(_without_view, file.schema_arrow))
+        return table.cast(pa.schema(fields, file.schema_arrow.metadata)).to_pandas()
     except InputError:
         raise
     except Exception as error:  # Arrow follows pandas' description of the frame without checking it.
@@ -47,3 +48,10 @@ def _text_bytes(column: pa.ChunkedArray) -> int:
         return 0
     sizes = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
     return sum(pc.sum(each, min_count=0).as_py() for each in sizes)
+
+
+def _without_view(field: pa.Field) -> pa.Field:
+    """Arrow has no cast from a dictionary to a view."""
+    if pa.types.is_string_view(field.type):
+        return field.with_type(pa.string())
+    return field.with_type(pa.binary()) if pa.types.is_binary_view(field.type) else field

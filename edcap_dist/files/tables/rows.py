@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -118,11 +118,12 @@ def _blocks(
                 long_rows.append((line, cells))
         return cells if len(cells) == width else (cells + [""] * width)[:width]
 
-    run: Iterator[Any]
-    for kind, run in groupby(filter(lambda row: isinstance(row, Block) or row[1], rows), type):
+    for kind, run in groupby(rows, type):
         if kind is Block:
-            yield from run
-        while batch := list(islice(run, 1 + _BATCH_CELLS // width)):
+            yield from cast(Iterator[Block], run)
+            continue
+        filled_rows = ((line, cells) for line, cells in cast(Iterator[Row], run) if cells)
+        while batch := list(islice(filled_rows, 1 + _BATCH_CELLS // width)):
             cells = list(chain.from_iterable(fitted(*row) for row in batch))
             yield Block(np.array([line for line, _ in batch]), pa.array(cells, pa.string()))
 
