@@ -3,6 +3,7 @@
 python -m benchmarks.gates                         # all of it
 python -m benchmarks.gates iris seeds              # the paper's grids
 python -m benchmarks.gates banknote glass penguins # tables that played no part in tuning
+python -m benchmarks.gates iris --splits 200 --defaults
 python -m benchmarks.gates speed
 
 The settings were tuned on splits with seeds below 300, and these start at 1,000. No fit sees a test row.
@@ -11,6 +12,7 @@ The settings were tuned on splits with seeds below 300, and these start at 1,000
 import argparse
 import sys
 import time
+from copy import copy
 from itertools import pairwise
 from statistics import median
 
@@ -29,7 +31,7 @@ from torch import nn
 import edcap_dist as ed
 from benchmarks.side_by_side import SHARED
 
-FIRST_SEED = 1000
+FIRST_SEED, SPLITS = 1000, 20
 STEPS = {"iris": 0.14, "seeds": 0.08}
 UNSEEN = ("banknote", "glass", "penguins")
 # The most median Excess and the least mean recall.
@@ -57,38 +59,35 @@ def load(name):
     return table[:, first:-1], table[:, -1].astype(int)
 
 
-def on_the_papers_tables(X, y, seed):
-    linear = LinearDiscriminantAnalysis().fit(X, y)
-    guard = ed.Guard(linear).fit(X, y)
-    return {
-        "LDA": linear,
-        "Guard": guard,
-        **{f"Guard, recall={recall}": guard.at(recall) for recall in (0.95, 0.98, 0.99, 0.995)},
-        "Guard, log_scale=False": ed.Guard(linear, log_scale=False).fit(X, y),
-        **{
-            f"Guard, {g}": ed.Guard(linear, gate=g, random_state=seed).fit(X, y)
-            for g in ("autoencoder", "svm")
-        },
+def classifier_for(name, X, seed):
+    if name in STEPS:
+        return LinearDiscriminantAnalysis()
+    forest = RandomForestClassifier(random_state=seed)
+    if not isinstance(X, pd.DataFrame):
+        return forest
+    text = X.select_dtypes(exclude="number").columns.tolist()
+    return make_pipeline(make_column_transformer((OrdinalEncoder(), text), remainder="passthrough"), forest)
+
+
+def other_guards(guard, X, y, seed):
+    changes = [{"log_scale": False}, {"gate": "autoencoder"}, {"gate": "svm"}]
+    return {f"Guard, recall={recall}": guard.at(recall) for recall in (0.95, 0.98, 0.99, 0.995)} | {
+        f"Guard, {change}": copy(guard).set_params(**change, random_state=seed).fit(X, y)
+        for change in changes
     }
 
 
-def on_other_tables(X, y, seed):
-    forest = RandomForestClassifier(random_state=seed)
-    if isinstance(X, pd.DataFrame):
-        text = X.select_dtypes(exclude="number").columns.tolist()
-        forest = make_pipeline(
-            make_column_transformer((OrdinalEncoder(), text), remainder="passthrough"), forest
-        )
-    return {"forest": forest.fit(X, y), "Guard": ed.Guard(forest).fit(X, y)}
-
-
-def measure(name, seed):
-    """A line for each model on one split. The other tables get the advised grid."""
+def measure(name, seed, defaults_only):
+    """A line for each model on one split. The unseen tables get the advised grid."""
     X, y = load(name)
     X, X_test, y, y_test = train_test_split(X, y, test_size=0.2, stratify=y, random_state=seed)
-    models = (on_the_papers_tables if name in STEPS else on_other_tables)(X, y, seed)
+    alone = classifier_for(name, X, seed).fit(X, y)
+    models = {"unguarded": alone, "Guard": ed.Guard(alone).fit(X, y)}
+    if name in STEPS and not defaults_only:
+        models |= other_guards(models["Guard"], X, y, seed)
     models["EnAE"] = ed.EnAE(random_state=seed).fit(X, y)
-    models["EnAE, plain"] = ed.EnAE(synthesis=False, random_state=seed).fit(X, y)
+    if not defaults_only:
+        models["EnAE, plain"] = ed.EnAE(synthesis=False, random_state=seed).fit(X, y)
     reports = ed.compare(models, X, y, step=STEPS.get(name), test=(X_test, y_test))
     for label, model in models.items():
         report, probes = reports[label], ed.attack(model, X_test, y_test, train=(X, y), method="one-feature")
@@ -103,17 +102,30 @@ def measure(name, seed):
         }
 
 
-def quality(name, splits):
+def meets(lines, most_excess, least_recall):
+    return lines.Excess.median() <= most_excess and round(lines.recall.mean(), 9) >= least_recall
+
+
+def quality(name, splits, defaults_only):
     """Prints medians of Excess and the box's share, and means of the rest. Returns whether the targets are met."""
-    lines = pd.DataFrame([line for split in range(splits) for line in measure(name, FIRST_SEED + split)])
+    lines = pd.DataFrame(
+        [line for split in range(splits) for line in measure(name, FIRST_SEED + split, defaults_only)]
+    )
     by_model = lines.groupby("model", sort=False)
     table = by_model.mean().assign(**by_model[["Excess", "box %"]].median())
     print(f"\n{name}, {splits} splits\n{table.to_string(float_format='{:.4g}'.format)}", flush=True)
     met = True
     for (data, model), (most, least) in TARGETS.items():
         if data == name:
-            reached = table.Excess[model] <= most and table.recall[model] >= least - 1e-12
-            print(f"{model}: target {most} at {least}: {'met' if reached else 'MISSED'}")
+            own = lines[lines.model == model]
+            reached, runs = (
+                meets(own, most, least),
+                [own[at : at + SPLITS] for at in range(0, splits, SPLITS)],
+            )
+            print(
+                f"{model}: target {most} at {least}: {'met' if reached else 'MISSED'};"
+                f" met by {sum(meets(run, most, least) for run in runs)} of {len(runs)} runs of {SPLITS} splits"
+            )
             met &= reached
     return met
 
@@ -155,7 +167,11 @@ def speed():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=[*STEPS, *UNSEEN, "speed"])
-    parser.add_argument("--splits", type=int, default=20)
+    parser.add_argument("--splits", type=int, default=SPLITS)
+    parser.add_argument("--defaults", action="store_true", help="leave out the other settings")
     arguments = parser.parse_args()
-    results = [speed() if part == "speed" else quality(part, arguments.splits) for part in arguments.parts]
+    results = [
+        speed() if part == "speed" else quality(part, arguments.splits, arguments.defaults)
+        for part in arguments.parts
+    ]
     sys.exit(0 if all(results) else 1)

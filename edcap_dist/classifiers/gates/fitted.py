@@ -27,17 +27,18 @@ class Gate:
     body: Body
     spread: float = 1.0  # the error at which the strangeness is 1
 
-    def error_node(self, x: nodes.Node) -> nodes.Node:
+    def error_node(self, x: nodes.Node, negated: nodes.Node | None = None) -> nodes.Node:
+        """Gates without a frame can share `negated`, which is minus `x`."""
         if self.frame is None:
-            return nodes.Norm(self._residuals(x))
+            return nodes.Norm(self._residuals(x, negated))
         if isinstance(self.body, Detector):
             return self.body.node(self.frame.node(x))
         return nodes.Norm(self.frame.node(x, self._residuals))
 
-    def _residuals(self, x: nodes.Node) -> nodes.Node:
-        return (
-            nodes.Sum((dense_node(self.body, x), scaled(x, -1))) if isinstance(self.body, FittedMember) else x
-        )
+    def _residuals(self, x: nodes.Node, negated: nodes.Node | None = None) -> nodes.Node:
+        if not isinstance(self.body, FittedMember):
+            return x
+        return nodes.Sum((dense_node(self.body, x), negated or scaled(x, -1)))
 
     def strangeness(self, rows: np.ndarray) -> np.ndarray:
         # A row whose error overflows is as strange as can be. The product rounds as the graph's does.
@@ -71,7 +72,8 @@ class Gates:
     def score_nodes(self, unit: nodes.Node, sign: float = 1, offset: float = 0) -> list[nodes.Node]:
         """For each gate, `sign * strangeness + offset`."""
         bent = self.bend.node(unit)
-        return [affine(gate.error_node(bent), [[sign / gate.spread]], offset) for gate in self.each]
+        negated = scaled(bent, -1)
+        return [affine(gate.error_node(bent, negated), [[sign / gate.spread]], offset) for gate in self.each]
 
     def strangeness(self, points: np.ndarray, unit: nodes.Node) -> Iterator[np.ndarray]:
         """`(rows, gates)` for one batch of points after another. `unit` is the node that makes unit inputs of them."""
