@@ -60,8 +60,9 @@ class Crew:
             self._subject = ray.put(cloudpickle.dumps(needs.subject))
         except Exception as error:
             raise InputError(f"The model cannot be sent to Ray's workers: {error}") from error
-        # One that is still loading the last model might finish that after this one.
-        self.release(lambda actor: actor.speed is None or actor.seat not in self.placement.seats)
+        self.release(lambda actor: actor.seat not in self.placement.seats)
+        # With several threads, one that is still loading the last model might finish that after this one.
+        self.release(lambda actor: actor.speed is None and actor.seat.concurrency > 1)
         veterans, self.actors = self.actors, {}
         for actor in veterans:
             self._load(Actor(actor.handle, actor.seat, actor.node))
