@@ -21,8 +21,8 @@ _FIRST_STRIDE, _LONGEST_STRIDE, _SHORTEST_STRIDE = 0.01, 0.5, 1e-7
 _GROWTH = 1.12
 # A sideways step alone is tried this often, to learn which of the two strides is too long.
 _SIDEWAYS_EVERY = 5
-# In the aware form, only one step in so many goes in a direction of white noise.
-_WHITE_EVERY = 4
+# Of the two kinds of direction, the one that gains less still gets this share of the steps.
+_LEAST_SHARE = 0.05
 
 # At how many thresholds these rows of the batch fool the model after these changes.
 Fooled = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -133,33 +133,43 @@ class Boundary(Search):
         unit, free = self.space.unit(batch.points), self.space.free
         lowest, highest = -unit * free, (1 - unit) * free
         steps, levels = self.options.steps or _STEPS[self.options.objective], nearest.sizes.shape[1]
-        sideways, inwards = np.full((2, len(unit), levels), _FIRST_STRIDE)
+        sideways, inwards = np.full((2, len(unit), levels, 1 + self._aware), _FIRST_STRIDE)
         enough, directions = max(self.epsilons[0], _SHORTEST_STRIDE), self._directions(batch.random)
         for step in range(steps):
-            going = np.isfinite(nearest.sizes) & (nearest.sizes > enough) & (inwards > _SHORTEST_STRIDE)
+            going = np.isfinite(nearest.sizes) & (nearest.sizes > enough) & (inwards.max(2) > _SHORTEST_STRIDE)
             if not len(rows := np.flatnonzero(going.any(axis=1))):
                 return
             turn = levels - 1 - step * levels // steps
             level = np.where(going[rows], abs(np.arange(levels) - turn), levels).argmin(axis=1)
             size = nearest.sizes[rows, level, None]
-            outwards, aside = nearest.changes[rows, level] / size, directions(len(rows), step)
+            kind = _chosen_kinds(inwards[rows, level], batch.random)
+            outwards, aside = nearest.changes[rows, level] / size, directions(kind)
             aside = aside - outwards * (aside * outwards).sum(axis=1, keepdims=True)
-            turned = outwards + aside * (sideways[rows, level, None] / lengths(aside))
+            turned = outwards + aside * (sideways[rows, level, kind, None] / lengths(aside))
             only_sideways = step % _SIDEWAYS_EVERY == 0
-            reach = size if only_sideways else size * (1 - inwards[rows, level, None])
+            reach = size if only_sideways else size * (1 - inwards[rows, level, kind, None])
             trial = (turned * (reach / lengths(turned))).clip(lowest[rows], highest[rows])
             factors = np.where(nearest.reached(rows, trial) >= level, _GROWTH**3, 1 / _GROWTH)
             strides = sideways if only_sideways else inwards
-            strides[rows, level] = (strides[rows, level] * factors).clip(max=_LONGEST_STRIDE)
+            strides[rows, level, kind] = (strides[rows, level, kind] * factors).clip(max=_LONGEST_STRIDE)
 
-    def _directions(self, random: np.random.Generator) -> Callable[[int, int], np.ndarray]:
-        """A model responds most to the ways in which its rows differ, which white noise seldom finds."""
+    def _directions(self, random: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
+        """Kind 0 is white noise. Kind 1 is a difference of two rows, to which many models respond far more."""
         free = self.space.free
         others = (self.space.unit(self.others) * free).astype(np.float32)
 
-        def draw(rows: int, step: int) -> np.ndarray:
-            if self._aware and step % _WHITE_EVERY:
-                return np.subtract(*others[random.integers(len(others), size=(2, rows))])
-            return random.standard_normal((rows, len(free)), np.float32) * free
+        def draw(kinds: np.ndarray) -> np.ndarray:
+            directions, white = np.empty((len(kinds), len(free)), np.float32), kinds == 0
+            directions[white] = random.standard_normal((white.sum(), len(free)), np.float32) * free
+            directions[~white] = np.subtract(*others[random.integers(len(others), size=(2, kinds.sum()))])
+            return directions
 
         return draw
+
+
+def _chosen_kinds(inwards: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Given each row's stride inwards for each kind. All succeed equally often, so the longer gains more."""
+    if inwards.shape[1] == 1:
+        return np.zeros(len(inwards), int)
+    share = inwards[:, 1] / inwards.sum(axis=1)
+    return (random.random(len(share)) < share.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)).astype(int)

@@ -21,8 +21,7 @@ def trained(digits):
         "rmaggnet": ed.RMAggNet(epochs=20),
         "ensemble": ed.Ensemble(n_members=8, epochs=15),
         "ccat": ed.CCAT(epochs=20, attack_steps=3),
-        "enae": ed.EnAE(synthesis=False, layers=(8,), epochs=60),
-        "synthesised": ed.EnAE(layers=(8,), epochs=10, starts=1),
+        "enae": ed.EnAE(synthesis=False, layers=(8,), epochs=40),
         "mlp": ed.MLP(epochs=15, random_state=1),
     }
     return {name: model.fit(*digits[2]) for name, model in models.items()}

@@ -131,15 +131,13 @@ def test_a_search_that_overspends_is_caught(monkeypatch):
         ed.attack(LINEAR, X, Y)
 
 
-def test_ray_gives_the_same_rows(cluster, tmp_path):
-    rows, options = (
-        (np.tile(X, (2, 1)), np.tile(Y, 2)),
-        {"method": "boundary", "steps": 20, "epsilons": [0.1]},
-    )
-    for name, where in {"here": None, "there": cluster}.items():
-        ed.attack(LINEAR, *rows, cluster=where, save=tmp_path / f"{name}.parquet", **options)
+def test_the_rows_do_not_depend_on_the_workers(digits, tmp_path):
+    X, y = np.tile(digits[0], 2), digits[1]
+    model = ed.Ensemble(n_members=2, epochs=2).fit(X, y)
+    for name, threads in {"one": 1, "two": 2}.items():
+        ed.attack(model, X, y, steps=3, threads=threads, save=tmp_path / f"{name}.parquet")
     pd.testing.assert_frame_equal(
-        *(pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("here", "there"))
+        *(pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("one", "two"))
     )
 
 

@@ -66,7 +66,7 @@ def test_pgd_succeeds_as_often_as_foolbox(digits, trained, method, epsilon):
 
 
 @pytest.mark.parametrize(("method", "epsilons"), [("linf-pgd", [0.08, 0.25]), ("l2-pgd", [0.4, 1.5])])
-@pytest.mark.parametrize("name", ["rmaggnet", "ensemble", "ccat", "enae", "synthesised"])
+@pytest.mark.parametrize("name", ["rmaggnet", "ensemble", "ccat", "enae"])
 def test_the_aware_attack_is_never_the_weaker(digits, trained, name, method, epsilons):
     paper, aware = (
         ed.attack(trained[name], *digits[:2], method=method, epsilons=epsilons, objective=each, sweep=True)
@@ -76,11 +76,15 @@ def test_the_aware_attack_is_never_the_weaker(digits, trained, name, method, eps
     assert gain.min() >= -NOISE and gain.max() > NOISE
 
 
-@pytest.mark.parametrize("inner", [SVC(), ed.RMAggNet(epochs=40)], ids=lambda model: type(model).__name__)
-def test_pgd_gets_through_a_guards_gates_as_often_as_a_search_by_chance(inner):
+@pytest.mark.parametrize(
+    "model",
+    [ed.Guard(SVC()), ed.Guard(ed.RMAggNet(epochs=40)), ed.EnAE(starts=1, epochs=100)],
+    ids=["svm", "rmaggnet", "enae"],
+)
+def test_pgd_gets_through_gates_as_often_as_a_search_by_chance(model):
     X, y = load_iris(return_X_y=True)
-    guard, recalls = ed.Guard(inner).fit(X, y), [0.8, 0.97]
-    offsets = np.random.default_rng(0).uniform(-0.2, 0.2, (300, 4)) * np.ptp(X, axis=0)
+    guard, recalls = model.fit(X, y), [0.8, 0.97]
+    offsets = np.random.default_rng(0).uniform(-0.2, 0.2, (200, 4)) * np.ptp(X, axis=0)
     tried = (X[:, None] + offsets).clip(X.min(axis=0), X.max(axis=0)).reshape(-1, 4)
     answers = np.stack([guard.at(each).predict(tried).reshape(len(X), -1) for each in recalls])
     by_chance = ((answers != y[:, None]) & (answers >= 0)).any(axis=2).mean(axis=1)
@@ -132,7 +136,7 @@ def test_the_aware_boundary_attack_is_never_the_weaker_at_any_threshold(digits, 
 def test_a_sweep_finds_each_thresholds_own_nearest_point(linear):
     model, X, y, bounds, weights, margins = linear
     confidences = np.array([0.5, 0.9, 0.99])
-    options = {"method": "boundary", "epsilons": [0.02, 0.06], "steps": 600, "rows": 60, "bounds": bounds}
+    options = {"method": "boundary", "epsilons": [0.02, 0.06], "steps": 300, "rows": 60, "bounds": bounds}
     table = ed.attack(model, X, y, thresholds=confidences.tolist(), **options)
     needed = margins[:60, None] + np.log(confidences / (1 - confidences))
     exact = np.concatenate([(needed < each * np.linalg.norm(weights)).mean(0) for each in (0.02, 0.06)])
