@@ -136,7 +136,9 @@ class Boundary(Search):
         sideways, inwards = np.full((2, len(unit), levels, 1 + self._aware), _FIRST_STRIDE)
         enough, directions = max(self.epsilons[0], _SHORTEST_STRIDE), self._directions(batch.random)
         for step in range(steps):
-            going = np.isfinite(nearest.sizes) & (nearest.sizes > enough) & (inwards.max(2) > _SHORTEST_STRIDE)
+            going = (
+                np.isfinite(nearest.sizes) & (nearest.sizes > enough) & (inwards.max(2) > _SHORTEST_STRIDE)
+            )
             if not len(rows := np.flatnonzero(going.any(axis=1))):
                 return
             turn = levels - 1 - step * levels // steps

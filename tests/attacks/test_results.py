@@ -136,9 +136,7 @@ def test_the_rows_do_not_depend_on_the_workers(digits, tmp_path):
     model = ed.Ensemble(n_members=2, epochs=2).fit(X, y)
     for name, threads in {"one": 1, "two": 2}.items():
         ed.attack(model, X, y, steps=3, threads=threads, save=tmp_path / f"{name}.parquet")
-    pd.testing.assert_frame_equal(
-        *(pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("one", "two"))
-    )
+    pd.testing.assert_frame_equal(*(pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("one", "two")))
 
 
 @pytest.mark.parametrize(
