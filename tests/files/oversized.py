@@ -1,11 +1,9 @@
-"""Gives the readers input past each limit, in a process with little memory and time. Prints each refusal as JSON."""
+"""For each limit, a call with input that is past it and cheap to make. Files go in the working folder."""
 
 import gzip
 import json
 import os
-import resource
 import struct
-import sys
 import zipfile
 import zlib
 from pathlib import Path
@@ -15,13 +13,13 @@ import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import scipy.sparse
+import skops.io  # noqa: F401  (so that its import does not count against the cap)
 
 import edcap_dist as ed
 from edcap_dist.job.definition import load_job
 from tests.files.mutations import archive_of
 
 GIB = 2**30
-MORE_MEMORY, MORE_SECONDS = GIB, 40
 
 
 def written(name, contents):
@@ -119,20 +117,3 @@ CASES = {
     "cells of a scan": lambda: scan(grid=ed.Grid([(0, 1)] * 30, 10)),
     "classes": lambda: scan(grid=ed.Grid([(0, 1)], 10), classes=range(30_001)),
 }
-
-
-def main():
-    os.chdir(sys.argv[1])
-    # Data, unlike address space, does not grow with the number of cores.
-    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_DATA, (used + MORE_MEMORY,) * 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (int(sum(os.times()[:2])) + MORE_SECONDS,) * 2)
-    for name, case in CASES.items():
-        try:
-            case()
-        except ed.InputError as error:
-            print(json.dumps([name, str(error)]), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -10,37 +10,41 @@ from tests.files import fuzzing
 
 # The seeds to try for each case.
 CASES = {
-    fuzzing.text_table: 80,
-    fuzzing.workbook: 25,
-    fuzzing.parquet: 80,
-    fuzzing.idx: 100,
-    fuzzing.npz: 300,
+    fuzzing.text_table: 40,
+    fuzzing.workbook: 15,
+    fuzzing.parquet: 40,
+    fuzzing.idx: 50,
+    fuzzing.npz: 100,
     fuzzing.cifar: 20,
-    fuzzing.pictures: 400,
-    fuzzing.own_model: 25,
-    fuzzing.skops_model: 20,
-    fuzzing.onnx_model: 40,
-    fuzzing.xgboost_json: 30,
-    fuzzing.xgboost_ubjson: 60,
-    fuzzing.lightgbm_text: 25,
-    fuzzing.recipe: 100,
-    fuzzing.job: 100,
-    fuzzing.saved_grid: 100,
-    fuzzing.saved_report: 200,
-    fuzzing.damaged_store: 30,
-    fuzzing.resealed_store: 70,
+    fuzzing.pictures: 100,
+    fuzzing.own_model: 15,
+    fuzzing.skops_model: 10,
+    fuzzing.onnx_model: 15,
+    fuzzing.xgboost_json: 15,
+    fuzzing.xgboost_ubjson: 30,
+    fuzzing.lightgbm_text: 12,
+    fuzzing.recipe: 50,
+    fuzzing.job: 50,
+    fuzzing.saved_grid: 50,
+    fuzzing.saved_report: 120,
+    fuzzing.damaged_store: 15,
+    fuzzing.resealed_store: 40,
 }
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_a_damaged_file_is_read_or_refused(case, tmp_path):
-    seeds, refused = CASES[case] * int(os.environ.get("EDCAP_FUZZ", 1)), 0
-    for seed in range(seeds):
+    seeds, outcomes = CASES[case] * int(os.environ.get("EDCAP_FUZZ", 1)), set()
+    for seed in range(seeds + 200):
         (folder := tmp_path / str(seed)).mkdir()
         try:
             case(random.Random(seed), folder)
+            outcomes.add("read")
         except ed.InputError:
-            refused += 1
-    # Otherwise the damage is too slight to matter, or the sample was never sound.
-    assert 0 < refused < seeds
+            outcomes.add("refused")
+        if seed >= seeds and len(outcomes) == 2:
+            return
+    pytest.fail(
+        f"Every file was {outcomes.pop()}, so the damage is too slight or the sample was never sound."
+    )

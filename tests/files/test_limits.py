@@ -1,17 +1,18 @@
 """Input past a limit of docs/limits.md is refused with that limit, before it takes much memory or time."""
 
 import gzip
-import json
-import os
-import subprocess
-import sys
+import re
+import resource
 from pathlib import Path
 
 import numpy as np
+import psutil
+import pyarrow as pa
 import pytest
 
 import edcap_dist as ed
 from edcap_dist.files import contents
+from tests.files.oversized import CASES
 
 ROOT = Path(__file__).parents[2]
 LIMITS = {
@@ -33,21 +34,27 @@ LIMITS = {
 }
 # In other words than the manual's.
 MESSAGES = {"worksheet": "max 100000000", "picture": "exceeds limit", "cells of a scan": "the limit is 1e+24"}
+EXPECTED = {name: limit for limit, names in LIMITS.items() for name in names} | MESSAGES
 
 
-@pytest.fixture(scope="module")
-def refusals(tmp_path_factory):
-    command = [sys.executable, "-m", "tests.files.oversized", tmp_path_factory.mktemp("oversized")]
+@pytest.fixture
+def little_memory():
+    """A gigabyte more than the process has now. Data, unlike address space, does not grow with the cores."""
+    limits, pool = resource.getrlimit(resource.RLIMIT_DATA), pa.default_memory_pool()
     # Arrow's own allocator reserves a gigabyte at a time.
-    settings = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "1"}
-    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | settings)
-    return dict(map(json.loads, printed.splitlines()))
+    pa.set_memory_pool(pa.system_memory_pool())
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, limits)
+    pa.set_memory_pool(pool)
 
 
-def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(refusals):
-    expected = {name: limit for limit, names in LIMITS.items() for name in names} | MESSAGES
-    assert refusals.keys() == expected.keys()
-    assert not {name: message for name, message in refusals.items() if expected[name] not in message}
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("name", CASES)
+def test_input_past_a_limit_is_refused_in_little_memory_and_time(name, little_memory, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ed.InputError, match=re.escape(EXPECTED[name])):
+        CASES[name]()
 
 
 def test_the_manual_states_these_limits():

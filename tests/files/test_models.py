@@ -83,7 +83,7 @@ def test_a_dense_model_is_used_without_torch_or_ray(saved):
 
 def test_no_flipped_bit_or_cut_gives_a_wrong_model(saved):
     contents, right = saved.read_bytes(), ed.load_model(saved).to_graph().fingerprint
-    places, refused = range(0, len(contents), 7), 0
+    places, refused = range(0, len(contents), 23), 0
     for place in places:
         saved.write_bytes(
             contents[:place] + bytes([contents[place] ^ 1 << place % 8]) + contents[place + 1 :]

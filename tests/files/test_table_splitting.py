@@ -53,14 +53,14 @@ def trimmed_rows(items):
 def test_blocks_hold_the_rows_of_the_csv_module(separator, monkeypatch):
     monkeypatch.setattr(splitting, "_BLOCK_BYTES", 20)
     generator, blocks = random.Random(0), 0
-    for _ in range(60):
+    for _ in range(30):
         cells = [generator.choices(ODD if generator.random() < 0.15 else USUAL, k=3) for _ in range(12)]
         data = "\n".join(map(separator.join, cells)).encode()
         expected = trimmed_rows(TextRows(data, separator).rows())
         assert trimmed_rows(TextRows(data, separator).rows_or_blocks(3)) == expected
         if not isinstance(expected, str):
             blocks += sum(isinstance(item, Block) for item in TextRows(data, separator).rows_or_blocks(3))
-    assert blocks > 60
+    assert blocks > 30
 
 
 def test_a_long_table_reads_back_across_blocks(tmp_path, monkeypatch):

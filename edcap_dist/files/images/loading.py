@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from functools import partial
+from itertools import filterfalse
 from lzma import LZMAError
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from edcap_dist.files.images.common import Files, Labelled, of_split, split_of, 
 from edcap_dist.files.images.folders import PICTURE, read_class_folders
 from edcap_dist.files.images.npz import read_npz
 from edcap_dist.files.limits import BINARY_BYTES, MOST_PIXELS, check_pixels
+
+_DAMAGE = (OSError, EOFError, RuntimeError, UnicodeError, LZMAError, zipfile.BadZipFile, zlib.error)
+_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 
 
 def is_image_source(path: str | Path) -> bool:
@@ -38,15 +42,7 @@ def load_images(path: str | Path, *, split: str | None = None) -> Labelled:
     with naming(path):
         try:
             pixels, labels = _load(user_path(path), split)
-        except (
-            OSError,
-            EOFError,
-            RuntimeError,
-            UnicodeError,
-            LZMAError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
+        except _DAMAGE as error:
             raise InputError(f"the file is damaged, incomplete or locked ({error})") from None
         check_pixels(pixels.size)
         if not pixels.size:
@@ -63,13 +59,13 @@ def _load(path: Path, split: str | None) -> Labelled:
         return read_npz(path, split)
     if path.suffix.lower() == ".zip":
         with open_archive(path, BINARY_BYTES) as archive:
-            # Opening compares an entry's two names, so that no picture is passed over for a damaged one.
-            for name in archive.namelist():
-                archive.open(name).close()
             files: Files = {
                 name.replace("\\", "/").lstrip("/"): partial(archive.read, name)
                 for name in archive.namelist()
             }
+            # Opening compares an entry's two names, so that no picture is passed over for a damaged one.
+            for name in filterfalse(_is_sorted_picture, archive.namelist()):
+                archive.open(name).close()
             return _read_collection(files, path.stem, split)
     if path.is_dir():
         files = _on_disk(path, path.rglob("*"))
@@ -107,17 +103,21 @@ def _on_disk(folder: Path, paths: Iterable[Path]) -> Files:
 
 
 def _read_collection(files: Files, source: str, split: str | None) -> Labelled:
-    visible = sorted(name for name in files if not re.search(r"(^|/)(\.|__MACOSX)", name))
+    visible = sorted(name for name in files if not _HIDDEN.search(name))
     if names := [name for name in visible if IDX.search(name)]:
         return read_idx(of_split(names, split), files, source)
     if names := [name for name in visible if CIFAR.search(name)]:
         return read_cifar(of_split(names, split), files)
-    if names := [name for name in visible if PICTURE.search(name) and "/" in name]:
+    if names := list(filter(_is_sorted_picture, visible)):
         return read_class_folders(names, files, source, split)
     raise InputError(
         "found no IDX files, CIFAR binary batches, or folders of images with one folder a class. "
         "Unpack any tar archive; CIFAR's Python version is a pickle and is not read"
     )
+
+
+def _is_sorted_picture(name: str) -> bool:
+    return "/" in name and bool(PICTURE.search(name)) and not _HIDDEN.search(name)
 
 
 def _to_unit_range(pixels: np.ndarray) -> np.ndarray:
