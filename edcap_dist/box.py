@@ -56,12 +56,15 @@ class Box:
         """The `(n, axes)` grid indices of the cells at the `(n,)` offsets within this box."""
         return unravelled(offsets, self.shape) + self.start
 
-    def fill(self, points: Any, values: Sequence[Any]) -> Any:
-        """Write each cell's value on each axis into the `(cells, axes)` numpy or torch array."""
+    def fill(self, points: Any, values: Sequence[Any], previous: "Box | None" = None) -> Any:
+        """Write each cell's value on each axis into the `(cells, axes)` numpy or torch array.
+
+        If that holds a `previous` box of this shape, only the axes that differ are written.
+        """
         before = 1
-        for axis, (column, span) in enumerate(zip(values, self.slices, strict=True)):
-            length = span.stop - span.start
-            points.reshape(before, length, -1, len(values))[..., axis] = column[span, None]
+        for axis, (column, span, length) in enumerate(zip(values, self.slices, self.shape, strict=True)):
+            if previous is None or previous.start[axis] != span.start:
+                points.reshape(before, length, -1, len(values))[..., axis] = column[span, None]
             before *= length
         return points
 

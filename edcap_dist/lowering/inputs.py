@@ -15,7 +15,7 @@ from edcap_dist.grid import Grid, default_names
 from edcap_dist.space import typed_values
 from edcap_dist.values import abridged
 
-_MOST_TEMPLATES = 4
+_MOST_SHAPES = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Feed:
         return table.to_numpy(object if text else np.float64)[:, self.order]
 
     @cached_property
-    def _templates(self) -> dict[tuple[int, ...], tuple[Box, np.ndarray]]:
+    def _templates(self) -> dict[tuple[int, ...], list[tuple[Box, np.ndarray]]]:
+        """By shape, the last batches that no thread is working on."""
         return {}
 
     @cached_property
@@ -60,19 +61,16 @@ class Feed:
         return np.concatenate(self.values), np.cumsum([0, *map(len, self.values[:-1])])
 
     def _points(self, box: Box) -> np.ndarray:
-        """Batches differ only in their leading axes, and copying the others is faster than writing them."""
-        if (template := self._templates.get(box.shape)) is None:
-            if len(self._templates) >= _MOST_TEMPLATES:
-                self._templates.clear()
-            points = box.fill(np.empty((box.cells, len(self.values)), self.dtype), self.values)
-            template = self._templates[box.shape] = box, points
-        points, before = template[1].copy(), 1
-        for axis, (span, length) in enumerate(zip(box.slices, box.shape, strict=True)):
-            if span.start != template[0].start[axis]:
-                points.reshape(before, length, -1, len(self.values))[..., axis] = self.values[axis][
-                    span, None
-                ]
-            before *= length
+        """A batch differs from the one before in an axis or two, and copying the others is faster than writing them."""
+        if box.shape not in self._templates and len(self._templates) >= _MOST_SHAPES:
+            self._templates.clear()
+        idle = self._templates.setdefault(box.shape, [])
+        try:
+            previous, template = idle.pop()
+        except IndexError:
+            previous, template = None, np.empty((box.cells, len(self.values)), self.dtype)
+        points = box.fill(template, self.values, previous).copy()
+        idle.append((box, template))
         return points
 
     def _named(self, points: np.ndarray) -> Any:

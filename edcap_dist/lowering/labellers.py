@@ -60,13 +60,7 @@ class ModelLabeller(Labeller):
         return self._in_batches(len(table), lambda batch: self.feed.rows(table.iloc[batch]))
 
     def label_box(self, box: Box, keep_labels: bool) -> Labelled:
-        returned = call(self.predict, self.feed.within(box))
-        # Neighbours mostly share a label, and a fast model takes less time than looking each one up would.
-        if isinstance(returned, np.ndarray) and returned.shape == (box.cells,):
-            answers, lengths = _runs(returned)
-            labels = self.decoder.decode(answers, len(answers))
-        else:
-            labels, lengths = _runs(self.decoder.decode(returned, box.cells))
+        labels, lengths = self.decoder.decode_runs(call(self.predict, self.feed.within(box)), box.cells)
         kept = labels.astype(label_type(self.classes)).repeat(lengths) if keep_labels else None
         return Labelled(np.bincount(labels, lengths, self.classes + 1).astype(np.int64), kept)
 
@@ -80,14 +74,6 @@ class ModelLabeller(Labeller):
 
     def _label(self, points: Any) -> np.ndarray:
         return self.decoder.decode(call(self.predict, points), len(points))
-
-
-def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The value and the length of each run of equal values."""
-    changes = np.ones(len(values) + 1, bool)
-    np.not_equal(values[1:], values[:-1], out=changes[1:-1])
-    edges = np.flatnonzero(changes)
-    return values[edges[:-1]], np.diff(edges)
 
 
 # These two stand in for a lowered model, so that a worker needs neither the model nor its library.

@@ -62,6 +62,20 @@ class Decoder:
             labels[is_doubtful(self._scores(scores, rows), self.logits, self.confidence)] = len(self.classes)
         return labels
 
+    def decode_runs(self, returned: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """The label and the length of each run of rows that agree.
+
+        Neighbouring cells mostly do, and a fast model takes less time than looking each one up would.
+        """
+        shape = returned.shape if isinstance(returned, np.ndarray) else None
+        if shape in ((rows,), (rows, 1)):
+            answers, lengths = _runs(np.ravel(returned))
+            return self.decode(answers, len(answers)), lengths
+        if self.is_argmax and shape == (rows, len(self.outputs)):
+            winners, lengths = _runs(_first_largest(self._scores(returned, rows)))
+            return self.score_labels.take(winners), lengths
+        return _runs(self.decode(returned, rows))
+
     def _choose(self, returned: Any, rows: int) -> np.ndarray:
         values = np.asarray(returned)
         if values.ndim not in (1, 2) or len(values) != rows:
@@ -117,6 +131,14 @@ class Decoder:
             # Choosing before "reject" moves last leaves exact ties as the model breaks them.
             scores = affine(nodes.Vote(scores), np.eye(scores.width)[self.score_labels])
         return nodes.Graph(scores, len(self.classes))
+
+
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The value and the length of each run of equal values."""
+    changes = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=changes[1:-1])
+    edges = np.flatnonzero(changes)
+    return values[edges[:-1]], np.diff(edges)
 
 
 def _first_largest(scores: np.ndarray) -> np.ndarray:

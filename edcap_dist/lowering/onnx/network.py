@@ -26,7 +26,7 @@ from edcap_dist.lowering.protocol import NotLowered
 _COMPARED_CELLS = 251
 _SAME_SCORES = 1e-5
 # On the CPU, a run is quickest while a layer's inputs and outputs stay in the second-level cache.
-_CACHED_VALUES, _FEWEST_ROWS = 1 << 17, 256
+_CACHED_VALUES, _FEWEST_ROWS = 1 << 18, 256
 
 
 class OnnxNetwork(Network):
