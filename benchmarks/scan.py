@@ -45,7 +45,7 @@ def make_case(kind, data):
         X, y = load_wine(return_X_y=True)
         X = X[:, WINE_FEATURES]
     model = {
-        "enae": ed.EnAE(layers=(7, 6, 4, 3, 4, 6), activation="sigmoid"),
+        "enae": ed.EnAE(layers=(7, 6, 4, 3, 4, 6), activation="sigmoid", synthesis=False),
         "mlp": ed.MLP(layers=(7, 5, 3), activation="tanh"),
         "rmaggnet": ed.RMAggNet(m=4, correct=3),
         "ensemble": ed.Ensemble(n_members=16),

@@ -99,7 +99,9 @@ def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np
 
 def _nearest(node: nodes.Nearest, distances: np.ndarray) -> np.ndarray:
     """Of points equally far, the first is the nearer. Those at distance 0 take all the weight."""
-    chosen = np.argsort(distances, axis=1, kind="stable")[:, : node.k]
+    # Sorting is quick where all but a few are equal.
+    kth = np.partition(distances, node.k - 1, axis=1)[:, [node.k - 1]]
+    chosen = np.argsort(np.where(distances <= kth, distances, np.inf), axis=1, kind="stable")[:, : node.k]
     weights = np.ones(chosen.shape)
     if node.by_distance:
         assert isinstance(node.source, nodes.Distances)

@@ -12,6 +12,7 @@ from edcap_dist.engines.compiled.cells import box_array
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.kernels import kernels_of
+from edcap_dist.engines.compiled.neighbours import close_together
 from edcap_dist.engines.compiled.stage import Outcome
 from edcap_dist.graph import members, nodes, rounding
 from edcap_dist.graph.features import Features
@@ -69,16 +70,19 @@ class CompiledEngine(Engine):
         device, (cells, axes) = self._device, indices.shape
         if not self._worth_a_kernel(axes, cells):
             return self._labeller.label_cells(indices)
-        labels, most = np.empty(cells, np.int64), max(1, self._most_listed // (2 * axes + 1))
+        labels, most = np.empty(cells, np.int64), min(self._most_listed, device.most_unsure // axes + 1)
+        searches = any(isinstance(node, nodes.Nearest) for node in self.kernels.graph.nodes)
+        order = close_together(indices) if searches else None
         for first in range(0, cells, most):
-            starts = indices[first : first + most].T
+            part = slice(first, first + most) if order is None else order[first : first + most]
+            starts = indices[part].T
             boxes = np.zeros((2 * axes + 1, starts.shape[1]), np.int32)
             boxes[:axes], boxes[axes:-1] = starts, 1
             with device.queue():
                 places = device.upload(np.arange(boxes.shape[1], dtype=np.int32))
                 found = device.empty(len(places), self.label_type)
                 self._settle_in_float64(found, device.upload(boxes), 1, places)
-                labels[first : first + most] = device.to_host(found)
+                labels[part] = device.to_host(found)
         return labels
 
     def settle(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:

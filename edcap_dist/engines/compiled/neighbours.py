@@ -1,5 +1,6 @@
 """Nearest neighbours. The cells of a vector search one k-d tree together, since they lie close to each other."""
 
+import itertools
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ from edcap_dist.graph import nodes, rounding
 _LEAF_POINTS = 32
 # Rows that repeat are equally near, so a search keeps more than k, up to this many more.
 _MOST_SPARE = 16
+_ORDERING_DIGITS = 24
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ def _tree(node: nodes.Nearest) -> _Tree:
     repeats = np.unique((node.source.points * direction).sum(axis=1), return_counts=True)[1].max()
     filled, hull = (np.nan_to_num(array, nan=np.inf) for array in (points, np.concatenate(hulls)))
     return _Tree(depth, filled, hull, np.concatenate(split_features), int(repeats))
+
+
+def close_together(indices: np.ndarray) -> np.ndarray:
+    """An order of the `(n, axes)` cells in which neighbours lie close to each other, and so share a search."""
+    columns, keys = np.ascontiguousarray(indices.T), np.zeros(len(indices), np.int64)
+    # Morton's: the leading binary digits of each index, interleaved.
+    eighths = [(column - column.min()) * 8 // (np.ptp(column) + 1) for column in columns if np.ptp(column)]
+    for digit, column in itertools.islice(itertools.product((2, 1, 0), eighths), _ORDERING_DIGITS):
+        keys = 2 * keys + (column >> digit & 1)
+    return np.argsort(keys, kind="stable")
 
 
 def emit_nearest(walk: Walk, node: nodes.Nearest, x: Units) -> tuple[Units, Vector]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -44,8 +45,9 @@ class Tables:
     def split(self, box: Box) -> int | None:
         """How many leading axes had best be the rows, or None if any choice makes the tables too large."""
         lanes, costs = self._dialect.lanes, {}
-        for split in range(len(box.shape) + 1):
-            rows = math.prod(box.shape[:split])
+        rows_by_split = enumerate(itertools.accumulate(box.shape, operator.mul, initial=1))
+        # Axes of one cell change nothing, and may be thousands. As rows, they leave the columns' table as it was.
+        for rows, split in {rows: split for split, rows in rows_by_split}.items():
             columns = -(-box.cells // rows // lanes) * lanes
             if (rows + columns) * self.units <= self._device.most_table_entries or box.cells == 1:
                 padded_rows = max(rows, self._dialect.row_block)
