@@ -5,7 +5,7 @@ python -m benchmarks.peak
 Operations are counted as they run, by a copy of the kernel in which each block of instructions adds its own to a
 counter. A multiply-add is two for each lane; a sum, product, quotient, root, power, minimum, maximum or comparison is
 one. Work that a gate or a ReLU's zeros pass over is not counted, and nor is building the tables. The peak is that of
-multiply-adds alone, so a kernel of single operations could reach only half of it.
+multiply-adds alone.
 """
 
 import time

@@ -102,8 +102,9 @@ def test_threads_share_a_painter_on_a_grid_of_many_axes():
         )
 
 
-def bounds(program, forest, *ends_and_table):
-    return emit_forest_bounds(program, forest, *ends_and_table, Buffer(program, forest.source.width))
+def bounds(program, forest, low, high, table):
+    straddled = Buffer(program, forest.source.width)
+    return emit_forest_bounds(program, forest, low.__getitem__, high.__getitem__, table, straddled)
 
 
 def sums_and_doubts(program, forest, *ends_and_table):
@@ -116,10 +117,11 @@ def walking(forest, dialect, emit):
     with Program.kernel("walk", dialect, [dialect.real] * 3 + [I64], 1) as (program, arguments, _):
         ends, results = (program.builder.bitcast(each, program.vector.as_pointer()) for each in arguments[:2])
         operands = Operands(program, Layout(), *arguments[2:4])
-        low, high = (
-            lambda index, first=first: Vector(program, program.load(ends, index + first))
-            for first in (0, forest.source.width)
-        )
+        low, high = (Buffer(program, width := forest.source.width), Buffer(program, width))
+        for feature in range(width):
+            low[feature], high[feature] = (
+                Vector(program, program.load(ends, feature + at)) for at in (0, width)
+            )
         for end, values in enumerate(emit(program, forest, low, high, operands.array)):
             for unit in range(forest.width):
                 program.builder.store(values[unit].value, program.address(results, end * forest.width + unit))

@@ -28,7 +28,9 @@ _MOST_COUPLED_CLASSES = 32
 _FEW_CELLS, _WORK_OF_A_LAUNCH = 64, 10**6
 # And it does about this much arithmetic in the time that the kernel takes to compile.
 _WORK_OF_COMPILING = 10**8
-# A model's own predict can take milliseconds however few the cells, so several launches share a call.
+# A model's own predict can take milliseconds however few the cells, so its time is counted too.
+_SECONDS_OF_COMPILING = {"cpu": 0.05, "cuda": 0.5}
+# For the same reason, several launches share a call.
 _LAUNCHES_A_BATCH = 8
 
 
@@ -42,7 +44,8 @@ class CompiledEngine(Engine):
         most_cells = min(_LAUNCHES_A_BATCH * device.most_cells, (1 << 31) - 1)
         self.batch_cells = max(1, min(most_cells, device.most_work // max(1, self._work - painted)))
         self._most_listed = max(1, min(device.most_unsure, device.most_work // self._work))
-        self._labeller, self._device, self._referred = labeller, device, 0
+        self._labeller, self._device = labeller, device
+        self._referred, self._referred_seconds = 0, 0.0
         # torch cannot index unsigned 16-bit arrays, and labels never reach the sign bit.
         self.label_type = label_type(graph.classes).name.replace("uint16", "int16")
         self._compiled_before = self.kernels.compile_seconds
@@ -69,7 +72,7 @@ class CompiledEngine(Engine):
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
         device, (cells, axes) = self._device, indices.shape
         if not self._worth_a_kernel(axes, cells):
-            return self._labeller.label_cells(indices)
+            return self._ask_reference(indices)
         labels, most = np.empty(cells, np.int64), min(self._most_listed, device.most_unsure // axes + 1)
         searches = any(isinstance(node, nodes.Nearest) for node in self.kernels.graph.nodes)
         order = close_together(indices) if searches else None
@@ -105,17 +108,24 @@ class CompiledEngine(Engine):
         for first in range(0, len(places), self._labeller.batch_cells):
             part = places[first : first + self._labeller.batch_cells]
             starts, lengths = np.split(device.to_host(boxes[:-1, part // columns]), 2)
-            answers = self._labeller.label_cells(
-                starts.T + unravelled(device.to_host(part % columns), lengths)
-            )
+            answers = self._ask_reference(starts.T + unravelled(device.to_host(part % columns), lengths))
             counts += np.bincount(answers, minlength=len(counts))
             if labels is not None:
                 labels[part] = device.upload(answers.astype(self.label_type))
         return counts
 
+    def _ask_reference(self, indices: np.ndarray) -> np.ndarray:
+        began = time.thread_time()
+        labels = self._labeller.label_cells(indices)
+        self._referred_seconds += time.thread_time() - began
+        return labels
+
     def _worth_a_kernel(self, axes: int, cells: int) -> bool:
-        few = cells <= _FEW_CELLS and cells * self._work <= _WORK_OF_A_LAUNCH
-        if few or max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES:
+        if not cells or max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES:
+            return False
+        if self._referred_seconds > _SECONDS_OF_COMPILING[self.device]:
+            return True
+        if cells <= _FEW_CELLS and cells * self._work <= _WORK_OF_A_LAUNCH:
             return False
         self._referred += cells
         return self._referred * (self._work + 1000) > _WORK_OF_COMPILING or self.kernels.has(Form.LIST, axes)

@@ -1,8 +1,9 @@
 """A function under construction: its integers, memory and loops, in terms of Python operators."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
@@ -79,6 +80,12 @@ class Program:
             with program.loop(arguments[-1]) as task:
                 yield program, arguments, task
         builder.ret_void()
+
+    def with_one_lane(self) -> "Program":
+        """The same function under construction, for vectors of a single cell."""
+        single = copy.copy(self)
+        single.dialect, single.vector = replace(self.dialect, lanes=1), ir.VectorType(self.real, 1)
+        return single
 
     def allocate(self, kind: ir.Type, count: int = 1) -> ir.Value:
         """Stack memory. LLVM keeps it in registers if it is only ever indexed by constants."""

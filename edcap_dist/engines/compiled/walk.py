@@ -71,9 +71,12 @@ class Walk(ABC, Generic[Value]):
 
     def held(self, units: Units, width: int) -> Units:
         """The same units, computed once."""
+        return self.buffered(units, width).__getitem__
+
+    def buffered(self, units: Units, width: int) -> Buffer:
         buffer = Buffer(self.program, width)
         self.each_unit(width, lambda index: buffer.__setitem__(index, units(index)))
-        return buffer.__getitem__
+        return buffer
 
     def each_unit(self, width: int, body: Callable[[Index], object], work: int = ELEMENTWISE_WORK) -> None:
         self.program.repeat(width, body, work)

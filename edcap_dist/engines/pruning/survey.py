@@ -14,6 +14,7 @@ from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph import members
 from edcap_dist.graph.folding import is_painted
+from edcap_dist.graph.forests import Forest
 
 # The sizes of leaf that are tried, in turn.
 _LEAF_CELLS = tuple(1 << power for power in (24, 22, 20, 18, 16, 12, 10, 9, 8, 7, 6, 5))
@@ -23,6 +24,10 @@ _WORTH_IT = 0.8
 _LOSS_OF_TABLES = 8
 _SAMPLED_CELLS = 4096
 _SAMPLING_SECONDS, _COMPILING_RATIO = 0.1, 2.5
+# The bounds of a large box walk a whole forest.
+_SECONDS_A_LEAF = 3e-5
+# A survey that has found no gain after this share of the dense scan's time gives up.
+_PATIENCE = 0.1
 # A longer scan can afford to time its leaves for longer.
 _TIMING_SHARE, _TIMING_SECONDS = 5e-5, (0.002, 0.02)
 _TRIED_CHUNKS, _TRIAL_SECONDS = 64, 0.15
@@ -50,7 +55,10 @@ def survey_seconds(engine: Engine, axes: int) -> float:
     if not can_prune(engine, axes):
         return np.inf
     assert isinstance(engine, CompiledEngine)
-    return _SAMPLING_SECONDS + _COMPILING_RATIO * engine.kernels.first_compile_seconds
+    leaves = sum(len(node.values) for node in engine.kernels.graph.nodes if isinstance(node, Forest))
+    return (
+        _SAMPLING_SECONDS + _COMPILING_RATIO * engine.kernels.first_compile_seconds + _SECONDS_A_LEAF * leaves
+    )
 
 
 class Survey:
@@ -65,7 +73,7 @@ class Survey:
         self._prover, self._random = self.engine(1).prover, np.random.default_rng(0)
         # The undecided boxes so far are about `_weight` times the sample, and took so many bounds to find.
         self._sample, self._weight, self._bounds = self._device.upload(box_array(box)), 1.0, 1.0
-        self._seconds_a_bound, self._fullest = np.inf, 0
+        self._seconds_a_bound, self._fullest, self._spent = np.inf, 0, 0.0
 
     def best(self) -> Forecast | None:
         """The forecast at the cheapest size of leaf, or None if visiting every cell is about as fast."""
@@ -79,7 +87,7 @@ class Survey:
                 self._bounds * self._seconds_a_bound,
                 self._weight * self._cells(self._sample).sum(),
             )
-            if bounding > least:
+            if bounding > least or (found is None and self._spent > _PATIENCE * self.box.cells / self._rate):
                 break
             small = self.engine(leaf_cells).shares_launches
             at_best = bounding + cells * (_WORTH_IT * in_small_leaves if small else 1 / self._rate)
@@ -115,6 +123,7 @@ class Survey:
             # The fullest and deepest launches are the nearest to a scan's.
             if boxes.shape[1] >= self._fullest:
                 self._seconds_a_bound, self._fullest = seconds / boxes.shape[1], boxes.shape[1]
+            self._spent += seconds
             self._bounds += weight * children.shape[1]
             found.append(leaves)
             weights.append(np.full(leaves.shape[1], weight))

@@ -20,7 +20,7 @@ def emit_forest_bounds(
 
     For each feature, `straddled` is raised by the splits at which the lane took both ways.
     """
-    walk = _Walk(program, forest, Splits(program, forest, low, high, table), table, straddled)
+    walk = _Walk(program, forest, low, high, table, straddled)
     with program.loop(len(forest.roots)) as tree:
         walk.add_tree(tree)
     return walk.least, walk.greatest
@@ -28,9 +28,10 @@ def emit_forest_bounds(
 
 class _Walk:
     def __init__(
-        self, program: Program, forest: Forest, splits: Splits, table: Table, straddled: Buffer
+        self, program: Program, forest: Forest, low: Units, high: Units, table: Table, straddled: Buffer
     ) -> None:
-        self._program, self._splits, self._straddled = program, splits, straddled
+        self._program, self._splits, self._straddled = program, Splits(program, forest, table), straddled
+        self._ends = low, high
         self._span, self._values, bias = forest.values.shape[1], table(forest.values), table(forest.bias)
         self._trees = Records(program, table(np.column_stack([forest.roots, forest.units])), 2)
 
@@ -72,7 +73,7 @@ class _Walk:
             self._greatest_leaf[unit] = reaching.choose(greatest.maximum(value), greatest)
 
     def _meet_split(self, split: Integer, reaching: Mask) -> None:
-        first, second = (reaching & side for side in self._splits.sides(split))
+        first, second = (reaching & side for side in self._splits.sides(split, *self._ends))
         self._push(self._splits.child(split, 0), first)
         self._push(self._splits.child(split, 1), second)
         count = self._straddled[feature := self._splits.feature(split)]

@@ -17,8 +17,7 @@ _FEATURE, _FIRST_CUT = 2, 3
 
 
 class Splits:
-    def __init__(self, program: Program, forest: Forest, low: Units, high: Units, table: Table) -> None:
-        self._program, self._low, self._high = program, low, high
+    def __init__(self, program: Program, forest: Forest, table: Table) -> None:
         self._one_cut_each = len(forest.cuts) == len(forest.features)
         # One more record ends the last split's cuts.
         splits = np.zeros((len(forest.cut_starts), 4), np.int32)
@@ -34,10 +33,11 @@ class Splits:
     def feature(self, split: Integer) -> Integer:
         return self._splits[split, _FEATURE]
 
-    def sides(self, split: Integer) -> tuple[Mask, Mask]:
+    def sides(self, split: Integer, lows: Units, highs: Units) -> tuple[Mask, Mask]:
         """The lanes that can take the first child, and those that can take the second."""
-        program, feature = self._program, self.feature(split)
-        low, high = self._low(feature), self._high(feature)
+        feature = self.feature(split)
+        low, high = lows(feature), highs(feature)
+        program = low.program
         if self._one_cut_each:
             cut = Vector.read(program, self._cuts, split)
             return low.compare("<=", cut), high.compare(">", cut)

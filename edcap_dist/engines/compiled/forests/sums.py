@@ -16,8 +16,8 @@ def emit_forest(walk: Walk[Units], cells: Cells, doubts: Doubts, node: Forest) -
         units: Units = lambda index: sums(index) * scale  # noqa: E731
     else:
         x, drift = walk.value((node.source,)), walk.parameter([walk.specification.reach(node.source)])
-        low = walk.held(lambda index: x(index) - drift(index), node.source.width)
-        high = walk.held(lambda index: x(index) + drift(index), node.source.width)
+        low = walk.buffered(lambda index: x(index) - drift(index), node.source.width)
+        high = walk.buffered(lambda index: x(index) + drift(index), node.source.width)
         walked, doubtful = emit_walk(walk.program, forest, low, high, walk.operands.array)
         doubts.limit(doubtful.choose(-1.0, 0.0))
         units = walked.__getitem__
