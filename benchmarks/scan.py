@@ -121,7 +121,9 @@ def compare(kind, case, arguments):
     with tempfile.TemporaryDirectory() as folder:
         paths = (Path(folder, f"{number}.zarr") for number in range(100))
         ours(grid, store=(first := next(paths)))
-        our_seconds, report = timed(lambda: ours(grid, store=next(paths)), 3)
+        default_seconds, _ = timed(lambda: ours(grid, store=next(paths)), 3)
+        # The peer writes only labels.
+        our_seconds, report = timed(lambda: ours(grid, store=next(paths), details=False), 3)
         show("edcap-dist", grid.cells, our_seconds)
         chunks = zarr.open_array(first / "labels", mode="r").chunks
         # Unmeasured, so that torch.compile has seen this grid's batches.
@@ -130,6 +132,7 @@ def compare(kind, case, arguments):
             lambda: loop.scan(grid.shape, labels, peers.create_store(next(paths), grid.shape, chunks)), 1
         )
         show(name, grid.cells, seconds, remark=mislabelled(report, counts))
+        show("ours, with details", grid.cells, default_seconds, remark=f"{seconds / default_seconds:.1f}x")
     return verdict(seconds / our_seconds, STORED_TARGET) and met
 
 

@@ -34,9 +34,9 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "tiny": Size(100, 3, 2, 3),
-    "usual": Size(1000, 7, 3, 30),
-    "tenfold": Size(10_000, 20, 30, 300),
+    "tiny": Size(100, 3, 2, 1),
+    "usual": Size(1000, 7, 3, 10),
+    "tenfold": Size(10_000, 20, 30, 100),
     "limit": Size(10**6, 7, 1000, 3),
 }
 MODELS = {

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled import cpu, ptx
+from edcap_dist.engines.compiled import engine as compiled
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.engines.compiled.kernel import Form
@@ -121,6 +122,15 @@ def test_axes_with_several_features_or_none(kind):
     sure = labels != Unasked.classes
     np.testing.assert_array_equal(labels[sure], reference.labels(graph, features.at(cells))[sure])
     assert sure.mean() > 0.9 and len(set(labels[sure])) > 1
+
+
+def test_a_reference_that_is_slow_to_call_soon_gives_way_to_a_kernel(monkeypatch):
+    monkeypatch.setitem(compiled._SECONDS_OF_COMPILING, "cpu", 0.0)
+    graph, centres = build("mlp", 7, [9, 9], [4], 3, TANH)
+    engine = CompiledEngine(graph, Features.of(centres), labeller := Unasked(), CPU)
+    for _ in range(3):
+        engine.label_cells(np.array([[1, 2], [3, 4]]))
+    assert labeller.asked == 2
 
 
 def test_repeated_rows_do_not_put_their_neighbours_in_doubt():

@@ -39,7 +39,7 @@ def emit_labels(specification: Specification, operands: Operands, cells: Cells) 
     )
     if graph.gate is None:
         return doubts.argmax(walk, (graph.scores,)), doubts.slack
-    if settled is None:
+    if settled is None or bits.gate_goes_first(graph):
         passes = doubts.signed(walk, (graph.gate,))(0).compare("<=", 0.0)
         label[0], slack_at_gate = graph.classes, doubts.slack
         with program.builder.if_then(passes.any()):

@@ -17,6 +17,13 @@ def has_parts(graph: nodes.Graph) -> bool:
     return sum(members.work(part) > _WORTH_SKIPPING for part in parts) > 1
 
 
+def gate_goes_first(graph: nodes.Graph) -> bool:
+    """Whether the scores are of no use until the gate is known to be open: they cost more, and never reject."""
+    if graph.gate is None or graph.scores.width > graph.classes:
+        return False
+    return members.work(graph.scores) > members.work(graph.gate)
+
+
 def of_parts(graph: nodes.Graph) -> np.ndarray:
     """The bit of each part of the scores. It is 0, and never set, for a part of several units or past the last bit."""
     single = np.array([part.width == 1 for part in graph.scores.sources]) & has_parts(graph)

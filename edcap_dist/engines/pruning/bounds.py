@@ -46,7 +46,12 @@ def emit_proof(
         rejects, passes = signs(inner, inner.value((graph.gate,)), 0, margin, walk.blame)
         label[0] = rejects.choose(graph.classes, UNDECIDED)
         walk.settle(bits.GATE, passes)
-    with program.builder.if_then(label[0].compare("==", UNDECIDED).any()):
+    wanted = (
+        ~bits.is_open(known[0], bits.GATE)
+        if bits.gate_goes_first(graph)
+        else label[0].compare("==", UNDECIDED)
+    )
+    with program.builder.if_then(wanted.any()):
         winner = walk.winner()
         stands = winner.compare("==", graph.classes) | ~bits.is_open(known[0], bits.GATE)
         label[0] = stands.choose(winner, UNDECIDED).maximum(label[0])
