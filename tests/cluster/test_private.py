@@ -8,11 +8,13 @@ import sys
 from tests.nodes import ROOT, require_namespaces
 
 SCRIPT = """
-import edcap_dist as ed
+import numpy as np, edcap_dist as ed
+X, y = np.random.default_rng(0).random((40, 3)), [0, 1] * 20
 with ed.Cluster() as cluster:
-    model = ed.Ensemble(n_members=2, epochs=20).fit([[0], [1]] * 4, [0, 1] * 4, cluster=cluster)
-    report = ed.scan(model, grid=ed.Grid([(0, 1)], 1000), store="s", cluster=cluster)
-assert report.per_class.region_cells.equals(ed.scan(model, grid=ed.Grid([(0, 1)], 1000)).per_class.region_cells)
+    model = ed.EnAE(epochs=20).fit(X, y, cluster=cluster)
+    report = ed.scan(model, X, y, cells=10, store="s", cluster=cluster)
+np.testing.assert_allclose(model.strangeness(X), ed.EnAE(epochs=20).fit(X, y).strangeness(X), rtol=1e-3)
+assert report.per_class.equals(ed.scan(model, X, y, cells=10).per_class)
 """
 # Beside loopback there is an address that Ray could take, and no route out.
 NETWORK = """
@@ -24,7 +26,7 @@ exec "$@"
 """
 
 
-def test_training_and_scanning_stay_on_loopback_and_print_nothing(tmp_path):
+def test_training_and_scanning_stay_on_loopback_print_nothing_and_agree_with_this_process(tmp_path):
     require_namespaces("strace")
     trace = [
         "strace",

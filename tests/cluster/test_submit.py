@@ -30,6 +30,9 @@ file = "svm.skops"
 [models.ensemble]
 recipe = "ensemble.toml"
 train_on_cluster = true
+[attacks.pgd]
+models = ["ensemble"]
+steps = 5
 [scan]
 cells = 12
 shard_cells = 1000
@@ -113,7 +116,11 @@ def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again
         "svm": SVC().fit(X, Y).predict(centres),
         "ensemble": trained.predict(pd.DataFrame(centres).add_prefix("x")) % 4,
     }
-    for (name, labels), result in zip(expected.items(), map(json.loads, output.splitlines()), strict=True):
+    *scans, attacked = map(json.loads, output.splitlines())
+    here = ed.attack(trained, pd.DataFrame(X).add_prefix("x"), Y, steps=5)
+    for table in (pd.DataFrame(attacked["results"]), pd.read_parquet(copy / "tables/pgd.parquet")):
+        pd.testing.assert_frame_equal(table[list(here)], here, check_dtype=False)
+    for (name, labels), result in zip(expected.items(), scans, strict=True):
         np.testing.assert_array_equal(oracles.stored_labels(copy / "scan.zarr" / name), labels)
         assert [row["region_cells"] for row in result["per_class"]] == np.bincount(labels, minlength=3)[
             :3

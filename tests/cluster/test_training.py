@@ -92,11 +92,6 @@ def test_an_interrupt_frees_the_workers_and_this_process_can_continue(
     )
 
 
-def test_workers_give_the_members_that_this_process_gives(cluster):
-    """An EnAE's members each see other rows."""
-    assert_same_members(ed.EnAE(epochs=100).fit(X, Y, cluster=cluster), ed.EnAE(epochs=100).fit(X, Y))
-
-
 def test_a_diverged_member_is_reported_as_it_is_in_this_process(cluster):
     with pytest.raises(ed.RunError, match=r"^Member \d diverged"):
         ed.Ensemble(n_members=1, learning_rate=1e30).fit(X, Y, cluster=cluster)
