@@ -132,6 +132,7 @@ def main():
     parser.add_argument("--cells", type=int, default=12)
     arguments, met = parser.parse_args(), []
     warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("ignore", "'Threading' parallel backend")
     for data in arguments.data:
         X, y = load(data)
         for name in (name for name in arguments.models if name in MODELS):

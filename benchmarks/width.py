@@ -4,7 +4,7 @@ python -m benchmarks.width                           # a tiny, a usual and a ten
 python -m benchmarks.width --models forest knn --sizes limit
 
 The data are Gaussian blobs. Each scan has about a million cells. "Listed" is the time for 50,000 random cells, as an
-estimate labels them, compiling included. The model's own `predict` is timed on 3,000 of those, and scaled up.
+estimate labels them after those scans. The model's own `predict` is timed on 3,000 of those, and scaled up.
 """
 
 import argparse
