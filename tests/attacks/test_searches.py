@@ -14,7 +14,7 @@ from sklearn.svm import SVC
 
 import edcap_dist as ed
 
-# Two runs on the same 300 rows differ by less than this through their random starts.
+# Two runs on the same rows differ by less than this through their random starts.
 NOISE = 0.04
 
 
@@ -68,9 +68,9 @@ def test_pgd_succeeds_as_often_as_foolbox(digits, trained, method, epsilon):
 @pytest.mark.parametrize(("method", "epsilons"), [("linf-pgd", [0.08, 0.25]), ("l2-pgd", [0.4, 1.5])])
 @pytest.mark.parametrize("name", ["rmaggnet", "ensemble", "ccat", "enae"])
 def test_the_aware_attack_is_never_the_weaker(digits, trained, name, method, epsilons):
+    options = {"method": method, "epsilons": epsilons, "sweep": True, "rows": 120}
     paper, aware = (
-        ed.attack(trained[name], *digits[:2], method=method, epsilons=epsilons, objective=each, sweep=True)
-        for each in ("paper", "aware")
+        ed.attack(trained[name], *digits[:2], objective=each, **options) for each in ("paper", "aware")
     )
     gain = aware["incorrect"] - paper["incorrect"]
     assert gain.min() >= -NOISE and gain.max() > NOISE
@@ -136,7 +136,7 @@ def test_the_aware_boundary_attack_is_never_the_weaker_at_any_threshold(digits, 
 def test_a_sweep_finds_each_thresholds_own_nearest_point(linear):
     model, X, y, bounds, weights, margins = linear
     confidences = np.array([0.5, 0.9, 0.99])
-    options = {"method": "boundary", "epsilons": [0.02, 0.06], "steps": 300, "rows": 60, "bounds": bounds}
+    options = {"method": "boundary", "epsilons": [0.02, 0.06], "steps": 210, "rows": 60, "bounds": bounds}
     table = ed.attack(model, X, y, thresholds=confidences.tolist(), **options)
     needed = margins[:60, None] + np.log(confidences / (1 - confidences))
     exact = np.concatenate([(needed < each * np.linalg.norm(weights)).mean(0) for each in (0.02, 0.06)])

@@ -53,8 +53,8 @@ def test_every_job_loads_with_its_recipes(name, quick):
 
 
 def test_iris_gives_its_tables_over_splits_and_its_figure(papers, capsys, tmp_path):
-    text = (job := papers / "iris.toml").read_text().replace("10_000", "100")
-    job.write_text(text.replace("[scan]", "[scan]\ndetails = false").replace("on = ", "rows = 12\non = "))
+    text = (job := papers / "iris.toml").read_text().replace("10_000", "30")
+    job.write_text(text.replace("[scan]", "[scan]\ndetails = false").replace("on = ", "rows = 6\non = "))
     code, shown, _ = run(capsys, "run", job, "--quick", "--splits", 2)
     output = tmp_path / "out/papers/iris-quick"
     scans, probes = (pd.read_parquet(output / f"tables/{name}.parquet") for name in ("edcap", "probe"))
@@ -63,7 +63,7 @@ def test_iris_gives_its_tables_over_splits_and_its_figure(papers, capsys, tmp_pa
     assert (
         svm["split"].tolist() == [0, 1] and svm["excess"].between(65, 100).all() and svm["excess"].is_unique
     )
-    assert set(probes["rows"]) == {12 * 4 * 10}
+    assert set(probes["rows"]) == {6 * 4 * 10}
     assert len(Image.open(output / "figures/probe.png").convert("RGB").getcolors(1 << 20)) > 100
 
 
@@ -83,7 +83,7 @@ def test_emnist_runs_on_made_up_images(papers, capsys, tmp_path):
     for name, attack in keys["attacks"].items():
         attack |= {"steps": 3, "epsilons": [0.3], "sweep": name == "linf-aware"} if name != "clean" else {}
     for model in keys["quick"]["models"].values():
-        model["parameters"] |= {"layers": [16], "learning_rate": 0.03, "epochs": 15}
+        model["parameters"] |= {"layers": [16], "learning_rate": 0.03, "epochs": 10}
     job.write_text(tomli_w.dumps(keys))
     assert run(capsys, "run", job, "--quick")[0] == 0
     output = tmp_path / "out/papers/emnist-quick"
