@@ -4,7 +4,7 @@ python -m benchmarks.gates                         # all of it
 python -m benchmarks.gates iris seeds              # the paper's grids
 python -m benchmarks.gates banknote glass penguins # tables that played no part in tuning
 python -m benchmarks.gates iris --splits 200 --defaults
-python -m benchmarks.gates speed
+python -m benchmarks.gates speed                   # EnAE's fit, and scans with and without gates
 
 The settings were tuned on splits with seeds below 300, and these start at 1,000. No fit sees a test row.
 """
@@ -42,6 +42,7 @@ TARGETS = {
     ("seeds", "EnAE"): (205, 0.90),
 }
 PAPER_EPOCHS, TIMED_EPOCHS, SPEED_TARGET = 300_000, 500, 10
+SCANNED_CELLS = 24
 
 
 def load(name):
@@ -146,9 +147,28 @@ def plain_loop_seconds(unit, y):
     return (time.perf_counter() - start) / TIMED_EPOCHS
 
 
+def scan_times(X, y):
+    """Whole first scans, with their compiling. The function alone is timed on a coarse grid and scaled up."""
+    forest = RandomForestClassifier(random_state=0).fit(X, y)
+
+    def function(rows):
+        return forest.predict(rows)
+
+    def seconds(model, cells):
+        start = time.perf_counter()
+        ed.scan(model, X, y, cells=cells)
+        return (time.perf_counter() - start) * (SCANNED_CELLS / cells) ** X.shape[1]
+
+    seconds(LinearDiscriminantAnalysis().fit(X, y), 3)  # Pays for the imports.
+    for name, model, cells in (("forest", forest, SCANNED_CELLS), ("the forest as a function", function, 8)):
+        alone, guarded = seconds(model, cells), seconds(ed.Guard(model).fit(X, y), SCANNED_CELLS)
+        print(f"Seeds at {SCANNED_CELLS}^7, {name}: {alone:.2f} s alone, {guarded:.2f} s guarded")
+
+
 def speed():
     X, y = load("seeds")
     X, _, y, _ = train_test_split(X, y, test_size=0.2, stratify=y, random_state=FIRST_SEED)
+    scan_times(X, y)
     torch.set_num_threads(1)  # The faster choice for layers this small.
     ours, plain = [], []
     for _ in range(3):

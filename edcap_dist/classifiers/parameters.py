@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from edcap_dist.errors import InputError
+from edcap_dist.options import Count as Count
+from edcap_dist.options import Share as Share
 
-Count = Annotated[int, msgspec.Meta(ge=1)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=float(np.finfo(np.float32).max))]
-Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 ShareBelowOne = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Widths = tuple[Count, ...]
 Label = str | int | float
