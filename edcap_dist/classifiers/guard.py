@@ -1,5 +1,6 @@
 """A reject option for any classifier."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -92,6 +93,15 @@ class Guard(GatedClassifier, Guarded):
             self._labeller = self._labeller_on(feed_for(self._runnable, grid, header), outputs)
         except RunError as error:
             raise InputError(f"{error} (given {self.n_features_in_} features)") from error.__cause__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """TorchScript and exported programs do not pickle, and our own copy of one does."""
+        state, torch = super().__getstate__(), sys.modules.get("torch")
+        if torch and isinstance(
+            state.get("estimator_"), torch.jit.ScriptModule | torch.export.ExportedProgram
+        ):
+            return state | {"estimator": self._runnable, "estimator_": self._runnable}
+        return state
 
     def _fit(self, X: Any, y: Any, venue: Venue) -> None:
         points, labels = self._read_training_rows(X, y)

@@ -3,6 +3,7 @@
 import pickle
 import re
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
@@ -130,6 +131,13 @@ def test_accepted_rows_get_the_fitted_models_own_answer():
         > 0.9
         > clone(ed.Guard(FrozenEstimator(swapped))).fit(X, Y).score(X, Y)
     )
+
+
+def test_a_converted_module_can_travel_to_workers_and_files(tmp_path):
+    model = ed.Guard(torch.jit.script(module())).fit(X, Y)
+    for number, each in enumerate((model, pickle.loads(cloudpickle.dumps(model)))):
+        ed.save_model(each, path := tmp_path / str(number))
+        np.testing.assert_array_equal(ed.load_model(path, trust=True).predict(AROUND), model.predict(AROUND))
 
 
 def test_a_search_reaches_the_model_and_the_gates():
