@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := scan trees models networks pruning estimates store cluster training
+BENCHMARKS := scan peak trees models networks pruning width estimates store cluster training gates tables interfaces
 
 .PHONY: demo test bench
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-_MOST_SHOWN = 12
-
 
 def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
@@ -23,10 +21,6 @@ def unused_label(taken: Sequence[Any]) -> Any:
     """A label for "no class": -1 among numbers and "rejected" among text, or the like if that is taken."""
     candidates = ("rejected" + "_" * n for n in count()) if isinstance(taken[0], str) else count(-1, -1)
     return next(label for label in candidates if label not in taken)
-
-
-def abridged(words: Sequence[str]) -> str:
-    return ", ".join(words[:_MOST_SHOWN]) + (", ..." if len(words) > _MOST_SHOWN else "")
 
 
 def quoted(value: object) -> str:

@@ -67,7 +67,7 @@ def test_an_empty_region_makes_approx_undefined_overall():
     report = ed.scan(lambda points: np.zeros(len(points), int), X, y, cells=3)
     assert math.isnan(report.approx)
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["approx"] is None
-    assert "No cell has the classes 1, 2" in repr(report) and "Never rejects" in repr(report)
+    assert "No cell has the classes 1 and 2" in repr(report) and "Never rejects" in repr(report)
 
 
 @pytest.mark.parametrize("labels", [None, "species"])

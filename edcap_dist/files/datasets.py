@@ -24,7 +24,7 @@ def load_table(
     """`classes` and `features` are those that a model expects; they choose columns where the user has not."""
 
     def read(chosen: Sequence[str] | None) -> Table:
-        return read_table(
+        table = read_table(
             _built_in(source) if source.startswith(BUILT_IN) else source,
             target=options.target,
             features=chosen,
@@ -32,6 +32,9 @@ def load_table(
             sheet=options.sheet,
             classes=classes,
             labelled=not options.unlabelled,
+        )
+        return replace(
+            table, notes=tuple(note.replace("from a DataFrame", f"from {source}") for note in table.notes)
         )
 
     if options.features is not None or features is None:

@@ -13,7 +13,7 @@ from edcap_dist.box import Box
 from edcap_dist.errors import InputError
 from edcap_dist.grid import Grid, default_names
 from edcap_dist.space import typed_values
-from edcap_dist.values import abridged
+from edcap_dist.values import listed
 
 _MOST_SHAPES = 4
 
@@ -98,7 +98,7 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         order = [grid.names.index(name) for name in meant]
     elif expected is not None and expected != len(grid.axes):
         raise InputError(
-            f"The model takes {expected} features, but there are {len(grid.axes)}: {abridged(grid.names)}."
+            f"The model takes {expected} features, but there are {len(grid.axes)}: {listed(grid.names)}."
         )
     elif expected is None and has_header and hasattr(model, "predict"):
         names = grid.names
@@ -121,7 +121,7 @@ def as_named_in(columns: list[str], names: list[str]) -> list[str]:
 def difference(expected: list[str], given: list[str]) -> str:
     missing, extra = [n for n in expected if n not in given], [n for n in given if n not in expected]
     parts = [
-        f"{verb} {abridged(names)}" for verb, names in (("missing", missing), ("unexpected", extra)) if names
+        f"{verb} {listed(names)}" for verb, names in (("missing", missing), ("unexpected", extra)) if names
     ]
     return "; ".join(parts) or "a name is repeated"
 

@@ -13,7 +13,7 @@ from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.confidence import Answers, is_doubtful
 from edcap_dist.lowering.heads import affine
-from edcap_dist.values import abridged, in_order, plain
+from edcap_dist.values import in_order, listed, plain
 
 _FEW_SCORES = 8
 
@@ -101,7 +101,7 @@ class Decoder:
         codes, distinct = pd.factorize(labels, use_na_sentinel=False)
         for label in map(plain, distinct):
             if label not in self.index_of:
-                shown = abridged([repr(each) for each in self.classes])
+                shown = listed([repr(each) for each in self.classes])
                 raise InputError(
                     f"{source} {label!r}, which is not one of the classes ({shown}). "
                     "If it means 'no class', give it as reject_label; to list the classes, give classes."

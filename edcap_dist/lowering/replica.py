@@ -42,6 +42,8 @@ class Replica(Network):
             # A plain module of the same graph, which does not insist on the example's batch size.
             unlifted = module.module(check_guards=False)
             module = torch.fx.GraphModule(unlifted, unlifted.graph)
+            # Unpickling traces the code again, and the exporter's own tracer cannot be made without arguments.
+            module._tracer_cls = None
         with torch.no_grad():
             self.module, self.device = call(copy.deepcopy, module).cpu(), "cpu"
         # An exported module's mode is fixed.

@@ -8,10 +8,11 @@ from typing import Any
 from edcap_dist.criterion import Counts, as_float, log10, ratio
 from edcap_dist.estimation.result import Estimate, Size
 from edcap_dist.report import numbers
-from edcap_dist.report.report import Figure, Report
+from edcap_dist.report.measures import Figure
+from edcap_dist.report.report import Report
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.strict_json import strict
-from edcap_dist.values import abridged
+from edcap_dist.values import listed
 
 ENDS = ("excess_low", "excess_high", "approx_low", "approx_high")
 
@@ -105,4 +106,4 @@ def _intervals(size: Size, counts: Counts | None) -> dict[str, Any]:
 
 
 def _named(labels: list[str]) -> str:
-    return f"class {labels[0]}" if len(labels) == 1 else f"each of the classes {abridged(labels)}"
+    return f"class {labels[0]}" if len(labels) == 1 else f"each of the classes {listed(labels)}"

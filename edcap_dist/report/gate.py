@@ -14,7 +14,7 @@ from edcap_dist.options import GateOptions, Share, checked
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
 from edcap_dist.report.text import literal
 from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.values import abridged
+from edcap_dist.values import listed
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report
@@ -96,7 +96,7 @@ class Gate:
         named = [each for each in self.baselines if each.name == name or (alone and len(self.baselines) == 1)]
         if not named:
             raise InputError(
-                f"The baseline has no model called {name}, only {abridged([each.name for each in self.baselines])}."
+                f"The baseline has no model called {name}, only {listed([each.name for each in self.baselines])}."
             )
         basis = Basis.of(evidence.grid, evidence.data_fingerprint)
         baseline = next((each for each in named if not basis.difference(each)), named[0])

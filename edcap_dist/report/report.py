@@ -1,52 +1,33 @@
 """The results of one model's scan."""
 
 import json
-import math
 import os
-from fractions import Fraction
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import pandas as pd
 
-from edcap_dist import criterion
-from edcap_dist.criterion import MEASURES, Counts
+from edcap_dist.criterion import MEASURES
 from edcap_dist.errors import InputError
 from edcap_dist.findings.details import Details
-from edcap_dist.grid import Grid
 from edcap_dist.report import examples, outputs, text
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
 from edcap_dist.report.gate import Decision, Gate, Standing
+from edcap_dist.report.measures import TEST_SCORES, Measures
 from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.reach import Reach, reach_of
 from edcap_dist.report.verdict import Verdict, named, verdict_on
 from edcap_dist.scanning.driver import Outcome
-from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.strict_json import json_value, strict
 
 if TYPE_CHECKING:
     from edcap_dist.report.page import Attacks
 
-_TEST_SCORES = ("precision", "recall", "f_score")
 
+class Report(Measures):
+    """The figures, what they mean, and the forms in which they are handed on. docs/api.md lists them."""
 
-class Figure:
-    """One figure over all classes."""
-
-    def __set_name__(self, _: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, report: "Report | None", _: type) -> float | None:
-        return self if report is None else report._figures.get(self._name)  # type: ignore[return-value]
-
-
-class Report:
-    """A figure is None where the scan is unfinished or lacks the rows for it, and NaN where it is undefined."""
-
-    excess, deficit, coating, approx, pref = Figure(), Figure(), Figure(), Figure(), Figure()
-    log10_excess, log10_approx = Figure(), Figure()
-    precision, recall, f_score = Figure(), Figure(), Figure()
     exact = True
 
     # What only a scan has.
@@ -64,54 +45,9 @@ class Report:
         self.seconds, self.compile_seconds = outcome.seconds, outcome.compile_seconds
         self.damaged_shards = None if outcome.damaged is None else len(outcome.damaged)
 
-    def _adopt(self, name: str, evidence: Evidence, counts: list[int] | None) -> None:
-        """`counts` are by label, with "rejected" last, once they are complete."""
-        self.name = name
-        self.grid: Grid = evidence.grid
-        self.classes: list[Any] = list(evidence.classes)
-        self.reject_label: Any = evidence.reject_label
-        self.finished: bool = counts is not None
-        self.cells: int = evidence.grid.cells
-        self.rejected_cells: int | None = counts[-1] if counts else None
-        self.rejected_low = self.rejected_high = self.rejected_cells
-        self.evidence, self._regions = evidence, (counts or [])[:-1]
-
-    @cached_property
-    def per_class(self) -> pd.DataFrame:
-        """Counts and measures, indexed by the user's labels."""
-        index = pd.Index(self.classes, name="class", tupleize_cols=False)
-        return pd.DataFrame(
-            {name: _column([row[name] for row in self._rows], index) for name in self._rows[0]}
-            if self._rows
-            else {},
-            index,
-        )
-
-    @cached_property
-    def any_class(self) -> dict[str, Any] | None:
-        """The counts and the four EDCA measures of "some class" against "rejected"."""
-        if self._any_counts is None:
-            return None
-        left_out = ("shared_cells", "preferred_cells", "pref")
-        return {key: value for key, value in _row(self._any_counts).items() if key not in left_out}
-
-    @property
-    def accepted_share(self) -> float | None:
-        return None if self.rejected_cells is None else (self.cells - self.rejected_cells) / self.cells
-
-    @property
-    def never_rejects(self) -> bool | None:
-        return None if self.rejected_cells is None else self.rejected_cells == 0
-
     @property
     def basis(self) -> Basis:
         return Basis.of(self.grid, self.evidence.data_fingerprint)
-
-    @property
-    def excess_interval(self) -> tuple[Fraction, Fraction] | None:
-        """Exactly, since it can pass the range of a float. None where Excess is undefined."""
-        excess = criterion.exact_aggregate(self._counts)["excess"] if self._counts else None
-        return None if excess is None else (excess, excess)
 
     @cached_property
     def reach(self) -> Reach:
@@ -159,7 +95,7 @@ class Report:
             *MEASURES,
             "log10_excess",
             "log10_approx",
-            *_TEST_SCORES,
+            *TEST_SCORES,
             "shards",
             "damaged_shards",
             "seconds",
@@ -235,54 +171,3 @@ class Report:
         return (
             [f"No training row has {named(untrained)}, so some measures are undefined."] if untrained else []
         )
-
-    @cached_property
-    def _any_counts(self) -> Counts | None:
-        training, regions = self.evidence.training, self._regions
-        return (
-            criterion.count_any_class(training, len(regions), sum(regions))
-            if self.finished and training
-            else None
-        )
-
-    @cached_property
-    def _counts(self) -> list[Counts] | None:
-        training = self.evidence.training
-        return criterion.count_classes(training, self._regions) if self.finished and training else None
-
-    @cached_property
-    def _rows(self) -> list[dict[str, Any]]:
-        if not self.finished:
-            return [{} for _ in self.classes]
-        rows = (
-            list(map(_row, self._counts))
-            if self._counts
-            else [{"region_cells": cells} for cells in self._regions]
-        )
-        if held_out := self.evidence.held_out:
-            for index, row in enumerate(rows):
-                counts = {name: values[index] for name, values in held_out.counts.items()}
-                row |= counts | criterion.score_test_rows(**counts)
-        return rows
-
-    @cached_property
-    def _figures(self) -> dict[str, float]:
-        figures = criterion.aggregate(self._counts) if self._counts else {}
-        for name, value in (criterion.exact_aggregate(self._counts) if self._counts else {}).items():
-            figures[f"log10_{name}"] = criterion.log10(value)
-        # As in scikit-learn, the mean is over the classes that the test rows or their labels mention, and
-        # a score that is undefined for one of them counts as 0.
-        mentioned = [row for row in self._rows if row.get("test_rows") or row.get("predicted_rows")]
-        for name in _TEST_SCORES if mentioned else ():
-            figures[name] = sum(row[name] for row in mentioned if not math.isnan(row[name])) / len(mentioned)
-        return figures
-
-
-def _row(counts: Counts) -> dict[str, Any]:
-    return vars(counts) | counts.measures()
-
-
-def _column(values: list[Any], index: pd.Index) -> pd.Series:
-    """pandas would turn a count past int64 into an unsigned one or a float, or fail on it."""
-    huge = any(isinstance(value, int) and value >= 2**63 for value in values)
-    return pd.Series(values, index, dtype=object if huge else None)

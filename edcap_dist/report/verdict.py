@@ -7,7 +7,7 @@ from edcap_dist.advice import LEAST_COVERAGE
 from edcap_dist.criterion import log10
 from edcap_dist.report.numbers import rounded, share, span
 from edcap_dist.report.text import literal
-from edcap_dist.values import abridged, counted
+from edcap_dist.values import counted, listed
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report
@@ -126,20 +126,22 @@ def _deficit(report: "Report") -> Iterator[Finding]:
         "missed only the centre and not the rows": causes.missed_centres.sum(),
         "got a row wrong": causes.real_misses.sum(),
     }
-    listed = "; ".join(f"{count:,} {cause}" for cause, count in parts.items() if count)
+    by_cause = "; ".join(f"{count:,} {cause}" for cause, count in parts.items() if count)
     total = counted(int(report.per_class["training_cells"].sum()), "training cell")
-    yield Finding("deficit", False, f"Deficit comes from {sum(parts.values()):,} of {total}: {listed}.")
+    yield Finding("deficit", False, f"Deficit comes from {sum(parts.values()):,} of {total}: {by_cause}.")
 
 
 def _outliers(report: "Report") -> Iterator[Finding]:
     if outliers := report.evidence.checks.outliers:
-        listed = [
+        stretched = [
             f"{each.feature} {each.stretch:,.1f} times ({counted(each.rows, 'row')}, up to {each.value:.6g})"
             for each in outliers[:_NAMED_OUTLIERS]
         ]
-        listed += [counted(len(outliers) - len(listed), "more feature")] * (len(outliers) > len(listed))
+        stretched += [counted(len(outliers) - len(stretched), "more feature")] * (
+            len(outliers) > len(stretched)
+        )
         text = (
-            f"Outliers stretch the box: {'; '.join(listed)}. That adds space which is easy to reject, and crowds"
+            f"Outliers stretch the box: {'; '.join(stretched)}. That adds space which is easy to reject, and crowds"
             " the other rows into few cells. Correct them, or give a grid with your own bounds."
         )
         yield Finding("outliers", True, text)
@@ -172,4 +174,4 @@ def _scope(report: "Report") -> Iterator[Finding]:
 
 
 def named(labels: list[Any]) -> str:
-    return f"class {labels[0]!r}" if len(labels) == 1 else f"the classes {abridged(list(map(repr, labels)))}"
+    return f"class {labels[0]!r}" if len(labels) == 1 else f"the classes {listed(map(repr, labels))}"
