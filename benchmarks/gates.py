@@ -3,7 +3,7 @@
 python -m benchmarks.gates                         # all of it
 python -m benchmarks.gates iris seeds              # the paper's grids
 python -m benchmarks.gates banknote glass penguins # tables that played no part in tuning
-python -m benchmarks.gates iris --splits 200 --defaults
+python -m benchmarks.gates iris --splits 200 --models defaults
 python -m benchmarks.gates speed                   # EnAE's fit, and scans with and without gates
 
 The settings were tuned on splits with seeds below 300, and these start at 1,000. No fit sees a test row.
@@ -12,7 +12,6 @@ The settings were tuned on splits with seeds below 300, and these start at 1,000
 import argparse
 import sys
 import time
-from copy import copy
 from itertools import pairwise
 from statistics import median
 
@@ -43,6 +42,8 @@ TARGETS = {
 }
 PAPER_EPOCHS, TIMED_EPOCHS, SPEED_TARGET = 300_000, 500, 10
 SCANNED_CELLS = 24
+# Those that each choice of models has beside the default.
+RECALLS = {"all": (0.95, 0.98, 0.99, 0.995), "defaults": (), "recalls": (0.975, 0.99, 0.995)}
 
 
 def load(name):
@@ -70,24 +71,28 @@ def classifier_for(name, X, seed):
     return make_pipeline(make_column_transformer((OrdinalEncoder(), text), remainder="passthrough"), forest)
 
 
-def other_guards(guard, X, y, seed):
-    changes = [{"log_scale": False}, {"gate": "autoencoder"}, {"gate": "svm"}]
-    return {f"Guard, recall={recall}": guard.at(recall) for recall in (0.95, 0.98, 0.99, 0.995)} | {
-        f"Guard, {change}": copy(guard).set_params(**change, random_state=seed).fit(X, y)
-        for change in changes
+def other_guards(alone, X, y, seed):
+    others = {
+        f"Guard, {gate}": ed.Guard(alone, gate=gate, random_state=seed) for gate in ("autoencoder", "svm")
     }
+    others["Guard, log_scale=False"] = ed.Guard(alone, log_scale=False)
+    return {label: guard.fit(X, y) for label, guard in others.items()}
 
 
-def measure(name, seed, defaults_only):
+def measure(name, seed, wanted):
     """A line for each model on one split. The unseen tables get the advised grid."""
     X, y = load(name)
     X, X_test, y, y_test = train_test_split(X, y, test_size=0.2, stratify=y, random_state=seed)
     alone = classifier_for(name, X, seed).fit(X, y)
-    models = {"unguarded": alone, "Guard": ed.Guard(alone).fit(X, y)}
-    if name in STEPS and not defaults_only:
-        models |= other_guards(models["Guard"], X, y, seed)
-    models["EnAE"] = ed.EnAE(random_state=seed).fit(X, y)
-    if not defaults_only:
+    guard = ed.Guard(alone).fit(X, y)
+    models = {} if wanted == "recalls" else {"unguarded": alone, "Guard": guard}
+    if name in STEPS or wanted == "recalls":
+        models |= {f"Guard, recall={recall}": guard.at(recall) for recall in RECALLS[wanted]}
+    if name in STEPS and wanted == "all":
+        models |= other_guards(alone, X, y, seed)
+    if wanted != "recalls":
+        models["EnAE"] = ed.EnAE(random_state=seed).fit(X, y)
+    if wanted == "all":
         models["EnAE, plain"] = ed.EnAE(synthesis=False, random_state=seed).fit(X, y)
     reports = ed.compare(models, X, y, step=STEPS.get(name), test=(X_test, y_test))
     for label, model in models.items():
@@ -107,27 +112,24 @@ def meets(lines, most_excess, least_recall):
     return lines.Excess.median() <= most_excess and round(lines.recall.mean(), 9) >= least_recall
 
 
-def quality(name, splits, defaults_only):
+def quality(name, splits, wanted):
     """Prints medians of Excess and the box's share, and means of the rest. Returns whether the targets are met."""
     lines = pd.DataFrame(
-        [line for split in range(splits) for line in measure(name, FIRST_SEED + split, defaults_only)]
+        [line for split in range(splits) for line in measure(name, FIRST_SEED + split, wanted)]
     )
     by_model = lines.groupby("model", sort=False)
     table = by_model.mean().assign(**by_model[["Excess", "box %"]].median())
     print(f"\n{name}, {splits} splits\n{table.to_string(float_format='{:.4g}'.format)}", flush=True)
     met = True
-    for (data, model), (most, least) in TARGETS.items():
-        if data == name:
-            own = lines[lines.model == model]
-            reached, runs = (
-                meets(own, most, least),
-                [own[at : at + SPLITS] for at in range(0, splits, SPLITS)],
-            )
+    for model, own in by_model:
+        if target := TARGETS.get((name, model.partition(", recall")[0])):
+            reached, runs = meets(own, *target), [own[at : at + SPLITS] for at in range(0, splits, SPLITS)]
             print(
-                f"{model}: target {most} at {least}: {'met' if reached else 'MISSED'};"
-                f" met by {sum(meets(run, most, least) for run in runs)} of {len(runs)} runs of {SPLITS} splits"
+                f"{model}: target {target[0]} at {target[1]}: {'met' if reached else 'MISSED'};"
+                f" met by {sum(meets(run, *target) for run in runs)} of {len(runs)} runs of {SPLITS} splits"
             )
-            met &= reached
+            # Only the default settings decide the exit code.
+            met &= reached or (name, model) not in TARGETS
     return met
 
 
@@ -188,10 +190,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=[*STEPS, *UNSEEN, "speed"])
     parser.add_argument("--splits", type=int, default=SPLITS)
-    parser.add_argument("--defaults", action="store_true", help="leave out the other settings")
+    parser.add_argument("--models", choices=RECALLS, default="all", help="the settings to measure")
     arguments = parser.parse_args()
     results = [
-        speed() if part == "speed" else quality(part, arguments.splits, arguments.defaults)
+        speed() if part == "speed" else quality(part, arguments.splits, arguments.models)
         for part in arguments.parts
     ]
     sys.exit(0 if all(results) else 1)
