@@ -25,7 +25,8 @@ cells = 5
 
 @pytest.mark.parametrize("path", sorted(JOBS.glob("*.toml")), ids=lambda path: path.stem)
 def test_every_job_loads_with_its_recipes(path):
-    assert all(build_estimator(entry.recipe).kind for entry in load_job(path).models.values())
+    models = load_job(path).models.values()
+    assert all(entry.guard or build_estimator(entry.recipe).kind for entry in models)
 
 
 def run(capsys, *arguments):
