@@ -41,9 +41,9 @@ class Replica(Network):
             self.n_features_in_ = math.prod(input_shape)
             # A plain module of the same graph, which does not insist on the example's batch size.
             unlifted = module.module(check_guards=False)
-            module = torch.fx.GraphModule(unlifted, unlifted.graph)
             # Unpickling traces the code again, and the exporter's own tracer cannot be made without arguments.
-            module._tracer_cls = None
+            unlifted.graph._tracer_cls = None
+            module = torch.fx.GraphModule(unlifted, unlifted.graph)
         with torch.no_grad():
             self.module, self.device = call(copy.deepcopy, module).cpu(), "cpu"
         # An exported module's mode is fixed.

@@ -133,8 +133,13 @@ def test_accepted_rows_get_the_fitted_models_own_answer():
     )
 
 
-def test_a_converted_module_can_travel_to_workers_and_files(tmp_path):
-    model = ed.Guard(torch.jit.script(module())).fit(X, Y)
+@pytest.mark.parametrize(
+    "convert",
+    [torch.jit.script, lambda layer: torch.export.export(layer, (torch.zeros(2, 4),))],
+    ids=["script", "export"],
+)
+def test_a_converted_module_can_travel_to_workers_and_files(convert, tmp_path):
+    model = ed.Guard(convert(module())).fit(X, Y)
     for number, each in enumerate((model, pickle.loads(cloudpickle.dumps(model)))):
         ed.save_model(each, path := tmp_path / str(number))
         np.testing.assert_array_equal(ed.load_model(path, trust=True).predict(AROUND), model.predict(AROUND))

@@ -1,5 +1,4 @@
 import json
-import pickle
 import re
 import subprocess
 import sys
@@ -16,8 +15,6 @@ from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
 from edcap_dist.files.models import files_of, located, model_name
-from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 
 X, Y = load_iris(return_X_y=True)
 TABLE = load_iris(as_frame=True).data.assign(soil=np.where(X[:, 1] > 3, "sand", "clay"))
@@ -259,13 +256,6 @@ def test_scripted_and_exported_files_scan_as_their_module_does(name, tmp_path):
     report, expected = (ed.scan(each, grid=grid) for each in (ed.load_model(tmp_path / name, True), module))
     assert report.engine.startswith("compiled"), report.notes
     assert list(report.per_class.region_cells) == list(expected.per_class.region_cells)
-    if name == "program.pt2":
-        # As a Ray worker gets it.
-        black_box, _ = prepare(
-            ed.load_model(tmp_path / name, True), grid, None, None, ScanOptions(engine="black-box")
-        )
-        sent = pickle.loads(cloudpickle.dumps(black_box))
-        assert list(sent.label_cells(grid.sample(50))) == list(black_box.label_cells(grid.sample(50)))
 
 
 @pytest.fixture
