@@ -3,13 +3,18 @@ import shutil
 import subprocess
 
 import pytest
+from sklearn.datasets import load_iris
+from sklearn.linear_model import RidgeClassifier
 
+import edcap_dist as ed
 from edcap_dist.engines.compiled import kernel, ptx
 from edcap_dist.engines.compiled.specification import specify
 from edcap_dist.engines.pruning import branching, painting
 from edcap_dist.engines.pruning.prover import sensitivities
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64
+from edcap_dist.lowering.subject import prepare
+from edcap_dist.options import ScanOptions
 from tests.random_graphs import KINDS, VISITED_KINDS, build
 
 pytestmark = pytest.mark.skipif(shutil.which("ptxas") is None, reason="NVIDIA's ptxas is not installed")
@@ -66,3 +71,15 @@ def test_ptxas_accepts_each_branching_kernel(kind, tmp_path):
 @pytest.mark.parametrize("copying", [False, True])
 def test_ptxas_accepts_the_painting_kernel(copying, tmp_path):
     assert " 0 bytes spill stores" in assembled(painting.build(True, 7, 1, copying), tmp_path)
+
+
+@pytest.mark.parametrize("gate", ["gaussian", "autoencoder", "svm"])
+def test_ptxas_accepts_the_kernels_of_a_guard(gate, tmp_path):
+    X, y = load_iris(return_X_y=True)
+    guard = ed.Guard(RidgeClassifier(), gate=gate).fit(X, y)
+    lowered = prepare(guard, ed.Grid.from_data(X, 7), None, y, ScanOptions())[0].lowered
+    for form in kernel.Form:
+        tables = form is kernel.Form.TABLES
+        specification = specify(lowered.graph, lowered.features, FLOAT32, tables)
+        dialect = ptx.dialect(32, specification.graph)
+        assert "label" in assembled(kernel.build(specification, dialect, form, 4)[0], tmp_path)
