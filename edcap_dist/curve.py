@@ -18,7 +18,7 @@ def recall_curve(
 ) -> pd.DataFrame:
     """Scan a fitted Guard or EnAE at each of these recalls, on one grid. `model.at(recall)` is the model of a line.
 
-    Takes the arguments of `scan`. With `test`, `test_recall` is the share of those rows that get their own class.
+    Takes the arguments of `scan`. With `test`, `test_recall` is the report's held-out recall.
     """
     return curve_table(compare(opened(model, recalls), X, y, **arguments).values())
 

@@ -34,9 +34,8 @@ class Outlier(Struct, frozen=True):
 
 
 class Checks(Struct, frozen=True):
-    off_centre: list[int] | None = (
-        None  # random points of the box by label; None for a model that cannot reject
-    )
+    # Random points of the box by label. None for a model that cannot reject.
+    off_centre: list[int] | None = None
     deficit_causes: DeficitCauses | None = None
     training_recall: float | None = None
     fit: Fit | None = None
@@ -87,10 +86,9 @@ def outliers(X: pd.DataFrame, grid: Grid) -> tuple[Outlier, ...]:
             continue
         values = np.sort(column.to_numpy(np.float64))
         low, high = values[few], values[-1 - few]
-        # A box that the user gave, or that all pixels share, was not set by these values.
-        if (values[0], values[-1]) != (axis.low, axis.high) or axis.high - axis.low <= _STRETCH * (
-            high - low
-        ):
+        # A box that the user gave was not set by these values.
+        is_their_range = (values[0], values[-1]) == (axis.low, axis.high)
+        if not is_their_range or axis.high - axis.low <= _STRETCH * (high - low):
             continue
         reach = (high - low) * (_STRETCH - 1) / 2
         kept = values[(low - reach <= values) & (values <= high + reach)]

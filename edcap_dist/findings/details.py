@@ -1,6 +1,7 @@
 """A model's counter-examples, islands and pictures. Their cost and size are bounded, whatever the grid's."""
 
-import time
+from functools import partial
+from timeit import timeit
 
 import numpy as np
 from msgspec import Struct
@@ -13,11 +14,11 @@ from edcap_dist.findings.pictures import Slices
 from edcap_dist.findings.probe import Probe, spread
 from edcap_dist.findings.regions import Region, regions
 
-MOST_CLASSES, _MOST_SLICED_ROWS, _MOST_ISLANDS = 12, 4, 24
+_MOST_CLASSES, _MOST_SLICED_ROWS, _MOST_ISLANDS = 12, 4, 24
 # Points at full effort: over the box, in a class's region, in all regions, on all slices, and joined by paths.
 _UNIFORM, _A_REGION, _ALL_REGIONS, _SLICED, _JOINED = 1 << 14, 1 << 12, 12 << 10, 1 << 16, 256
 _ROWS_A_CLASS, _NEAR_ROWS, _COMPARED_ROWS = 256, 1024, 4096
-# A model that would take longer for all that is asked about fewer points, by factors of four.
+# A model too slow for that many within this time is asked about fewer, by factors of four.
 _USUAL_POINTS, _PATIENCE_SECONDS, _TIMED_POINTS, _MOST_THRIFT = 200_000, 20.0, 512, 16
 # Wide rows are likewise fewer, so that the uniform ones fit in memory.
 _MOST_VALUES = 1 << 24
@@ -49,8 +50,9 @@ class Details(Struct, frozen=True):
 def details(probe: Probe, rows: np.ndarray, owners: np.ndarray, image_shape: list[int] | None) -> Details:
     """`rows` are points. A row of no known class has the owner `probe.classes`."""
     space, random, ruler = probe.space, np.random.default_rng(0), Ruler(probe.space)
-    known = (rows[:, ~space.free] >= 0).all(axis=1)
-    rows, owners, thrift = rows[known], owners[known], _thrift(probe)
+    if not (known := (rows[:, ~space.free] >= 0).all(axis=1)).all():
+        rows, owners = rows[known], owners[known]
+    thrift = _thrift(probe)
     inside = np.flatnonzero(~space.outside(rows).any(axis=1))
 
     uniform = space.draw(random, _UNIFORM // thrift)
@@ -92,11 +94,12 @@ def details(probe: Probe, rows: np.ndarray, owners: np.ndarray, image_shape: lis
 
 def _thrift(probe: Probe) -> int:
     """By how much to divide the numbers of points."""
-    points, began = probe.space.draw(np.random.default_rng(0), _TIMED_POINTS), time.perf_counter()
-    probe.labels(points[:1])
-    call = time.perf_counter() - began
-    probe.labels(points)
-    seconds = (time.perf_counter() - began - 2 * call) * _USUAL_POINTS / _TIMED_POINTS
+    points, seconds = probe.space.draw(np.random.default_rng(0), _TIMED_POINTS), np.inf
+    # A pause must not pass for a slow model, so a slow timing is taken again.
+    for _ in range(2):
+        if seconds > _PATIENCE_SECONDS:
+            call, many = (timeit(partial(probe.labels, each), number=1) for each in (points[:1], points))
+            seconds = min(seconds, (many - call) * _USUAL_POINTS / _TIMED_POINTS)
     need, thrift = max(seconds / _PATIENCE_SECONDS, _UNIFORM * points.shape[1] / _MOST_VALUES), 1
     while thrift < min(need, _MOST_THRIFT):
         thrift *= 4
@@ -105,7 +108,7 @@ def _thrift(probe: Probe) -> int:
 
 def _largest_classes(labels: np.ndarray, owners: np.ndarray, classes: int) -> list[int]:
     hits, rows = (np.bincount(each, minlength=classes + 1)[:classes] for each in (labels, owners))
-    return sorted(np.lexsort((-rows, -hits))[:MOST_CLASSES].tolist())
+    return sorted(np.lexsort((-rows, -hits))[:_MOST_CLASSES].tolist())
 
 
 def _accepted(probe: Probe, rows: dict[int, np.ndarray]) -> dict[int, np.ndarray]:

@@ -89,8 +89,10 @@ class Gate:
 
     def baseline_for(self, name: str, evidence: Evidence, alone: bool) -> Standing | None:
         """Refuses what the gate could not judge. For a model that is `alone`, a lone baseline may have any name."""
-        if evidence.held_out is None:
-            raise InputError("A gate needs held-out recall, so scan with test rows: test=(X, y), or --test.")
+        if evidence.held_out is None or not any(evidence.held_out.counts["test_rows"]):
+            raise InputError(
+                "A gate needs held-out recall. Give test rows of the classes: test=(X, y), or --test."
+            )
         if not self.baselines:
             return None
         named = [each for each in self.baselines if each.name == name or (alone and len(self.baselines) == 1)]
@@ -146,17 +148,11 @@ class Gate:
             if own.excess_bound is None:
                 yield False, "Excess is undefined"
             else:
-                passed = own.excess_bound <= ceiling
-                yield (
-                    passed,
-                    f"{figure} is {own.excess_bound:,.6g}, {'within' if passed else 'above'} {limit} of {ceiling:,.6g}",
-                )
+                passed, shown = own.excess_bound <= ceiling, f"{figure} is {own.excess_bound:,.6g}"
+                yield passed, f"{shown}, {'within' if passed else 'above'} {limit} of {ceiling:,.6g}"
         for limit, floor in floors.items():
-            passed = _decimal(own.recall) >= floor
-            yield (
-                passed,
-                f"held-out recall is {own.recall:.4g}, {'within' if passed else 'below'} {limit} of {float(floor):.4g}",
-            )
+            passed, shown = _decimal(own.recall) >= floor, f"held-out recall is {own.recall:.4g}"
+            yield passed, f"{shown}, {'reaching' if passed else 'below'} {limit} of {float(floor):.4g}"
 
 
 def gate_from(options: GateOptions) -> Gate | None:

@@ -98,4 +98,7 @@ def _attack_tables(attacks: Attacks | None) -> dict[str, tables.Figures]:
         for table in titled.values()
     ):
         raise InputError("attacks takes a result of ed.attack, or a mapping from titles to such results.")
-    return {str(title): frames.figures(table) for title, table in titled.items()}
+    try:
+        return {str(title): frames.figures(table) for title, table in titled.items()}
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"An attack's results have a figure that is no number: {error}.") from error

@@ -139,6 +139,26 @@ def test_details_never_describe_a_model_that_has_changed_since():
         report.counterexamples()
 
 
+def test_a_slow_model_is_asked_about_far_fewer_points(monkeypatch):
+    asked = []
+
+    def counting(points):
+        asked.append(len(points))
+        return near_means(0.45)(points)
+
+    totals = []
+    for patience in (20, 1e-9):
+        monkeypatch.setattr("edcap_dist.findings.details._PATIENCE_SECONDS", patience)
+        monkeypatch.setattr(
+            "edcap_dist.findings.details.timeit", lambda work, number: len(work.args[0]) * 1e-6
+        )
+        report = ed.scan(counting, **ON_IRIS)
+        asked.clear()
+        assert len(report.counterexamples(6)) == 6
+        totals.append(sum(asked))
+    assert totals[1] < totals[0] / 5
+
+
 def test_a_report_of_a_local_function_can_be_pickled():
     report = ed.scan(near_means(0.45), **ON_IRIS)
     assert pickle.loads(pickle.dumps(report)).to_dict() == report.to_dict()

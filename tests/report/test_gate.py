@@ -70,6 +70,7 @@ def test_a_baseline_may_be_reformatted(tmp_path):
         ({"cells": 8}, "another grid"),
         ({"X": X[:-1], "y": Y[:-1], "grid": REPORT.grid}, "other rows"),
         ({"test": (X_TEST[1:], Y_TEST[1:])}, "other test rows"),
+        ({"test": (X_TEST + 9, [REJECT] * 30)}, "needs held-out recall"),
         ({"test": None}, "needs held-out recall"),
     ],
 )
@@ -132,6 +133,8 @@ def test_the_report_command_adds_attacks_and_counterexamples(run, tmp_path):
     run("report store --html audit.html --attacks probe.json --counterexamples found.csv")
     incorrect = 100 * json.loads(attacked)["results"][0]["incorrect"]
     assert f"<td>{incorrect:.2f}</td>" in (tmp_path / "audit.html").read_text().partition("one-feature")[2]
+    (tmp_path / "probe.json").write_text(attacked.replace('"incorrect": ', '"incorrect": "many", "was": '))
+    assert "no number" in run("report store --html audit.html --attacks probe.json", code=2).err
     for name, found in pd.read_csv("found.csv").groupby("model"):
         assert {"loose": loose, "tight": tight}[name](found[list("abcd")].to_numpy()).tolist() == found[
             "class"
