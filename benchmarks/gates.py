@@ -112,10 +112,10 @@ def meets(lines, most_excess, least_recall):
     return lines.Excess.median() <= most_excess and round(lines.recall.mean(), 9) >= least_recall
 
 
-def quality(name, splits, wanted):
+def quality(name, first_seed, splits, wanted):
     """Prints medians of Excess and the box's share, and means of the rest. Returns whether the targets are met."""
     lines = pd.DataFrame(
-        [line for split in range(splits) for line in measure(name, FIRST_SEED + split, wanted)]
+        [line for split in range(splits) for line in measure(name, first_seed + split, wanted)]
     )
     by_model = lines.groupby("model", sort=False)
     table = by_model.mean().assign(**by_model[["Excess", "box %"]].median())
@@ -189,11 +189,14 @@ def speed():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=[*STEPS, *UNSEEN, "speed"])
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--splits", type=int, default=SPLITS)
     parser.add_argument("--models", choices=RECALLS, default="all", help="the settings to measure")
     arguments = parser.parse_args()
     results = [
-        speed() if part == "speed" else quality(part, arguments.splits, arguments.models)
+        speed()
+        if part == "speed"
+        else quality(part, arguments.first_seed, arguments.splits, arguments.models)
         for part in arguments.parts
     ]
     sys.exit(0 if all(results) else 1)
