@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -49,9 +49,9 @@ class Advice:
         return f"The advised grid has {self.cells} cells an axis: {reason}"
 
 
-def advise(X: Any, y: Any = None, grid_with: Callable[[int], Grid] | None = None) -> Advice:
-    """`grid_with` makes the grid for a number of cells an axis; by default it covers the range of `X`."""
-    grid_at = cache(grid_with or partial(Grid.from_data, X))
+def advise(X: Any, y: Any, grid_with: Callable[[int], Grid]) -> Advice:
+    """`grid_with` makes the grid for a number of cells an axis."""
+    grid_at = cache(grid_with)
     owners = np.zeros(len(X), np.int64) if y is None else pd.factorize(np.asarray(y))[0]
     fit_at = cache(lambda cells: fit_of(grid_at(cells).locate(X), owners))
     # Coverage falls as cells shrink, so double until it fails, and then bisect.

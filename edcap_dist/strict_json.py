@@ -1,6 +1,8 @@
 """Values as every JSON reader takes them: no NaN or infinity, and no integer that a float would change."""
 
+import json
 import math
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -17,6 +19,10 @@ def strict(row: dict[str, Any]) -> dict[str, Any]:
         return str(Decimal(value)) if isinstance(value, int) and value > LARGEST_EXACT_FLOAT else value
 
     return {name: plain(value) for name, value in row.items()}
+
+
+def json_lines(records: Iterable[dict[str, Any]]) -> str:
+    return "\n".join(json.dumps(record, allow_nan=False) for record in records)
 
 
 def json_value(value: Any) -> Any:

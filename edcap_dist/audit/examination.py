@@ -104,11 +104,15 @@ class Examination:
         )
 
     def _held_out(self, test: Rows, probe: Probe) -> HeldOut:
-        assert self.test is not None
         counts = criterion.count_test_rows(test.owners, probe.own.label_rows(test.X), probe.classes)
-        outside = (self.layout.grid.locate(test.X) < 0).any(axis=1)
-        fingerprint = data_fingerprint(test.X, self.test.y)
-        return HeldOut(counts, len(test.X), int(outside.sum()), fingerprint)
+        return HeldOut(counts, len(test.X), *self._outside_and_fingerprint)
+
+    @cached_property
+    def _outside_and_fingerprint(self) -> tuple[int, str]:
+        """Of the test rows."""
+        assert self.test is not None
+        X = on_axes(self.test, self.layout.grid, "The table")
+        return int((self.layout.grid.locate(X) < 0).any(axis=1).sum()), data_fingerprint(X, self.test.y)
 
     def _details(self, model: Any, fingerprint: str, probe: Probe, rows: Rows | None) -> Details:
         if self.has_returned:

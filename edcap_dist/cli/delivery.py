@@ -19,6 +19,7 @@ from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.gate import Gate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
+from edcap_dist.strict_json import json_lines
 
 CHECK_FAILED = 1
 _ATTACK_FORMAT = "edcap-dist-attack"
@@ -78,7 +79,7 @@ def gated(results: str, gate: Gate | None, reports: Sequence[Report], as_json: b
 
 def rendered(reports: Sequence[Report], as_json: bool) -> str:
     if as_json:
-        return "\n".join(json.dumps(each.to_dict(), allow_nan=False) for each in reports)
+        return json_lines(each.to_dict() for each in reports)
     return repr(Comparison(reports))
 
 
@@ -89,7 +90,7 @@ def attack_lines(table: pd.DataFrame, attack: str) -> str:
         name: json.loads(rows.drop(columns="model").to_json(orient="records", double_precision=15))
         for name, rows in table.groupby("model", sort=False)
     }
-    return "\n".join(json.dumps(about | {"model": name, "results": each}) for name, each in results.items())
+    return json_lines(about | {"model": name, "results": each} for name, each in results.items())
 
 
 def _saved_attacks(paths: Iterable[str]) -> dict[str, pd.DataFrame]:

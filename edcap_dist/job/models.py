@@ -12,7 +12,7 @@ from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import Job, build_recipes
-from edcap_dist.job.guarding import build_guard, guard_into
+from edcap_dist.job.guarding import build_guard
 from edcap_dist.job.steps import open_model, train_into
 from edcap_dist.scanning.evidence import data_fingerprint
 from edcap_dist.scanning.store import safe_names
@@ -61,7 +61,8 @@ class JobModels:
                     bare, estimator=models[str(entries[name].guard)], random_state=bare.random_state + split
                 )
                 file = folder / f"{stem}.guard.safetensors"
-                models[name] = guard_into(file, guard, rows, cluster_for(name), overwrite=True)
+                train_into(file, guard, rows, cluster_for(name), overwrite=True)
+                models[name] = guard
         files = {name: each.file for name, each in trainees.items()}
         return {name: models[name] for name in entries if name in models}, files
 

@@ -1,6 +1,5 @@
 """The results of several models on one grid."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from edcap_dist.report.estimate import ENDS
 from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.ranking import ranks
 from edcap_dist.report.report import Report
+from edcap_dist.strict_json import json_lines
 
 if TYPE_CHECKING:
     from edcap_dist.report.page import Attacks
@@ -62,8 +62,9 @@ class Comparison(Mapping[str, Report]):
 
     def to_json(self, path: PathLike) -> None:
         """Save a line for each model, as a baseline for a gate."""
-        lines = (json.dumps(each.to_dict() | {"name": name}, allow_nan=False) for name, each in self.items())
-        outputs.JSON.write(path, "".join(f"{line}\n" for line in lines))
+        outputs.JSON.write(
+            path, json_lines(each.to_dict() | {"name": name} for name, each in self.items()) + "\n"
+        )
 
     def to_html(self, path: PathLike, attacks: "Attacks | None" = None) -> None:
         """Write the audit as one page that needs no network. `attacks` are results of `ed.attack`, by title."""

@@ -42,7 +42,7 @@ class EstimateReport(Report):
         row = super().any_class
         return row and row | _intervals(self._estimated.accepted, self._any_counts)
 
-    @property
+    @cached_property
     def excess_interval(self) -> tuple[Fraction, Fraction] | None:
         low, high = (self._estimated.ends.get(name) for name in ("excess_low", "excess_high"))
         return None if low is None or high is None else (low, high)

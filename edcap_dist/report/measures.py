@@ -71,7 +71,7 @@ class Measures:
     def never_rejects(self) -> bool | None:
         return None if self.rejected_cells is None else self.rejected_cells == 0
 
-    @property
+    @cached_property
     def excess_interval(self) -> tuple[Fraction, Fraction] | None:
         """Exactly, since it can pass the range of a float. None where Excess is undefined."""
         excess = criterion.exact_aggregate(self._counts)["excess"] if self._counts else None

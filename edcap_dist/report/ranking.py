@@ -14,14 +14,19 @@ def ranks(reports: Mapping[str, "Report"]) -> dict[str, int]:
     intervals = {
         name: interval
         for name, report in reports.items()
-        if (interval := report.excess_interval) and why_unranked(report) is None
+        if (interval := report.excess_interval) and _why_unranked(report) is None
     }
     return {
         name: 1 + sum(high < low for _, high in intervals.values()) for name, (low, _) in intervals.items()
     }
 
 
-def why_unranked(report: "Report") -> str | None:
+def ranks_or_reasons(reports: Mapping[str, "Report"]) -> dict[str, str]:
+    ranked = ranks(reports)
+    return {name: str(ranked.get(name) or _why_unranked(report)) for name, report in reports.items()}
+
+
+def _why_unranked(report: "Report") -> str | None:
     if not report.finished or report.excess_interval is None:
         return "has no Excess"
     if report.never_rejects:

@@ -1,6 +1,5 @@
 """The results of one model's scan."""
 
-import json
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.reach import Reach, reach_of
 from edcap_dist.report.verdict import Verdict, named, verdict_on
 from edcap_dist.scanning.driver import Outcome
-from edcap_dist.strict_json import json_value, strict
+from edcap_dist.strict_json import json_lines, json_value, strict
 
 if TYPE_CHECKING:
     from edcap_dist.report.page import Attacks
@@ -117,7 +116,7 @@ class Report(Measures):
 
     def to_json(self, path: PathLike) -> None:
         """Save `to_dict()`, as a baseline for `gate`."""
-        outputs.JSON.write(path, json.dumps(self.to_dict(), allow_nan=False) + "\n")
+        outputs.JSON.write(path, json_lines([self.to_dict()]) + "\n")
 
     def to_html(self, path: PathLike, attacks: "Attacks | None" = None) -> None:
         """Write the audit as one page that needs no network. `attacks` are results of `ed.attack`."""

@@ -7,7 +7,7 @@ import pandas as pd
 
 from edcap_dist.report import tables, text
 from edcap_dist.report.comparison import Comparison
-from edcap_dist.report.ranking import why_unranked
+from edcap_dist.report.ranking import ranks_or_reasons
 
 
 class Sweep(Mapping[int, Comparison]):
@@ -48,15 +48,9 @@ class Sweep(Mapping[int, Comparison]):
 
     def __repr__(self) -> str:
         rows = [
-            (
-                cells,
-                {"model": name}
-                | tables.summary(report)
-                | {"rank": str(ranks.get(name) or why_unranked(report))},
-            )
+            (cells, {"model": name, "rank": rank} | tables.summary(comparison[name]))
             for cells, comparison in self.items()
-            for ranks in [comparison.ranks]
-            for name, report in comparison.items()
+            for name, rank in ranks_or_reasons(comparison).items()
         ]
         shown = tables.Figures.of(
             "cells", rows, leave_out=("coating", "approx", "pref", "precision", "f_score")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from edcap_dist.criterion import MEASURES
 from edcap_dist.report.numbers import rounded, share, span
-from edcap_dist.report.ranking import ranks, why_unranked
+from edcap_dist.report.ranking import ranks_or_reasons
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report
@@ -77,14 +77,11 @@ def deficit_causes(scan: "Report") -> Figures | None:
 
 def by_model(scans: Mapping[str, "Report"]) -> Figures | None:
     """None unless several are finished."""
-    finished, ranked = {name: scan for name, scan in scans.items() if scan.finished}, ranks(scans)
+    ranked = ranks_or_reasons(scans)
     rows = [
-        (
-            name,
-            summary(scan)
-            | ({} if scan.excess is None else {"rank": str(ranked.get(name) or why_unranked(scan))}),
-        )
-        for name, scan in finished.items()
+        (name, summary(scan) | ({} if scan.excess is None else {"rank": ranked[name]}))
+        for name, scan in scans.items()
+        if scan.finished
     ]
     subject = "model" if all(scan.exact for scan in scans.values()) else "model (ESTIMATES)"
     return Figures.of(subject, rows) if len(rows) > 1 else None

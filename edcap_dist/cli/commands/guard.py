@@ -6,11 +6,12 @@ from edcap_dist.audit.layout import layout_of
 from edcap_dist.audit.run import Audit
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
+from edcap_dist.cli.inputs import read_both
 from edcap_dist.curve import RECALLS, curve_table, opened
 from edcap_dist.errors import InputError
-from edcap_dist.job.guarding import build_guard, guard_into
-from edcap_dist.job.steps import check_model_file, cluster_from, open_model, output_at, read_rows
-from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
+from edcap_dist.job.guarding import build_guard
+from edcap_dist.job.steps import check_model_file, cluster_from, open_model, output_at, train_into
+from edcap_dist.options import ClusterOptions, ScanOptions
 from edcap_dist.report.progress import say
 
 _PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
@@ -23,16 +24,12 @@ def perform(arguments: Namespace) -> Ending:
     guarded = build_guard(
         model, {name: getattr(arguments, name) for name in _PARAMETERS if name in arguments}
     )
-    cluster, columns = (
-        cluster_from(options_from(arguments, ClusterOptions)),
-        options_from(arguments, TableOptions),
-    )
+    cluster = cluster_from(options_from(arguments, ClusterOptions))
     check_model_file(file, arguments.overwrite)
-    rows = read_rows(arguments.data, columns, [model])
-    test = read_rows(arguments.test, columns, [model]) if arguments.test else None
+    rows, test = read_both(arguments, {arguments.model: model})
     size = ScanOptions(cells=getattr(arguments, "cells", None), step=getattr(arguments, "step", None))
     layout = layout_of(rows, None, size) if arguments.curve else None
-    guard_into(file, guarded, rows, cluster, arguments.overwrite)
+    train_into(file, guarded, rows, cluster, arguments.overwrite)
     say(f"Saved {arguments.output}, with gates that accept {guarded.recall:.1%} of rows like these.")
     if layout is None:
         return Ending()
