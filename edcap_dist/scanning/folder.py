@@ -21,9 +21,10 @@ from edcap_dist.scanning import identity, records, store, verification
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.identity import METADATA, Attributes
+from edcap_dist.scanning.keeper import reduced
 from edcap_dist.scanning.labels import RECORDS, Labels
 from edcap_dist.scanning.ledger import Ledger
-from edcap_dist.scanning.reducer import FinishedShard, Reducer
+from edcap_dist.scanning.reducer import FinishedShard
 
 
 class DamagedRecords(InputError):
@@ -156,13 +157,6 @@ def stored_scans(path: Location, verify: bool = False) -> tuple[dict[str, Outcom
             outcome = _outcome(ScanFolder(path / subgroup, own), leased, verify)
         scans[name] = replace(outcome, running=running and not outcome.done.finished)
     return scans, "models" in attributes
-
-
-def reduced(evidence: Evidence, shards: Sequence[FinishedShard]) -> Reducer:
-    done = Reducer(evidence.grid.shape, len(evidence.classes))
-    for shard in shards:
-        done.add(shard)
-    return done
 
 
 def _outcome(folder: ScanFolder, leased: Location, verify: bool) -> Outcome:

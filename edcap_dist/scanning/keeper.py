@@ -1,6 +1,7 @@
 """Keeps what a scan has done. This keeper has no store, so it starts empty and remembers only the counts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from edcap_dist.durable import Location
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 class Keeper:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        self.done = Reducer(evidence.grid.shape, len(evidence.classes))
+        self._take([])
         self.path: Location | None = None
         self.chunk: tuple[int, ...] | None = None  # fixed by an earlier run
         self.has_labels = False
@@ -30,6 +31,26 @@ class Keeper:
 
     def record(self, shard: FinishedShard) -> None:
         self.done.add(shard)
+        self.shards.append(shard)
+
+    def retract(self, shards: Sequence[FinishedShard]) -> None:
+        """Forget these finished shards, so that they can be recorded again. `done` and `shards` are replaced."""
+        gone = {shard.first for shard in shards}
+        self._take([shard for shard in self.shards if shard.first not in gone])
+
+    def add_note(self, text: str) -> None:
+        if text not in self.evidence.notes:
+            self.evidence = replace(self.evidence, notes=(*self.evidence.notes, text))
 
     def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
         """Keep the finished scan's columns of results."""
+
+    def _take(self, shards: list[FinishedShard]) -> None:
+        self.shards, self.done = shards, reduced(self.evidence, shards)
+
+
+def reduced(evidence: Evidence, shards: Sequence[FinishedShard]) -> Reducer:
+    done = Reducer(evidence.grid.shape, len(evidence.classes))
+    for shard in shards:
+        done.add(shard)
+    return done

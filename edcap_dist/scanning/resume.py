@@ -14,7 +14,7 @@ from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
 from edcap_dist.scanning import identity, verification
 from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.scanning.folder import ComparisonFolder, DamagedRecords, ScanFolder, reduced
+from edcap_dist.scanning.folder import ComparisonFolder, DamagedRecords, ScanFolder
 from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.labels import Labels, revoke_tokens
 from edcap_dist.scanning.ledger import Recorder
@@ -87,7 +87,8 @@ class StoreKeeper(Keeper):
         self._keeps_details = options.details
         self._folder: ScanFolder | None = None
         self._recorder: Recorder | None = None
-        self._damaged: list[FinishedShard] = []
+        self._damaged: list[FinishedShard] = []  # to leave the ledger at the start
+        self._started = False
         if (stored := identity.checked(path, wanted)) is None:
             reason = why_counts_alone(evidence.grid, len(evidence.classes), options)
             self.has_labels = reason is None
@@ -97,8 +98,7 @@ class StoreKeeper(Keeper):
             reason = None if self.has_labels else "that is how it was made"
             self._continue_from(self._folder)
         if reason:
-            note = f"The store keeps counts and no labels, since {reason}."
-            self.evidence = replace(self.evidence, notes=(*self.evidence.notes, note))
+            self.add_note(f"The store keeps counts and no labels, since {reason}.")
 
     def __enter__(self) -> "StoreKeeper":
         return self
@@ -125,14 +125,34 @@ class StoreKeeper(Keeper):
             if not self.done.finished:
                 self._folder.retract(self._damaged)
             self._folder.refresh(self.evidence)
-        if not self.done.finished:
-            self._recorder = Recorder(self._folder.ledger, self._confirm_lease)
-            self.labels = self._folder.labels and self._folder.labels.with_fresh_token()
+        self._started = True
+        self._begin_recording()
 
     def record(self, shard: FinishedShard) -> None:
         assert self._recorder is not None
         super().record(shard)
         self._recorder.add(shard)
+
+    def retract(self, shards: Sequence[FinishedShard]) -> None:
+        super().retract(shards)
+        if not self._started:
+            self._damaged += shards
+        elif shards:
+            assert self._folder is not None and self._confirm_lease is not None
+            # An open recorder would write their lines again with the page that it is filling.
+            recorder, self._recorder = self._recorder, None
+            if recorder is not None:
+                recorder.close()
+            self._confirm_lease()
+            self._folder.retract(shards)
+            self._begin_recording()
+
+    def add_note(self, text: str) -> None:
+        super().add_note(text)
+        if self._started:
+            assert self._folder is not None and self._confirm_lease is not None
+            self._confirm_lease()
+            self._folder.refresh(self.evidence)
 
     def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
         if self._folder is None or self._confirm_lease is None:
@@ -141,6 +161,13 @@ class StoreKeeper(Keeper):
         self._folder.write_results(results())
         if self._keeps_details:
             self._folder.keep_details(self.evidence)
+
+    def _begin_recording(self) -> None:
+        assert self._folder is not None and self._confirm_lease is not None
+        if not self.done.finished:
+            self._recorder = Recorder(self._folder.ledger, self._confirm_lease)
+            if self.labels is None and self._folder.labels is not None:
+                self.labels = self._folder.labels.with_fresh_token()
 
     def _stop_recording(self) -> None:
         recorder, self._recorder = self._recorder, None
@@ -164,7 +191,7 @@ class StoreKeeper(Keeper):
             shards and self._subject.lowered is None
         ):  # A lowered model's fingerprint covers all that it does.
             self.needs_recount, self._smallest = True, min(shards, key=lambda shard: sum(shard.counts))
-        self.done = reduced(self.evidence, shards)
+        self._take(shards)
 
     def _sound(self, shards: list[FinishedShard], labels: Labels) -> list[FinishedShard]:
         """The shards to keep. Stored labels that are whole and are not the model's have the store refused."""

@@ -1,0 +1,38 @@
+"""Shards that turn out wrong leave a running scan's counts and its ledger."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_iris
+from sklearn.naive_bayes import GaussianNB
+
+import edcap_dist as ed
+from edcap_dist.scanning.reducer import FinishedShard
+from edcap_dist.scanning.resume import StoreKeeper
+
+
+@pytest.mark.parametrize("recorded_again", [False, True])
+def test_a_retracted_shard_leaves_the_ledger_and_can_be_recorded_again(tmp_path, monkeypatch, recorded_again):
+    X, y = load_iris(return_X_y=True)
+    model, record = GaussianNB().fit(X, y), StoreKeeper.record
+    expected = ed.scan(model, X, y, cells=6, progress=False).per_class["region_cells"].tolist()
+
+    def record_wrongly_first(keeper, shard):
+        wrong = FinishedShard(shard.box, (0, 0, 0, shard.box.cells), shard.engine, shard.first)
+        record(keeper, wrong)
+        keeper.retract([wrong])
+        keeper.add_note("A shard was scanned again.")
+        assert wrong not in keeper.shards and not keeper.done.touches(wrong.first, wrong.box.cells)
+        if not recorded_again:
+            raise KeyboardInterrupt
+        record(keeper, shard)
+
+    monkeypatch.setattr(StoreKeeper, "record", record_wrongly_first)
+    try:
+        ed.scan(model, X, y, cells=6, store=tmp_path / "s.zarr", progress=False)
+    except KeyboardInterrupt:
+        assert not recorded_again
+    stored = ed.open_scan(tmp_path / "s.zarr")
+    assert "A shard was scanned again." in stored.notes
+    assert stored.finished == recorded_again
+    if recorded_again:
+        assert np.array_equal(stored.per_class["region_cells"], expected)
