@@ -32,6 +32,7 @@ KINDS = [
     "forest",
     "turned forest",
 ]
+SHARED_KINDS = ["shared rbf", "shared forest"]
 # Those that have no bounds.
 VISITED_KINDS = ["neighbours", "weighted neighbours", "coupled", "layer norm"]
 
@@ -68,6 +69,13 @@ def build(
     def or_reject(scores, limit):
         return nodes.Concat((*scores, nodes.Constant(np.array([limit]))))
 
+    if kind.startswith("shared"):
+        # Like members that all read one node, which has a single set of arrays.
+        inner = kind.replace("shared forest", "turned forest").removeprefix("shared ")
+        graph, _ = build(inner, seed, shape, hidden, classes, function, 2, gain, offset, coarse, uneven)
+        return nodes.Graph(
+            nodes.Sum(tuple(member(classes, graph.scores) for _ in range(9))), classes
+        ), centres
     if kind == "mlp":
         return nodes.Graph(member(classes), classes), centres
     if kind in ("rbf", "neighbours", "weighted neighbours"):
@@ -141,7 +149,7 @@ cases_of = partial(
     coarse=st.booleans(),
     uneven=st.booleans(),
 )
-cases = cases_of(kind=st.sampled_from(KINDS + VISITED_KINDS))
+cases = cases_of(kind=st.sampled_from(KINDS + SHARED_KINDS + VISITED_KINDS))
 
 
 def engine_for(graph, centres, device):

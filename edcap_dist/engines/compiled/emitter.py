@@ -88,7 +88,7 @@ class _Numbers(Walk[Units]):
                 return emit_quantised_layer(self, layers, self.value(source))
             case nodes.Affine(nodes.Decay(distances, rate)) if len(bundle) == 1 and is_narrow_sum(self, node):
                 assert isinstance(self.cells, TabledCells) and isinstance(distances, nodes.Distances)
-                start = self.operands.table([Tabled(distances, -rate * LOG2_E, _LEAST_EXPONENT)], 0)
+                start = self.operands.table([Tabled(distances, -rate * LOG2_E, _LEAST_EXPONENT)])
                 return emit_narrow_sum(self, self.cells, node, start)
             case nodes.Affine():
                 weights, biases = [each.weights for each in bundle], [each.bias for each in bundle]
@@ -149,7 +149,7 @@ class _Numbers(Walk[Units]):
         raise TypeError(f"{type(node).__name__} has no kernel rule")
 
     def _tables(self, tabled: list[Tabled], join: Callable[[Vector, Vector], Vector]) -> Units:
-        cells, start = self.cells, self.operands.table(tabled, self.member)
+        cells, start = self.cells, self.operands.table(tabled)
         assert isinstance(cells, TabledCells)
         return lambda index: join(*cells.entries(start + index))
 
@@ -189,9 +189,7 @@ class _Numbers(Walk[Units]):
             assert self.cells.settled is not None
             lost = -self.specification.precision.largest
             self.each_unit(part[0].width, lambda index: result.__setitem__(start + index, lost))
-            may_win = bits.is_open(
-                self.cells.settled, self.operands.parameter([bits.of_parts(graph)], 0)(position)
-            )
+            may_win = bits.is_open(self.cells.settled, self.parameter([bits.of_parts(graph)])(position))
             with self.program.builder.if_then(may_win.any()):
                 place(walk.branch(), part, position, start)
 

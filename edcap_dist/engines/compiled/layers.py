@@ -110,14 +110,14 @@ def emit_sparse_layer(
     by_output = np.swapaxes(weights, 1, 2)
     read = np.argsort(by_output == 0, axis=2, kind="stable")[..., :terms]
     positions, factor = (
-        walk.operands.array(read),
+        walk.operands.member_array(list(read)),
         walk.parameter(list(np.take_along_axis(by_output, read, 2))),
     )
     x, bias, result = walk.held(x, inputs), walk.parameter(biases), Buffer(program, outputs)
     with program.loop(outputs) as output:
 
         def add_term(term: Index, carried: list[Vector]) -> list[Vector]:
-            position = program.integer(positions, (output + walk.member * outputs) * terms + term)
+            position = program.integer(positions, output * terms + term)
             return [x(position).multiply_add(factor(output * terms + term), carried[0])]
 
         (result[output],) = program.reduce(terms, [walk.vector(bias(output))], add_term, ELEMENTWISE_WORK)

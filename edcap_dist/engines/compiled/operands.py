@@ -5,8 +5,8 @@ leading axes) by columns (the rest), each unit is one entry of a row table plus 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -42,12 +42,20 @@ class Layout:
 
 @dataclass(frozen=True)
 class Operands:
+    """In a loop over members, a method that takes a sequence takes an item for each member, or one for them all."""
+
     program: Program
     layout: Layout
     pool: ir.Value
     directory: ir.Value
+    # The loop's variable is private, so that `_member_start` alone turns it into an address.
+    _member: Index = 0
+    _members: int = 1
 
-    def parameter(self, arrays: Sequence[np.ndarray], member: Index) -> Callable[[Index], Operand]:
+    def in_loop(self, member: Index, members: int) -> "Operands":
+        return replace(self, _member=member, _members=members)
+
+    def parameter(self, arrays: Sequence[np.ndarray]) -> Callable[[Index], Operand]:
         """Reads the running member's flattened array: as a literal where that is known, else from the pool."""
         values = np.array([array.ravel() for array in arrays], np.float64)
         known = (values == values[0]).all(axis=0)
@@ -63,7 +71,7 @@ class Operands:
             if isinstance(index, int) and known[index]:
                 return float(values[0, index])
             start, stride = place()
-            return Vector.read(self.program, self.pool, member * stride + index + start)
+            return Vector.read(self.program, self.pool, self._member_start(arrays, stride) + index + start)
 
         return read
 
@@ -75,17 +83,27 @@ class Operands:
         )
         return self._last_array(I32 if whole else self.program.real)
 
+    def member_array(self, arrays: Sequence[np.ndarray]) -> ir.Value:
+        """A pointer to the running member's array."""
+        stacked = np.stack([array.ravel() for array in arrays])
+        return self.program.address(self.array(stacked), self._member_start(arrays, stacked.shape[1]))
+
     def painted(self, forest: Forest) -> tuple[ir.Value, Integer]:
         """A pointer to the forest's `(width, stride)` sums in fixed point, and the stride."""
         self.layout.arrays.append(forest)
         stride = self.program.load(self.directory, 2 * len(self.layout.arrays) - 1)
         return self._last_array(I32), Integer(self.program.builder, stride)
 
-    def table(self, members: Sequence[Tabled], member: Index) -> Index:
+    def table(self, members: Sequence[Tabled]) -> Index:
         """The first of the running member's units in the tables."""
         start = sum(each.node.width for each in self.layout.tabled)
         self.layout.tabled.extend(members)
-        return member * members[0].node.width + start
+        return self._member_start(members, members[0].node.width) + start
+
+    def _member_start(self, items: Sized, stride: int) -> Index:
+        if len(items) not in (1, self._members):
+            raise ValueError(f"{self._members} members cannot read {len(items)} arrays")
+        return self._member * stride if len(items) > 1 else 0
 
     def _last_array(self, kind: ir.Type) -> ir.Value:
         address = self.program.load(self.directory, 2 * len(self.layout.arrays) - 2)

@@ -25,8 +25,8 @@ def emit_quantised_layer(walk: Walk, members: Sequence[Quantised], x: Units) -> 
     def padded(array: np.ndarray) -> np.ndarray:
         return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, blocks * size - outputs)])
 
-    weights = np.array([padded(each.weights) for each in members]).reshape(-1, pairs, 2, blocks, size)
-    table = walk.operands.array(weights.transpose(0, 3, 1, 4, 2).ravel().view(np.int32))
+    weights = (padded(each.weights).reshape(-1, pairs, 2, blocks, size) for each in members)
+    table = walk.operands.member_array([w.transpose(0, 3, 1, 4, 2).ravel().view(np.int32) for w in weights])
     step, bias = (walk.parameter([padded(getattr(m, name)) for m in members]) for name in ("steps", "bias"))
     scale = walk.parameter([each.scales for each in members])
     shift = walk.parameter([_ROUNDER - each.offsets for each in members])
@@ -44,7 +44,7 @@ def emit_quantised_layer(walk: Walk, members: Sequence[Quantised], x: Units) -> 
             pairs, lambda i: paired.__setitem__(i, _paired(rounded(2 * i), rounded(2 * i + 1))), 32
         )
         with program.loop(blocks) as block:
-            first = ((number + walk.member * runs) * blocks + block) * (pairs * size)
+            first = (number * blocks + block) * (pairs * size)
 
             def add_pair(index: Index, sums: list[Vector]) -> list[Vector]:
                 value, row = paired[index], first + index * size

@@ -90,10 +90,12 @@ def _highest(walk: Walk, layers: Bundle, x: Live) -> list[Vector]:
     program, (inputs, outputs), lanes = walk.program, layers[0].weights.shape, walk.program.dialect.lanes
     parts = -(-outputs // lanes)
     rows = [np.vstack([n.bias, np.maximum(n.weights, 0), np.minimum(n.weights, 0)]) for n in layers]
-    table = walk.operands.array(np.pad(rows, ((0, 0), (0, 0), (0, parts * lanes - outputs))).ravel())
+    table = walk.operands.member_array(
+        [np.pad(each, ((0, 0), (0, parts * lanes - outputs))) for each in rows]
+    )
 
     def row(number: Index, part: int) -> Vector:
-        start = program.address(table, ((number + walk.member * (2 * inputs + 1)) * parts + part) * lanes)
+        start = program.address(table, (number * parts + part) * lanes)
         pointer = program.builder.bitcast(start, program.vector.as_pointer())
         return Vector(program, program.builder.load(pointer, align=4))
 

@@ -26,7 +26,6 @@ class Walk(ABC, Generic[Value]):
     program: Program
     specification: Specification
     operands: Operands
-    member: Index = 0  # which node of each bundle is running
     emitted: dict[Bundle, Value] = field(default_factory=dict)
 
     @abstractmethod
@@ -57,12 +56,8 @@ class Walk(ABC, Generic[Value]):
                 and work * members.work(*run) > self.program.dialect.unrolled
             ):
                 with self.program.loop(len(run)) as member:
-                    visit(
-                        replace(self, member=member, emitted={}),
-                        run,
-                        member + position,
-                        member * width + start,
-                    )
+                    walk = replace(self, operands=self.operands.in_loop(member, len(run)), emitted={})
+                    visit(walk, run, member + position, member * width + start)
             else:
                 for offset in range(len(run)):
                     part = tuple(each.parts[position + offset] for each in bundle)
@@ -91,7 +86,7 @@ class Walk(ABC, Generic[Value]):
         return self.program.reduce(width, [self.vector(initial)], lambda i, held: [step(held[0], i)], work)[0]
 
     def parameter(self, arrays: Sequence[np.ndarray]) -> Callable[[Index], Operand]:
-        return self.operands.parameter(arrays, self.member)
+        return self.operands.parameter(arrays)
 
     def vector(self, operand: Operand) -> Vector:
         return Vector.of(self.program, operand)

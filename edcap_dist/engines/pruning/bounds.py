@@ -93,7 +93,7 @@ class Bounds(FormWalk):
 
     def winner(self) -> Vector:
         graph = self.specification.graph
-        unit_bits = self.operands.parameter([bits.of_units(graph)], 0)
+        unit_bits = self.parameter([bits.of_units(graph)])
         leader, wins = contest(
             self,
             (graph.scores,),
@@ -186,5 +186,5 @@ class Bounds(FormWalk):
 
     def _may_win(self, position: Index) -> Mask:
         return bits.is_open(
-            self.settled[0], self.operands.parameter([bits.of_parts(self.specification.graph)], 0)(position)
+            self.settled[0], self.parameter([bits.of_parts(self.specification.graph)])(position)
         )
