@@ -60,7 +60,7 @@ def estimate_store(
         name: identity.attributes_of(
             classes=evidence.classes,
             reject_label=evidence.reject_label,
-            model_fingerprint=subject.fingerprint,
+            model_fingerprint=subject.source_fingerprint,
         )
         for name, (subject, evidence) in models.items()
     }

@@ -14,7 +14,7 @@ from edcap_dist.report.report import Report
 def scan_table(reports: Sequence[Report]) -> pd.DataFrame:
     return (
         Comparison(reports)
-        .table.drop(columns=["engine", "exact", "rank"], errors="ignore")
+        .table.drop(columns=["engine", "exact", "rank", "why_unranked"], errors="ignore")
         .astype(float)
         .reset_index()
     )

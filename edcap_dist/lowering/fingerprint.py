@@ -10,9 +10,11 @@ import numpy as np
 from edcap_dist.lowering.networks import Network
 
 
-def fingerprint(model: Any, probe_labels: np.ndarray) -> str:
+def fingerprint(model: Any, probe_labels: np.ndarray, with_source: bool = True) -> str:
     """From the model's source, its fitted arrays and its labels at fixed cells; never from its pickle."""
-    digest = hashlib.sha256(_source(model).encode() + probe_labels.astype("<i8").tobytes())
+    digest = hashlib.sha256(
+        (_source(model) if with_source else "").encode() + probe_labels.astype("<i8").tobytes()
+    )
     for array in _arrays(model, set()):
         digest.update(np.ascontiguousarray(array).tobytes())
     return digest.hexdigest()

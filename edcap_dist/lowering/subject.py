@@ -39,6 +39,8 @@ class Subject:
     fingerprint: str
     can_use_gpu: bool
     notes: tuple[str, ...]
+    # What a store's attributes hold. For a black box it follows the text of the source, comments included.
+    source_fingerprint: str
 
     def engine(self, on_gpu: bool) -> Engine:
         device = hardware.current_gpu() if on_gpu else "cpu"
@@ -68,8 +70,8 @@ def _prepare(
     probes, network = grid.sample(PROBE_CELLS), isinstance(model, Network)
     own = own_labeller(model, feed_for(model, grid, table), probes, y, options)
     notes = _notes_on(own.decoder)
+    cells = np.vstack([probes, row_cells := _cells_of(table, grid)])
     if options.engine == "auto":
-        cells = np.vstack([probes, _cells_of(table, grid)])
         try:
             lowered, reference = lower(model, own, grid, cells)
         except NotLowered as reason:
@@ -77,10 +79,11 @@ def _prepare(
             own = guarded.screened(model, own, grid, cells, notes)
         else:
             identity = _identity(lowered.graph.fingerprint + lowered.features.fingerprint, options)
-            subject = Subject(grid, reference, lowered, identity, True, tuple(notes))
+            subject = Subject(grid, reference, lowered, identity, True, tuple(notes), identity)
             return subject, reference if network else own
-    shown = fingerprint(model, checks.steady_labels(own, probes))
-    identity = _identity(shown + guarded.hidden_identity(model, own, probes), options)
+    labels = checks.steady_labels(own, probes)
+    identity = _identity(fingerprint(model, np.append(labels, own.label_cells(row_cells)), False), options)
+    by_source = _identity(fingerprint(model, labels) + guarded.hidden_identity(model, own, probes), options)
     if is_all_library_code(model):
         checks.refuse_hidden_nan(model, own.feed.at(probes))
     if not network:
@@ -89,7 +92,7 @@ def _prepare(
         notes.append(
             "The model rounds to less than float64, so a cell near a tie may differ on other hardware."
         )
-    return Subject(grid, own, None, identity, network and model.can_use_gpu, tuple(notes)), own
+    return Subject(grid, own, None, identity, network and model.can_use_gpu, tuple(notes), by_source), own
 
 
 def _cells_of(table: pd.DataFrame | None, grid: Grid) -> np.ndarray:

@@ -25,6 +25,8 @@ class HeldOut(msgspec.Struct, frozen=True):
     rows: int
     outside: int  # rows that lie outside the grid
     fingerprint: str
+    # Test rows that repeat training rows, if they are more than chance explains; else 0. None if never checked.
+    copies: int | None = None
 
 
 class _Context(msgspec.Struct):

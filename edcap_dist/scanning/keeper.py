@@ -27,7 +27,8 @@ class Keeper:
         """Check the model against earlier counts."""
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
-        """Get ready for shards. Nothing is written before this."""
+        """Get ready for shards. Nothing is written before this. A scan that plans again starts again."""
+        self.chunk = chunk
 
     def record(self, shard: FinishedShard) -> None:
         self.done.add(shard)

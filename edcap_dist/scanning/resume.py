@@ -55,7 +55,7 @@ def store_keepers(
                 **common,
                 classes=evidence.classes,
                 reject_label=evidence.reject_label,
-                model_fingerprint=subject.fingerprint,
+                model_fingerprint=subject.source_fingerprint,
                 in_comparison=subgroups,
             )
             keepers[name] = stack.enter_context(
@@ -114,8 +114,10 @@ class StoreKeeper(Keeper):
         self._require([shard.counts for shard in again] == [stored.counts])
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
+        super().start(chunk)
         if self._confirm_lease is None:
             return
+        self._stop_recording()
         self._confirm_lease()
         if self._folder is None:
             attributes = self._wanted | {"chunk": chunk, "has_labels": self.has_labels}
@@ -125,7 +127,7 @@ class StoreKeeper(Keeper):
             if not self.done.finished:
                 self._folder.retract(self._damaged)
             self._folder.refresh(self.evidence)
-        self._started = True
+        self._started, self._damaged, self.labels = True, [], None
         self._begin_recording()
 
     def record(self, shard: FinishedShard) -> None:
