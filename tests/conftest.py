@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,15 @@ def shared():
 def cluster():
     with ed.Cluster("local", workers=2) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def emulator():
+    """While the test runs, device="cuda" means a GPU that the CPU emulates."""
+    if shutil.which("gcc") is None:
+        pytest.skip("the emulated GPU needs gcc")
+    # Here, since it imports torch.
+    from tests.emulator.machine import emulated_gpu
+
+    with emulated_gpu() as emulator:
+        yield emulator
