@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from edcap_dist import criterion
 from edcap_dist.criterion import Counts, TrainingCells
-from edcap_dist.estimation.tally import MISS, Interval, Sample
+from edcap_dist.estimation.tally import MISS, Interval, Sample, upper_bound
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,20 @@ class Figures:
     unseen_cells: int
     counts: list[Counts] | None  # None without labelled rows
     any_class: Counts | None
-    ends: dict[str, Fraction | None]  # of the intervals of overall Excess and Approx; None where undefined
+    # Of the intervals of overall Excess and Approx; None where undefined. An enclosure adds "excess_enclosed".
+    ends: dict[str, Fraction | None]
+
+    @property
+    def excess_bound(self) -> Fraction | None:
+        """A 95% upper bound that, unlike the interval, also holds for regions that no sample found."""
+        if not self.counts or (high := self.ends.get("excess_high")) is None:
+            return None
+        value = criterion.exact_aggregate(self.counts)["excess"] or Fraction(0)
+        if (enclosed := self.ends.get("excess_enclosed")) is not None:
+            return max(value, enclosed)
+        # No hit weighs more than a uniform draw.
+        unseen = Fraction(self.unseen_cells, min(counts.training_cells for counts in self.counts))
+        return max(high, upper_bound(value, unseen))
 
 
 @dataclass(frozen=True)
@@ -85,7 +98,9 @@ class Sizer:
         sampled, value = self._sample.interval(factors), criterion.exact_aggregate(per_class)["excess"] or 0
         # The value is summed from sizes that were rounded to whole cells.
         low, high = min(exact + sampled.low, Fraction(value)), max(exact + sampled.high, Fraction(value))
-        return {"excess_low": low, "excess_high": high}
+        ends: dict[str, Fraction | None] = {"excess_low": low, "excess_high": high}
+        enclosed = self._sample.enclosed_bound(factors)
+        return ends if enclosed is None else ends | {"excess_enclosed": exact + enclosed}
 
     def _approx(self, per_class: Sequence[Counts], regions: Sequence[Size]) -> dict[str, Fraction | None]:
         # The least of many noisy ratios is too low, so for the upper end the classes share the chance of a miss.

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from edcap_dist.estimation.enclosure import EnclosedDraws, Enclosure
 from edcap_dist.estimation.known import Known
 from edcap_dist.estimation.mixture import Proposal, Uniform
 from edcap_dist.estimation.pilot import Leads
-from edcap_dist.estimation.tally import Hits, Sample, Tally
+from edcap_dist.estimation.tally import Enclosed, Hits, Sample, Tally
 from edcap_dist.estimation.tasks import Guide, GuidedDraws, Pilot, Sampling, Survey, UniformDraws, Weighing
 from edcap_dist.grid import Grid
 from edcap_dist.scanning.runner import Runner
@@ -22,7 +24,9 @@ _LEAST_UNIFORM_SHARE = 0.25
 _COMMON, _COMMON_AMONG_MANY, _SURE_HITS = 0.05, 0.3, 5
 _TASK_VALUES, _FEWEST_TASK_DRAWS, _MOST_TASKS = 1 << 19, 1 << 13, 2048
 _MOST_FOUND = 2000
-_SURVEY, _PILOT, _UNIFORM, _GUIDED, _CHECK = range(5)
+# Each draw from an enclosure is weighed under all its ellipsoids, so past a few it gets fewer.
+_ENCLOSED_SHARE, _FEW_ELLIPSOIDS = 0.1, 10
+_SURVEY, _PILOT, _UNIFORM, _GUIDED, _CHECK, _ENCLOSED = range(6)
 
 
 class Sampler:
@@ -43,13 +47,26 @@ class Sampler:
         self._spent = self.evaluations = 0
         self.engines: set[str] = set()
 
-    def sample(self, draws: int) -> Sample:
+    def sample(self, draws: int, enclosure: Enclosure | None = None) -> Sample:
+        enclosed = self._enclosed(enclosure, draws) if enclosure else None
         leads, common = self._survey(min(int(_SURVEY_SHARE * draws), _LONGEST_SURVEY))
         proposals = self._pilot(leads, int(_PILOT_SHARE * draws))
         common += sum(lead.found.size > 0 for label, lead in leads.items() if label not in proposals)
         rare_share = min(1 - _LEAST_UNIFORM_SHARE, len(proposals) / max(1, len(proposals) + common))
         each = int((draws - self._spent) * rare_share / max(1, len(proposals)))
-        return self._weigh(proposals, each, draws - self._spent - each * len(proposals))
+        sample = self._weigh(proposals, each, draws - self._spent - each * len(proposals))
+        return replace(sample, enclosed=enclosed)
+
+    def _enclosed(self, enclosure: Enclosure, samples: int) -> Enclosed | None:
+        """None if uniform draws could cover the enclosure as densely."""
+        draws = math.ceil(samples * _ENCLOSED_SHARE * min(1, _FEW_ELLIPSOIDS / enclosure.ellipsoids))
+        if enclosure.log_cells > Uniform(self._shape).log_cells + math.log(draws / samples):
+            return None
+        tasks = [
+            EnclosedDraws(*part, self._shape, self._keys, None, self._classes, enclosure)
+            for part in self._parts(draws, _ENCLOSED)
+        ]
+        return Enclosed(np.sum(self._perform(tasks), axis=0).tolist(), enclosure.log_cells - math.log(draws))
 
     def _survey(self, draws: int) -> tuple[dict[int, Leads], int]:
         """The leads of the classes that need a proposal, and the number of classes that do not."""

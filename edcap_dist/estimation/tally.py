@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from edcap_dist.criterion import log10
 from edcap_dist.estimation.mixture import log_sum
 
 # The chance that the truth lies outside an interval.
@@ -111,6 +112,13 @@ class Hits:
         return self.all.largest[0] + math.log(max(1, tail / (1 - tail)))
 
 
+class Enclosed(NamedTuple):
+    """What the draws from an enclosure say."""
+
+    sizes: list[float]  # of each class, in units of that weight
+    log_weight: float  # the most that any accepted cell would weigh
+
+
 @dataclass(frozen=True)
 class Sample:
     """All the draws of an estimate. Its intervals are of cells that were not counted exactly."""
@@ -118,11 +126,20 @@ class Sample:
     labels: list[Hits]
     uniform_draws: int
     uniform_weight: float
+    enclosed: Enclosed | None = None
 
     @property
     def unseen(self) -> Fraction:
         """A region of this size would have had a uniform hit, but for a chance of `MISS`."""
         return _number(self.uniform_weight, -math.log(MISS))
+
+    def enclosed_bound(self, factors: Mapping[int, Fraction]) -> Fraction | None:
+        """`upper_bound` of the sum of these classes' sizes, each times its factor, if there is an enclosure."""
+        if self.enclosed is None:
+            return None
+        sizes, weight = self.enclosed
+        value = _number(weight, sum(sizes[label] * factor for label, factor in factors.items()))
+        return upper_bound(value, _number(weight, -math.log(MISS)) * max(factors.values()))
 
     def interval(self, factors: Mapping[int, Fraction], miss: float = MISS) -> Interval:
         """Of the sum of these labels' sizes, each times its factor."""
@@ -156,6 +173,16 @@ class Sample:
         return Interval(*(_number(unit, end) for end in (low, total, high)))
 
 
+def upper_bound(total: Fraction, unseen: Fraction) -> Fraction:
+    """Chernoff's bound on the expected sum of independent weights, which fails with a chance of `MISS` at most.
+
+    It assumes only that no weight, drawn or not, passes `unseen / -log(MISS)`, so it holds for a region of any shape.
+    """
+    if not total or not unseen:
+        return total + unseen
+    return total + unseen + _number(log10(2 * total * unseen) * math.log(10) / 2, 1)
+
+
 def _gamma_quantile(mean: float, variance: float, share: float) -> float:
     # Imported here, so that a scan does not wait for SciPy to load.
     from scipy.special import gammaincinv
@@ -169,6 +196,6 @@ def _number(log_unit: float, units: float) -> Fraction:
     """A few digits of a number of any size. Further ones would only tell one processor from another."""
     if units <= 0:
         return Fraction(0)
-    log10 = (log_unit + math.log(units)) / math.log(10)
-    exponent = math.floor(log10) - _DIGITS + 1
-    return round(10 ** (log10 - exponent)) * Fraction(10) ** exponent
+    digits = (log_unit + math.log(units)) / math.log(10)
+    exponent = math.floor(digits) - _DIGITS + 1
+    return round(10 ** (digits - exponent)) * Fraction(10) ** exponent
