@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,13 +23,16 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
 }
 _DEFAULTS = ClusterOptions()
+# The address of the private Ray, while there is one.
+_private_addresses: set[str] = set()
 
 
 class Cluster:
     """Where work runs: "local" starts a private Ray on this machine; "auto" or an address joins one.
 
     A call that is given a cluster connects for its own duration. Inside `with cluster:` the
-    connection stays open, so that several calls pay for one start.
+    connection stays open, so that several calls pay for one start. A process that is already connected
+    to Ray can use only that cluster, as "auto" or by its address.
 
     workers: the number of actors or training workers; by default, as many as the cluster suits.
     start_timeout: seconds to wait for the first worker before giving up.
@@ -57,8 +61,9 @@ class Cluster:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            # A process has one connection to Ray. One that is open is used, and left open.
-            if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+            if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+                _require_connected_to(self.address)
+            else:
                 if self.address == "auto":
                     _refuse_url(os.environ.get("RAY_ADDRESS", ""))
                 stack.enter_context(_session(self.address) if self.can_grow else _private(self.workers))
@@ -98,7 +103,47 @@ def _private(workers: int | None) -> Iterator[None]:
             mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
             _session("local", num_cpus=cores, include_dashboard=False, object_store_memory=1 << 30),
         ):
-            yield
+            _private_addresses.add(_connected_address())
+            try:
+                yield
+            finally:
+                _private_addresses.clear()
+
+
+def _connected_address() -> str:
+    return sys.modules["ray"].get_runtime_context().gcs_address
+
+
+def _require_connected_to(address: str) -> None:
+    """A process has one connection to Ray. One that is open is used if it is the one asked for, and left open."""
+    from ray.util.client import ray as client
+
+    if client.is_connected():
+        raise InputError(
+            "This process is connected through Ray Client, which is not supported. Call ray.shutdown()."
+        )
+    connected = _connected_address()
+    is_private = connected in _private_addresses
+    if address == "auto" or (
+        is_private if address == "local" else _endpoints(address) & _endpoints(connected)
+    ):
+        return
+    leave = "leave the `with` block of the local Cluster" if is_private else "call ray.shutdown()"
+    raise InputError(
+        f"Cluster({address!r}) was asked for, but this process is already connected to the Ray at {connected},"
+        f" and can have only one connection. Use Cluster('auto') to run there, or {leave} first."
+    )
+
+
+def _endpoints(address: str) -> set[object]:
+    """The IP addresses and the port that Ray would take it for, since a head node has many names."""
+    from ray._private.services import canonicalize_bootstrap_address
+
+    try:
+        host, _, port = (canonicalize_bootstrap_address(address) or "").rpartition(":")
+        return {found[4][:2] for found in socket.getaddrinfo(host.strip("[]"), port)}
+    except (OSError, ValueError):
+        return {address}
 
 
 @contextmanager
