@@ -2,10 +2,12 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 import re
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +23,8 @@ _REFERENCE = re.compile(rf"(.+\.py|{_DOTTED}):({_DOTTED})", re.DOTALL)
 _INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
 # The users' own modules that were imported here, and the folder that each came from.
 _imported: dict[str, Path] = {}
+# The folders that are on the search path only because a model came from them.
+_appended: set[Path] = set()
 
 
 def parts(name: str) -> tuple[str, str] | None:
@@ -58,7 +62,7 @@ def load(module: str, name: str) -> Any:
 
 def _import(module: str, file: Path | None) -> ModuleType:
     if file is None:
-        found = importlib.util.find_spec(module.partition(".")[0])
+        found = importlib.util.find_spec(_top(module))
         file = Path(found.origin) if found and found.origin and found.has_location else None
         folder = None if file is None else import_place(file)[0]
     elif module.endswith(".py"):
@@ -80,26 +84,71 @@ def import_place(file: Path) -> tuple[Path, str]:
 
 def _import_own(module: str, folder: Path) -> ModuleType:
     """The module, and those that it imports from its folder, pickle with their code, as Ray's workers need."""
-    # Another model's folder may have modules of the same names.
-    for name in [name for name, origin in _imported.items() if origin != folder]:
-        del _imported[name]
-        sys.modules.pop(name, None)
-    top = module.partition(".")[0]
-    if top in sys.modules and not _lies_in(folder, top):
-        raise ImportError(f"{top} is the name of another module, so give the file another")
-    before = {name.partition(".")[0] for name in sys.modules} - {top, *_imported}
-    sys.path.insert(0, str(folder))
+    top = _top(module)
     importlib.invalidate_caches()
+    with _namesakes_set_aside(folder):
+        if top in sys.modules and not _lies_in(folder, top):
+            raise ImportError(f"{top} is the name of another module, so give the file another")
+        others = set(map(_top, sys.modules)) - {top, *_imported} | _installed_in(folder)
+        if folder not in _search_path():
+            # For imports within functions. At the end of the path, it hides nothing.
+            sys.path.append(str(folder))
+            _appended.add(folder)
+        sys.path.insert(0, str(folder))
+        try:
+            return importlib.import_module(module)
+        finally:
+            sys.path.remove(str(folder))
+            for name in [name for name in sys.modules if _top(name) not in others]:
+                if _lies_in(folder, _top(name)):
+                    _imported[name] = folder
+                    cloudpickle.register_pickle_by_value(sys.modules[name])
+
+
+@contextlib.contextmanager
+def _namesakes_set_aside(folder: Path) -> Iterator[None]:
+    """Earlier models' modules make way for the folder's own of the same names. Those on the user's path return."""
+    origins = {
+        name: origin
+        for name, origin in _imported.items()
+        if origin != folder and name in sys.modules and _has_module(folder, _top(name))
+    }
+    modules = {name: sys.modules.pop(name) for name in origins}
     try:
-        return importlib.import_module(module)
+        yield
     finally:
-        sys.path.remove(str(folder))
-        # For imports within functions. At the end of the path, it hides nothing.
-        sys.path += [] if str(folder) in sys.path else [str(folder)]
-        for name in [name for name in sys.modules if name.partition(".")[0] not in before]:
-            if _lies_in(folder, name.partition(".")[0]):
-                _imported[name] = folder
-                cloudpickle.register_pickle_by_value(sys.modules[name])
+        libraries = _search_path() - _appended
+        returning = {
+            _top(name)
+            for name, origin in origins.items()
+            if origin in libraries or _top(name) not in sys.modules
+        }
+        for name in [name for name in _imported if _top(name) in returning]:
+            sys.modules.pop(name, None)
+        for name in [name for name in origins if _top(name) in returning]:
+            sys.modules[name], _imported[name] = modules[name], origins[name]
+
+
+def _has_module(folder: Path, top: str) -> bool:
+    """A folder of data with that name is none."""
+    return (folder / f"{top}.py").is_file() or any((folder / top).glob("*.py"))
+
+
+def _installed_in(folder: Path) -> set[str]:
+    """The top-level names that an installer put there, as `pip install --target` does."""
+    return {
+        _top(file.parts[0])
+        for record in folder.glob("*.dist-info")
+        for file in importlib.metadata.Distribution.at(record).files or ()
+    }
+
+
+def _search_path() -> set[Path]:
+    return {Path(entry).resolve() for entry in sys.path}
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _lies_in(folder: Path, top: str) -> bool:
