@@ -7,6 +7,7 @@ from edcap_dist.lowering.columns import Source, as_node
 from edcap_dist.lowering.heads import Heads
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.scikit import ensembles, kernels, linear
+from edcap_dist.lowering.scikit.alterations import package
 from edcap_dist.lowering.scikit.library import described, library_name, stages
 from edcap_dist.lowering.scikit.transformers import transformed
 
@@ -16,8 +17,11 @@ _RULES = linear.RULES | kernels.RULES
 def heads_of(model: Any, x: Source) -> Heads:
     """An estimator or a Pipeline, reading `x`."""
     *steps, estimator = stages(model)
-    x, name = transformed(x, steps), library_name(estimator) or ""
-    if rule := trees.rule_for(estimator):
+    x, library = transformed(x, steps), package(type(estimator))
+    name = library_name(estimator, library) or ""
+    if name == "BaggingClassifier" and estimator.n_estimators != len(estimator.estimators_):
+        raise NotLowered("its n_estimators is not the number of its members")
+    if rule := trees.rule_for(estimator, library, name):
         return rule(estimator, x)
     if name in ensembles.RULES:
         return ensembles.RULES[name](estimator, x, heads_of)

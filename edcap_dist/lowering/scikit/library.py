@@ -4,18 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from edcap_dist.lowering.scikit.alterations import LIBRARIES, altered_part, first_altered, package
+
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
-_METHODS = ("predict", "predict_proba", "decision_function", "transform")
 
 
 def library_name(model: Any, library: str = "sklearn") -> str | None:
-    """The class's name if the model is the library's own. A subclass or a patched one may predict anything."""
-    kind, state = type(model), getattr(model, "__dict__", {})
-    if _package(kind) != library:
-        return None
-    replaced = any(callable(value) and callable(getattr(kind, name, None)) for name, value in state.items())
-    methods = [getattr(kind, name) for name in _METHODS if hasattr(kind, name)]
-    return None if replaced or {*map(_package, methods)} - {library, "sklearn"} else kind.__name__
+    """The class's name if the model and its fitted parts are the library's own. Others may predict anything."""
+    return type(model).__name__ if package(type(model)) == library and altered_part(model) is None else None
 
 
 def is_all_library_code(model: Any) -> bool:
@@ -32,20 +28,20 @@ def is_all_library_code(model: Any) -> bool:
 
 def stages(model: Any) -> list[Any]:
     """The transformers and, last, the estimator inside any Pipelines and searches."""
-    name = library_name(model)
+    name = type(model).__name__
+    if name not in ("Pipeline", "FrozenEstimator", *_SEARCHES) or first_altered([model]) is not None:
+        return [model]
     if name == "Pipeline":
         steps = [step for _, step in model.steps if step not in (None, "passthrough")]
         return [stage for step in steps for stage in stages(step)]
-    if name in _SEARCHES and hasattr(model, "best_estimator_"):
-        return stages(model.best_estimator_)
-    return stages(model.estimator) if name == "FrozenEstimator" else [model]
+    if name == "FrozenEstimator":
+        return stages(model.estimator)
+    return stages(model.best_estimator_) if hasattr(model, "best_estimator_") else [model]
 
 
 def described(model: Any) -> str:
     """For a note on why the model has no graph."""
-    patched = _package(type(model)) == "sklearn" and library_name(model) is None
-    return "a patched " * patched + type(model).__name__
-
-
-def _package(code: Any) -> str:
-    return (getattr(code, "__module__", None) or "").partition(".")[0]
+    part = altered_part(model)
+    if part is None:
+        return type(model).__name__
+    return "a patched " * (package(type(part)) in LIBRARIES) + type(part).__name__

@@ -5,7 +5,6 @@ from typing import Any
 
 from edcap_dist.lowering.columns import Source
 from edcap_dist.lowering.heads import Heads
-from edcap_dist.lowering.scikit.library import library_name
 from edcap_dist.lowering.trees import lightgbm, scikit, xgboost
 
 Rule = Callable[[Any, Source], Heads]
@@ -17,9 +16,8 @@ _RULES: dict[str, Mapping[str, Rule]] = {
 }
 
 
-def rule_for(model: Any) -> Rule | None:
-    """The rule that lowers this model to one forest, if there is one."""
-    if library_name(model) == "BaggingClassifier" and scikit.are_trees(model.estimators_):
+def rule_for(model: Any, library: str, name: str) -> Rule | None:
+    """The rule that lowers this unaltered model to one forest, if there is one."""
+    if name == "BaggingClassifier" and scikit.are_trees(model.estimators_):
         return scikit.bagged_trees
-    rules = (table.get(library_name(model, library) or "") for library, table in _RULES.items())
-    return next(filter(None, rules), None)
+    return _RULES.get(library, {}).get(name)

@@ -76,6 +76,8 @@ def adaptive_boosting(model: Any, x: Source) -> Heads:
     trees, classes = model.estimators_, len(model.classes_)
     if classes < 2 or not are_trees(trees) or getattr(model, "algorithm", None) == "SAMME.R":
         raise NotLowered("AdaBoost is compiled only where trees cast whole votes")
+    if any(tree.classes_.tolist() != model.classes_.tolist() for tree in trees):
+        raise NotLowered("one of its trees has other classes")
     # A tree adds its weight to one class, and takes as much from the others together.
     ballots = np.array([[-2.0], [2.0]]) if classes == 2 else (classes * np.eye(classes) - 1) / (classes - 1)
     thicket, weights = _thicket(trees), model.estimator_weights_ / model.estimator_weights_.sum()

@@ -1,0 +1,101 @@
+"""Finds the user's code in a library's model: in a subclass, a patched class or instance, or a fitted part."""
+
+import inspect
+from collections.abc import Iterable
+from functools import cache, lru_cache, partial, partialmethod
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+LIBRARIES = frozenset({"sklearn", "xgboost", "lightgbm", "edcap_dist"})
+# The libraries' classes also hold decorators and generated methods from these.
+_TRUSTED = LIBRARIES | {"abc", "builtins", "contextlib", "dataclasses", "functools", "reprlib", "typing"}
+# Where decorators and descriptors keep the function that they call.
+_WRAPPED = "__wrapped__", "__func__", "fget", "func"
+# These hold a model that is never called, or that is examined on its own when it is lowered.
+_EXAMINED_APART = frozenset({"estimator_", "model", "_runnable", "_labeller"})
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def altered_part(model: Any) -> Any:
+    """The model or a part of its fitted state, at any depth, that is not as its library made it; else None."""
+    level, seen = [model], set()
+    while level:
+        kinds: dict[type, list[Any]] = {}
+        for part in level:
+            if id(part) not in seen:
+                seen.add(id(part))
+                kinds.setdefault(type(part), []).append(part)
+        level = []
+        # Kind by kind, since a forest has hundreds of one.
+        for kind, parts in kinds.items():
+            if issubclass(kind, list | tuple | dict | np.ndarray):
+                level += _objects(value for part in parts for value in _contents(part))
+            elif LIBRARIES.intersection(map(package, kind.__mro__)) or hasattr(parts[0], "predict"):
+                if (altered := first_altered(parts)) is not None:
+                    return altered
+                skipped, states = _skipped(kind), (getattr(part, "__dict__", {}) for part in parts)
+                level += _objects(state[name] for state in states for name in state.keys() - skipped)
+    return None
+
+
+def first_altered(parts: list[Any]) -> Any:
+    """Among objects of one class, the first with a method that is not its library's own; else None."""
+    kind = type(parts[0])
+    if package(kind) not in LIBRARIES:
+        return parts[0]
+    bases = [vars(base) for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE]
+    if not all(_is_own(value) for base in bases for value in base.values() if _is_code(type(value))):
+        return parts[0]
+    names = set().union(*bases)
+    for part in parts:
+        state = getattr(part, "__dict__", {})
+        if any(callable(state[name]) and callable(getattr(kind, name)) for name in names.intersection(state)):
+            return part
+    return None
+
+
+def package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_own(code: Any) -> bool:
+    if type(code) is FunctionType:
+        return _is_own_function(code)
+    origin, changes_arguments = package(type(code)), isinstance(code, partial | partialmethod)
+    return (origin in _TRUSTED or origin.startswith("_cython")) and not changes_arguments and _wraps_own(code)
+
+
+@lru_cache(4096)
+def _is_own_function(function: FunctionType) -> bool:
+    # `functools.wraps` copies a function's `__module__`, but cannot copy its globals.
+    return function.__globals__.get("__name__", "").partition(".")[0] in _TRUSTED and _wraps_own(function)
+
+
+def _wraps_own(code: Any) -> bool:
+    return all(_is_own(inner) for name in _WRAPPED if (inner := getattr(code, name, None)) is not None)
+
+
+@cache
+def _is_code(kind: type) -> bool:
+    """Whether a class attribute of this kind is a method or a descriptor."""
+    methods = {name for base in kind.__mro__ for name in vars(base)}
+    return not issubclass(kind, type) and not methods.isdisjoint(("__call__", "__get__"))
+
+
+@cache
+def _skipped(kind: type) -> frozenset[str]:
+    """An estimator's settings are no fitted parts: a rule examines those that a prediction calls."""
+    bases = [base for base in kind.__mro__ if "__init__" in vars(base) and hasattr(base, "get_params")]
+    return _EXAMINED_APART.union(*(inspect.signature(vars(base)["__init__"]).parameters for base in bases))
+
+
+def _contents(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, np.ndarray):
+        return holder.flat if holder.dtype == object else ()
+    return holder.values() if isinstance(holder, dict) else holder
+
+
+def _objects(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values if type(value) not in (int, float, str, bool)]
