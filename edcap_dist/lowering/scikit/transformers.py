@@ -18,6 +18,8 @@ def transformed(x: Source, steps: list[Any]) -> Source:
         name = library_name(step) or ""
         if isinstance(x, Columns) and _is_per_column(step):
             x = x.through(step)
+        elif name == "FunctionTransformer" and step.func is None:
+            continue  # What a fitted union makes of "passthrough".
         elif name in _UNIONS:
             x = nodes.Concat(tuple(_part_node(x, *part) for part in _parts(step)))
         elif name in _RULES:
