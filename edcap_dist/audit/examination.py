@@ -15,6 +15,7 @@ from edcap_dist.errors import InputError
 from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
 from edcap_dist.findings import checks
+from edcap_dist.findings.copies import copied_rows
 from edcap_dist.findings.details import Details, details
 from edcap_dist.findings.probe import Probe, Rows
 from edcap_dist.lowering.adapters import INLIER, OUTLIER, is_outlier_detector
@@ -60,7 +61,7 @@ class Examination:
             probe.own.decoder.classes,
             probe.own.decoder.reject_label,
             training,
-            None if test is None else self._held_out(test, probe),
+            None if test is None else self._held_out(test, rows, probe),
             (*notes, *subject.notes),
             found,
             self._fingerprint,
@@ -103,9 +104,15 @@ class Examination:
             X, probe.own.decoder.index(np.asarray(table.y), f"There is a row in {what} with the label")
         )
 
-    def _held_out(self, test: Rows, probe: Probe) -> HeldOut:
+    def _held_out(self, test: Rows, rows: Rows | None, probe: Probe) -> HeldOut:
         counts = criterion.count_test_rows(test.owners, probe.own.label_rows(test.X), probe.classes)
-        return HeldOut(counts, len(test.X), *self._outside_and_fingerprint)
+        if self.X is None:
+            copies = None
+        elif rows is None:
+            copies = copied_rows(self.X, np.zeros(len(self.X), int), test.X, 0 * test.owners)
+        else:
+            copies = copied_rows(self.X, rows.owners, test.X, test.owners)
+        return HeldOut(counts, len(test.X), *self._outside_and_fingerprint, copies)
 
     @cached_property
     def _outside_and_fingerprint(self) -> tuple[int, str]:

@@ -47,6 +47,10 @@ class EstimateReport(Report):
         low, high = (self._estimated.ends.get(name) for name in ("excess_low", "excess_high"))
         return None if low is None or high is None else (low, high)
 
+    @cached_property
+    def excess_bound(self) -> Fraction | None:
+        return self._estimated.excess_bound
+
     def to_dict(self) -> dict[str, Any]:
         names = (*ENDS, *(f"log10_{name}" for name in ENDS), "rejected_low", "rejected_high")
         names += ("unseen_cells", "unseen_share", "samples", "random_state")
@@ -81,13 +85,16 @@ class EstimateReport(Report):
         low, high = (self._estimated.ends.get(name) for name in ("approx_low", "approx_high"))
         known = f"Approx is {numbers.span(low, high)}. " if low and high else ""
         approx = [f"{known}Deficit, Coating and Pref are exact."] if self._counts else []
+        bound = numbers.rounded(log10(self.excess_bound))
         share = numbers.share(Fraction(self.unseen_cells, self.cells))
         return [
             *super()._remarks(),
             *approx,
             *(remark.format(_named(labels)) for remark, labels in remarks.items() if labels),
             f"A region far from all that were found could have gone unseen, if it is under {share} of the box"
-            f" ({numbers.rounded(log10(Fraction(self.unseen_cells)))} cells).",
+            f" ({numbers.rounded(log10(Fraction(self.unseen_cells)))} cells)."
+            + f" Even with such regions, Excess is at most {bound}, at 95% confidence."
+            * bool(self.excess_bound),
         ]
 
 

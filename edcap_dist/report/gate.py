@@ -1,9 +1,11 @@
 """The gate for CI: limits on Excess and recall, and no regression against a saved report."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import structs
@@ -12,6 +14,8 @@ from edcap_dist.errors import InputError
 from edcap_dist.files.json_file import read_json_records
 from edcap_dist.options import GateOptions, Share, checked
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
+from edcap_dist.report.numbers import span
+from edcap_dist.report.recall import recall_flaw
 from edcap_dist.report.text import literal
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.values import listed
@@ -21,6 +25,8 @@ if TYPE_CHECKING:
 
 # A limit is typed in decimal, and a figure that equals it must not fail by a float's last bit.
 _DIGITS = Context(prec=12)
+# An estimate's bound can lie far above its Excess. As a baseline, it then allows only so many times that Excess.
+_LOOSEST_BASELINE = Decimal("1.25")
 
 
 class Standing(Basis, frozen=True):
@@ -31,6 +37,8 @@ class Standing(Basis, frozen=True):
     excess_bound: Decimal | None
     recall: Share | None
     test_fingerprint: str | None
+    exact: bool = True
+    log10_excess: float | None = None
 
     def __post_init__(self) -> None:
         if self.excess_bound is not None and not (self.excess_bound.is_finite() and self.excess_bound >= 0):
@@ -38,12 +46,28 @@ class Standing(Basis, frozen=True):
 
     @classmethod
     def of_report(cls, report: "Report") -> Self:
-        bound, held_out = report.reach.excess_bound if report.finished else None, report.evidence.held_out
-        excess = None if bound is None else _DIGITS.divide(*map(Decimal, bound.as_integer_ratio()))
-        basis, test = report.basis, held_out.fingerprint if held_out else None
+        bound = report.reach.excess_bound if report.finished else None
+        held_out, log = report.evidence.held_out, report.log10_excess
         return cls(
-            basis.grid, basis.data_fingerprint, report.name, report.never_rejects, excess, report.recall, test
+            *structs.astuple(report.basis),
+            report.name,
+            report.never_rejects,
+            None if bound is None else _decimal(bound),
+            report.recall,
+            held_out.fingerprint if held_out else None,
+            report.exact,
+            log if log is not None and math.isfinite(log) else None,
         )
+
+    @property
+    def ceiling(self) -> Decimal | None:
+        """The Excess that is no regression from this one."""
+        if self.exact or self.excess_bound is None:
+            return self.excess_bound
+        log = min(
+            -math.inf if self.log10_excess is None else self.log10_excess, self.excess_bound.adjusted() + 1
+        )
+        return min(self.excess_bound, _LOOSEST_BASELINE * _DIGITS.power(10, Decimal(log)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,10 +113,8 @@ class Gate:
 
     def baseline_for(self, name: str, evidence: Evidence, alone: bool) -> Standing | None:
         """Refuses what the gate could not judge. For a model that is `alone`, a lone baseline may have any name."""
-        if evidence.held_out is None or not any(evidence.held_out.counts["test_rows"]):
-            raise InputError(
-                "A gate needs held-out recall. Give test rows of the classes: test=(X, y), or --test."
-            )
+        if (flaw := recall_flaw(evidence)) or evidence.held_out is None:
+            raise InputError(f"A gate needs held-out recall. {flaw}")
         if not self.baselines:
             return None
         named = [each for each in self.baselines if each.name == name or (alone and len(self.baselines) == 1)]
@@ -140,19 +162,36 @@ class Gate:
             if own.never_rejects and not baseline.never_rejects:
                 yield False, "it never rejects, and the baseline does"
             # The Excess of a model that never rejects measures only the grid.
-            elif baseline.excess_bound is not None and not baseline.never_rejects:
-                ceilings[whose] = baseline.excess_bound * (1 + slack)
-        figure = "Excess" if report.exact else "the upper bound of Excess"
-        figure += ", judged off the cells' centres," * report.reach.is_understated
+            elif baseline.ceiling is not None and not baseline.never_rejects:
+                ceilings[whose] = baseline.ceiling * (1 + slack)
         for limit, ceiling in ceilings.items():
-            if own.excess_bound is None:
-                yield False, "Excess is undefined"
-            else:
-                passed, shown = own.excess_bound <= ceiling, f"{figure} is {own.excess_bound:,.6g}"
-                yield passed, f"{shown}, {'within' if passed else 'above'} {limit} of {ceiling:,.6g}"
+            yield _against_ceiling(report, own.excess_bound, limit, ceiling)
+        unchecked = report.evidence.held_out and report.evidence.held_out.copies is None
+        caveat = ", on test rows that were not compared with the training rows" if unchecked else ""
         for limit, floor in floors.items():
             passed, shown = _decimal(own.recall) >= floor, f"held-out recall is {own.recall:.4g}"
-            yield passed, f"{shown}, {'reaching' if passed else 'below'} {limit} of {float(floor):.4g}"
+            yield (
+                passed,
+                f"{shown}, {'reaching' if passed else 'below'} {limit} of {float(floor):.4g}{caveat}",
+            )
+
+
+def _against_ceiling(
+    report: "Report", bound: Decimal | None, limit: str, ceiling: Decimal
+) -> tuple[bool, str]:
+    if bound is None or report.excess_interval is None:
+        return False, "Excess is undefined"
+    figure = "Excess" if report.exact else "the 95% upper bound of Excess"
+    figure += ", judged off the cells' centres," * report.reach.is_understated
+    passed, low = bound <= ceiling, _decimal(report.excess_interval[0] + report.reach.excess_off_centre)
+    reason = f"{figure} is {bound:,.6g}, {'within' if passed else 'above'} {limit} of {ceiling:,.6g}"
+    if not passed and low <= ceiling:
+        reason += (
+            f". The regions that were found have an Excess of {span(*report.excess_interval)}, but the samples"
+            " cannot rule out more. More samples lower the bound, and an exact scan needs none. It is also"
+            " far lower for a compiled Guard with Gaussian gates, which provably rejects most of the box"
+        )
+    return passed, reason
 
 
 def gate_from(options: GateOptions) -> Gate | None:
@@ -160,4 +199,6 @@ def gate_from(options: GateOptions) -> Gate | None:
 
 
 def _decimal(number: Any) -> Decimal:
+    if isinstance(number, Fraction):
+        return _DIGITS.divide(*map(Decimal, number.as_integer_ratio()))
     return _DIGITS.create_decimal(repr(number))

@@ -78,6 +78,11 @@ class Measures:
         return None if excess is None else (excess, excess)
 
     @cached_property
+    def excess_bound(self) -> Fraction | None:
+        """The most that Excess on this grid can be."""
+        return None if self.excess_interval is None else self.excess_interval[1]
+
+    @cached_property
     def _any_counts(self) -> Counts | None:
         training, regions = self.evidence.training, self._regions
         return (

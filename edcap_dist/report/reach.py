@@ -21,28 +21,30 @@ class Reach:
     accepted_points: int = 0
     is_understated: bool = False  # the model accepts far more of them than of the cells
     is_overstated: bool = False
-    # What a gate goes by: an estimate's upper bound, raised where the grid understates the regions.
+    # What a gate goes by: the report's bound, raised by what those points add where the grid understates it.
     excess_bound: Fraction | None = None
+    excess_off_centre: Fraction = Fraction(0)
 
 
 def reach_of(report: "Report") -> Reach:
     """Of a finished scan."""
-    cells, interval, counts = report.cells, report.excess_interval, report.evidence.checks.off_centre
+    cells, bound, counts = report.cells, report.excess_bound, report.evidence.checks.off_centre
     rejected = (report.rejected_high, report.rejected_cells, report.rejected_low)
     low, share, high = (Fraction(cells - (each or 0), cells) for each in rejected)
-    bound = interval and interval[1]
     if counts is None or not (points := sum(counts)):
         return Reach(low, share, high, excess_bound=bound)
     accepted = points - counts[-1]
     least, most = _at_least(accepted, points), 1 - _at_least(points - accepted, points)
     understated = least > _FACTOR * high and (least - high) * cells >= 1
+    more = Fraction(0)
     if understated and bound is not None:
         rows = report.per_class
         sizes = zip(
             counts, *(rows[f"{name}_cells"].tolist() for name in ("region", "training")), strict=False
         )
-        bound += sum(max(0, _at_least(hits, points) * cells - region) / own for hits, region, own in sizes)
-    return Reach(low, share, high, points, accepted, understated, _FACTOR * most < low, bound)
+        more += sum(max(0, _at_least(hits, points) * cells - region) / own for hits, region, own in sizes)
+        bound += more
+    return Reach(low, share, high, points, accepted, understated, _FACTOR * most < low, bound, more)
 
 
 def _at_least(hits: int, points: int) -> Fraction:

@@ -16,6 +16,7 @@ from edcap_dist.report.gate import Decision, Gate, Standing
 from edcap_dist.report.measures import TEST_SCORES, Measures
 from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.reach import Reach, reach_of
+from edcap_dist.report.recall import recall_flaw
 from edcap_dist.report.verdict import Verdict, named, verdict_on
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.strict_json import json_lines, json_value, strict
@@ -56,6 +57,11 @@ class Report(Measures):
     @cached_property
     def verdict(self) -> Verdict:
         return verdict_on(self)
+
+    @property
+    def recall_flaw(self) -> str | None:
+        """Why `recall` is not the held-out recall of every class."""
+        return recall_flaw(self.evidence)
 
     @cached_property
     def deficit_causes(self) -> pd.DataFrame | None:

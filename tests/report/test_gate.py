@@ -24,7 +24,10 @@ def test_an_estimate_is_gated_on_its_upper_bound():
     estimate = ed.estimate(loose, **ON_IRIS, cells=40, samples=5000)
     between = (estimate.excess + estimate.excess_high) / 2
     assert "upper bound" in estimate.gate(max_excess=between, min_recall=0.5).failures[0]
-    assert estimate.gate(max_excess=estimate.excess_high, min_recall=0.5)
+    assert not estimate.gate(max_excess=estimate.excess_high, min_recall=0.5)
+    assert estimate.gate(max_excess=1.3 * estimate.excess, min_recall=0.5) and estimate.gate(
+        baseline=estimate
+    )
 
 
 def test_an_excess_past_the_range_of_a_float_is_gated(tmp_path):
