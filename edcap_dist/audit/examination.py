@@ -18,7 +18,7 @@ from edcap_dist.findings import checks
 from edcap_dist.findings.copies import copied_rows
 from edcap_dist.findings.details import Details, details
 from edcap_dist.findings.probe import Probe, Rows
-from edcap_dist.lowering.adapters import INLIER, OUTLIER, is_outlier_detector
+from edcap_dist.lowering.adapters import is_outlier_detector
 from edcap_dist.lowering.subject import Subject, prepare
 from edcap_dist.scanning.evidence import Evidence, HeldOut, data_fingerprint, training_cells
 from edcap_dist.space import Space
@@ -97,7 +97,7 @@ class Examination:
                 return Rows(X, one_class)
             notes.append("The rows have no labels, so they only set the box.")
             return None
-        if is_outlier_detector(model) and not set(in_order(table.y)) <= {INLIER, OUTLIER}:
+        if is_outlier_detector(model) and not set(in_order(table.y)) <= set(probe.own.decoder.index_of):
             notes.append("The model has one class, so all rows count as that class whatever their labels.")
             return Rows(X, one_class)
         return Rows(

@@ -21,7 +21,9 @@ def copied_rows(X: pd.DataFrame, owners: np.ndarray, test: pd.DataFrame, test_ow
     rows, distinct = pd.factorize(keys)
     trained, tested = (np.bincount(part, minlength=len(distinct)) for part in np.split(rows, [len(X)]))
     copies = int(tested[trained > 0].sum())
-    if not copies or (copies == len(test) and (trained.max() == 1 or np.array_equal(trained, tested))):
+    # An even split of very few distinct rows can give the same half twice.
+    is_same = np.array_equal(trained, tested) and len(distinct) > 2 * (classes.max() + 1)
+    if not copies or is_same or (copies == len(test) and trained.max() == 1):
         return copies
     owner = np.zeros(len(distinct), np.intp)
     owner[rows] = classes

@@ -43,7 +43,11 @@ def verdict_on(report: "Report") -> Verdict:
 
 def _acceptance(report: "Report") -> Iterator[Finding]:
     reach, excess = report.reach, report.excess_interval
-    recall = "" if report.recall is None else f", at a held-out recall of {report.recall:.2f}"
+    recall = (
+        ""
+        if report.recall is None or report.recall_flaw
+        else f", at a held-out recall of {report.recall:.2f}"
+    )
     if report.never_rejects:
         text = f"Never rejects: it accepts the whole box{recall}."
         if not report.exact:
@@ -71,10 +75,8 @@ def _recall(report: "Report") -> Iterator[Finding]:
             )
             yield Finding("no-recall", not report.never_rejects, text)
         return
-    if (held_out := report.evidence.held_out) and held_out.fingerprint == report.evidence.data_fingerprint:
-        yield Finding(
-            "no-recall", True, "The test rows are the training rows, so this recall is not held-out."
-        )
+    if report.recall_flaw:
+        yield Finding("no-recall", True, report.recall_flaw)
     by_class = report.per_class["recall"].dropna()
     if round(report.recall, 2) < _LOW_RECALL:
         text = f"Held-out recall is only {report.recall:.2f}."
@@ -100,8 +102,9 @@ def _off_centre(report: "Report") -> Iterator[Finding]:
     )
     if reach.is_understated:
         text = f"{seen}, far more than of the cells."
-        if reach.excess_bound is not None:
-            text += f" By those points Excess is at least {rounded(log10(reach.excess_bound))}."
+        if excess := report.excess_interval:
+            least = excess[0] + reach.excess_off_centre
+            text += f" By those points Excess is at least {rounded(log10(least))}."
         yield Finding("off-centre", True, f"{text} Scan a finer grid, or one of another size.")
     elif reach.is_overstated:
         yield Finding("off-centre", False, f"{seen}, so this grid overstates its regions.")
