@@ -145,7 +145,14 @@ class _Post(Subject):
         victim = campaign.search.victim
         grid = Grid.from_axes([Axis.at(name, [0]) for name in victim.space.grid.names])
         return _Post(
-            grid, replace(victim.labeller, thread_safe=threaded), None, "", can_use_gpu, (), campaign=campaign
+            grid,
+            replace(victim.labeller, thread_safe=threaded),
+            None,
+            "",
+            can_use_gpu,
+            (),
+            "",
+            campaign=campaign,
         )
 
     def engine(self, on_gpu: bool) -> "_Station":
