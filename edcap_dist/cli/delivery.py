@@ -78,9 +78,8 @@ def gated(results: str, gate: Gate | None, reports: Sequence[Report], as_json: b
 
 
 def rendered(reports: Sequence[Report], as_json: bool) -> str:
-    if as_json:
-        return json_lines(each.to_dict() for each in reports)
-    return repr(Comparison(reports))
+    compared = Comparison(reports)
+    return json_lines(compared.to_dicts()) if as_json else repr(compared)
 
 
 def attack_lines(table: pd.DataFrame, attack: str) -> str:

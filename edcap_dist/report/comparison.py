@@ -1,7 +1,7 @@
 """The results of several models on one grid."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -10,7 +10,7 @@ from edcap_dist.errors import InputError
 from edcap_dist.report import outputs, text
 from edcap_dist.report.estimate import ENDS
 from edcap_dist.report.outputs import PathLike
-from edcap_dist.report.ranking import ranks
+from edcap_dist.report.ranking import Ranking
 from edcap_dist.report.report import Report
 from edcap_dist.strict_json import json_lines
 
@@ -48,8 +48,13 @@ class Comparison(Mapping[str, Report]):
 
     @property
     def ranks(self) -> dict[str, int]:
-        """By Excess, of the models that it can rank."""
-        return ranks(self)
+        """By Excess, of the models that can be compared."""
+        return Ranking(self).ranks
+
+    @property
+    def why_unranked(self) -> dict[str, str]:
+        """The reason for each of the other models."""
+        return {name: reason.brief for name, reason in Ranking(self).unranked.items()}
 
     @property
     def table(self) -> pd.DataFrame:
@@ -58,13 +63,22 @@ class Comparison(Mapping[str, Report]):
         rows = [{name: getattr(report, name, None) for name in columns} for report in self.values()]
         known = [name for name in columns if any(row[name] is not None for row in rows)]
         table = pd.DataFrame(rows, index=pd.Index(list(self), name="model"), columns=known)
-        return table.assign(rank=pd.Series(self.ranks, dtype="Int64")) if "excess" in known else table
+        if "excess" not in known:
+            return table
+        ranks, reasons = pd.Series(self.ranks, dtype="Int64"), pd.Series(self.why_unranked, dtype="string")
+        return table.assign(rank=ranks, why_unranked=reasons)
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """Each report's `to_dict()`, with its rank if there are several."""
+        records = {name: report.to_dict() | {"name": name} for name, report in self.items()}
+        ranks, reasons = self.ranks, self.why_unranked
+        for name in records if len(records) > 1 else ():
+            records[name] |= {"rank": ranks.get(name), "why_unranked": reasons.get(name)}
+        return list(records.values())
 
     def to_json(self, path: PathLike) -> None:
         """Save a line for each model, as a baseline for a gate."""
-        outputs.JSON.write(
-            path, json_lines(each.to_dict() | {"name": name} for name, each in self.items()) + "\n"
-        )
+        outputs.JSON.write(path, json_lines(self.to_dicts()) + "\n")
 
     def to_html(self, path: PathLike, attacks: "Attacks | None" = None) -> None:
         """Write the audit as one page that needs no network. `attacks` are results of `ed.attack`, by title."""

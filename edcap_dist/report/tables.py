@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from edcap_dist.criterion import MEASURES
 from edcap_dist.report.numbers import rounded, share, span
-from edcap_dist.report.ranking import ranks_or_reasons
+from edcap_dist.report.ranking import Ranking
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report
@@ -35,6 +35,7 @@ _FORMATS = {"excess": ",.2f", "approx": ".3g"}
 class Figures:
     headings: list[str]
     rows: list[list[str]]  # each starts with its name
+    notes: Sequence[str] = ()
 
     @staticmethod
     def of(
@@ -77,14 +78,14 @@ def deficit_causes(scan: "Report") -> Figures | None:
 
 def by_model(scans: Mapping[str, "Report"]) -> Figures | None:
     """None unless several are finished."""
-    ranked = ranks_or_reasons(scans)
+    ranking = Ranking(scans)
     rows = [
-        (name, summary(scan) | ({} if scan.excess is None else {"rank": ranked[name]}))
+        (name, summary(scan) | ({} if scan.excess is None else {"rank": ranking.shown(name)}))
         for name, scan in scans.items()
         if scan.finished
     ]
     subject = "model" if all(scan.exact for scan in scans.values()) else "model (ESTIMATES)"
-    return Figures.of(subject, rows) if len(rows) > 1 else None
+    return replace(Figures.of(subject, rows), notes=ranking.notes) if len(rows) > 1 else None
 
 
 def summary(scan: "Report") -> dict[str, str]:
@@ -97,7 +98,8 @@ def _overall(scan: Any) -> dict[str, str]:
         return _cells(row)
     row |= {name: getattr(scan, name) for name in ("log10_excess", "log10_approx")}
     rough = scan.log10_excess_high - scan.log10_excess_low > 1
-    return _cells(row | {"rough": rough}) | {"excess_interval": span(*scan.excess_interval)}
+    cells = _cells(row | {"rough": rough}) | {"excess_interval": span(*scan.excess_interval)}
+    return cells | {"excess": "none found"} if scan.excess_interval[1] and not scan.excess else cells
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, str]:

@@ -30,7 +30,8 @@ def comparison(scans: Mapping[str, "Report"]) -> str:
 def table(figures: tables.Figures) -> str:
     headings, *rows = aligned([figures.headings, *([literal(cell) for cell in row] for row in figures.rows)])
     rule = "-|-".join("-" * cell_len(heading) for heading in headings)
-    return "\n".join([" | ".join(headings), rule, *(" | ".join(row).rstrip() for row in rows)])
+    lines = [" | ".join(headings), rule, *(" | ".join(row).rstrip() for row in rows)]
+    return "\n".join([*lines, *map(literal, figures.notes)])
 
 
 def aligned(lines: Sequence[Sequence[str]]) -> list[list[str]]:

@@ -143,6 +143,6 @@ def test_the_report_command_adds_attacks_and_counterexamples(run, tmp_path):
             "class"
         ].tolist()
     assert (
-        "The ranking holds"
+        "The order by Excess holds"
         in run("sweep train.csv @loose @tight --trust --reject-label -1 --steps 0.2,0.1").out
     )

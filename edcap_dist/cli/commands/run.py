@@ -8,6 +8,7 @@ from edcap_dist.cli.jobs import FENCE, overridden
 from edcap_dist.job.definition import SCAN_TABLE, load_job
 from edcap_dist.job.experiment import run_job
 from edcap_dist.report.frames import markdown
+from edcap_dist.strict_json import json_lines
 
 
 def perform(arguments: Namespace) -> Ending:
@@ -15,10 +16,13 @@ def perform(arguments: Namespace) -> Ending:
     done = run_job(job, arguments.trust, arguments.dry_run)
     tables = {name: table for name, table in done.tables.items() if name != SCAN_TABLE}
     if arguments.json:
-        parts = [
-            rendered(done.reports, True),
-            *(attack_lines(each, name) for name, each in tables.items()),
-        ]
+        # Only the models of one split can be ranked.
+        scans = (
+            rendered(done.reports, True)
+            if job.splits == 1
+            else json_lines(each.to_dict() for each in done.reports)
+        )
+        parts = [scans, *(attack_lines(each, name) for name, each in tables.items())]
     else:
         # The reports of many splits are summed up by the scan's table.
         parts = [rendered(done.reports, False)] if job.splits == 1 and done.reports else []

@@ -3,12 +3,13 @@
 from argparse import Namespace
 
 from edcap_dist.audit.sweeping import run_sweep
-from edcap_dist.cli.delivery import Ending, rendered
+from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import open_models, read_both
 from edcap_dist.job.steps import cluster_from
 from edcap_dist.options import ClusterOptions, ScanOptions
 from edcap_dist.report.progress import say
+from edcap_dist.strict_json import json_lines
 
 
 def perform(arguments: Namespace) -> Ending:
@@ -17,5 +18,5 @@ def perform(arguments: Namespace) -> Ending:
     swept = run_sweep(models, *read_both(arguments, models), options, arguments.steps, cluster, progress=True)
     if arguments.json:
         say(swept.conclusion)
-        return Ending(rendered([report for each in swept.values() for report in each.values()], as_json=True))
+        return Ending(json_lines(line for each in swept.values() for line in each.to_dicts()))
     return Ending(repr(swept))
