@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import edcap_dist as ed
+from edcap_dist.engines.pruning import survey
+from edcap_dist.scanning import plan
 from tests.s3 import bucket, s3_server  # noqa: F401
 from tests.stores import store  # noqa: F401
 
@@ -23,6 +26,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "expects_kernel_faults: the test plants a fault in a kernel")
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_faults(request, caplog):
+    """A scan gives the right labels even if a kernel is wrong, which would hide that from every test."""
+    yield
+    if not request.node.get_closest_marker("expects_kernel_faults"):
+        assert not [
+            record.message for record in caplog.get_records("call") if "failed a check" in record.message
+        ]
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real tables, images and reference models, which is not part of the project."""
@@ -36,6 +53,14 @@ def shared():
 def cluster():
     with ed.Cluster("local", workers=2) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def always_prune(monkeypatch):
+    """Grids that a test can check cell by cell are too small for pruning to be tried, or to pay."""
+    monkeypatch.setattr(plan, "_SURVEY_SHARE", math.inf)
+    monkeypatch.setattr(survey.Survey, "best", lambda self: self.at(64))
+    monkeypatch.setattr(survey, "_WORTH_IT", math.inf)
 
 
 @pytest.fixture

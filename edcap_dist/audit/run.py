@@ -102,7 +102,9 @@ class Audit:
                     shown.planned(evidence, self.store)
                     if self.dry_run:
                         continue
-                    result = estimate(subject, evidence, located, self.options, open_runner, shown.advanced)
+                    evidence, result = estimate(
+                        subject, evidence, located, self.options, open_runner, shown.advanced
+                    )
                 if store is not None:
                     store.keep(name, evidence, result)
                 reports.append(EstimateReport(name, evidence, result, time.perf_counter() - began))

@@ -12,6 +12,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from edcap_dist.cluster.actor import fetch
 from edcap_dist.cluster.backlog import Backlog, Errand
 from edcap_dist.cluster.crew import Actor, Answer, Crew
+from edcap_dist.engines.faults import KernelFault
 from edcap_dist.errors import EdcapError, InputError, RunError
 from edcap_dist.scanning.runner import Capacity, Runner, Take, Value
 
@@ -151,6 +152,8 @@ class RayRunner(Runner):
 
     def _raised(self, answer: Answer, error: RayTaskError) -> None:
         actor, errand, cause = answer.actor, answer.errand, error.cause
+        if isinstance(cause, KernelFault):
+            raise cause from error  # No other attempt may hide it.
         message = str(cause) if isinstance(cause, EdcapError) else f"A worker raised {cause!r}"
         if errand is None or isinstance(cause, InputError):
             raise (InputError if isinstance(cause, InputError) else RunError)(message) from error

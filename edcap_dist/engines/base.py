@@ -17,6 +17,11 @@ def label_type(classes: int) -> np.dtype:
     return np.dtype(np.uint8 if classes < 255 else np.uint16)
 
 
+def device_label_type(classes: int) -> str:
+    """torch cannot index unsigned 16-bit arrays, and labels never reach the sign bit."""
+    return label_type(classes).name.replace("uint16", "int16")
+
+
 class Labelled(NamedTuple):
     counts: np.ndarray  # (classes + 1,) cells by label; the last label means "rejected"
     labels: np.ndarray | None  # (cells,) in C order, if they were asked for

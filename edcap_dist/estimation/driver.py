@@ -7,12 +7,13 @@ from contextlib import ExitStack
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from edcap_dist.estimation.enclosure import enclosure_of
 from edcap_dist.estimation.known import Known
 from edcap_dist.estimation.result import Estimate, Sizer, census
 from edcap_dist.estimation.sampler import Sampler
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.driver import Observer, OpenRunner, drive
+from edcap_dist.scanning.driver import Observer, OpenRunner, drive, with_fallback
 from edcap_dist.scanning.evidence import Evidence, training_cells
 from edcap_dist.scanning.keeper import Keeper
 
@@ -24,14 +25,33 @@ def estimate(
     options: ScanOptions,
     open_runner: OpenRunner,
     advanced: Callable[[int], None],
-) -> Estimate:
-    """`located` has the cell of each row. `advanced` is told the draws so far."""
-    grid, classes = subject.grid, len(evidence.classes)
+) -> tuple[Evidence, Estimate]:
+    """`located` has the cell of each row. `advanced` is told the draws so far. The evidence may gain notes."""
+    keeper, cells = Keeper(evidence), subject.grid.cells
     seed = secrets.randbits(32) if options.random_state is None else options.random_state
-    if grid.cells <= options.samples:
-        done = drive(subject, Keeper(evidence), options, open_runner, Observer(), dry_run=False).done
-        figures = census(done.counts, evidence.training)
-        return Estimate(figures, options.samples, seed, grid.cells, ", ".join(done.engines))
+    if cells <= options.samples:
+        done = drive(subject, keeper, options, open_runner, Observer(), dry_run=False).done
+        figures = census(done.counts, keeper.evidence.training)
+        result = Estimate(figures, options.samples, seed, cells, ", ".join(done.engines))
+    else:
+        result = with_fallback(
+            subject,
+            keeper,
+            lambda subject: _sampled(subject, keeper.evidence, located, options, open_runner, advanced, seed),
+        )
+    return keeper.evidence, result
+
+
+def _sampled(
+    subject: Subject,
+    evidence: Evidence,
+    located: np.ndarray | None,
+    options: ScanOptions,
+    open_runner: OpenRunner,
+    advanced: Callable[[int], None],
+    seed: int,
+) -> Estimate:
+    grid, classes = subject.grid, len(evidence.classes)
     # Rows without labels give no measures, but still show where the regions are.
     rows = np.empty((0, len(grid.axes)), np.int64) if located is None else located
     known = Known(
@@ -43,7 +63,7 @@ def estimate(
             # The workers fill the cores already. A black box's threads are the runner's to set.
             stack.enter_context(threadpool_limits(1, "blas"))
         sampler = Sampler(runner, grid, classes, known, seed, advanced)
-        sample = sampler.sample(options.samples)
+        sample = sampler.sample(options.samples, enclosure_of(subject))
     figures = Sizer(sample, [known.count(label) for label in range(classes + 1)], grid.cells).figures(
         evidence.training
     )

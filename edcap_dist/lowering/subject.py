@@ -1,7 +1,8 @@
 """The subject of a scan: a user's model, checked, joined to a grid, and lowered if it can be."""
 
 import hashlib
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from edcap_dist.engines import hardware
 from edcap_dist.engines.base import Engine
 from edcap_dist.engines.black_box import BlackBoxEngine
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
+from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.faults import KernelFault, KernelId
 from edcap_dist.errors import InputError, RunError
 from edcap_dist.grid import Grid
 from edcap_dist.lowering import checks, guarded
@@ -41,16 +44,36 @@ class Subject:
     notes: tuple[str, ...]
     # What a store's attributes hold. For a black box it follows the text of the source, comments included.
     source_fingerprint: str
+    row_cells: np.ndarray | None = None  # of some rows, near which its kernels are first checked
+    faulty: frozenset[KernelId] = frozenset()  # the kernels that have failed a check
 
     def engine(self, on_gpu: bool) -> Engine:
         device = hardware.current_gpu() if on_gpu else "cpu"
         if self.lowered is None:
             return BlackBoxEngine(self.labeller.on(device), device.partition(":")[0])
-        return CompiledEngine(self.lowered.graph, self.lowered.features, self.labeller, device_named(device))
+        graph, features = self.lowered.graph, self.lowered.features
+        return CompiledEngine(
+            graph, features, self.labeller, device_named(device), self.row_cells, self.faulty
+        )
+
+    def without(self, fault: KernelFault) -> "Subject":
+        """The subject for another try, by the next slower way. Past the last dense kernel, that is another engine."""
+        if (kernel := fault.kernel) in self.faulty:
+            raise fault
+        logging.getLogger(__name__).warning("%s", fault.note)
+        subject = replace(self, faulty=self.faulty | {kernel})
+        if isinstance(self.labeller, guarded.GatedLabeller) and self.lowered is None:
+            return replace(subject, labeller=replace(self.labeller, compiled=None))
+        if kernel[:2] != (Form.TABLES.value, "float64"):
+            return subject
+        return replace(subject, can_use_gpu=False, lowered=self.lowered if kernel.device == "cuda" else None)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
         """The `(n,)` labels at the `(n, axes)` indices, in this process. Many cells get a kernel."""
-        return self.engine(on_gpu=False).label_cells(indices)
+        try:
+            return self.engine(on_gpu=False).label_cells(indices)
+        except KernelFault as fault:
+            return self.without(fault).label_cells(indices)
 
 
 def prepare(
@@ -79,7 +102,7 @@ def _prepare(
             own = guarded.screened(model, own, grid, cells, notes)
         else:
             identity = _identity(lowered.graph.fingerprint + lowered.features.fingerprint, options)
-            subject = Subject(grid, reference, lowered, identity, True, tuple(notes), identity)
+            subject = Subject(grid, reference, lowered, identity, True, tuple(notes), identity, row_cells)
             return subject, reference if network else own
     labels = checks.steady_labels(own, probes)
     identity = _identity(fingerprint(model, np.append(labels, own.label_cells(row_cells)), False), options)

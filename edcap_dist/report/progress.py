@@ -71,7 +71,8 @@ class ShownScan(Observer):
         self._done: Reducer | None = None
 
     def planned(self, plan: Plan, notes: tuple[str, ...]) -> None:
-        self._plan = plan
+        self._meter.close()
+        self._plan, self._meter = plan, Meter(self._name, "cells")
         finished = f", {plan.finished_shards:,} already finished" if plan.finished_shards else ""
         compiled = f", built in {duration(plan.compile_seconds)}" if plan.compile_seconds else ""
         labels = (

@@ -3,9 +3,14 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
 
 from edcap_dist.box import Box
+from edcap_dist.engines.faults import KernelFault
+from edcap_dist.errors import RunError
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
 from edcap_dist.scanning.evidence import Evidence
@@ -17,13 +22,14 @@ from edcap_dist.scanning.schedule import Schedule
 
 # Takes whether labels will be stored, too.
 OpenRunner = Callable[[Subject, ScanOptions, bool], AbstractContextManager[Runner]]
+Result = TypeVar("Result")
 
 
 class Observer:
     """Is told how a scan goes. This one shows nothing."""
 
     def planned(self, plan: Plan, notes: tuple[str, ...]) -> None:
-        """Before anything is written."""
+        """Before anything is written, and again if a kernel fails."""
 
     def advanced(self, done: Reducer, share: float) -> None:
         """At the start, and after each shard. The share is of the work, which pruning spreads unevenly."""
@@ -41,8 +47,53 @@ class Outcome:
     running: bool = False  # a driver is writing to the store
     damaged: tuple[Box, ...] | None = None  # shards whose labels failed verification; None if not verified
 
+    def __post_init__(self) -> None:
+        training, counts = self.evidence.training, self.done.counts
+        if training is None or not self.done.finished:
+            return
+        known = np.bincount(training.labels[training.distinct[0]], minlength=len(counts)).tolist()
+        for name, found, least in zip((*self.evidence.classes, "rejected"), counts, known, strict=True):
+            if found < least:
+                raise RunError(
+                    f"The scan's totals are impossible: {found:,} cells have the label {name!r}, but so have "
+                    f"{least:,} of the cells that hold a row. Scan again, into a new store if there was one."
+                )
+
 
 def drive(
+    subject: Subject,
+    keeper: Keeper,
+    options: ScanOptions,
+    open_runner: OpenRunner,
+    observer: Observer,
+    dry_run: bool,
+) -> Outcome:
+    try:
+        return with_fallback(
+            subject, keeper, lambda subject: _scan(subject, keeper, options, open_runner, observer, dry_run)
+        )
+    finally:
+        observer.ended()
+
+
+def with_fallback(subject: Subject, keeper: Keeper, work: Callable[[Subject], Result]) -> Result:
+    """Whenever a kernel fails a check, this takes back what it may have done, and starts the work again without it."""
+    earlier = {shard.first for shard in keeper.shards}
+    while True:
+        try:
+            return work(subject)
+        except KernelFault as fault:
+            subject = subject.without(fault)
+            # A kernel that fails its first check here may have passed it on another worker of this run.
+            earlier = set() if fault.was_trusted else earlier
+            keeper.retract([shard for shard in keeper.shards if shard.first not in earlier])
+            if (training := keeper.evidence.training) is not None:
+                relabelled = replace(training, labels=subject.label_cells(training.indices))
+                keeper.evidence = replace(keeper.evidence, training=relabelled)
+            keeper.add_note(fault.note)
+
+
+def _scan(
     subject: Subject,
     keeper: Keeper,
     options: ScanOptions,
@@ -57,18 +108,16 @@ def drive(
     with open_runner(subject, options, keeper.has_labels) as runner:
         if keeper.needs_recount:
             keeper.recount(runner)
+            done = keeper.done
         plan = make_plan(subject.grid, runner, done, keeper.chunk, keeper.has_labels, options)
         observer.planned(plan, keeper.evidence.notes)
         if dry_run:
             return Outcome(keeper.evidence, done)
         keeper.start(plan.partition.chunk)
         began, schedule = time.perf_counter(), Schedule(plan, done)
-        try:
-            observer.advanced(done, schedule.share_done)
-            with closing(runner.perform(schedule.take, keeper.labels)) as results:
-                for shard in filter(None, map(schedule.accept, results)):
-                    keeper.record(shard)
-                    observer.advanced(done, schedule.share_done)
-        finally:
-            observer.ended()
+        observer.advanced(done, schedule.share_done)
+        with closing(runner.perform(schedule.take, keeper.labels)) as results:
+            for shard in filter(None, map(schedule.accept, results)):
+                keeper.record(shard)
+                observer.advanced(done, schedule.share_done)
         return Outcome(keeper.evidence, done, time.perf_counter() - began, plan.compile_seconds)

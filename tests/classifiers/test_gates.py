@@ -12,7 +12,6 @@ import edcap_dist as ed
 from edcap_dist.classifiers.gates.bending import Bend
 from edcap_dist.graph import reference
 from edcap_dist.lowering import guarded
-from tests.scanning.test_pruned_scans import always_prune  # noqa: F401
 
 X, Y = load_iris(return_X_y=True)
 
@@ -160,7 +159,7 @@ def test_enae_takes_more_features_than_rows():
     assert set(model.predict(random.permuted(rows, axis=0))) == {-1}
 
 
-def test_pruned_scans_of_a_guard_agree_with_the_dense_one(always_prune, monkeypatch):  # noqa: F811
+def test_pruned_scans_of_a_guard_agree_with_the_dense_one(always_prune, monkeypatch):
     monkeypatch.setattr(guarded, "_WORTH_PRUNING", 0)
     rows = np.exp(X / 2)
     forest = RandomForestClassifier(20, random_state=0).fit(rows, Y)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from edcap_dist.engines.compiled import engine as compiled
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.compiled.verifier import Verifier
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT64
@@ -71,9 +74,16 @@ class GpuShaped(cpu.Cpu):
 
 
 class Unasked:
-    """A reference that counts the cells that reach it, and rejects them."""
+    """Settles an engine's near ties: it counts the cells that reach it, and rejects them."""
 
     classes, batch_cells, asked = 3, 1000, 0
+
+    def engine(self, graph, features):
+        """Its kernels are checked against the true reference."""
+        truth = SimpleNamespace(label_cells=lambda cells: reference.labels(graph, features.at(cells)))
+        engine = CompiledEngine(graph, features, self, CPU)
+        engine.verifier = Verifier(engine.kernels, truth, None)
+        return engine
 
     def label_cells(self, indices):
         self.asked += len(indices)
@@ -117,7 +127,7 @@ def test_axes_with_several_features_or_none(kind):
     graph, (first, second, third) = build(kind, 1, [9, 9, 31], [70], 3, ("relu", ()))
     features = Features((2, 2, 0), (first, second[::-1] ** 2, third))
     cells = np.indices((31, 4, 9)).reshape(3, -1).T
-    engine = CompiledEngine(graph, features, Unasked(), CPU)
+    engine = Unasked().engine(graph, features)
     labels = engine.label(Box.whole((31, 4, 9)), keep_labels=True).labels
     sure = labels != Unasked.classes
     np.testing.assert_array_equal(labels[sure], reference.labels(graph, features.at(cells))[sure])
@@ -127,7 +137,7 @@ def test_axes_with_several_features_or_none(kind):
 def test_a_reference_that_is_slow_to_call_soon_gives_way_to_a_kernel(monkeypatch):
     monkeypatch.setitem(compiled._SECONDS_OF_COMPILING, "cpu", 0.0)
     graph, centres = build("mlp", 7, [9, 9], [4], 3, TANH)
-    engine = CompiledEngine(graph, Features.of(centres), labeller := Unasked(), CPU)
+    engine = (labeller := Unasked()).engine(graph, Features.of(centres))
     for _ in range(3):
         engine.label_cells(np.array([[1, 2], [3, 4]]))
     assert labeller.asked == 2
@@ -139,7 +149,7 @@ def test_repeated_rows_do_not_put_their_neighbours_in_doubt():
     graph = nodes.Graph(nodes.Nearest(nodes.Distances(nodes.Input(2), points), 5, owners, 3), 3)
     centres = [np.linspace(0, 1, 90)] * 2
     expected, labeller = assert_matches_reference(graph, centres, CPU), Unasked()
-    CompiledEngine(graph, Features.of(centres), labeller, CPU).label(Box.whole((90, 90)), keep_labels=False)
+    labeller.engine(graph, Features.of(centres)).label(Box.whole((90, 90)), keep_labels=False)
     assert labeller.asked < 20 and len(set(expected)) == 3
 
 
@@ -148,7 +158,7 @@ def test_doubt_about_a_node_that_the_gate_shares_with_the_scores_is_not_lost():
     step = nodes.Step(nodes.Affine(nodes.Input(2), np.array([[0.1], [-0.1]]), np.zeros(1)))
     scores = nodes.Affine(step, np.array([[1.0, 0.0, 0.0]]), np.array([1.0, 0.0, 0.0]))
     graph = nodes.Graph(scores, 3, gate=nodes.Affine(step, -np.ones((1, 1)), np.array([0.5])))
-    engine = CompiledEngine(graph, Features.of([np.linspace(0, 1, 200)] * 2), labeller := Unasked(), CPU)
+    engine = (labeller := Unasked()).engine(graph, Features.of([np.linspace(0, 1, 200)] * 2))
     engine.kernels.stage(Form.LIST, 2, FLOAT64)
     engine.label_cells(np.repeat(np.arange(200), 2).reshape(-1, 2))
     assert labeller.asked == 200
@@ -204,7 +214,7 @@ def test_more_than_255_classes():
 def test_the_kernels_settle_nearly_every_cell_themselves(kind):
     graph, centres = build(kind, 1, [20] * 4, [8], 3, TANH, members=8)
     labeller = Unasked()
-    engine = CompiledEngine(graph, Features.of(centres), labeller, CPU)
+    engine = labeller.engine(graph, Features.of(centres))
     engine.kernels.stage(Form.LIST, 4, FLOAT64)
     engine.label(Box.whole([20] * 4), keep_labels=False)
     assert labeller.asked <= 64

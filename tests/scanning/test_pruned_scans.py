@@ -30,14 +30,6 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def always_prune(monkeypatch):
-    """Grids that a test can check cell by cell are too small for pruning to be tried, or to pay."""
-    monkeypatch.setattr(plan, "_SURVEY_SHARE", math.inf)
-    monkeypatch.setattr(survey.Survey, "best", lambda self: self.at(64))
-    monkeypatch.setattr(survey, "_WORTH_IT", math.inf)
-
-
 def counts(report):
     return [*report.per_class.region_cells, report.rejected_cells]
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.box import Box
+from edcap_dist.box import Box, unravelled
+from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.operands import Operands
 from edcap_dist.engines.compiled.program import I32, Index, Integer, Program
 from edcap_dist.engines.compiled.vectors import Buffer, Vector
@@ -63,6 +64,12 @@ def box_array(box: Box) -> np.ndarray:
 def box_of(column: np.ndarray) -> Box:
     starts, lengths = column[:-1].reshape(2, -1)
     return Box(tuple(starts.tolist()), tuple((starts + lengths).tolist()))
+
+
+def cells_at(device: Device, boxes: Any, columns: int, places: Any) -> np.ndarray:
+    """The `(n, axes)` indices of the cells at these places. A place is `box * columns + offset in the box`."""
+    starts, lengths = np.split(device.to_host(boxes[:-1, places // columns]), 2)
+    return starts.T + unravelled(device.to_host(places % columns), lengths)
 
 
 class BoxedCells:

@@ -1,6 +1,7 @@
 """Kernels as machine code for this processor, with a cell in each vector lane."""
 
 import ctypes
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -79,6 +80,10 @@ class Cpu(Device):
             function(*(value if isinstance(value, int) else value.ctypes.data for value in arguments))
 
         return launch
+
+    def clock(self) -> float:
+        # A short sample that another process interrupts must not pass for a slow kernel.
+        return time.thread_time()
 
     def empty(self, shape: int | tuple[int, ...], dtype: str) -> Any:
         # A vector that straddles two cache lines loads at half the speed.

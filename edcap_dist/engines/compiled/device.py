@@ -1,6 +1,7 @@
 """What the compiled engine needs from the hardware that it runs on."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -73,6 +74,9 @@ class Device(ABC):
         share = min(1.0, max(share_of_memory, 1 / 64))
         for limit in ("most_cells", "most_unsure", "most_table_entries", "most_boxes"):
             setattr(self, limit, max(1, int(share * getattr(self, limit))))
+
+    def clock(self) -> float:
+        return time.perf_counter()
 
     def queue(self) -> AbstractContextManager[object]:
         """Within this, a thread's operations do not wait for those of other threads."""

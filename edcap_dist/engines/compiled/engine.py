@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box, unravelled
-from edcap_dist.engines.base import Engine, Labelled, Labeller, label_type
-from edcap_dist.engines.compiled.cells import box_array
+from edcap_dist.box import Box
+from edcap_dist.engines.base import Engine, Labelled, Labeller, device_label_type
+from edcap_dist.engines.compiled.cells import box_array, cells_at
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.kernels import kernels_of
 from edcap_dist.engines.compiled.neighbours import close_together
 from edcap_dist.engines.compiled.stage import Outcome
+from edcap_dist.engines.compiled.verifier import Verifier
+from edcap_dist.engines.faults import KernelId, checking_time
 from edcap_dist.graph import members, nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_painted
@@ -35,10 +37,19 @@ _LAUNCHES_A_BATCH = 8
 
 
 class CompiledEngine(Engine):
-    def __init__(self, graph: nodes.Graph, features: Features, labeller: Labeller, device: Device) -> None:
-        """`labeller` is the reference."""
+    def __init__(
+        self,
+        graph: nodes.Graph,
+        features: Features,
+        labeller: Labeller,
+        device: Device,
+        row_cells: np.ndarray | None = None,
+        faulty: frozenset[KernelId] = frozenset(),
+    ) -> None:
+        """`labeller` is the reference. Kernels are first checked near the `row_cells`; `faulty` ones are not used."""
         self.name, self.device, self.thread_safe = "compiled", device.name, True
-        self.kernels = kernels_of(graph, features, device)
+        self.kernels = kernels_of(graph, features, device, faulty)
+        self.verifier = Verifier(self.kernels, labeller, row_cells)
         self._work = members.work(*graph.nodes)
         painted = sum(node.work for node in graph.nodes if is_painted(node))  # type: ignore[attr-defined]
         most_cells = min(_LAUNCHES_A_BATCH * device.most_cells, (1 << 31) - 1)
@@ -46,8 +57,7 @@ class CompiledEngine(Engine):
         self._most_listed = max(1, min(device.most_unsure, device.most_work // self._work))
         self._labeller, self._device = labeller, device
         self._referred, self._referred_seconds = 0, 0.0
-        # torch cannot index unsigned 16-bit arrays, and labels never reach the sign bit.
-        self.label_type = label_type(graph.classes).name.replace("uint16", "int16")
+        self.label_type = device_label_type(graph.classes)
         self._compiled_before = self.kernels.compile_seconds
 
     @property
@@ -55,8 +65,7 @@ class CompiledEngine(Engine):
         return self.kernels.compile_seconds - self._compiled_before
 
     def clock(self) -> float:
-        # A short sample that another process interrupts must not pass for a slow kernel.
-        return time.thread_time() if self.device == "cpu" else time.perf_counter()
+        return self._device.clock() - checking_time.seconds
 
     def label(self, box: Box, keep_labels: bool) -> Labelled:
         with self._device.queue():
@@ -66,7 +75,7 @@ class CompiledEngine(Engine):
 
     def label_into(self, labels: Any, box: Box) -> np.ndarray:
         """The counts. `labels`, on the device, is filled unless it is None."""
-        counts, unsure = self._first_pass(labels, box)
+        counts, unsure, _ = self._first_pass(labels, box)
         return counts + self.settle(labels, self._device.upload(box_array(box)), box.cells, unsure)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
@@ -98,7 +107,7 @@ class CompiledEngine(Engine):
     def _settle_in_float64(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
         stage = self.kernels.stage(Form.LIST, len(boxes) // 2, rounding.FLOAT64)
         found = None if labels is None else self._device.empty(len(places), self.label_type)
-        counts, unsure = stage.run_list(boxes, columns, places, found)
+        counts, unsure, _ = self.verifier.run_list(stage, boxes, columns, places, found)
         if labels is not None:
             labels[places] = found
         return counts + self._refer(labels, boxes, columns, places[unsure])
@@ -107,8 +116,7 @@ class CompiledEngine(Engine):
         device, counts = self._device, np.zeros(self._labeller.classes + 1, np.int64)
         for first in range(0, len(places), self._labeller.batch_cells):
             part = places[first : first + self._labeller.batch_cells]
-            starts, lengths = np.split(device.to_host(boxes[:-1, part // columns]), 2)
-            answers = self._ask_reference(starts.T + unravelled(device.to_host(part % columns), lengths))
+            answers = self._ask_reference(cells_at(device, boxes, columns, part))
             counts += np.bincount(answers, minlength=len(counts))
             if labels is not None:
                 labels[part] = device.upload(answers.astype(self.label_type))
@@ -121,7 +129,8 @@ class CompiledEngine(Engine):
         return labels
 
     def _worth_a_kernel(self, axes: int, cells: int) -> bool:
-        if not cells or max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES:
+        too_wide = max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES
+        if not cells or too_wide or self.kernels.is_faulty(Form.LIST.value, "float64"):
             return False
         if self._referred_seconds > _SECONDS_OF_COMPILING[self.device]:
             return True
@@ -134,10 +143,8 @@ class CompiledEngine(Engine):
         stage = self.kernels.stage(Form.TABLES, len(box.shape))
         split = stage.tables.split(box) if box.cells <= stage.most_cells else None
         if split is not None:
-            outcome = stage.run_tables(box, split, labels)
-            self.kernels.record(
-                stage, Form.TABLES, box.cells, box.cells if outcome.unsure is None else len(outcome.unsure)
-            )
+            outcome = self.verifier.run_tables(stage, box, split, labels)
+            self.kernels.record(stage, Form.TABLES, outcome)
             if outcome.unsure is not None:
                 return outcome
         counts, unsure = [], []
@@ -147,7 +154,8 @@ class CompiledEngine(Engine):
             outcome = self._first_pass(None if labels is None else labels[at], part)
             counts.append(outcome.counts)
             unsure.append(outcome.unsure + at.start)
-        return Outcome(np.sum(counts, axis=0), self._device.arrays.concatenate(unsure))
+        places = self._device.arrays.concatenate(unsure)
+        return Outcome(np.sum(counts, axis=0), places, len(places))
 
 
 def obstacle(graph: nodes.Graph, features: Features) -> str | None:

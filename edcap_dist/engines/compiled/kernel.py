@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -25,9 +25,9 @@ _NOT_COUNTED = -1.0
 class Form(Enum):
     """What a kernel's rows and columns are. A cell's place is `row * columns + column`."""
 
-    TABLES = auto()  # the leading and the trailing axes of one box
-    BOXES = auto()  # a row is a small box, which may have fewer cells than there are columns
-    LIST = auto()  # one row, of places in boxes
+    TABLES = "dense"  # the leading and the trailing axes of one box
+    BOXES = "box"  # a row is a small box, which may have fewer cells than there are columns
+    LIST = "list"  # one row, of places in boxes
 
 
 class Arguments(NamedTuple):
@@ -40,7 +40,9 @@ class Arguments(NamedTuple):
     boxes: Any  # as `cells.Boxes` describes them
     listed: Any  # int32 places
     labels: Any  # out: one for each place, or null
-    counts: Any  # out: int64 (labels, stripes). The last label is left to subtraction; its row counts unsure cells.
+    # Out: int64 (labels + 1, stripes). The last label is left to subtraction, so the last two rows count the
+    # unsure cells and all cells.
+    counts: Any
     unsure: Any  # out: int32 places of the cells that were too near a tie to count
     capacity: Any  # of `unsure`
     units: Any
@@ -112,6 +114,7 @@ class _Kernel:
                 chosen.each_lane(lambda lane: self._count(self._whole(labels.lane(lane)), stripe, 1))
         for label in in_registers:
             self._count(label, stripe, self._whole(counters[label].total()))
+        self._count(counted + 1, stripe, task.length)
 
     def _in_tables(self, task: Integer) -> _Task:
         program, arguments, dialect = self.program, self.arguments, self.program.dialect

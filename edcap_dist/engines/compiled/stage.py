@@ -14,19 +14,23 @@ from edcap_dist.engines.compiled.forests.painter import Painter
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.tables import Tables
 from edcap_dist.engines.compiled.tally import Tally
+from edcap_dist.engines.faults import SpotCheck
 from edcap_dist.graph import members
 
 
 class Outcome(NamedTuple):
     counts: np.ndarray  # by label, of the cells that the kernel was sure of
     unsure: Any  # the places of the others, on the device; None if there were too many to list
+    doubted: int  # how many others there were
 
 
 class Stage:
     """Each method is for one form. `labels` has room for every place, and is filled unless it is None."""
 
-    def __init__(self, specification: Specification, device: Device, form: kernel.Form, axes: int) -> None:
-        features = specification.features
+    def __init__(
+        self, specification: Specification, device: Device, form: kernel.Form, axes: int, check: SpotCheck
+    ) -> None:
+        features, self.check = specification.features, check
         self._device, self._graph, self.precision = device, specification.graph, specification.precision
         self._dialect = device.dialect(specification.precision.bits, self._graph)
         program, layout = kernel.build(specification, self._dialect, form, axes)
@@ -47,9 +51,9 @@ class Stage:
             box.cells, rows, columns, segment, labels, painted, row_table=row_table, column_table=column_table
         )
 
-    def run_boxes(self, boxes: Any, columns: int, cells: int, labels: Any) -> Outcome:
-        """The boxes have so many cells in all and at most `columns` each."""
-        count = boxes.shape[1]
+    def run_boxes(self, boxes: Any, columns: int, labels: Any) -> Outcome:
+        """The boxes have at most `columns` cells each."""
+        count, cells = boxes.shape[1], int(boxes[len(boxes) // 2 : -1].prod(0).sum())
         return self._run(cells, count, columns, columns, labels, {}, boxes=boxes, box_stride=count)
 
     def run_list(self, boxes: Any, columns: int, places: Any, labels: Any) -> Outcome:
@@ -66,7 +70,7 @@ class Stage:
         self, cells: int, rows: int, columns: int, segment: int, labels: Any, painted: Any, **given: Any
     ) -> Outcome:
         device, last = self._device, kernel.possible_labels(self._graph) - 1
-        counters = device.zeros((last + 1, self._dialect.stripes), "int64")
+        counters = device.zeros((last + 2, self._dialect.stripes), "int64")
         unsure = device.empty(min(cells, device.most_unsure), "int32")
         began = time.thread_time()
         self._executable.launch(
@@ -85,9 +89,10 @@ class Stage:
                 **given,
             )
         )
-        counts = np.zeros(self._graph.classes + 1, np.int64)
-        counts[: last + 1] = device.to_host(counters.sum(1))
-        unsure_cells = int(counts[last])
-        self.tally.add(cells, unsure_cells, time.thread_time() - began)
-        counts[last] = cells - counts.sum()
-        return Outcome(counts, unsure[:unsure_cells] if unsure_cells <= len(unsure) else None)
+        counts, totals = np.zeros(self._graph.classes + 1, np.int64), device.to_host(counters.sum(1))
+        doubted, visited = totals[last:].tolist()
+        self.tally.add(cells, doubted, time.thread_time() - began)
+        counts[:last], counts[last] = totals[:last], cells - totals[:-1].sum()
+        is_possible = visited == cells and min(doubted, counts.min()) >= 0
+        self.check.require(is_possible, "its counts do not add up to its cells")
+        return Outcome(counts, unsure[:doubted] if doubted <= len(unsure) else None, doubted)

@@ -14,14 +14,16 @@ from edcap_dist.engines.compiled.kernel import Form, possible_labels
 from edcap_dist.engines.compiled.kernels import Kernels
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.pruning.bounds import has_rule
-from edcap_dist.engines.pruning.painting import paint
 from edcap_dist.engines.pruning.prover import Prover, dialect_for
+from edcap_dist.engines.pruning.verifier import PruningVerifier
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64
 
 # Counts of a box stay within 64 bits.
 MOST_BOX_CELLS = 1 << 62
 # Boxes up to this size share a launch. Larger ones are worth their own tables, or their own slice of the labels.
 _SMALL_BOX = 1 << 13
+# Pruning has no slower kernel to take the place of one of these.
+_LAST_RESORTS = (("proving", "float64"), (Form.BOXES.value, "float64"), ("painting", "integer"))
 
 
 def can_prune(engine: Engine, axes: int) -> bool:
@@ -30,6 +32,7 @@ def can_prune(engine: Engine, axes: int) -> bool:
     kernels = engine.kernels
     return (
         max(axes, len(kernels.features.axes)) <= MOST_BOXED_FEATURES
+        and not any(kernels.is_faulty(*kernel) for kernel in _LAST_RESORTS)
         and all(map(has_rule, kernels.graph.nodes))
         and dialect_for(_specification(kernels), kernels.device) is not None
     )
@@ -37,7 +40,8 @@ def can_prune(engine: Engine, axes: int) -> bool:
 
 def _specification(kernels: Kernels) -> Specification:
     """Where float32 cannot label single cells, its bounds prove nothing either."""
-    return kernels.specification(Form.BOXES, FLOAT64 if kernels.needs_float64 else FLOAT32)
+    avoids_float32 = kernels.needs_float64 or kernels.is_faulty("proving", "float32")
+    return kernels.specification(Form.BOXES, FLOAT64 if avoids_float32 else FLOAT32)
 
 
 class PruningEngine(Engine):
@@ -53,7 +57,9 @@ class PruningEngine(Engine):
         self._kernels, self._device = dense.kernels, dense.kernels.device
         specification = _specification(self._kernels)
         key = "prover", axes, specification.precision
-        self.prover = self._kernels.once(key, lambda: Prover(specification, self._device, axes))
+        check = self._kernels.new_check("proving", f"float{specification.precision.bits}")
+        self.prover = self._kernels.once(key, lambda: Prover(specification, self._device, axes, check))
+        self.verifier = PruningVerifier(dense, self.prover, axes)
 
     @property
     def shares_launches(self) -> bool:
@@ -75,13 +81,16 @@ class PruningEngine(Engine):
             while pending:
                 if self._stopped.is_set():
                     raise CancelledError
-                proved_counts, children, leaves, proved = self.prover.branch(
+                proved_counts, children, leaves, proved = self.verifier.branch(
                     pending.pop(), self._leaf_cells, keep_labels
                 )
                 counts += proved_counts + self.label_leaves(leaves, labels, box)
                 if labels is not None:
                     self._fill(labels, box, proved[:, proved[-1] != background])
                 pending += _batches(children, self.prover.batch_boxes)
+            self.prover.check.require(
+                counts.sum() == box.cells and counts.min() >= 0, "it lost or gained cells"
+            )
             return Labelled(counts, None if labels is None else device.to_host(labels))
 
     def label_leaves(self, leaves: Any, labels: Any = None, frame: Box | None = None) -> np.ndarray:
@@ -99,10 +108,10 @@ class PruningEngine(Engine):
 
     def _label_small(self, leaves: Any, labels: Any, frame: Box | None) -> np.ndarray:
         device, columns, count = self._device, self._leaf_cells, leaves.shape[1]
-        stage, cells = self._kernels.stage(Form.BOXES, self._axes), int(leaves[self._axes : -1].prod(0).sum())
+        stage = self._kernels.stage(Form.BOXES, self._axes)
         found = None if labels is None else device.empty(count * columns, self._dense.label_type)
-        counts, unsure = stage.run_boxes(leaves, columns, cells, found)
-        self._kernels.record(stage, Form.BOXES, cells, cells if unsure is None else len(unsure))
+        counts, unsure, _ = outcome = self._dense.verifier.run_boxes(stage, leaves, columns, found)
+        self._kernels.record(stage, Form.BOXES, outcome)
         if unsure is None:
             return np.sum(
                 [
@@ -113,7 +122,7 @@ class PruningEngine(Engine):
             )
         counts += self._dense.settle(found, leaves, columns, unsure)
         if labels is not None and frame is not None:
-            paint(device, labels, frame, leaves, found, columns)
+            self.verifier.paint(labels, frame, leaves, found, columns)
         return counts
 
     def _label_large(self, leaf: Box, labels: Any, frame: Box | None) -> np.ndarray:
@@ -130,7 +139,7 @@ class PruningEngine(Engine):
         large = proved[self._axes : -1].prod(0) > _SMALL_BOX
         for column in self._device.to_host(proved[:, large]).T:
             labels.reshape(frame.shape)[box_of(column).slices_within(frame)] = int(column[-1])
-        paint(self._device, labels, frame, self._device.packed(proved[:, ~large]))
+        self.verifier.paint(labels, frame, self._device.packed(proved[:, ~large]))
 
 
 def _batches(boxes: Any, most: int) -> list[Any]:

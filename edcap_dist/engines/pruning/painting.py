@@ -14,12 +14,14 @@ from edcap_dist.engines.compiled.program import I32, I64, Dialect, Integer, Prog
 
 def paint(device: Device, labels: Any, frame: Box, boxes: Any, sources: Any = None, columns: int = 0) -> None:
     """A box's cells take a row of `columns` sources each or, without sources, the label in the box's last field."""
-    strides = [math.prod(frame.shape[axis + 1 :]) for axis in range(len(frame.shape))]
-    origin = sum(start * stride for start, stride in zip(frame.start, strides, strict=True))
-    if boxes.shape[1]:
-        launch = _kernel(device, len(strides), labels.itemsize, sources is not None)
-        given = labels, 0 if sources is None else sources, boxes, device.upload(np.array(strides, np.int64))
-        launch([*given, origin, columns, boxes.shape[1]])
+    strides = strides_of(frame)
+    launch = _kernel(device, len(strides), labels.itemsize, sources is not None)
+    given = labels, 0 if sources is None else sources, boxes, device.upload(strides)
+    launch([*given, int(strides @ frame.start), columns, boxes.shape[1]])
+
+
+def strides_of(frame: Box) -> np.ndarray:
+    return np.array([math.prod(frame.shape[axis + 1 :]) for axis in range(len(frame.shape))], np.int64)
 
 
 @cache

@@ -9,6 +9,7 @@ from edcap_dist.engines.compiled.device import Device, widest_layer
 from edcap_dist.engines.compiled.executable import Executable
 from edcap_dist.engines.compiled.program import Dialect
 from edcap_dist.engines.compiled.specification import Specification
+from edcap_dist.engines.faults import SpotCheck
 from edcap_dist.engines.pruning import branching
 from edcap_dist.graph import members, nodes, reference
 
@@ -28,8 +29,8 @@ class Branching(NamedTuple):
 
 
 class Prover:
-    def __init__(self, specification: Specification, device: Device, axes: int) -> None:
-        self._device, self._classes = device, specification.graph.classes
+    def __init__(self, specification: Specification, device: Device, axes: int, check: SpotCheck) -> None:
+        self._device, self._classes, self.check = device, specification.graph.classes, check
         dialect = dialect_for(specification, device)
         assert dialect is not None, "`can_prune` lets no such graph through"
         program, layout = branching.build(specification, dialect, axes, sensitivities(specification))
@@ -63,6 +64,9 @@ class Prover:
             )
         )
         totals = device.to_host(totals)
+        halves, leaves = totals[:2].tolist()
+        is_possible = min(halves, leaves) >= 0 and halves // 2 + leaves <= count
+        self.check.require(is_possible, "it lost or gained boxes")
         filled = (each[:, :length] for each, length in zip(lists, totals[:3].tolist(), strict=True))
         return Branching(totals[3:].reshape(self._classes + 1, -1).sum(axis=1), *filled)
 

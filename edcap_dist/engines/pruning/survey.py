@@ -70,7 +70,8 @@ class Survey:
         self.engine: Callable[[int], PruningEngine] = lambda leaf: PruningEngine(
             dense, len(box.shape), leaf, stopped
         )
-        self._prover, self._random = self.engine(1).prover, np.random.default_rng(0)
+        pruning, self._random = self.engine(1), np.random.default_rng(0)
+        self._prover, self._branch = pruning.prover, pruning.verifier.branch
         # The undecided boxes so far are about `_weight` times the sample, and took so many bounds to find.
         self._sample, self._weight, self._bounds = self._device.upload(box_array(box)), 1.0, 1.0
         self._seconds_a_bound, self._fullest, self._spent = np.inf, 0, 0.0
@@ -119,7 +120,7 @@ class Survey:
         found, weights = [boxes[:, :0]], [np.zeros(0)]
         while boxes.shape[1]:
             with self._device.queue():
-                seconds, (_, children, leaves, _) = self._dense.timed(self._prover.branch, boxes, leaf_cells)
+                seconds, (_, children, leaves, _) = self._dense.timed(self._branch, boxes, leaf_cells)
             # The fullest and deepest launches are the nearest to a scan's.
             if boxes.shape[1] >= self._fullest:
                 self._seconds_a_bound, self._fullest = seconds / boxes.shape[1], boxes.shape[1]
