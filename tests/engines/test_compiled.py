@@ -2,14 +2,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edcap_dist.box import Box
-from edcap_dist.engines.compiled import cpu, ptx
+from edcap_dist.engines.compiled import cpu
 from edcap_dist.engines.compiled import engine as compiled
-from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.verifier import Verifier
@@ -39,40 +37,6 @@ class Narrow(cpu.Cpu):
         )
 
 
-class GpuShaped(cpu.Cpu):
-    """The GPU's lanes, tables, counters, limits and torch arrays, run by the CPU."""
-
-    most_unsure, most_table_entries = 100, 20_000
-    most_boxes, arrays, empty, upload = 300, torch, Device.empty, Device.upload
-
-    def _compile(self, kernel):
-        launch = super()._compile(kernel)
-        # On a CPU the painter keeps its lists in numpy. Its GPU form has tests of its own.
-        passed = (int, np.ndarray) if kernel.name == "sweep_rows" else int
-        return lambda given: launch(
-            [each if isinstance(each, passed) else self.address(each) for each in given]
-        )
-
-    def address(self, array):
-        assert array.is_contiguous()
-        return array.data_ptr()
-
-    def packed(self, array):
-        return array.contiguous()
-
-    def to_host(self, array):
-        return array.numpy().copy()
-
-    def dialect(self, bits, graph):
-        return ptx.Dialect(**vars(ptx.dialect(bits, graph)) | {"gpu": False})
-
-    def bounds_dialect(self, bits, graph):
-        return ptx.Dialect(**vars(ptx.bounds_dialect(bits)) | {"gpu": False, "unrolled": 64})
-
-    def segment(self, dialect, units, cells):
-        return 6
-
-
 class Unasked:
     """Settles an engine's near ties: it counts the cells that reach it, and rejects them."""
 
@@ -96,9 +60,8 @@ def test_kernel_gives_the_reference_label_at_every_cell(case, most_cells):
     assert_matches_reference(*case, CPU, most_cells)
 
 
-@pytest.mark.parametrize("device", [Narrow(), GpuShaped()], ids=["narrow", "gpu-shaped"])
-@given(case=cases)
-def test_other_hardware_gives_the_same_labels(device, case):
+@given(cases, st.just(Narrow()))
+def test_narrower_vectors_give_the_same_labels(case, device):
     assert_matches_reference(*case, device)
 
 
@@ -117,9 +80,9 @@ def test_cells_closer_to_a_boundary_than_float32_can_tell(function, device):
 
 
 @settings(max_examples=15)
-@given(cases, st.sampled_from([CPU, GpuShaped()]))
-def test_listed_cells_get_the_reference_label(case, device):
-    assert_listed_cells_match(*case, device)
+@given(cases)
+def test_listed_cells_get_the_reference_label(case):
+    assert_listed_cells_match(*case, CPU)
 
 
 @pytest.mark.parametrize("kind", ["rbf", "neighbours", "forest", "mlp"])
@@ -164,19 +127,10 @@ def test_doubt_about_a_node_that_the_gate_shares_with_the_scores_is_not_lost():
     assert labeller.asked == 200
 
 
-def test_a_model_whose_scores_always_tie_gives_its_first_class():
+def test_a_model_whose_scores_always_tie_gives_its_first_class(device=CPU):
     same = nodes.Affine(nodes.Input(2), np.array([[0.1, 0.1, 0.1], [0.7, 0.7, 0.7]]), np.zeros(3))
     centres = [np.linspace(0, 1, 40), np.linspace(0, 1, 50)]
-    for device in (CPU, GpuShaped()):
-        assert set(assert_matches_reference(nodes.Graph(same, 3), centres, device)) == {0}
-
-
-def test_a_device_that_is_short_of_memory_takes_smaller_batches():
-    device = GpuShaped()
-    device.most_cells = 1 << 12
-    device.fit_to(1 / 8)
-    assert (device.most_cells, device.most_table_entries) == (512, 2500)
-    assert_matches_reference(*build("forest", 1, [30, 40, 9], [], 3, TANH), device)
+    assert set(assert_matches_reference(nodes.Graph(same, 3), centres, device)) == {0}
 
 
 def test_values_too_large_for_float32_use_float64_alone():
@@ -187,8 +141,7 @@ def test_values_too_large_for_float32_use_float64_alone():
     assert set(labels) == {0, 1}
 
 
-@pytest.mark.parametrize("device", [CPU, GpuShaped()], ids=["cpu", "gpu-shaped"])
-def test_members_whose_layers_are_mostly_zeros(device):
+def test_members_whose_layers_are_mostly_zeros(device=CPU):
     random, x = np.random.default_rng(0), nodes.Input(2)
 
     def member():

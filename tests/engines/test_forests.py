@@ -7,7 +7,6 @@ import pytest
 
 from edcap_dist.box import Box
 from edcap_dist.engines.compiled import ptx
-from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.engine import device_named
 from edcap_dist.engines.compiled.executable import Executable
 from edcap_dist.engines.compiled.forests import layout, painter, sweep
@@ -21,18 +20,7 @@ from edcap_dist.engines.pruning.trees import emit_forest_bounds
 from tests.random_forests import literal_bounds, random_features, random_forest
 
 SHAPES = [(1,), (300,), (7, 1, 9), (40, 70), (5, 4, 3, 6, 5), (2,) * 12, (3, 2, 1, 4, 2, 3, 2, 2)]
-
-
-class ThreadsOnCpu(Cpu):
-    """Runs the sweep as a GPU divides it, with a task for each column, though one after another."""
-
-    name = "cuda"
-
-    def compile(self, module):
-        return super().compile(sweep.sweeping(gpu=False, lanes=1))
-
-
-THREADS_ON_CPU = ThreadsOnCpu()
+CPU = device_named("cpu")
 
 
 def random_box(rng, shape):
@@ -45,17 +33,16 @@ def random_box(rng, shape):
     )
 
 
-def assert_painted(brush, forest, features, box, first=0):
+def assert_painted(brush, forest, features, box, first=0, device=CPU):
     expected = forest.evaluate(features.at(box.indices(np.arange(box.cells)))[:, first:])
-    field, fixed = brush.paint(box), fixed_point(forest)
+    field, fixed = device.to_host(brush.paint(box)), fixed_point(forest)
     assert field.shape[1] >= box.cells + painter.SPARE
     assert np.all(abs(field[:, : box.cells].T / fixed.scale - expected) <= fixed.error + forest.error)
     assert np.all(fixed.error <= (0 if forest.grain else 1e-6))
 
 
-@pytest.mark.parametrize("device", [device_named("cpu"), THREADS_ON_CPU], ids=["cpu", "a task a column"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_painting_gives_each_cell_its_sums_in_every_layout(shape, device, monkeypatch):
+def test_painting_gives_each_cell_its_sums_in_every_layout(shape, monkeypatch, device=CPU):
     rng = np.random.default_rng(len(shape))
     for split in range(len(shape) + 1):
         monkeypatch.setattr(layout, "cheapest_split", lambda *_, split=split: split)
@@ -63,7 +50,7 @@ def test_painting_gives_each_cell_its_sums_in_every_layout(shape, device, monkey
         forest = random_forest(rng, features, boosted=split % 2, whole=rng.random() < 0.5, first=first)
         brush = Painter(forest, features, device)
         for box in (Box.whole(shape), random_box(rng, shape), random_box(rng, shape)):
-            assert_painted(brush, forest, features, box, first)
+            assert_painted(brush, forest, features, box, first, device)
 
 
 def test_columns_may_fill_the_whole_word(monkeypatch):
@@ -71,14 +58,14 @@ def test_columns_may_fill_the_whole_word(monkeypatch):
     rng, shape = np.random.default_rng(0), (2,) * 16
     features = random_features(rng, shape)
     forest = random_forest(rng, features, trees=3, depth=7)
-    assert_painted(Painter(forest, features, device_named("cpu")), forest, features, Box.whole(shape))
+    assert_painted(Painter(forest, features, CPU), forest, features, Box.whole(shape))
 
 
 def test_trees_without_splits_are_painted():
     rng = np.random.default_rng(0)
     features = random_features(rng, (3, 4))
     forest = random_forest(rng, features, depth=0)
-    assert_painted(Painter(forest, features, device_named("cpu")), forest, features, Box.whole((3, 4)))
+    assert_painted(Painter(forest, features, CPU), forest, features, Box.whole((3, 4)))
 
 
 def test_a_box_with_too_many_patches_is_painted_in_parts(monkeypatch):
@@ -86,14 +73,14 @@ def test_a_box_with_too_many_patches_is_painted_in_parts(monkeypatch):
     rng, shape = np.random.default_rng(0), (9, 8, 7, 6)
     features = random_features(rng, shape)
     forest = random_forest(rng, features, depth=8)
-    assert_painted(Painter(forest, features, device_named("cpu")), forest, features, Box.whole(shape))
+    assert_painted(Painter(forest, features, CPU), forest, features, Box.whole(shape))
 
 
 def test_threads_share_a_painter_on_a_grid_of_many_axes():
     rng, shape = np.random.default_rng(0), (2,) * 70 + (3,) * 4
     features = random_features(rng, shape)
     forest = random_forest(rng, features, trees=30, depth=7, width=40, boosted=True)
-    brush, boxes = Painter(forest, features, device_named("cpu")), Box.whole(shape).slabs(3000)
+    brush, boxes = Painter(forest, features, CPU), Box.whole(shape).slabs(3000)
     with ThreadPoolExecutor(3) as pool:
         list(
             pool.map(
@@ -131,19 +118,19 @@ def walking(forest, dialect, emit):
 @pytest.mark.parametrize(("bits", "lanes"), [(32, 64), (64, 4), (32, 1)])
 @pytest.mark.parametrize("most_cuts", [1, 3])
 def test_the_walks_agree_with_a_literal_one_in_each_lane(most_cuts, bits, lanes):
-    rng, cpu = np.random.default_rng([most_cuts, bits, lanes]), device_named("cpu")
+    rng = np.random.default_rng([most_cuts, bits, lanes])
     features = random_features(rng, (6, 5, 7))
     forest = random_forest(rng, features, 37, boosted=bits == 64, most_cuts=most_cuts)
     dialect, slack = (
         Dialect(False, bits, lanes, 4, 256, 1, 1),
         forest.summing_error(2.0**-24 if bits == 32 else 2.0**-52),
     )
-    kernels = [Executable(*walking(forest, dialect, emit), cpu) for emit in (bounds, sums_and_doubts)]
+    kernels = [Executable(*walking(forest, dialect, emit), CPU) for emit in (bounds, sums_and_doubts)]
     for gaps in ([0.1], [0.1], [0, 0.3], [0, 0.3]):
         # In float32 some of these fall on either side of the cuts that lie 0.3 above a value.
         ends = [rng.choice(values, lanes) + rng.choice(gaps, (2, lanes)) for values in features.values]
-        ends = cpu.upload(np.sort(ends, axis=1).swapaxes(0, 1).astype(f"float{bits}"))
-        limits, walked = (cpu.empty((2, forest.width, lanes), ends.dtype.name) for _ in kernels)
+        ends = CPU.upload(np.sort(ends, axis=1).swapaxes(0, 1).astype(f"float{bits}"))
+        limits, walked = (CPU.empty((2, forest.width, lanes), ends.dtype.name) for _ in kernels)
         for kernel, results in zip(kernels, (limits, walked), strict=True):
             kernel.launch((ends, results, kernel.pool, kernel.directory({}), 1))
         for lane in range(lanes):

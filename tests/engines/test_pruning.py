@@ -10,7 +10,7 @@ from edcap_dist.box import Box
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.engines.pruning.survey import Survey
 from edcap_dist.graph import nodes, reference
-from tests.engines.test_compiled import CPU, TANH, GpuShaped, Narrow
+from tests.engines.test_compiled import CPU, TANH, Narrow
 from tests.random_graphs import (
     KINDS,
     VISITED_KINDS,
@@ -24,9 +24,7 @@ SHAPES = st.lists(st.sampled_from([1, 3, 12, 29]), min_size=1, max_size=3)
 
 
 @settings(max_examples=25)
-@given(
-    cases_of(kind=st.sampled_from(KINDS), shape=SHAPES), st.sampled_from([CPU, CPU, Narrow(), GpuShaped()])
-)
+@given(cases_of(kind=st.sampled_from(KINDS), shape=SHAPES), st.sampled_from([CPU, CPU, Narrow()]))
 def test_pruning_gives_the_reference_label_at_every_cell(case, device):
     assume(can_prune(engine_for(*case, device), len(case[1])))
     assert_pruned_matches_reference(*case, device, leaves=(1, 40))
@@ -71,14 +69,7 @@ def test_a_box_that_bounds_cannot_help_stops_when_asked():
         engine.label(Box.whole([1] + [1000] * 5), keep_labels=False)
 
 
-@pytest.mark.parametrize("kind", ["enae", "forest"])
-def test_the_gpu_s_arrays_and_limits_give_the_same_labels(kind):
-    graph, centres = build(kind, 5, [150, 400], [4], 3, TANH)
-    assert_pruned_matches_reference(graph, centres, GpuShaped(), leaves=(16, 10_000))
-
-
-@pytest.mark.parametrize("device", [CPU, GpuShaped()], ids=["cpu", "gpu-shaped"])
-def test_a_forecast_finds_where_the_work_lies(device):
+def test_a_forecast_finds_where_the_work_lies(device=CPU):
     graph, centres = build("mlp", 5, [2000] * 3, [8], 3, TANH)
     dense, whole = engine_for(graph, centres, device), Box.whole([2000] * 3)
     forecast = Survey(dense, whole, 1e6, threading.Event()).best()

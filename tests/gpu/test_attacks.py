@@ -4,7 +4,9 @@ import torch
 from sklearn.datasets import load_digits
 
 import edcap_dist as ed
+from tests.gpu.cases import needs_a_real_gpu
 
+pytestmark = needs_a_real_gpu
 DIGITS = load_digits()
 X, Y = (DIGITS.images / 16).astype("float32")[:, None], DIGITS.target
 

@@ -6,7 +6,9 @@ from torch import nn
 
 import edcap_dist as ed
 from edcap_dist.members import trainer
+from tests.gpu.cases import needs_a_real_gpu
 
+pytestmark = needs_a_real_gpu
 IMAGES, DIGITS = load_digits().images, load_digits().target
 WINE = load_wine(return_X_y=True)
 
