@@ -17,11 +17,10 @@ _RULES = linear.RULES | kernels.RULES
 def heads_of(model: Any, x: Source) -> Heads:
     """An estimator or a Pipeline, reading `x`."""
     *steps, estimator = stages(model)
-    x, library = transformed(x, steps), package(type(estimator))
-    name = library_name(estimator, library) or ""
+    x, name = transformed(x, steps), library_name(estimator, package(type(estimator))) or ""
     if name == "BaggingClassifier" and estimator.n_estimators != len(estimator.estimators_):
         raise NotLowered("its n_estimators is not the number of its members")
-    if rule := trees.rule_for(estimator, library, name):
+    if name and (rule := trees.rule_for(estimator)):
         return rule(estimator, x)
     if name in ensembles.RULES:
         return ensembles.RULES[name](estimator, x, heads_of)

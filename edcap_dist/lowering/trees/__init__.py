@@ -5,6 +5,7 @@ from typing import Any
 
 from edcap_dist.lowering.columns import Source
 from edcap_dist.lowering.heads import Heads
+from edcap_dist.lowering.scikit.alterations import package
 from edcap_dist.lowering.trees import lightgbm, scikit, xgboost
 
 Rule = Callable[[Any, Source], Heads]
@@ -16,8 +17,9 @@ _RULES: dict[str, Mapping[str, Rule]] = {
 }
 
 
-def rule_for(model: Any, library: str, name: str) -> Rule | None:
+def rule_for(model: Any) -> Rule | None:
     """The rule that lowers this unaltered model to one forest, if there is one."""
+    library, name = package(type(model)), type(model).__name__
     if name == "BaggingClassifier" and scikit.are_trees(model.estimators_):
         return scikit.bagged_trees
     return _RULES.get(library, {}).get(name)
