@@ -117,7 +117,8 @@ def attack(
 ) -> pd.DataFrame:
     """Attack rows or images, and give the shares that end up correct, rejected and incorrect at each epsilon.
 
-    y: their labels. Without them the rows belong to no class, so any answer is incorrect.
+    model: a model, or a mapping from names to models, each of which also gets the rows found against the others.
+    y: the rows' labels. Without them the rows belong to no class, so any answer is incorrect.
     method: "linf-pgd", "l2-pgd", "boundary", "one-feature", "noise", "shuffled" or "clean".
     epsilons: how far a row may move, in shares of each feature's range.
     objective: "aware" seeks a wrong answer that is not rejected; "paper" is the papers' form.
@@ -128,7 +129,7 @@ def attack(
 
     docs/attacks.md has the other keywords. Those on reading a model are the same as in `scan`.
     """
-    from edcap_dist.attacking import Attack, as_parquet, check_rows_file
+    from edcap_dist.attacking import Attack, as_parquet, check_rows_file, joined, joined_rows
 
     _check_kinds(train, "train", cluster)
     reading = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
@@ -144,10 +145,13 @@ def attack(
     file = None if save is None else store_path(save)
     if file is not None:
         check_rows_file(file, overwrite)
-    [outcome] = plan.run({_name(model): _loaded(model)}, _loaded(surrogate)).values()
+    several, per_class = isinstance(model, Mapping), plan.options.per_class
+    models = _all_loaded(model, "attack") if several else {_name(model): _loaded(model)}
+    outcomes = plan.run(models, _loaded(surrogate))
+    first = next(iter(outcomes.values()))
     if file is not None:
-        file.write(as_parquet(outcome.kept_rows()))
-    return outcome.table(plan.options.per_class)
+        file.write(as_parquet(joined_rows(outcomes) if several else first.kept_rows()))
+    return joined(outcomes, per_class) if several else first.table(per_class)
 
 
 def open_scan(store: PathLike, verify: bool = False) -> Report | Comparison:

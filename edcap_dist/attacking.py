@@ -13,7 +13,7 @@ from msgspec import structs
 
 from edcap_dist.attacks.campaign import Campaign
 from edcap_dist.attacks.options import METHODS, AttackOptions
-from edcap_dist.attacks.results import Outcome
+from edcap_dist.attacks.results import Outcome, Tally
 from edcap_dist.attacks.search import Search
 from edcap_dist.attacks.space import Space
 from edcap_dist.attacks.victim import Victim
@@ -53,20 +53,27 @@ class Attack:
     def run_on(
         self, open_runner: OpenRunner, models: Mapping[str, Any], surrogate: Any
     ) -> dict[str, Outcome]:
-        """Every model is checked before the first is attacked. One search of a surrogate serves them all."""
+        """Every model is checked before the first is attacked. One search of a surrogate serves them all.
+
+        Otherwise each model is searched, and also judges the points that were found against the others.
+        """
         rows, X = first_rows(self.table, self.options.rows), self._all_rows()
         y = None if self.table.y is None else self.table.y.iloc[rows]
         space = Space(X, self.options.bounds, isinstance(self.table, ImageTable))
         points, others = space.points(X.iloc[rows]), space.points(X.iloc[_spread(len(X), _OTHER_ROWS)])
         search_type: type[Search] = resolve_name(f"edcap_dist.attacks.{METHODS[self.options.method].search}")
-        judges, truths, campaigns = {}, {}, {}
+        judges: dict[str, Victim] = {}
+        truths, searches, campaigns = {}, {}, {}
         for name, model in models.items():
             with _blaming(name if len(models) > 1 else None):
                 judge = judges[name] = self._victim(model, space, X, self.options)
                 truths[name] = judge.truth(y, len(rows))
                 if surrogate is None:
-                    search = search_type(judge, self.options, False, others)
-                    campaigns[name] = Campaign(search, {name: judge}, self.keeps_rows), truths[name]
+                    searches[name] = search_type(judge, self.options, False, others)
+        pooled = len(searches) > 1 and self.options.seeks_errors
+        for name, search in searches.items():
+            asked = judges if pooled else {name: judges[name]}
+            campaigns[name] = Campaign(search, asked, self.keeps_rows, pooled), truths[name]
         if surrogate is not None:
             with _blaming("The surrogate"):
                 unswept = structs.replace(self.options, sweep=False, thresholds=None)
@@ -78,14 +85,18 @@ class Attack:
                 )
         if self.keeps_rows:
             _check_room(points.size * search.points_a_row * len(models))
-        outcomes: dict[str, Outcome] = {}
+        found: dict[str, dict[str, Tally]] = {}
         for name, (campaign, truth) in campaigns.items():
             with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
                 shown = meter.update if self.progress else lambda *_: None
-                tallies = campaign.run(points, truth, truths, self.reading, open_runner, shown)
-            outcomes |= {
-                each: Outcome(campaign.search, judges[each], tallies[each], rows) for each in tallies
-            }
+                found[name] = campaign.run(points, truth, truths, self.reading, open_runner, shown)
+        outcomes = {}
+        for name, judge in judges.items():
+            searched = name if surrogate is None else "the surrogate"
+            tally = found[searched].pop(name)
+            if pooled:
+                tally.count_strongest([each.pop(name) for each in found.values() if name in each])
+            outcomes[name] = Outcome(campaigns[searched][0].search, judge, tally, rows)
         return outcomes
 
     def _all_rows(self) -> pd.DataFrame:
@@ -127,6 +138,11 @@ def joined(outcomes: Mapping[str, Outcome], per_class: bool) -> pd.DataFrame:
     tables = {name: outcome.table(per_class) for name, outcome in outcomes.items()}
     columns = max((list(table) for table in tables.values()), key=len)
     return pd.concat(tables, names=["model"])[columns].reset_index("model").reset_index(drop=True)
+
+
+def joined_rows(outcomes: Mapping[str, Outcome]) -> pd.DataFrame:
+    rows = pd.concat({name: each.kept_rows() for name, each in outcomes.items()}, names=["attack.model"])
+    return rows.reset_index("attack.model")
 
 
 def as_parquet(table: pd.DataFrame) -> bytes:

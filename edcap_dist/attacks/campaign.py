@@ -1,13 +1,15 @@
 """Runs a search batch by batch on a runner's workers, and has the real classifiers judge what it finds."""
 
 import secrets
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 from msgspec import structs
 
-from edcap_dist.attacks.results import Kept, Tally
+from edcap_dist.attacks.results import Judged, Kept, Tally
 from edcap_dist.attacks.search import Batch, Search, Trials
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.engines import hardware
@@ -26,6 +28,8 @@ _ENOUGH_VALUES, _MOST_VALUES = 1 << 16, 1 << 20
 # With fewer features, threads cost more than they gain, and a GPU takes longer to start than the attack.
 _WIDE = 100
 _BUDGET_ROUNDING = 1e-12
+# A search that may use threads keeps them, and its judges that may not take turns.
+_ONE_JUDGE = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Campaign:
     search: Search
     judges: Mapping[str, Victim]
     keeps_rows: bool
+    pooled: bool = False  # its points compete with those of other campaigns, and are counted later
 
     def run(
         self,
@@ -57,7 +62,7 @@ class Campaign:
         options = options if wide else structs.replace(options, threads=options.threads or 1)
         on_gpu = self.search.can_use_gpu and (wide or options.device == "cuda")
         # A batch for each thread is faster than all threads on each product, if there are enough batches.
-        safe = all(each.thread_safe for each in (self.search.victim, *self.judges.values()))
+        safe = self.search.victim.thread_safe
         post = _Post.of(self, on_gpu, safe and len(cuts) >= (options.threads or hardware.cores()))
         totals, done = self._empty_tallies(), 0
         advanced(done, len(points))
@@ -76,27 +81,29 @@ class Campaign:
         search, tallies = self.search, self._empty_tallies()
         # Only the detailed tables tell new faults from old ones.
         detailed = search.probes or search.options.per_class
-        before = {name: judge.sweep(task.points) for name, judge in self.judges.items() if detailed}
+        before = {
+            name: _in_turn(judge, judge.sweep, task.points) for name, judge in self.judges.items() if detailed
+        }
         batch = Batch(task.points, task.truth, np.random.default_rng([task.seed, task.first]))
         for trials in search.run(batch):
             sizes = self._checked_sizes(batch, trials)
             for name, judge in self.judges.items():
-                truth, answers = task.truths[name][trials.sources], judge.sweep(trials.points)
-                truth = truth if search.keeps_labels else np.full_like(truth, len(judge.classes))
-                tallies[name].count(
-                    trials, truth, before[name][:, trials.sources] if detailed else answers, answers
+                truth, answers = (
+                    task.truths[name][trials.sources],
+                    _in_turn(judge, judge.sweep, trials.points),
                 )
+                truth = truth if search.keeps_labels else np.full_like(truth, len(judge.classes))
+                old, kept = before[name][:, trials.sources] if detailed else answers, None
                 if self.keeps_rows:
-                    own = judge.answers(trials.points) if judge.thresholds else answers[0]
-                    columns = (
-                        task.first + trials.sources,
-                        np.full(len(own), trials.epsilon),
-                        truth,
-                        own,
-                        sizes,
-                    )
-                    chosen = own != truth if search.probes else slice(None)
-                    tallies[name].kept.append(Kept(*(each[chosen] for each in (*columns, trials.points))))
+                    own = _in_turn(judge, judge.answers, trials.points) if judge.thresholds else answers[0]
+                    epsilons = np.full(len(own), trials.epsilon)
+                    kept = Kept(task.first + trials.sources, epsilons, truth, own, sizes, trials.points)
+                    kept = Kept(*(each[own != truth] for each in kept)) if search.probes else kept
+                judged = Judged(task.first, trials.epsilon, truth, old, answers, trials.unstarted, kept)
+                if self.pooled:
+                    tallies[name].uncounted.append(judged)
+                else:
+                    tallies[name].count(judged)
         return tallies
 
     def _empty_tallies(self) -> dict[str, Tally]:
@@ -114,6 +121,11 @@ class Campaign:
                 f"{search.options.method} left its budget of {epsilon:g}, so its results are void."
             )
         return sizes
+
+
+def _in_turn(judge: Victim, ask: Callable[[np.ndarray], np.ndarray], points: np.ndarray) -> np.ndarray:
+    with nullcontext() if judge.thread_safe else _ONE_JUDGE:
+        return ask(points)
 
 
 def _batch_rows(rows: int, features: int) -> int:

@@ -73,3 +73,9 @@ class AttackOptions(Options, frozen=True, kw_only=True):
         Count | None, about("attack only so many rows: the first, unless they come in order of class")
     ] = None
     per_class: Annotated[bool, about("give each class a line, with precision, recall and F-score")] = False
+
+    @property
+    def seeks_errors(self) -> bool:
+        """Whether it searches for the one point of each row that fools a model most."""
+        method = METHODS[self.method]
+        return self.objective == "aware" and method.distance is not None and not method.probes

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist import criterion
-from edcap_dist.attacks.search import Search, Trials
+from edcap_dist.attacks.search import Search
 from edcap_dist.attacks.victim import Victim
 
 SHARES = ("correct", "rejected", "incorrect")
@@ -27,26 +27,49 @@ class Kept(NamedTuple):
     points: np.ndarray
 
 
+class Judged(NamedTuple):
+    """What one model made of the points that a search gave for one batch."""
+
+    first: int  # the number of the batch's first row
+    epsilon: int  # its position
+    truth: np.ndarray
+    before: np.ndarray  # (thresholds, points): the answers to the source rows
+    after: np.ndarray  # the same for the points
+    unstarted: np.ndarray | None
+    kept: Kept | None
+
+    def or_stronger(self, other: "Judged", classes: int) -> "Judged":
+        """With the other's point for each row where that fools the model at more thresholds."""
+        own, its = (((each.after != self.truth) & (each.after < classes)).sum(0) for each in (self, other))
+        better, kept = its > own, self.kept
+        if kept and other.kept:
+            offered = other.kept._replace(epsilon=kept.epsilon)
+            kept = Kept(*(np.where(better, new.T, old.T).T for new, old in zip(offered, kept, strict=True)))
+        unstarted = None if self.unstarted is None else self.unstarted & ~better
+        return self._replace(after=np.where(better, other.after, self.after), unstarted=unstarted, kept=kept)
+
+
 @dataclass
 class Tally:
     counts: np.ndarray  # (epsilons, thresholds, classes + 1, _COUNTS), by true class but for "predicted"
     kept: list[Kept] = field(default_factory=list)
     needs_starts: bool = False
+    uncounted: list[Judged] = field(default_factory=list)  # they wait for the searches of other models
 
     @classmethod
     def empty(cls, search: Search, judge: Victim) -> Self:
         shape = len(search.epsilons), max(1, len(judge.thresholds)), len(judge.classes) + 1, len(_COUNTS)
         return cls(np.zeros(shape, np.int64))
 
-    def count(self, trials: Trials, truth: np.ndarray, before: np.ndarray, after: np.ndarray) -> None:
-        """`before` and `after` are the `(thresholds, points)` answers to the source rows and to the points."""
-        labels = self.counts.shape[2]
-        self.needs_starts |= trials.unstarted is not None
-        for counts, old, new in zip(self.counts[trials.epsilon], before, after, strict=True):
+    def count(self, judged: Judged) -> None:
+        labels, truth = self.counts.shape[2], judged.truth
+        self.needs_starts |= judged.unstarted is not None
+        self.kept += [judged.kept] if judged.kept else []
+        for counts, old, new in zip(self.counts[judged.epsilon], judged.before, judged.after, strict=True):
             rejected, was_right = new == labels - 1, old == truth
             correct, incorrect = ~rejected & (new == truth), ~rejected & (new != truth)
             changes = was_right & incorrect, was_right & rejected & (new != old), ~was_right & (new != truth)
-            unstarted = slice(0) if trials.unstarted is None else trials.unstarted
+            unstarted = slice(0) if judged.unstarted is None else judged.unstarted
             chosen = [
                 truth[each] for each in (slice(None), correct, rejected, incorrect, *changes, unstarted)
             ]
@@ -56,6 +79,19 @@ class Tally:
         self.counts += other.counts
         self.kept += other.kept
         self.needs_starts |= other.needs_starts
+        self.uncounted += other.uncounted
+
+    def count_strongest(self, others: Sequence["Tally"]) -> None:
+        """Counts each row once, by the best point of any search within the budget. The own search wins a tie."""
+        classes, best = self.counts.shape[2] - 1, dict[tuple[int, int], Judged]()
+        for judged in (each for tally in (self, *others) for each in tally.uncounted):
+            place = judged.first, judged.epsilon
+            best[place] = best[place].or_stronger(judged, classes) if place in best else judged
+        for first, epsilon in sorted(best):
+            if epsilon:
+                best[first, epsilon] = best[first, epsilon].or_stronger(best[first, epsilon - 1], classes)
+            self.count(best[first, epsilon])
+        self.uncounted = []
 
 
 @dataclass(frozen=True)

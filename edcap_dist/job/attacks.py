@@ -88,6 +88,9 @@ class Attacks:
             getattr(self.job.scan, name) for name in MODEL_OPTIONS if name not in ("device", "threads")
         ]
         digest = hashlib.sha256(repr((entry, names, reading, data_fingerprint(rows.X, rows.y))).encode())
+        if len(names) > 1 and entry.seeks_errors and entry.surrogate is None:
+            # A table of models that were each attacked alone has other figures.
+            digest.update(b"pooled")
         for name in names:
             digest.update(self.files[name].read() or b"")
         return digest.hexdigest()[:16]

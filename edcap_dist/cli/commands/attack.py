@@ -2,9 +2,7 @@
 
 from argparse import Namespace
 
-import pandas as pd
-
-from edcap_dist.attacking import Attack, as_parquet, check_rows_file, joined
+from edcap_dist.attacking import Attack, as_parquet, check_rows_file, joined, joined_rows
 from edcap_dist.attacks.options import AttackOptions
 from edcap_dist.cli.delivery import Ending, attack_lines
 from edcap_dist.cli.flags import options_from
@@ -30,7 +28,6 @@ def perform(arguments: Namespace) -> Ending:
         keeps_rows=file is not None,
     ).run(models, surrogate)
     if file is not None:
-        rows = pd.concat({name: each.kept_rows() for name, each in outcomes.items()}, names=["attack.model"])
-        file.write(as_parquet(rows.reset_index("attack.model")))
+        file.write(as_parquet(joined_rows(outcomes)))
     table = joined(outcomes, options.per_class)
     return Ending(attack_lines(table, options.method) if arguments.json else markdown(table))
