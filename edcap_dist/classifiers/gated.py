@@ -65,6 +65,8 @@ class GatedClassifier(RejectingClassifier):
             raise InputError("its gates do not fit its features")
         if not np.isfinite([*self._strangeness(self.shift_[None])]).all():
             raise InputError("its gates give no numbers")
+        if any(gate.is_inverted for gate in self.gates_.each):
+            raise InputError("its gates read their detector's scores the wrong way round. Fit it again")
         if len(set(self._labels().tolist())) != len(self.classes_) + 1:
             raise InputError("its labels repeat")
 

@@ -36,7 +36,7 @@ class Guard(GatedClassifier, Guarded):
     """A one-class gate for each class. A row that some gate accepts gets the model's answer; any other is rejected.
 
     estimator: any model that a scan takes. An unfitted scikit-learn estimator is cloned and fitted.
-    gate: "gaussian", "autoencoder", "svm", or a scikit-learn outlier detector.
+    gate: "gaussian", "autoencoder", "svm", or an outlier detector of scikit-learn or PyOD.
     threshold: a model's single output means its last class above this.
     """
 

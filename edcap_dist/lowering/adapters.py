@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.errors import InputError
-from edcap_dist.lowering import confidence
+from edcap_dist.lowering import confidence, detectors
 from edcap_dist.lowering.fingerprint import widest_matrix
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import ModelLabeller, call
@@ -20,13 +20,14 @@ from edcap_dist.lowering.scikit.library import is_all_library_code, library_name
 from edcap_dist.options import ScanOptions
 from edcap_dist.values import plain, unused_label
 
-# What scikit-learn's outlier detectors predict.
-INLIER, OUTLIER = 1, -1
-
 
 def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions) -> ModelLabeller:
     """The labeller that calls the model itself."""
     predict = _method(model, "predict", feed, options)
+    if detectors.is_pyod(model):
+        scores = partial(call, _method(model, "decision_function", feed, options))
+        if not len(probes) or detectors.depends_on_batch(scores, feed.at(probes)):
+            predict = partial(detectors.row_by_row, predict)
     if len(probes) and hasattr(model, "fit") and _has_several_targets(model, predict, feed, probes):
         raise InputError("The model predicts several targets; a scan takes one.")
     decoder = _decoder(model, lambda: call(predict, feed.at(probes)), y, options)
@@ -41,11 +42,7 @@ def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: Sc
 
 
 def is_outlier_detector(model: Any) -> bool:
-    estimator = stages(model)[-1]
-    return (
-        hasattr(estimator, "__sklearn_tags__")
-        and estimator.__sklearn_tags__().estimator_type == "outlier_detector"
-    )
+    return detectors.detector_labels(model) is not None
 
 
 def stated_classes(model: Any) -> list[Any] | None:
@@ -108,8 +105,8 @@ def _rejecting(decoder: Decoder, sample: Any, level: float) -> Decoder:
 
 def _decoder(model: Any, sample: Callable[[], Any], y: Any, options: ScanOptions) -> Decoder:
     stated, own_reject = stated_classes(model), plain(getattr(stages(model)[-1], "reject_label_", None))
-    if is_outlier_detector(model):
-        stated, own_reject = [INLIER], OUTLIER
+    if labels := detectors.detector_labels(model):
+        stated, own_reject = [labels.inlier], labels.outlier
     if stated and options.threshold is not None and hasattr(model, "predict"):
         raise InputError("threshold is for a model that gives a single score, but this one predicts labels.")
     outputs = stated or options.classes or guess_outputs(sample(), y, options.reject_label, options.threshold)

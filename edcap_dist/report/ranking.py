@@ -73,18 +73,8 @@ def _why_meaningless(report: "Report") -> Reason | None:
 
 
 def _why_untested(report: "Report") -> Reason | None:
-    held_out = report.evidence.held_out
-    if (
-        held_out
-        and held_out.fingerprint != report.evidence.data_fingerprint
-        and all(held_out.counts["test_rows"])
-    ):
-        return None
-    return Reason(
-        "no held-out recall",
-        "a model can buy any Excess by rejecting new rows. Give test rows of every class, apart from the"
-        " training rows.",
-    )
+    advice = "a model can buy any Excess by rejecting new rows."
+    return Reason("no held-out recall", f"{advice} {report.recall_flaw}") if report.recall_flaw else None
 
 
 def _why_incomparable(report: "Report", best: "Report", name: str) -> Reason | None:

@@ -16,6 +16,8 @@ _LOW_RECALL, _LOW_CLASS_RECALL = 0.8, 0.5
 # More held-out rows than this outside the box are no longer the few extremes that any sample has.
 _MANY_OUTSIDE = 0.25
 _NAMED_OUTLIERS = 3
+# A detector accepts at least as much of its rows as of random points, but for this much of chance.
+_INVERTED_GAP = 0.05
 
 
 class Finding(NamedTuple):
@@ -37,7 +39,18 @@ class Verdict(tuple[Finding, ...]):
 
 
 def verdict_on(report: "Report") -> Verdict:
-    checks = (_acceptance, _recall, _off_centre, _empty_classes, _deficit, _outliers, _outside, _grid, _scope)
+    checks = (
+        _acceptance,
+        _recall,
+        _off_centre,
+        _inverted,
+        _empty_classes,
+        _deficit,
+        _outliers,
+        _outside,
+        _grid,
+        _scope,
+    )
     return Verdict(finding for check in checks for finding in check(report)) if report.finished else Verdict()
 
 
@@ -110,6 +123,19 @@ def _off_centre(report: "Report") -> Iterator[Finding]:
         yield Finding("off-centre", False, f"{seen}, so this grid overstates its regions.")
     elif not report.never_rejects:
         yield Finding("off-centre", False, f"{seen}, which agrees with the grid.")
+
+
+def _inverted(report: "Report") -> Iterator[Finding]:
+    reach, own = report.reach, report.evidence.checks.training_recall
+    if len(report.classes) > 1 or own is None or not reach.accepted_points:
+        return
+    foreign = reach.accepted_points / reach.points
+    if own < max(_LOW_CLASS_RECALL, foreign - _INVERTED_GAP):
+        text = (
+            f"It looks inverted: it accepts only {share(own)} of its own rows, and {share(foreign)} of random points."
+            " Check which label means an outlier, and that a score with a threshold is higher for usual rows."
+        )
+        yield Finding("inverted", True, text)
 
 
 def _empty_classes(report: "Report") -> Iterator[Finding]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
-from sklearn.base import is_outlier_detector
 
-from edcap_dist.classifiers.gates.detectors import fit_detector
+from edcap_dist.classifiers.gates.detectors import fit_detectors
 from edcap_dist.classifiers.gates.fitted import Body
 from edcap_dist.classifiers.schedule import Schedule, Venue
 from edcap_dist.errors import InputError
+from edcap_dist.lowering.detectors import detector_labels
 from edcap_dist.members.plan import ActivationName, Member, Network
 
 GateName = Literal["gaussian", "autoencoder", "svm"]
@@ -67,10 +67,10 @@ class Autoencoders:
 
 def check_gate_type(name: str, value: Any) -> None:
     named = isinstance(value, str) and value in get_args(GateName)
-    if not named and not (hasattr(value, "__sklearn_tags__") and is_outlier_detector(value)):
+    if not named and detector_labels(value) is None:
         choices = ", ".join(map(repr, get_args(GateName)))
         raise InputError(
-            f"{name} cannot be {value!r}. Expected {choices} or a scikit-learn outlier detector."
+            f"{name} cannot be {value!r}. Expected {choices} or an outlier detector of scikit-learn or PyOD."
         )
     if not named and not hasattr(value, "decision_function"):
         raise InputError(
@@ -85,9 +85,7 @@ def gate_type(wanted: Any, autoencoders: Autoencoders) -> GateType:
         return GateType(autoencoders, folds=4, sees_rest=False)
     templates = _machines() if wanted == "svm" else [wanted]
     seed = autoencoders.venue.seed
-    return GateType(
-        lambda sets, _: [[fit_detector(t, rows, seed) for rows in sets] for t in templates], folds=5
-    )
+    return GateType(lambda sets, _: [[*fit_detectors(t, sets, seed)] for t in templates], folds=5)
 
 
 def _machines() -> list[Any]:

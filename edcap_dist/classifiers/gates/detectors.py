@@ -1,5 +1,7 @@
-"""scikit-learn's outlier detectors as gates."""
+"""The outlier detectors of scikit-learn and PyOD as gates."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,15 +11,21 @@ from sklearn.base import clone
 
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
+from edcap_dist.lowering.detectors import depends_on_batch, is_pyod, row_by_row
 from edcap_dist.lowering.heads import affine, scaled
 from edcap_dist.lowering.lower import reading
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.scikit.estimators import heads_of
 
+# A detector is tried at points so many times as far out as its farthest row.
+_FAR, _DIRECTIONS = 3, 32
+# It is inverted if it finds a far point less strange than a near one in this share of the pairs.
+_INVERTED_SHARE = 0.8
+
 
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """Its lead for "inlier", mapped to the scale of distances.
+    """Its lead for "inlier" (or for "outlier", where `slope` is positive), mapped to the scale of distances.
 
     Most leads level off far from the data, so the distance past `reach` is added, which closes the gate.
     """
@@ -44,7 +52,26 @@ class Detector:
     def leads(self, coordinates: np.ndarray) -> np.ndarray:
         if self.lowers:
             return reference.evaluate(coordinates, self._graph.scores)[0][:, 0]
+        if self._depends_on_batch(coordinates.shape[1]):
+            return row_by_row(self.model.decision_function, coordinates)
         return self.model.decision_function(coordinates)
+
+    def is_inverted(self, width: int, near: np.ndarray | None = None) -> bool:
+        """Whether it prefers far points to the `near` ones, which are by default around the centre."""
+        rays = self.reach * _directions(width)
+        inner, outer = (self.leads(each) for each in (rays / _FAR if near is None else near, rays * _FAR))
+        return bool(np.mean(self.slope * (outer[:, None] - inner) < 0) > _INVERTED_SHARE)
+
+    def _depends_on_batch(self, width: int) -> bool:
+        if width not in self._batched:
+            self._batched[width] = depends_on_batch(
+                self.model.decision_function, self.reach * _directions(width)
+            )
+        return self._batched[width]
+
+    @cached_property
+    def _batched(self) -> dict[int, bool]:
+        return {}
 
     @cached_property
     def _graph(self) -> nodes.Graph:
@@ -52,25 +79,46 @@ class Detector:
         return nodes.Graph(affine(scores, [[1], [-1]]), 1)
 
 
-def fit_detector(template: Any, rows: np.ndarray, seed: int) -> Detector | None:
-    """None if it cannot tell the rows apart."""
-    model = clone(template)
+def fit_detectors(template: Any, sets: Sequence[np.ndarray], seed: int) -> list[Detector | None]:
+    """One for each set of rows, or None where it cannot tell them apart."""
+    name, usual = type(template).__name__, 1 if is_pyod(template) else -1
+    fitted = []
+    for rows in sets:
+        try:
+            fitted.append(_fit(clone(template), rows, seed, usual))
+        except (ValueError, TypeError, IndexError, NotImplementedError) as error:
+            raise InputError(f"Cannot fit {name} to a class of {len(rows)} rows: {error}") from error
+    if any(each and each.slope * usual < 0 for each in fitted):
+        logging.getLogger(__name__).warning(
+            "%s scores far points as more usual than its own rows, so the gates reverse its scores.", name
+        )
+    return fitted
+
+
+def _fit(model: Any, rows: np.ndarray, seed: int, sign: int) -> Detector | None:
+    """`sign` is 1 if the detector's library gives stranger rows higher scores. The rows have the last word."""
     seeds = [
         name for name, value in model.get_params().items() if name.endswith("random_state") and value is None
     ]
-    try:
-        detector = Detector(model.set_params(**dict.fromkeys(seeds, seed)).fit(rows), lowers=True)
-    except ValueError as error:
-        raise InputError(
-            f"Cannot fit {type(model).__name__} to a class of {len(rows)} rows: {error}"
-        ) from error
+    model.set_params(**dict.fromkeys(seeds, seed)).fit(rows)
+    distances, width = np.linalg.norm(rows, axis=1), rows.shape[1]
+    detector = Detector(model, hasattr(model, "n_features_in_"), sign, reach=float(distances.max()))
     try:
         leads = detector.leads(rows)
     except NotLowered:
-        leads = (detector := Detector(model, lowers=False)).leads(rows)
+        leads = (detector := replace(detector, lowers=False)).leads(rows)
+    if not np.isfinite(leads).all():
+        raise ValueError("its scores are not all numbers. Choose another detector.")
     if not leads.std() > 1e-9 * abs(leads).max():
         return None
-    distances = np.linalg.norm(rows, axis=1)
-    slope = float(-distances.std() / leads.std())
-    offset = float(distances.mean() - slope * leads.mean())
-    return replace(detector, slope=slope, offset=offset, reach=float(distances.max()))
+    sign *= -1 if detector.is_inverted(width, rows[:_DIRECTIONS]) else 1
+    slope = float(sign * distances.std() / leads.std())
+    detector = replace(detector, slope=slope, offset=float(distances.mean() - slope * leads.mean()))
+    if detector.is_inverted(width):
+        raise ValueError("it prefers far points to those amid the rows. Choose another detector.")
+    return detector
+
+
+def _directions(width: int) -> np.ndarray:
+    points = np.random.default_rng(0).standard_normal((_DIRECTIONS, width))
+    return points / np.linalg.norm(points, axis=1, keepdims=True)

@@ -27,6 +27,12 @@ class Gate:
     body: Body
     spread: float = 1.0  # the error at which the strangeness is 1
 
+    @property
+    def is_inverted(self) -> bool:
+        if self.frame is None or not isinstance(self.body, Detector):
+            return False
+        return self.body.is_inverted(len(self.frame.spreads))
+
     def error_node(self, x: nodes.Node, negated: nodes.Node | None = None) -> nodes.Node:
         """Gates without a frame can share `negated`, which is minus `x`."""
         if self.frame is None:
