@@ -15,7 +15,6 @@ from tests.lowering import zoo
 from tests.lowering.cell_by_cell import X, Y, assert_own_labels
 from tests.lowering.test_zoo import MODELS, ON_TIES, ROWS
 from tests.scanning import test_pruned_scans
-from tests.scanning.test_pruned_scans import always_prune  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 DENSE = {"engine_name": "compiled (cuda)", "device": "cuda", "prune": False}
