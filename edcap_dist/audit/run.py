@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,10 @@ class Audit:
         located = examination.located
         for name, model in models.items():
             try:
-                prepared[name] = examination.of(model)
+                subject, evidence = examination.of(model)
+                prepared[name] = subject, replace(evidence, may_quote_rows=self.options.details)
                 if self.gate is not None:
-                    self.gate.baseline_for(name, prepared[name][1], alone=len(models) == 1)
+                    self.gate.baseline_for(name, evidence, alone=len(models) == 1)
             except InputError as error:
                 raise InputError(f"{name}: {error}" if len(models) > 1 else str(error)) from error.__cause__
         if self.options.estimate:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from edcap_dist import criterion
 from edcap_dist.durable import Location, lease
 from edcap_dist.errors import InputError
 from edcap_dist.estimation.result import Estimate, Figures
@@ -17,6 +18,7 @@ from edcap_dist.grid import Grid
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
 from edcap_dist.scanning import identity, records
+from edcap_dist.scanning.authorship import Author, Match, noted_if_unverified, record_in, with_record
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.strict_json import LARGEST_EXACT_FLOAT
 
@@ -28,15 +30,18 @@ class EstimateStore:
     folder: Location
     contents: identity.Attributes
     wanted: dict[str, identity.Attributes]
+    authors: dict[str, Author]
     held: lease.Lease | None
     keeps_details: bool
 
     def keep(self, name: str, evidence: Evidence, estimate: Estimate) -> None:
-        entry = evidence.context() | {
+        entry = with_record(evidence.context(), self.authors[name].record) | {
             "details": evidence.details_to_store() if self.keeps_details else None,
             "estimate": _encoded(asdict(estimate)),
         }
         others = self.contents["estimates"] if self.contents["several"] else {}
+        if not self.keeps_details:
+            others = {other: each | {"details": None} for other, each in others.items()}
         self.contents["estimates"] = others | {name: self.wanted[name] | entry}
         if self.held is not None:
             self.held.confirm()
@@ -64,6 +69,7 @@ def estimate_store(
         )
         for name, (subject, evidence) in models.items()
     }
+    authors = {name: Author(*model) for name, model in models.items()}
     with ExitStack() as stack:
         _read(folder)  # Refuses any other folder before a lease is put into it.
         held = None if read_only else stack.enter_context(lease.held(folder))
@@ -72,11 +78,28 @@ def estimate_store(
         if stored["several"] != several:
             raise identity.refusal(folder, "several models" if stored["several"] else "a single model")
         for name, entry in stored["estimates"].items():
-            if own := wanted.get(name) if several else next(iter(wanted.values())):
-                identity.require_same(folder, stored | entry, common | own)
+            if (own := name if several else next(iter(models))) in models:
+                identity.require_same(folder, stored | entry, common | wanted[own])
+                with _reading(folder):
+                    is_same = _is_of(authors[own], *models[own], entry)
+                if not is_same:
+                    raise identity.refusal(folder, "another model, or one run by another engine")
                 if entry["estimate"]["samples"] > options.samples:
                     raise identity.refusal(folder, f"more samples ({entry['estimate']['samples']:,})")
-        yield EstimateStore(folder, stored, wanted, held, options.details)
+        yield EstimateStore(folder, stored, wanted, authors, held, options.details)
+
+
+def _is_of(author: Author, subject: Subject, evidence: Evidence, entry: identity.Attributes) -> bool:
+    """Whether a stored estimate is this model's. It has no labels that could settle a doubt."""
+    if (record := record_in(entry)) is not None:
+        return author.match(record, entry["model_fingerprint"]) in (Match.SAME, Match.LIKELY)
+    if entry["model_fingerprint"] != subject.source_fingerprint:
+        return False
+    counts = entry["estimate"]["figures"]["counts"]
+    if subject.lowered is not None or counts is None or evidence.training is None:
+        return True
+    found = criterion.count_classes(evidence.training, [0] * len(evidence.classes))
+    return [each["covered_cells"] for each in counts] == [each.covered_cells for each in found]
 
 
 def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estimate]], bool]:
@@ -105,7 +128,7 @@ def _restored(stored: identity.Attributes, entry: identity.Attributes) -> tuple[
     evidence, estimate = bare.with_context(entry), msgspec.convert(_decoded(entry["estimate"]), Estimate)
     records.check_evidence(evidence)
     _check_figures(estimate.figures, len(classes), grid.cells)
-    return evidence, estimate
+    return noted_if_unverified(evidence, record_in(entry), [estimate.engine]), estimate
 
 
 def _check_figures(figures: Figures, classes: int, cells: int) -> None:

@@ -76,6 +76,8 @@ def _summary(name: str, report: "Report") -> dict[str, Any]:
 def _details(report: "Report") -> dict[str, Any]:
     if not report.finished:
         return {}
+    if not report.evidence.may_quote_rows:
+        return {"lacking": "Details are switched off, so this page has no counter-examples or pictures."}
     try:
         details = report.details
     except EdcapError as error:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Self
 
 import msgspec
@@ -47,6 +47,7 @@ class Evidence:
     data_fingerprint: str | None = None
     # Finds or reads them. It gives None where there is neither a model nor a record.
     details: Callable[[], Details | None] | None = None
+    may_quote_rows: bool = True  # in a store or on a page
 
     def context(self) -> dict[str, Any]:
         """The small part that is not a store's identity, as JSON."""
@@ -54,6 +55,10 @@ class Evidence:
 
     def with_context(self, stored: dict[str, Any]) -> Self:
         return replace(self, **msgspec.structs.asdict(msgspec.convert(stored, _Context)))
+
+    def without_rows(self) -> Self:
+        """The same figures, with nothing that says where a row lies."""
+        return replace(self, training=self.training and _unplaced(self.training), details=None)
 
     def details_to_store(self) -> dict[str, Any] | None:
         """As JSON. A model that fails away from the cells' centres must not cost a finished scan its report."""
@@ -71,6 +76,25 @@ def training_cells(
     pairs = np.column_stack([located, owners])[chosen]
     pairs = pairs[criterion.distinct_rows(pairs)[0]]
     return TrainingCells(pairs[:, :-1], pairs[:, -1], subject.label_cells(pairs[:, :-1]))
+
+
+def have_same_labels(stored: TrainingCells | None, found: TrainingCells | None) -> bool:
+    """Whether two models agree at the cells of the same rows. The stored cells may have lost their places."""
+    if stored is None or found is None:
+        return True
+    forms = (found, _unplaced(found))
+    return any(all(map(np.array_equal, astuple(stored), astuple(form))) for form in forms)
+
+
+def _unplaced(training: TrainingCells) -> TrainingCells:
+    """Each cell has a number in place of its indices. The numbers follow only the labels and the classes."""
+    first, cell, _ = training.distinct
+    # A sum of random weights stands for each cell's set of classes.
+    weights = np.random.RandomState(0).random_sample(int(training.owners.max()) + 1)
+    order = np.lexsort((np.bincount(cell, weights[training.owners]), training.labels[first]))
+    numbers = np.argsort(order)[cell]
+    entries = np.lexsort((training.owners, numbers))
+    return TrainingCells(numbers[entries, None], training.owners[entries], training.labels[entries])
 
 
 def data_fingerprint(X: pd.DataFrame, y: pd.Series | None) -> str:

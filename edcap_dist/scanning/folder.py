@@ -3,7 +3,7 @@
 import json
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from edcap_dist.errors import EdcapError, InputError, RunError
 from edcap_dist.findings.details import Details
 from edcap_dist.grid import Grid
 from edcap_dist.scanning import identity, records, store, verification
+from edcap_dist.scanning.authorship import ModelRecord, noted_if_unverified, record_in, with_record
 from edcap_dist.scanning.driver import Outcome
 from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.identity import METADATA, Attributes
@@ -48,6 +49,11 @@ class ComparisonFolder:
             attributes = identity.sealed(self._wanted | {"models": subgroups})
             (self.path / METADATA).write(store.group_metadata(attributes))
 
+    def forget_rows(self, subgroups: Iterable[str]) -> None:
+        for path in (self.path / subgroup for subgroup in subgroups):
+            if (attributes := identity.read_attributes(path)) is not None:
+                ScanFolder(path, attributes).forget_rows()
+
 
 class ScanFolder:
     """Holds one model's scan."""
@@ -64,7 +70,9 @@ class ScanFolder:
         self._details = path / store.AUDIT / "details.json"
 
     @staticmethod
-    def create(path: Location, attributes: Attributes, evidence: Evidence) -> "ScanFolder":
+    def create(
+        path: Location, attributes: Attributes, evidence: Evidence, model: ModelRecord
+    ) -> "ScanFolder":
         folder = ScanFolder(path, attributes | {"id": secrets.token_hex(8)})
         files = folder._files(evidence)
         # The group's own metadata goes first, so that whatever a crash leaves is known to be ours.
@@ -72,12 +80,22 @@ class ScanFolder:
         if not (path / METADATA).create(files[METADATA]):
             raise RunError(f"Another scan has made a store at {path} meanwhile.")
         path.flush()
-        folder._write(files, evidence)
+        folder._write(files, evidence, model)
         return folder
 
-    def refresh(self, evidence: Evidence) -> None:
+    def refresh(self, evidence: Evidence, model: ModelRecord | None) -> None:
         """Mend all but the labels, and take this run's test scores and notes."""
-        self._write(self._files(evidence), evidence)
+        self._write(self._files(evidence), evidence, model)
+
+    def forget_rows(self) -> None:
+        self.delete_details()
+        try:
+            self.refresh(self.evidence().without_rows(), self.model_record())
+        except DamagedRecords:
+            self._training.delete()
+
+    def delete_details(self) -> None:
+        self._details.delete()
 
     def retract(self, shards: Sequence[FinishedShard]) -> None:
         """Make the scan an unfinished one, which has these shards still to do."""
@@ -102,10 +120,13 @@ class ScanFolder:
             stored = None if content is None else identity.unsealed(json.loads(content))
             return records.checked_details(stored, self.grid, self._classes)
 
+    def model_record(self) -> ModelRecord | None:
+        with self._reading():
+            return record_in(self._read_context())
+
     def evidence(self) -> Evidence:
         with self._reading():
-            context = identity.unsealed(json.loads(self._context.read() or b""))
-            training = None
+            context, training = self._read_context(), None
             if context["training"] is not None:
                 content = self._training.read() or b""
                 if zlib.crc32(content) != context["training"]:
@@ -117,6 +138,9 @@ class ScanFolder:
             evidence = replace(bare, training=training, details=self.details).with_context(context)
             records.check_evidence(evidence)
             return evidence
+
+    def _read_context(self) -> Attributes:
+        return identity.unsealed(json.loads(self._context.read() or b""))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -130,11 +154,15 @@ class ScanFolder:
     def _files(self, evidence: Evidence) -> dict[str, bytes]:
         return store.scan_files(identity.sealed(self.attributes), evidence.grid)
 
-    def _write(self, files: dict[str, bytes], evidence: Evidence) -> None:
+    def _write(self, files: dict[str, bytes], evidence: Evidence, model: ModelRecord | None) -> None:
         contents = {self.path / name: content for name, content in files.items() if name != METADATA}
-        context = evidence.context() | {"training": None}
+        context = with_record(evidence.context(), model) | {"training": None}
         if (training := evidence.training) is not None:
-            cells = {f"cell_{axis}": column for axis, column in enumerate(training.indices.T)}
+            is_placed = training.indices.shape[1] == len(self.grid.axes)
+            cells = {
+                f"cell_{axis}" if is_placed else "number": each
+                for axis, each in enumerate(training.indices.T)
+            }
             contents[self._training] = _parquet({"class": training.owners, "label": training.labels, **cells})
             context["training"] = zlib.crc32(contents[self._training])
         self.path.each(lambda file: file.update(contents[file]), contents)
@@ -162,7 +190,9 @@ def stored_scans(path: Location, verify: bool = False) -> tuple[dict[str, Outcom
 def _outcome(folder: ScanFolder, leased: Location, verify: bool) -> Outcome:
     shards = folder.ledger.read()
     try:
-        evidence = folder.evidence()
+        evidence = noted_if_unverified(
+            folder.evidence(), folder.model_record(), {shard.engine for shard in shards}
+        )
     except DamagedRecords:
         if shards:
             raise

@@ -80,23 +80,20 @@ def checked(folder: Location, wanted: Attributes) -> Attributes | None:
 
 
 def require_same(folder: Location, stored: Attributes, wanted: Attributes) -> None:
+    """In all but the model, which authorship.py compares."""
     if ("models" in stored) != ("models" in wanted):
         held = "several models" if "models" in stored else "a single model"
         raise InputError(f"{folder} holds the scan of {held}. Choose another path.")
     differences = []
     if stored["data_fingerprint"] != wanted["data_fingerprint"]:
         differences.append("other data")
-    same_grid = stored["grid"] == wanted["grid"]
-    if not same_grid:
+    if stored["grid"] != wanted["grid"]:
         differences.append(
             f"another grid ({grid_difference(*map(Grid.from_records, (stored['grid'], wanted['grid'])))})"
         )
     for key, words in (("classes", "other classes"), ("reject_label", "another reject label")):
         if stored.get(key) != wanted.get(key):
             differences.append(f"{words} ({stored.get(key)!r} there, {wanted.get(key)!r} here)")
-    # A black box's fingerprint comes from cells of the grid, so on another grid it says nothing.
-    if same_grid and stored.get("model_fingerprint") != wanted.get("model_fingerprint"):
-        differences.append("another model, or one run by another engine")
     if differences:
         raise refusal(folder, " and ".join(differences))
 

@@ -72,7 +72,7 @@ def check_evidence(evidence: Evidence) -> None:
         for counts in msgspec.structs.astuple(checks.deficit_causes):
             require(len(counts) == classes and 0 <= min(counts) <= max(counts) <= _MOST_ROWS)
     if training := evidence.training:
-        require(training.indices.shape[1] == len(evidence.grid.axes))
+        require(training.indices.shape[1] in (1, len(evidence.grid.axes)))
         require(training.owners.max() < classes and training.labels.max() <= classes)
 
 

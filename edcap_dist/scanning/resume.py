@@ -1,30 +1,31 @@
 """The keeper with a store: it picks up where an earlier run stopped, once sure that the model is the same."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from edcap_dist.durable import Location, lease
-from edcap_dist.errors import EdcapError
+from edcap_dist.errors import EdcapError, InputError
 from edcap_dist.lowering.subject import Subject
 from edcap_dist.options import ScanOptions
-from edcap_dist.scanning import identity, verification
-from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.scanning import identity, rechecking, verification
+from edcap_dist.scanning.authorship import Author, Match
+from edcap_dist.scanning.evidence import Evidence, have_same_labels
 from edcap_dist.scanning.folder import ComparisonFolder, DamagedRecords, ScanFolder
 from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.labels import Labels, revoke_tokens
 from edcap_dist.scanning.ledger import Recorder
-from edcap_dist.scanning.partition import Shard
 from edcap_dist.scanning.plan import why_counts_alone
 from edcap_dist.scanning.reducer import FinishedShard
 from edcap_dist.scanning.runner import Runner
-from edcap_dist.scanning.worker import ScanShard
 
-_SAMPLED_SHARDS, _SAMPLED_CELLS, _RAREST_LABELS, _CELLS_A_LABEL = 8, 2048, 8, 64
+# For a store whose model is likely to be the same.
+_RECHECK_SECONDS = 10.0
+_WRONG = "An earlier version of edcap-dist had stored labels that are not the model's."
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -59,13 +60,15 @@ def store_keepers(
                 in_comparison=subgroups,
             )
             keepers[name] = stack.enter_context(
-                StoreKeeper(path / folders[name], wanted, subject, evidence, options, confirm)
+                StoreKeeper(path / folders[name], wanted, subject, evidence, options, confirm, read_only)
             )
         if refused and not all(keeper.done.finished for keeper in keepers.values()):
             raise refused
         if subgroups and confirm:
             confirm()
             root.register(folders)
+            if not options.details:
+                root.forget_rows(folder for name, folder in folders.items() if name not in models)
         yield keepers
 
 
@@ -80,11 +83,14 @@ class StoreKeeper(Keeper):
         evidence: Evidence,
         options: ScanOptions,
         confirm_lease: Callable[[], None] | None,
+        dry_run: bool,
     ) -> None:
         """Without a lease to confirm, the keeper writes nothing."""
         super().__init__(evidence)
         self.path, self._wanted, self._subject, self._confirm_lease = path, wanted, subject, confirm_lease
-        self._keeps_details = options.details
+        self._keeps_details, self._dry_run = options.details, dry_run
+        self._author, self._match = Author(subject, evidence), Match.SAME
+        self._blames_kernels = self._is_replaced = False
         self._folder: ScanFolder | None = None
         self._recorder: Recorder | None = None
         self._damaged: list[FinishedShard] = []  # to leave the ledger at the start
@@ -109,9 +115,22 @@ class StoreKeeper(Keeper):
             self._stop_recording()
 
     def recount(self, runner: Runner) -> None:
-        stored = self._smallest
-        again = runner.perform_all([ScanShard(Shard(stored.box, stored.first))])
-        self._require([shard.counts for shard in again] == [stored.counts])
+        assert self._folder is not None
+        shards, seconds = self.shards, _RECHECK_SECONDS
+        if self._match is Match.SAME:
+            rarest = list(rechecking.holders_of_rare_labels(shards).values())[:1]
+            shards = list({min(shards, key=lambda shard: shard.box.cells), *rarest})
+        elif self._match is Match.DOUBTFUL:
+            if self._dry_run:
+                self.add_note("The store's finished shards would be checked against the model first.")
+                return
+            _log.warning(
+                "Only its labels can show that %s is this model's, so all are being checked.", self.path
+            )
+            seconds = math.inf
+        if not rechecking.all_agree(runner, shards, self._folder.labels, seconds):
+            self._disown()
+        self.needs_recount = False
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
         super().start(chunk)
@@ -121,12 +140,14 @@ class StoreKeeper(Keeper):
         self._confirm_lease()
         if self._folder is None:
             attributes = self._wanted | {"chunk": chunk, "has_labels": self.has_labels}
-            self._folder = ScanFolder.create(self.path, attributes, self.evidence)
+            self._folder = ScanFolder.create(self.path, attributes, self._kept_evidence, self._author.record)
         else:
             revoke_tokens(self.path)
             if not self.done.finished:
                 self._folder.retract(self._damaged)
-            self._folder.refresh(self.evidence)
+            if self._is_replaced or not self._keeps_details:
+                self._folder.delete_details()
+            self._folder.refresh(self._kept_evidence, self._author.record)
         self._started, self._damaged, self.labels = True, [], None
         self._begin_recording()
 
@@ -154,7 +175,7 @@ class StoreKeeper(Keeper):
         if self._started:
             assert self._folder is not None and self._confirm_lease is not None
             self._confirm_lease()
-            self._folder.refresh(self.evidence)
+            self._folder.refresh(self._kept_evidence, self._author.record)
 
     def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
         if self._folder is None or self._confirm_lease is None:
@@ -163,6 +184,10 @@ class StoreKeeper(Keeper):
         self._folder.write_results(results())
         if self._keeps_details:
             self._folder.keep_details(self.evidence)
+
+    @property
+    def _kept_evidence(self) -> Evidence:
+        return self.evidence if self._keeps_details else self.evidence.without_rows()
 
     def _begin_recording(self) -> None:
         assert self._folder is not None and self._confirm_lease is not None
@@ -179,53 +204,54 @@ class StoreKeeper(Keeper):
             revoke_tokens(self.path)
 
     def _continue_from(self, folder: ScanFolder) -> None:
+        earlier, record = None, None
         # Damaged records are written again at the start.
         with suppress(DamagedRecords):
+            record = folder.model_record()
             earlier = folder.evidence()
-            if earlier.training and self.evidence.training:
-                self._require(np.array_equal(earlier.training.labels, self.evidence.training.labels))
-            if self.evidence.held_out is None:
-                self.evidence = replace(self.evidence, held_out=earlier.held_out)
-        shards = folder.ledger.read()
-        if folder.labels is not None:
-            shards = self._sound(shards, folder.labels)
-        elif (
-            shards and self._subject.lowered is None
-        ):  # A lowered model's fingerprint covers all that it does.
-            self.needs_recount, self._smallest = True, min(shards, key=lambda shard: sum(shard.counts))
-        self._take(shards)
+        stored_fingerprint = folder.attributes["model_fingerprint"]
+        self._match = match = self._author.match(record, stored_fingerprint)
+        if match is Match.OTHER:
+            raise self._refusal(labels_differ=self._subject.lowered is None)
+        is_same_source = record is None and stored_fingerprint == self._subject.source_fingerprint
+        # The same graph has the same labels, so the kernels are to blame for any others.
+        self._blames_kernels = is_same_source and self._subject.lowered is not None
+        # Test rows lie off the cells' centres, where models with the same labels may differ.
+        self._is_replaced = match is Match.DOUBTFUL and not is_same_source
+        if earlier and self.evidence.held_out is None and not self._is_replaced:
+            self.evidence = replace(self.evidence, held_out=earlier.held_out)
+        self._take(folder.ledger.read())
+        if earlier and not have_same_labels(earlier.training, self.evidence.training):
+            self._disown()
+        elif folder.labels is not None:
+            self._sample(folder.labels)
+        is_unseen = folder.labels is None and self._subject.lowered is None
+        self.needs_recount = bool(self.shards) and (match is not Match.SAME or is_unseen)
 
-    def _sound(self, shards: list[FinishedShard], labels: Labels) -> list[FinishedShard]:
-        """The shards to keep. Stored labels that are whole and are not the model's have the store refused."""
-        if not verification.shows_damage(labels, shards, self.evidence.grid.shape):
-            doubted = self._doubted(shards, labels)
-            if doubted is None:
-                return shards
-            self._require(not verification.sort_out(labels, [doubted])[0])
-        logging.getLogger(__name__).warning("%s has damaged labels, so all are being checked.", self.path)
-        shards, self._damaged = verification.sort_out(labels, shards)
-        self._require(self._doubted(shards, labels) is None)
-        return shards
+    def _sample(self, labels: Labels) -> None:
+        """Damaged shards are scanned again. Labels that are whole must be the model's."""
+        model = self._subject.labeller
+        if not verification.shows_damage(labels, self.shards, self.evidence.grid.shape):
+            if (doubted := rechecking.first_doubted(self.shards, labels, model)) is None:
+                return
+            if verification.sort_out(labels, [doubted])[0]:
+                self._disown()
+                return
+        _log.warning("%s has damaged labels, so all are being checked.", self.path)
+        self.retract(verification.sort_out(labels, self.shards)[1])
+        if rechecking.first_doubted(self.shards, labels, model) is not None:
+            self._disown()
 
-    def _doubted(self, shards: Sequence[FinishedShard], labels: Labels) -> FinishedShard | None:
-        """The first of a few shards in which the model disagrees with a sample of the stored labels."""
-        for shard in verification.spread(shards, _SAMPLED_SHARDS):
-            chunk = next(shard.box.tiles(labels.chunk))
-            if (stored := labels.read(chunk)) is None:
-                return shard
-            # Random cells, and some of the shard's rarest labels, which chance would miss.
-            stored = stored.ravel()
-            rarest = np.argsort(shard.counts, kind="stable")[shard.counts.count(0) :][:_RAREST_LABELS]
-            rare = [np.flatnonzero(stored == label)[:_CELLS_A_LABEL] for label in rarest.tolist()]
-            offsets = np.concatenate(
-                [np.random.default_rng(0).integers(len(stored), size=_SAMPLED_CELLS), *rare]
-            )
-            if not np.array_equal(
-                self._subject.labeller.label_cells(chunk.indices(offsets)), stored[offsets]
-            ):
-                return shard
-        return None
+    def _disown(self) -> None:
+        """The store has results that the model does not give."""
+        if not self._blames_kernels:
+            raise self._refusal(labels_differ=True)
+        if self._confirm_lease is None and not self._dry_run:
+            raise InputError(f"{self.path} cannot be written to. {_WRONG} Scan into another store.")
+        _log.warning("%s: %s All its cells are being scanned again.", self.path, _WRONG)
+        self.retract(self.shards)
+        self.add_note(f"{_WRONG} The scan was therefore begun again.")
 
-    def _require(self, same: bool) -> None:
-        if not same:
-            raise identity.refusal(self.path, "a model that gives other labels")
+    def _refusal(self, labels_differ: bool) -> InputError:
+        difference = ", which gives other labels" if labels_differ else ", or one run by another engine"
+        return identity.refusal(self.path, f"another model{difference}")

@@ -22,15 +22,13 @@ def test_a_retracted_shard_leaves_the_ledger_and_can_be_recorded_again(tmp_path,
         keeper.retract([wrong])
         keeper.add_note("A shard was scanned again.")
         assert wrong not in keeper.shards and not keeper.done.touches(wrong.first, wrong.box.cells)
-        if not recorded_again:
-            raise KeyboardInterrupt
-        record(keeper, shard)
+        if recorded_again:
+            record(keeper, shard)
+        raise KeyboardInterrupt
 
     monkeypatch.setattr(StoreKeeper, "record", record_wrongly_first)
-    try:
+    with pytest.raises(KeyboardInterrupt):
         ed.scan(model, X, y, cells=6, store=tmp_path / "s.zarr", progress=False)
-    except KeyboardInterrupt:
-        assert not recorded_again
     stored = ed.open_scan(tmp_path / "s.zarr")
     assert "A shard was scanned again." in stored.notes
     assert stored.finished == recorded_again
