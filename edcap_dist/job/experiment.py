@@ -45,6 +45,8 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     test = read(job.data, part="test") if job.holdout == "test" else None
     named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
     outside = {source: outside_rows(source, rows) for source in named}
+    if not job.scan.details and not dry_run:
+        _delete_what_shows_rows(output)
     with ExitStack() as stack:
         experiment = _Experiment(job, output, models, outside, gate, stack, dry_run)
         splits = [
@@ -63,6 +65,14 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
         Comparison(splits[0].reports).to_html(output / "report.html", attacks)
         say(f"Wrote {output / 'report.html'}.")
     return Results([report for each in splits for report in each.reports], tables, gate)
+
+
+def _delete_what_shows_rows(output: Location) -> None:
+    """The page and the probes' figures of an earlier run."""
+    (output / "report.html").delete()
+    for name in (figures := output / "figures").names():
+        if name.endswith(".png") and (output / "tables" / f"{name[:-4]}.classes.parquet").exists():
+            (figures / name).delete()
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class _Experiment:
             return Results(reports, {})
         tables = {SCAN_TABLE: scan_table(reports)} if reports else {}
         if job.attacks:
-            figures = None if split else self.output / "figures"
+            figures = self.output / "figures" if options.details else None
             rows = {name: self._rows_for(entry, training, test) for name, entry in job.attacks.items()}
             tables |= Attacks(job, folder, figures, models, files, training, self._connected()).run(rows)
         return Results(reports, tables)

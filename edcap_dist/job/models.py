@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sklearn.base import clone
-
 from edcap_dist.cluster.connection import Cluster
 from edcap_dist.durable import Location
 from edcap_dist.errors import InputError
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import Job, build_recipes
+from edcap_dist.job.fitting import FittedCopy
 from edcap_dist.job.guarding import build_guard
 from edcap_dist.job.steps import open_model, train_into
 from edcap_dist.scanning.evidence import data_fingerprint
@@ -51,7 +50,10 @@ class JobModels:
         # A stale model should not wait for hours of training to be found.
         models = {name: each.load(self._trust) for name, each in trainees.items() if each.file.exists()}
         for name, model in self.given.items():
-            models[name] = model if entries[name].file else _fitted_copy(name, model, rows)
+            if entries[name].estimator:
+                copy = FittedCopy(name, model, rows, (self._job.seed + split) % 2**32, folder / "fitted")
+                model = copy.get(self._trust, self._job.scan.details, dry_run)
+            models[name] = model
         if not dry_run:
             models |= {
                 name: each.train(cluster_for(name)) for name, each in trainees.items() if name not in models
@@ -87,10 +89,3 @@ class _Trainee:
         keep_origin = partial(self._origin_file.write, self._origin)
         train_into(self.file, self._estimator, self._rows, cluster, before_saving=keep_origin)
         return self._estimator
-
-
-def _fitted_copy(name: str, estimator: Any, rows: Table) -> Any:
-    try:
-        return clone(estimator).fit(rows.X if rows.named else rows.X.to_numpy(), rows.y)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Cannot fit {name}: {error}") from error
