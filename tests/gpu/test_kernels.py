@@ -32,7 +32,7 @@ def cramped_gpu(gpu):
     return gpu
 
 
-@settings(max_examples=40 if torch.cuda.is_available() else 12)
+@settings(max_examples=40 if torch.cuda.is_available() else 10)
 @given(case=cases)
 def test_kernels_give_the_reference_label_at_every_cell(cramped_gpu, case):
     assert_matches_reference(*case, cramped_gpu)

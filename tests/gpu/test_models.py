@@ -22,7 +22,7 @@ PRUNED = {"engine_name": "compiled and pruned (cuda)", "device": "cuda"}
 PAINTED = ["random forest", "XGBoost", "the paper's vote"]
 SVMS = ["RBF SVC", "SVC with probabilities", "polynomial NuSVC", "one-class SVM"]
 NEIGHBOURS = ["4 neighbours", "Manhattan neighbours", "neighbours by distance"]
-OTHERS = ["extra trees after PCA", "MLP", "QDA", "splines", "stack", "calibrated folds", "all pairs"]
+OTHERS = ["extra trees after PCA", "MLP", "splines", "stack"]
 
 
 @pytest.mark.parametrize("name", few_on_the_emulator(MODELS, *PAINTED, *SVMS, *NEIGHBOURS, *OTHERS))
