@@ -220,6 +220,8 @@ class Graph:
     scores: Node
     classes: int
     gate: Node | None = None
+    # Whether a model that works in float32 defines the labels, so that any tie within its rounding is its to settle.
+    in_float32: bool = False
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -235,6 +237,7 @@ class Graph:
         """A hash of the structure and the parameters."""
         position: dict[Node | None, int] = {node: index for index, node in enumerate(self.nodes)}
         digest = hashlib.sha256(repr((self.classes, position.get(self.gate))).encode())
+        digest.update(b"float32" * self.in_float32)
         for node in self.nodes:
             digest.update(repr((type(node).__name__, [position[source] for source in node.sources])).encode())
             for value in node.parameters():

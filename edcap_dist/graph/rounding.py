@@ -28,6 +28,8 @@ class Precision:
 FLOAT32 = Precision(32, 2.0**-24, 1e-37, 1e15)
 # Eight true roundoffs, which also covers folding and the freedom of other libraries' formulas.
 FLOAT64 = Precision(64, 2.0**-50, 1e-300, 1e150)
+# Of another library's float32 code: two true roundoffs, for the freedom of its formulas.
+_FOREIGN_FLOAT32 = replace(FLOAT32, roundoff=2.0**-23)
 # A kernel adds up this many terms at a time, and then adds those sums.
 SUMMED_TOGETHER = 64
 # Room for each class. It is not proved: the coupling's sweeps were measured to magnify an error at most threefold.
@@ -78,8 +80,10 @@ def bounds(
     found: dict[nodes.Node, Bound] = {}
     for node in graph.nodes:
         if isinstance(node, nodes.Input):
-            exact = kernel is None or kernel.tabled
-            found[node] = Bound(low, high, np.zeros(node.width) if exact else kernel.input_error)  # type: ignore[union-attr]
+            error = np.zeros(node.width) if kernel is None or kernel.tabled else kernel.input_error
+            if precision is _FOREIGN_FLOAT32:
+                error = FLOAT32.roundoff * np.maximum(abs(low), abs(high)) + FLOAT32.underflow
+            found[node] = Bound(low, high, error)
             continue
         with np.errstate(all="ignore"):
             found[node] = _bound(node, found, precision, kernel)
@@ -88,6 +92,19 @@ def bounds(
         if not all(np.all(abs(array) < precision.largest) for array in [found[node].size, *arrays]):
             return None
     return found
+
+
+def model_bounds(graph: nodes.Graph, low: np.ndarray, high: np.ndarray) -> dict[nodes.Node, Bound] | None:
+    """The bounds for the arithmetic that defines the graph's labels."""
+    if not graph.in_float32:
+        return bounds(graph, low, high, FLOAT64)
+    found = bounds(graph, low, high, _FOREIGN_FLOAT32)
+    if found is None:
+        return None
+    # A softmax that the graph leaves out cannot tell scores apart that are closer than a few roundoffs.
+    ranked = {graph.scores, *(node.source for node in graph.nodes if isinstance(node, nodes.Vote))}
+    blur = {node: np.full(node.width, 4 * _FOREIGN_FLOAT32.roundoff) for node in ranked}
+    return found | {node: _widened(found[node], blur[node]) for node in ranked}
 
 
 def _bound(

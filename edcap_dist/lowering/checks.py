@@ -1,10 +1,11 @@
 """What is asked of a model, or of its graph, before a scan relies on it."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.errors import InputError, RunError
 from edcap_dist.graph import nodes, reference, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering.labellers import ModelLabeller, call
@@ -14,6 +15,7 @@ from edcap_dist.lowering.protocol import NotLowered
 _CHECKED_VALUES, _FEWEST_CELLS = 1 << 20, 16
 # BLAS rounds a row differently in other batches, which can move a cell that is all but tied.
 _CELLS_NEAR_A_TIE, _SCORE_ROUNDING = 2, 1e-4
+_MOST_ODD_BATCHES = 64
 
 
 def check_graph(graph: nodes.Graph, features: Features, own: ModelLabeller, cells: np.ndarray) -> None:
@@ -23,7 +25,7 @@ def check_graph(graph: nodes.Graph, features: Features, own: ModelLabeller, cell
     points = features.at(cells)
     differing = reference.labels(graph, points) != own.label_cells(cells)
     if differing.any():
-        for cell in cells[differing][~_is_near_a_flip(graph, features, points[differing])]:
+        for cell in cells[differing][~is_near_a_flip(graph, features, points[differing])]:
             raise NotLowered(f"its graph disagreed with it at the cell {cell.tolist()}")
 
 
@@ -37,10 +39,10 @@ def steady_labels(own: ModelLabeller, cells: np.ndarray) -> np.ndarray:
         raise InputError(
             "The model gives different labels or scores to the same cells when asked twice, so it has no regions."
         )
-    if moved > _CELLS_NEAR_A_TIE:
+    if moved > _CELLS_NEAR_A_TIE or any(_moves(own, cells, labels, size) for size in own.odd_batches(cells)):
         raise InputError(
             "The model's label for a cell depends on the other cells in its batch, so it has no regions. "
-            "Batch normalisation in training mode does this."
+            "Batch normalisation in training mode does this, and so does code that reads the batch's size."
         )
     return labels
 
@@ -57,6 +59,17 @@ def refuse_hidden_nan(estimator: Any, points: Any) -> None:
             return
 
 
+def _moves(own: ModelLabeller, cells: np.ndarray, labels: np.ndarray, size: int) -> bool:
+    """Whether the cells get other labels in batches of this size."""
+    count, moved = min(_MOST_ODD_BATCHES, -(-len(cells) // size)), set[int]()
+    # A model may refuse a size that no scan would give it.
+    with suppress(RunError, InputError):
+        for batch in np.arange(count * size).reshape(count, size) % len(cells):
+            found = own.decoder.decode(call(own.predict, own.feed.at(cells[batch])), size)
+            moved.update(batch[found != labels[batch]].tolist())
+    return len(moved) > _CELLS_NEAR_A_TIE
+
+
 def _has_noisy_scores(own: ModelLabeller, cells: np.ndarray) -> bool:
     first, second = (call(own.predict, own.feed.at(cells)) for _ in range(2))
     first, second = (np.asarray(getattr(returned, "scores", returned)) for returned in (first, second))
@@ -66,9 +79,10 @@ def _has_noisy_scores(own: ModelLabeller, cells: np.ndarray) -> bool:
     return not np.allclose(first, second, rtol=0, atol=_SCORE_ROUNDING * size)
 
 
-def _is_near_a_flip(graph: nodes.Graph, features: Features, points: np.ndarray) -> np.ndarray:
-    bounds = rounding.bounds(graph, *features.hull, rounding.FLOAT64)
-    assert bounds is not None, "`obstacle` lets no such graph through"
+def is_near_a_flip(graph: nodes.Graph, features: Features, points: np.ndarray) -> np.ndarray:
+    """At which points the model's own rounding could change the label."""
+    bounds = rounding.model_bounds(graph, *features.hull)
+    assert bounds is not None, "lowering lets no such graph through"
     signs = [node.source for node in graph.nodes if isinstance(node, nodes.Step)]
     signs += [] if graph.gate is None else [graph.gate]
     # Each with the place in sorted order where the winners end.

@@ -1,5 +1,6 @@
 """A model joined to a grid: the definition of each cell's label."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from edcap_dist.lowering.outputs import Decoder
 _BATCH_VALUES, _MOST_BATCH_CELLS, _FEWEST_BATCH_CELLS = 1 << 22, 1 << 15, 1 << 9
 # A call that takes this long whatever it is given, as a large forest's does, is worth larger batches.
 _COSTLY_CALL_SECONDS, _MOST_COSTLY_BATCH_CELLS = 1e-3, 1 << 18
+_TURN = threading.RLock()
 
 
 def call(model: Callable[[Any], Any], points: Any) -> Any:
@@ -49,6 +51,10 @@ class ModelLabeller(Labeller):
         if fixed > _COSTLY_CALL_SECONDS and 2 * fixed > timeit(lambda: self.label_cells(cells), number=1):
             self.batch_cells = self._fitting(_MOST_COSTLY_BATCH_CELLS)
 
+    def odd_batches(self, cells: np.ndarray) -> tuple[int, ...]:
+        """The sizes of the batches that the model may treat differently, at cells such as these."""
+        return ()
+
     def on(self, device: str) -> Self:
         """The labeller with its model resident on that device, if it can move."""
         return self
@@ -74,6 +80,18 @@ class ModelLabeller(Labeller):
 
     def _label(self, points: Any) -> np.ndarray:
         return self.decoder.decode(call(self.predict, points), len(points))
+
+
+def one_at_a_time(own: ModelLabeller) -> ModelLabeller:
+    """The labeller for a kernel's threads to share, whether or not its model may be called from several."""
+    if own.thread_safe:
+        return own
+    return ModelLabeller(partial(_in_turn, own.predict), own.feed, own.decoder, True, own.widest)
+
+
+def _in_turn(predict: Callable[[Any], Any], points: Any) -> Any:
+    with _TURN:
+        return predict(points)
 
 
 # These two stand in for a lowered model, so that a worker needs neither the model nor its library.

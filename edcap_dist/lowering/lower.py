@@ -8,21 +8,25 @@ import numpy as np
 
 from edcap_dist.engines.compiled.engine import obstacle
 from edcap_dist.errors import InputError
-from edcap_dist.graph import nodes
+from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
 from edcap_dist.grid import Axis, Grid
 from edcap_dist.lowering import guarded, networks
-from edcap_dist.lowering.checks import check_graph
+from edcap_dist.lowering.checks import check_graph, is_near_a_flip
 from edcap_dist.lowering.columns import Columns, Survey, as_node
 from edcap_dist.lowering.confidence import doubt, probabilities_of
 from edcap_dist.lowering.heads import affine, rewired
 from edcap_dist.lowering.inputs import Feed
-from edcap_dist.lowering.labellers import ModelLabeller, graph_labeller, graph_scores
+from edcap_dist.lowering.labellers import ModelLabeller, graph_labeller, graph_scores, one_at_a_time
+from edcap_dist.lowering.precision import float64_suffices
 from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
 from edcap_dist.lowering.scikit.estimators import heads_of
 from edcap_dist.lowering.scikit.library import library_name, stages
 from edcap_dist.lowering.scikit.transformers import transformed
+
+# Past this share of cells left to a network's runtime, a kernel saves no time.
+_MOST_REFERRED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> t
         gate = affine(nodes.Step(nodes.Concat((gate, graph.gate))), [[1], [1]], -0.5)
     lowered = _compilable(*survey.joined(replace(graph, gate=gate)))
     labeller = guarded.gated_labeller(model, own, labeller)
-    # A lowered network is defined by its weights in float64, and its runtime may differ near a tie.
+    # Where a network's weights in float64 stand for it, its runtime may differ near a tie.
     check_graph(
         lowered.graph, lowered.features, labeller if isinstance(behind, networks.Network) else own, cells
     )
@@ -84,6 +88,8 @@ def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> t
 def _network(
     network: networks.Network, own: ModelLabeller, grid: Grid, cells: np.ndarray
 ) -> tuple[Lowered, ModelLabeller]:
+    if network.bits < 32:
+        raise NotLowered(f"it rounds to {network.bits} bits, which can change the label of any cell")
     feed, features = _numeric(grid, own.feed.order, {})
     traced, confidence = network.trace(feed.at(cells)), own.decoder.confidence
     if confidence is not None and (scoring := network.scoring()) is not network:
@@ -94,12 +100,17 @@ def _network(
     graph = decoder.graph(scores)
     if confidence is not None:
         graph = replace(graph, gate=doubt(probabilities_of(scores, decoder.logits), confidence))
+    lowered = _compilable(graph, features)
     # Whole regions of a forest tie, and how the runtime rounds decides them.
-    has_trees = any(isinstance(node, Forest) for node in graph.nodes)
-    labeller = (
-        own if has_trees else ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
-    )
-    return _compilable(graph, features), labeller
+    if any(isinstance(node, Forest) for node in graph.nodes):
+        return lowered, own
+    if network.bits == 64 or float64_suffices(graph, features, own, cells):
+        return lowered, ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
+    lowered = _compilable(replace(graph, in_float32=True), features)
+    if is_near_a_flip(lowered.graph, features, features.at(cells)).mean() > _MOST_REFERRED_SHARE:
+        raise NotLowered("its own rounding to float32 could decide the labels of many cells")
+    check_graph(lowered.graph, features, own, cells)
+    return lowered, one_at_a_time(own)
 
 
 def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
@@ -131,6 +142,8 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
 def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
     if reason := obstacle(graph, features):
         raise NotLowered(reason)
+    if graph.in_float32 and rounding.model_bounds(graph, *features.hull) is None:
+        raise NotLowered("its values could overflow in float32")
     return Lowered(graph, features)
 
 

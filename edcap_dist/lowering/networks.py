@@ -25,13 +25,17 @@ _LEAST_WIDTH, _MOST_GPU_BATCH_CELLS = 64, 1 << 22
 
 
 class Network(ABC):
-    """A model that is weights and a runtime. Once lowered, it is defined by its weights in float64.
+    """A model that is weights and a runtime.
 
     It has `classes_`, `n_features_in_` and `feature_names_in_` where its file states them.
     """
 
-    rounds: bool  # whether its runtime computes in less than float64
+    bits: int  # of the narrowest floats that its runtime computes in, once it has a labeller
     can_use_gpu: bool
+
+    @property
+    def rounds(self) -> bool:
+        return self.bits < 64
 
     @abstractmethod
     def __call__(self, points: Any) -> np.ndarray:

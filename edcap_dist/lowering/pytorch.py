@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from edcap_dist.graph import nodes
 from edcap_dist.lowering import layers, tensors
+from edcap_dist.lowering.calls import KINDS, SIZES, Conduct, DispatchMode, Log, name_of
 from edcap_dist.lowering.networks import check_trace
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.tensors import Tensor, multiply, require
 
-# These read a tensor's memory without passing through ATen.
-_ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"}
+_ESCAPED = "it takes values out of torch"
 # These read a tensor's shape or type, and nothing of its values.
 _BLIND = {"_assert_tensor_metadata", "sym_size", "new_empty", "new_zeros", "new_ones", "new_full"}
 _BLIND |= {"empty_like", "zeros_like", "ones_like", "full_like"}
@@ -31,13 +30,16 @@ _MOVES = {"cat", "stack", "index", "index_select", "gather", "flip", "roll", "re
 _SOFTPLUS_THRESHOLD = 20
 
 
-def trace(module: torch.nn.Module, points: np.ndarray) -> nodes.Node:
+def trace(module: torch.nn.Module, points: np.ndarray, conduct: Conduct) -> nodes.Node:
     """The node of the module's scores, checked at the `(n, ...)` points."""
+    if conduct.escapes:
+        raise NotLowered(_ESCAPED)
     try:
         module = copy.deepcopy(module).double()
         with torch.no_grad(), torch.jit.optimized_execution(False):
-            scores, again = _record(module, points[:1]), _record(module, points[-1:])
+            scores, again = (_record(module, end(points, 0, keepdims=True)) for end in (np.min, np.max))
             with _Float64():
+                traced = Log(module, torch.tensor(points[:1]))
                 own = module(torch.tensor(points)).reshape(len(points), -1)
     except NotLowered:
         raise
@@ -47,14 +49,18 @@ def trace(module: torch.nn.Module, points: np.ndarray) -> nodes.Node:
     if nodes.Graph(scores, 0).fingerprint != nodes.Graph(again, 0).fingerprint:
         raise NotLowered("it does something else on each call")
     check_trace(scores, points.reshape(len(points), -1), own.numpy(), np.dtype(np.float64))
+    if conduct.odd_sizes:
+        raise NotLowered(f"it treats a batch of {conduct.odd_sizes[0]:,} points otherwise than a single one")
+    if not traced.repeats(conduct.single):
+        raise NotLowered("it does something else in float64")
     return scores
 
 
-def widest_tensor(run: Callable[[torch.Tensor], Any], points: torch.Tensor) -> int:
-    """The most numbers that any one operation gives for these points."""
-    with _Measure() as measure:
+def measure(run: Callable[[torch.Tensor], Any], points: torch.Tensor) -> tuple[int, int]:
+    """The most numbers that any one operation gives for these points, and the bits of the narrowest floats."""
+    with _Measure() as measured:
         run(points)
-    return measure.widest
+    return measured.widest, min(measured.bits, 8 * points.itemsize)
 
 
 def _record(module: torch.nn.Module, point: np.ndarray) -> nodes.Node:
@@ -62,28 +68,26 @@ def _record(module: torch.nn.Module, point: np.ndarray) -> nodes.Node:
     recorder.write(x, tensors.units(nodes.Input(x.numel()), x.shape))
     with _NoEscape(recorder), recorder:
         output = module(x)
+    if recorder.failure:
+        raise recorder.failure
     if not recorder.follows(output):
         raise NotLowered("its output could not be traced")
     return tensors.node_of(recorder.read(output), last=True)
 
 
-class _Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports its compiler, which takes seconds
-
-
-class _Measure(_Mode):
-    widest = 1
+class _Measure(DispatchMode):
+    widest, bits = 1, 64
 
     def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        made = [] if operation.is_view else tree_leaves(result)
-        self.widest = max([self.widest, *(each.numel() for each in made if isinstance(each, torch.Tensor))])
+        for each in [] if operation.is_view else tree_leaves(result):
+            if isinstance(each, torch.Tensor):
+                self.widest = max(self.widest, each.numel())
+                self.bits = min(self.bits, 8 * each.itemsize if each.is_floating_point() else 64)
         return result
 
 
-class _Float64(_Mode):
+class _Float64(DispatchMode):
     """Runs every operation in float64, whatever casts and constants the module has."""
 
     def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -108,6 +112,8 @@ class _Recorder(_Float64):
         super().__init__()
         # What each element of a block of memory stands for, so that a change in place shows through every view.
         self._shadows: dict[torch.UntypedStorage, Tensor] = {}
+        # The module may catch what is raised into it, and go on another way.
+        self.failure: Exception | None = None
 
     def follows(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.untyped_storage() in self._shadows
@@ -130,7 +136,15 @@ class _Recorder(_Float64):
         return every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy().ravel()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._recorded(operation, types, args, kwargs or {})
+        except Exception as error:
+            self.failure = error
+            raise
+
+    def _recorded(self, operation: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = operation.overloadpacket.__name__
         run = partial(super().__torch_dispatch__, operation, types, args, kwargs)
         views = operation.is_view or torch.Tag.inplace_view in operation.tags
         if views or name in _BLIND or not any(map(self.follows, tree_leaves((args, kwargs)))):
@@ -159,14 +173,19 @@ class _Recorder(_Float64):
 
 
 class _NoEscape(TorchFunctionMode):
+    """Some functions read a tensor's memory without passing through ATen. They give something other than tensors."""
+
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", None) in _ESCAPES and self._recorder.follows(args[0]):
-            raise NotLowered("it takes values out of torch")
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        leaves = any(each is not None and not isinstance(each, torch.Tensor) for each in tree_leaves(result))
+        harmless = name_of(function) in KINDS | SIZES or result is NotImplemented
+        if leaves and not harmless and any(map(self._recorder.follows, tree_leaves((args, kwargs)))):
+            self._recorder.failure = NotLowered(_ESCAPED)
+        return result
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> Tensor:

@@ -18,6 +18,7 @@ from edcap_dist.engines.base import Labelled, label_type
 from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering import pytorch
+from edcap_dist.lowering.calls import Conduct
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import call
 from edcap_dist.lowering.networks import Network, NetworkLabeller
@@ -52,7 +53,7 @@ class Replica(Network):
         self.dtype = next(
             (t.dtype for t in self._tensors if t.is_floating_point()), torch.get_default_dtype()
         )
-        self.rounds = self.dtype != torch.float64
+        self.bits = 8 * self.dtype.itemsize
         for name in ("classes_", "n_features_in_", "feature_names_in_", "reject_label_"):
             if hasattr(module, name):
                 setattr(self, name, getattr(module, name))
@@ -79,15 +80,16 @@ class Replica(Network):
         return scores
 
     def trace(self, points: np.ndarray) -> nodes.Node:
-        return pytorch.trace(self.module, points.reshape(len(points), *self.row_shape))
+        shaped = points.reshape(len(points), *self.row_shape)
+        return pytorch.trace(self.module, shaped, self.conduct(points))
 
     def labeller(self, feed: Feed, decoder: Decoder) -> "ReplicaLabeller":
         if any(axis.dtype == object for axis in feed.values):
             raise InputError("A torch module takes numbers, but a feature holds text.")
         pair = self._tensor(feed.at(np.zeros((2, len(feed.values)), int)))
-        widest = call(partial(pytorch.widest_tensor, self.scores), pair) // 2
+        widest, self.bits = call(partial(pytorch.measure, self.scores), pair)
         feed = replace(feed, dtype="float32") if self.dtype == torch.float32 else feed
-        return ReplicaLabeller(self, feed, decoder, thread_safe=False, widest=widest)
+        return ReplicaLabeller(self, feed, decoder, thread_safe=False, widest=widest // 2)
 
     @property
     def digest(self) -> bytes:
@@ -95,6 +97,9 @@ class Replica(Network):
         for tensor in self._tensors:
             digest.update(tensor.detach().cpu().double().numpy().tobytes())
         return digest.digest()
+
+    def conduct(self, points: Any) -> Conduct:
+        return Conduct(self.module, self._tensor(points[:1]).reshape(1, *self.row_shape))
 
     def _tensor(self, points: Any) -> torch.Tensor:
         # A copy, since the module may write to it.
@@ -132,6 +137,10 @@ class ReplicaLabeller(NetworkLabeller):
         self._score_labels = torch.tensor(self.decoder.score_labels, device=replica.device)
         if replica.device != "cpu":
             self.fit_batch_to(replica.device, replica.dtype.itemsize)
+
+    def odd_batches(self, cells: np.ndarray) -> tuple[int, ...]:
+        sizes = self.predict.conduct(self.feed.at(cells)).odd_sizes
+        return (1, *sizes) if sizes else ()
 
     def on(self, device: str) -> Self:
         return self if device == "cpu" else replace(self, predict=self.predict.on(device))

@@ -122,6 +122,12 @@ OTHERS = {
         ),
         True,
     ),
+    "test of the batch's size": (
+        around(
+            ints("many", 5000) + "n = Shape<end=1>(h) t = Greater(n, many) f = Cast<to=1>(t) g = Add(h, f)"
+        ),
+        True,
+    ),
     "last of equal scores": (
         written("h = Relu(x) y = ArgMax<axis=1, select_last_index=1>(h)", gives="int64[N,1] y"),
         True,
@@ -153,12 +159,11 @@ def test_a_fixed_batch_runs_as_a_black_box_too(name, tmp_path):
     np.testing.assert_array_equal(scanned(DENSE[name], tmp_path, engine="black-box")[1], answers(DENSE[name]))
 
 
-def test_a_lowered_model_is_its_weights_in_float64(tmp_path):
+def test_a_model_sees_its_features_in_float32(tmp_path):
     model = written("o = Constant<value = float {1e9}>() h = Sub(x, o) y = Add(h, c)")
-    bounds = [(1e9 - 4, 1e9 + 4)] * 3
-    bias = next(onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name == "c")
+    bounds = [(1e9 - 200, 1e9 + 200)] * 3
     _, labels = scanned(model, tmp_path, ed.Grid(bounds, CELLS))
-    np.testing.assert_array_equal(labels, (oracles.centres(bounds, CELLS) - 1e9 + bias).argmax(1))
+    np.testing.assert_array_equal(labels, answers(model, oracles.centres(bounds, CELLS)))
     assert len(set(labels)) == 3
 
 

@@ -59,7 +59,7 @@ def specify(
         painting_errors={n: fixed_point(n).error for n in tabled if isinstance(n, Forest)},
         quantises=quantise,
     )
-    in_reference = rounding.bounds(graph, low, high, rounding.FLOAT64)
+    in_reference = rounding.model_bounds(graph, low, high)
     in_kernel = rounding.bounds(folded, low - origin, high - origin, precision, arithmetic)
     if in_reference is None or in_kernel is None:
         return None

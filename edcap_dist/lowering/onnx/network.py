@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -56,10 +57,9 @@ class OnnxNetwork(Network):
         if len(ports) > 1 and self.n_features_in_ == len(ports):
             self.feature_names_in_ = [port.name for port in ports]
         kinds = [port.dtype for port in ports if port.dtype.kind == "f"]
-        # The operators of the ML domain give float32 whatever they are given.
-        kinds += [np.dtype(np.float32) for node in model.graph.node if _makes_float32(node)]
+        kinds += map(_narrowed_to, chain(model.graph.node, *(function.node for function in model.functions)))
         self._precision = min(kinds, key=lambda kind: kind.itemsize, default=np.dtype(np.float32))
-        self.rounds, self.can_use_gpu = self._precision != np.float64, has_cuda()
+        self.bits, self.can_use_gpu = 8 * self._precision.itemsize, has_cuda()
 
     def __call__(self, points: Any) -> np.ndarray:
         return self._runtime(points)
@@ -125,9 +125,14 @@ def _close(a: np.ndarray, b: np.ndarray) -> bool:
     return bool((abs(a - b) <= _SAME_SCORES * abs(b).max()).all() and (a.argmax(1) == b.argmax(1)).all())
 
 
-def _makes_float32(node: onnx.NodeProto) -> bool:
-    narrows = node.op_type == "Cast" and signature.attributes(node)["to"] != onnx.TensorProto.DOUBLE
-    return narrows or node.domain == "ai.onnx.ml"
+def _narrowed_to(node: onnx.NodeProto) -> np.dtype:
+    """The operators of the ML domain give float32 whatever they are given."""
+    cast = signature.attributes(node).get("to") if node.op_type == "Cast" else onnx.TensorProto.DOUBLE
+    if cast in (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16):
+        return np.dtype(np.float16)
+    return np.dtype(
+        np.float32 if cast != onnx.TensorProto.DOUBLE or node.domain == "ai.onnx.ml" else np.float64
+    )
 
 
 @dataclass

@@ -16,6 +16,8 @@ from edcap_dist.lowering.tensors import Tensor, is_traced, require
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+# What these make of the batch's size changes smoothly with it, and so shows when the trace is checked.
+_SMOOTH = rules.MOVES | {"Identity", "Cast", "ConstantOfShape", "Add", "Sub", "Mul", "Div", "Sqrt", "Pow"}
 
 
 def trace(model: onnx.ModelProto, output: str, features: int, labels: bool) -> nodes.Node:
@@ -65,6 +67,7 @@ def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
         if port.dtype.kind != "f":
             raise NotLowered(f"its input {port.name} does not take real numbers")
         values[port.name] = columns.reshape((1,) * len(port.rows) + port.row_shape)
+    _refuse_branches_on_size(model.graph, ports)
     for node in model.graph.node:
         if node.output[0] not in values:
             try:
@@ -75,6 +78,23 @@ def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
                 raise NotLowered(f"its use of {node.op_type} has no compiled form") from error
             values.update(zip(node.output, results, strict=False))
     return values
+
+
+def _refuse_branches_on_size(graph: onnx.GraphProto, ports: list[signature.Port]) -> None:
+    """A trace of one point holds for a batch only if no test of a shape reaches the values."""
+    varying, sizes, tests = {port.name for port in ports}, set[str](), set[str]()
+    for node in graph.node if ports[0].rows == (-1,) else ():
+        if varying.isdisjoint(node.input):
+            if not sizes.isdisjoint(node.input):
+                sizes.update(node.output)
+                if node.op_type not in _SMOOTH or not tests.isdisjoint(node.input):
+                    tests.update(node.output)
+        elif node.op_type in rules.BLIND:
+            sizes.update(node.output)
+        elif node.op_type in ("Expand", "Reshape") or tests.isdisjoint(node.input):
+            varying.update(node.output)
+        else:
+            raise NotLowered("its scores may depend on the size of the batch")
 
 
 def _results(node: onnx.NodeProto, model: onnx.ModelProto, inputs: list[Any]) -> list[Any]:
