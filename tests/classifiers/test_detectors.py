@@ -9,11 +9,12 @@ from pyod.models.cof import COF
 from pyod.models.ecod import ECOD
 from pyod.models.iforest import IForest
 from pyod.models.knn import KNN
+from pyod.models.lof import LOF
 from pyod.models.ocsvm import OCSVM
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.datasets import load_iris
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.ensemble import IsolationForest
+from sklearn.neighbors import LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -43,11 +44,11 @@ class Distance(OutlierMixin, BaseEstimator):
         return np.where(self.decision_function(rows) > 0, 1, -1)
 
 
-def test_pyods_forest_makes_the_gates_that_scikit_learns_does(caplog):
-    forests = IForest(n_estimators=5), IsolationForest(n_estimators=5)
-    pyods, scikits = (ed.Guard(LDA, gate=each).fit(X, Y).strangeness(NOISE) for each in forests)
-    # scikit-learn's is compiled, and its graph gives another rising function of the score.
-    assert np.corrcoef(pyods.ravel(), scikits.ravel())[0, 1] > 0.99 and not caplog.text
+def test_pyods_detector_makes_the_gates_that_scikit_learns_does(caplog):
+    twins = LOF(n_neighbors=5), LocalOutlierFactor(5, novelty=True)
+    pyods, scikits = (ed.Guard(LDA, gate=each).fit(X, Y).strangeness(NOISE) for each in twins)
+    np.testing.assert_allclose(pyods, scikits)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,20 @@ def test_the_rows_set_a_gates_direction(make, caplog):
     assert not caplog.text
     np.testing.assert_allclose(make(Distance(1)).fit(X, Y).strangeness(NOISE), usual.strangeness(NOISE))
     assert caplog.text.count("reverse its scores") == 1
+
+
+def test_a_detector_that_prefers_new_rows_to_its_own_is_refused():
+    class Contrary(Distance):
+        def fit(self, rows, y=None):
+            self.rows_ = rows
+            return super().fit(rows)
+
+        def decision_function(self, rows):
+            is_new = ~(rows[:, None] == self.rows_).all(axis=2).any(axis=1)
+            return super().decision_function(rows) + 1.5 * self.radius_ * is_new
+
+    with pytest.raises(ed.InputError, match="new rows far more usual"):
+        ed.Guard(LDA, gate=Contrary()).fit(X, Y)
 
 
 def test_a_file_with_inverted_gates_is_refused(tmp_path):

@@ -15,6 +15,7 @@ from edcap_dist.classifiers.gates.bodies import FEWEST_ROWS, GateType
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
 from edcap_dist.classifiers.gates.frames import Frame, fit_frames, grain_of
 from edcap_dist.classifiers.gates.volume import Sample
+from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.members.plan import FittedMember, rows_by_class
 
@@ -67,6 +68,8 @@ class Synthesis:
             chosen.append(start)
             own.append(unseen[start])
         spreads = self._spreads(own)
+        if min(spreads) <= 0:  # Dividing by it would turn the gate inside out.
+            raise InputError("The detector finds new rows far more usual than its own. Choose another.")
 
         def settled(gates: list[list[Gate]]) -> tuple[Gate, ...]:
             picked = (starts[start] for starts, start in zip(gates, chosen, strict=True))
