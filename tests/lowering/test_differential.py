@@ -11,7 +11,7 @@ from edcap_dist.lowering.scikit import ensembles, kernels, library, linear, tran
 from tests.lowering import differential
 from tests.lowering.compositions import Composition
 
-SEEDS = range(40)
+SEEDS = range(45)
 
 
 def test_random_compositions_get_their_own_labels():
