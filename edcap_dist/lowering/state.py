@@ -3,6 +3,7 @@
 They are the same in any process. Comments, docstrings, line numbers and addresses take no part.
 """
 
+import copyreg
 import dis
 import hashlib
 import io
@@ -40,11 +41,15 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 _MOST_PARTS, _MOST_BYTES = 100_000, 1 << 30
 # A longer container of plain values is one part.
-_MOST_ITEMS = 64
+_MOST_ITEMS, _MOST_NAMES = 64, 1024
 # They hold how long a search's fits took.
 _TIMINGS = ("cv_results_", "refit_time_")
 _PLAIN = (type(None), bool, int, float, complex, str)
-_STATELESS = (io.IOBase, type(threading.Lock()), type(threading.RLock()), threading.Thread)
+# No label depends on them: a model that draws random numbers is refused.
+_STATELESS = (
+    *(io.IOBase, type(threading.Lock()), type(threading.RLock()), threading.Thread),
+    *(np.random.RandomState, np.random.Generator),
+)
 
 Children = list[tuple[Any, Any]]  # names and values
 
@@ -140,15 +145,17 @@ def _contents(value: Any) -> tuple[Any, Children]:
 def _container(value: Any) -> tuple[Any, Children]:
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
+    # Attributes go by name, so that one which changes as the model runs leaves the others as they were.
+    if isinstance(value, dict) and len(value) <= _MOST_NAMES and all(map(_is_name, value)):
+        return "names", [item for item in value.items() if item[0] not in _TIMINGS]
     if len(value) > _MOST_ITEMS:
         with suppress(ValueError):
             return marshal.dumps(value, 2), []  # Later versions of the format follow reference counts.
-    if not isinstance(value, dict):
-        return str(len(value)), list(enumerate(value))
-    # Attributes go by name, so that one which is added as the model runs leaves the others as they were.
-    if all(isinstance(key, str) and key.isidentifier() for key in value):
-        return "names", [item for item in value.items() if item[0] not in _TIMINGS]
-    return f"{len(value)} keys", list(enumerate(value.items()))
+    return str(len(value)), list(enumerate(value.items() if isinstance(value, dict) else value))
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isidentifier()
 
 
 def _array(value: Any) -> tuple[Any, Children]:
@@ -206,7 +213,9 @@ def _class_attributes(kind: type) -> Iterator[tuple[str, Any]]:
 def _instance(value: Any) -> tuple[str, Children]:
     """By what it would be pickled as, which covers slots, partial functions and native models."""
     kind, attributes = type(value), getattr(value, "__dict__", None)
-    reduced = value.__reduce_ex__(4)
+    reduced = (
+        copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
+    )
     if isinstance(reduced, str):  # It goes by name, as a built-in or a cached function does.
         return reduced, [("wrapped", getattr(value, "__wrapped__", None))]
     arguments, state, items, pairs = [*reduced, None, None, None][1:5]
