@@ -1,5 +1,7 @@
 """Whole scans and estimates on a GPU, against each model's own `predict`."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from sklearn.base import clone
@@ -9,12 +11,12 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.naive_bayes import GaussianNB
 
 import edcap_dist as ed
+from edcap_dist.engines.compiled.operands import Operands
 from tests import oracles
 from tests.gpu.cases import few_on_the_emulator
 from tests.lowering import zoo
 from tests.lowering.cell_by_cell import X, Y, assert_own_labels
 from tests.lowering.test_zoo import MODELS, ON_TIES, ROWS
-from tests.scanning import test_pruned_scans
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 DENSE = {"engine_name": "compiled (cuda)", "device": "cuda", "prune": False}
@@ -23,6 +25,11 @@ PAINTED = ["random forest", "XGBoost", "the paper's vote"]
 SVMS = ["RBF SVC", "SVC with probabilities", "polynomial NuSVC", "one-class SVM"]
 NEIGHBOURS = ["4 neighbours", "Manhattan neighbours", "neighbours by distance"]
 OTHERS = ["extra trees after PCA", "MLP", "splines", "stack"]
+OURS = {
+    "EnAE": ed.EnAE(layers=(16, 16)),
+    "RMAggNet": ed.RMAggNet(m=3, layers=(16,)),
+    "Ensemble": ed.Ensemble(n_members=12, layers=(16,)),
+}
 
 
 @pytest.mark.parametrize("name", few_on_the_emulator(MODELS, *PAINTED, *SVMS, *NEIGHBOURS, *OTHERS))
@@ -33,10 +40,17 @@ def test_the_zoo_has_its_own_labels(gpu, name, tmp_path):
     assert "sweep_rows" in gpu.launched or name not in PAINTED
 
 
-def test_members_that_all_read_one_node(gpu, tmp_path):
-    model = zoo.scaled(PCA(3), Nystroem(n_components=20, random_state=0), GaussianNB()).fit(X, Y)
+@pytest.fixture
+def member_loops():
+    """Counts the loops that like members share. A GPU's kernel writes small members out instead."""
+    with mock.patch.object(Operands, "in_loop", autospec=True, side_effect=Operands.in_loop) as spy:
+        yield spy
+
+
+def test_members_that_all_read_one_node(gpu, member_loops, tmp_path):
+    model = zoo.scaled(PCA(3), Nystroem(n_components=40, random_state=0), GaussianNB()).fit(X, Y)
     assert_own_labels(model, tmp_path, **DENSE)
-    assert "tables 32" in gpu.launched
+    assert "tables 32" in gpu.launched and member_loops.called
 
 
 @pytest.mark.parametrize("gate", ["gaussian", "autoencoder", "svm"])
@@ -47,13 +61,12 @@ def test_a_guarded_forest_has_its_own_labels(gpu, gate, tmp_path):
 
 
 @pytest.mark.usefixtures("always_prune")
-@pytest.mark.parametrize(
-    "name", few_on_the_emulator(test_pruned_scans.MODELS, "enae", "rmaggnet", "ensemble")
-)
-def test_a_trained_model_has_its_own_labels_visited_and_pruned(gpu, name, tmp_path):
-    model, grid = clone(test_pruned_scans.MODELS[name]).fit(X[:, 2:], Y), ed.Grid.from_data(X[:, 2:], 100)
+@pytest.mark.parametrize("name", OURS)
+def test_our_classifiers_have_their_own_labels_visited_and_pruned(gpu, member_loops, name, tmp_path):
+    model = clone(OURS[name]).set_params(epochs=60, device="cpu").fit(X[:, 2:], Y)
+    grid = ed.Grid.from_data(X[:, 2:], 100)
     assert_own_labels(model, tmp_path / "dense", grid=grid, **DENSE)
-    assert "tables 32" in gpu.launched and "branch" not in gpu.launched
+    assert "tables 32" in gpu.launched and "branch" not in gpu.launched and member_loops.called
     assert_own_labels(model, tmp_path / "pruned", grid=grid, **PRUNED)
     assert {"branch 32", "boxes 32", "paint"} <= gpu.launched
 
