@@ -106,7 +106,8 @@ def _nearest(node: nodes.Nearest, distances: np.ndarray) -> np.ndarray:
     if node.by_distance:
         assert isinstance(node.source, nodes.Distances)
         near = np.take_along_axis(distances, chosen, axis=1) ** (1 / node.source.power)
-        weights = np.where(near[:, :1] == 0, near == 0, 1 / np.where(near == 0, 1, near))
+        # The reciprocal of a smaller distance would overflow.
+        weights = np.where(near[:, :1] == 0, near == 0, 1 / near.clip(min=1e-300))
         weights /= _total(weights)
     votes = np.zeros((len(chosen), node.classes))
     for owners, weight in zip(node.owners[chosen].T, weights.T, strict=True):
