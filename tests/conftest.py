@@ -1,4 +1,3 @@
-import math
 import os
 import shutil
 from pathlib import Path
@@ -7,8 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import edcap_dist as ed
-from edcap_dist.engines.pruning import survey
-from edcap_dist.scanning import plan
+from tests.forced_pruning import force_pruning
 from tests.s3 import bucket, s3_server  # noqa: F401
 from tests.stores import store  # noqa: F401
 
@@ -57,10 +55,7 @@ def cluster():
 
 @pytest.fixture
 def always_prune(monkeypatch):
-    """Grids that a test can check cell by cell are too small for pruning to be tried, or to pay."""
-    monkeypatch.setattr(plan, "_SURVEY_SHARE", math.inf)
-    monkeypatch.setattr(survey.Survey, "best", lambda self: self.at(64))
-    monkeypatch.setattr(survey, "_WORTH_IT", math.inf)
+    force_pruning(monkeypatch)
 
 
 @pytest.fixture
