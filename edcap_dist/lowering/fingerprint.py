@@ -11,10 +11,8 @@ from edcap_dist.lowering.networks import Network
 
 
 def fingerprint(model: Any, probe_labels: np.ndarray, with_source: bool = True) -> str:
-    """From the model's source, its fitted arrays and its labels at fixed cells; never from its pickle."""
-    digest = hashlib.sha256(
-        (_source(model) if with_source else "").encode() + probe_labels.astype("<i8").tobytes()
-    )
+    """From the model's source or only its name, its fitted arrays and its labels at fixed cells."""
+    digest = hashlib.sha256(_source(model, with_source).encode() + probe_labels.astype("<i8").tobytes())
     for array in _arrays(model, set()):
         digest.update(np.ascontiguousarray(array).tobytes())
     return digest.hexdigest()
@@ -25,10 +23,14 @@ def widest_matrix(model: Any) -> int:
     return max((max(array.shape) for array in _arrays(model, set()) if array.ndim > 1), default=1)
 
 
-def _source(model: Any) -> str:
+def _source(model: Any, in_full: bool) -> str:
     code = model if inspect.isroutine(model) else type(model)
     # A library's source changes with its version, while its models stay the same.
-    if (getattr(code, "__module__", None) or "").partition(".")[0] in ("sklearn", "torch", "edcap_dist"):
+    if not in_full or (getattr(code, "__module__", None) or "").partition(".")[0] in (
+        "sklearn",
+        "torch",
+        "edcap_dist",
+    ):
         return code.__qualname__
     try:
         return inspect.getsource(code)

@@ -143,12 +143,13 @@ def screened(
     return replace(labeller, compiled=(graph, features))
 
 
-def hidden_identity(model: Any, own: ModelLabeller, probes: np.ndarray) -> str:
+def hidden_identity(model: Any, own: ModelLabeller, probes: np.ndarray, with_source: bool = True) -> str:
     """What a guard's labels at random cells do not show, since its gates reject nearly all of them."""
     if not is_guarded(model):
         return ""
     inner, labeller = behind_gates(model, own)
-    return f"{stages(model)[-1].level!r} {fingerprint(inner, checks.steady_labels(labeller, probes))}"
+    labels = checks.steady_labels(labeller, probes) if with_source else labeller.label_cells(probes)
+    return f"{stages(model)[-1].level!r} {fingerprint(inner, labels, with_source)}"
 
 
 def _through(steps: list[Any], last: Any, rows: Any) -> Any:

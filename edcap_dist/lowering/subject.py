@@ -105,7 +105,8 @@ def _prepare(
             subject = Subject(grid, reference, lowered, identity, True, tuple(notes), identity, row_cells)
             return subject, reference if network else own
     labels = checks.steady_labels(own, probes)
-    identity = _identity(fingerprint(model, np.append(labels, own.label_cells(row_cells)), False), options)
+    shown = fingerprint(model, np.append(labels, own.label_cells(row_cells)), with_source=False)
+    identity = _identity(shown + guarded.hidden_identity(model, own, probes, with_source=False), options)
     by_source = _identity(fingerprint(model, labels) + guarded.hidden_identity(model, own, probes), options)
     if is_all_library_code(model):
         checks.refuse_hidden_nan(model, own.feed.at(probes))
