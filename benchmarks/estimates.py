@@ -1,6 +1,7 @@
 """Checks estimates against exact counts, and times them.
 
-python -m benchmarks.estimates [coverage] [scarce] [billionth] [speed] [mnist] [--data FOLDER] [--seeds 200]
+python -m benchmarks.estimates [coverage] [attached] [scarce] [billionth] [speed] [mnist]
+    [--data FOLDER] [--seeds 200]
 """
 
 import argparse
@@ -27,6 +28,24 @@ BILLIONTHS = {
     "thin tilted sheet": partial(regions.sheet, reach=34, thickness=5),
     "100 separate balls": regions.scattered,
 }
+CORE, FREE, ONE = (8, 12), (0, 20), (9, 10)
+on_cube = partial(regions.boxes, [CORE] * 10)
+# Parts that touch the region around the rows, and hold few rows or none.
+ATTACHED = {
+    "slab": partial(on_cube, [FREE] * 6 + [ONE] * 4),
+    "slab beside an edge": partial(on_cube, [FREE] * 6 + [(12, 13)] + [(11, 12)] * 3),
+    "small slab": partial(on_cube, [FREE] * 4 + [ONE] * 6),
+    "two slabs": partial(on_cube, [FREE] * 6 + [ONE] * 4, [(10, 11)] * 4 + [FREE] * 6),
+    "block": partial(on_cube, [(12, 20)] + [(10, 16)] * 9),
+    # The sampler's constants were chosen without those below.
+    "slab on a corner cube": partial(regions.boxes, [(0, 4)] * 10, [FREE] * 6 + [(0, 1)] * 4),
+    "block behind a block": partial(on_cube, [(12, 15)] + [CORE] * 9, [(15, 20)] + [(9, 16)] * 9),
+    "slab in 14-D": partial(
+        regions.boxes, [(20, 23)] * 14, [(0, 50)] * 5 + [(21, 22)] * 6 + [(20, 23)] * 3, cells=50
+    ),
+    "slab through a ball": regions.ball_with_slab,
+    "tilted slab": regions.cube_with_tilted_slab,
+}
 
 
 def scanned(model, X, y, **grid):
@@ -51,11 +70,19 @@ def coverage_cases(data):
 
 
 def coverage(data, seeds):
+    return covers(coverage_cases(data), seeds)
+
+
+def attached(data, seeds):
+    return covers(((title, *counted(make())) for title, make in ATTACHED.items()), seeds)
+
+
+def covers(cases, seeds):
     print(
         f"{seeds} seeds of {COVERAGE_SAMPLES:,} samples, by class: coverage, median half-width, mean over truth"
     )
     met = True
-    for title, estimate, truth in coverage_cases(data):
+    for title, estimate, truth in cases:
         tables = [estimate(samples=COVERAGE_SAMPLES, random_state=seed).per_class for seed in range(seeds)]
         low, size, high = (
             np.array([table[f"region_{end}"] for table in tables], float) / np.array(truth, float)
@@ -159,10 +186,10 @@ def mnist(data, seeds):
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (coverage, scarce, billionth, speed, mnist)}
+    checks = {check.__name__: check for check in (coverage, attached, scarce, billionth, speed, mnist)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "checks", nargs="*", default=["coverage", "billionth", "speed"], help=", ".join(checks)
+        "checks", nargs="*", default=["coverage", "attached", "billionth", "speed"], help=", ".join(checks)
     )
     parser.add_argument("--data", type=Path, help="a folder with seeds-models/ and images/mnist/")
     parser.add_argument("--seeds", type=int, default=200)

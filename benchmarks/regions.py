@@ -3,6 +3,7 @@
 Each has the grid [0, cells] on every axis, so that a point's cell is its whole part.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -115,3 +116,42 @@ def with_island(region, sides):
         return region.holds(x) | (x[:, : len(sides)] >= first).all(axis=1)
 
     return Region(holds, region.size + island, region.rows, region.cells)
+
+
+def boxes(*spans, cells=20):
+    """A union of boxes, each a (first, stop) for every axis. The rows lie in the first."""
+    spans = np.array(spans)
+    size = sum(
+        (-1) ** (count + 1) * math.prod(np.maximum(some[..., 1].min(0) - some[..., 0].max(0), 0).tolist())
+        for count in range(1, len(spans) + 1)
+        for some in map(np.array, itertools.combinations(spans, count))
+    )
+    rows = np.random.default_rng(0).integers(*spans[0].T, size=(150, spans.shape[1]))
+
+    def holds(x):
+        return np.any(
+            [((x >= low) & (x < stop)).all(axis=1) for low, stop in spans.transpose(0, 2, 1)], axis=0
+        )
+
+    return Region(holds, size, rows, cells)
+
+
+def ball_with_slab(axes=9, cells=30, square=10, free=4):
+    """The slab runs through the ball's centre."""
+    core = ball(axes, cells, square)
+
+    def holds(x):
+        return core.holds(x) | (x[:, free:] == cells // 2).all(axis=1)
+
+    return Region(holds, core.size + cells**free - lattice_points(free, square), core.rows, cells)
+
+
+def cube_with_tilted_slab(axes=8, cells=40, side=5):
+    """The slab leaves a corner cube along a diagonal of each pair of axes, and is two cells thick across it."""
+
+    def holds(x):
+        across = x[:, ::2] - x[:, 1::2]
+        return (x < side).all(axis=1) | ((across == 0) | (across == 1)).all(axis=1)
+
+    size = side**axes + (2 * cells - 1) ** (axes // 2) - (2 * side - 1) ** (axes // 2)
+    return Region(holds, size, cube(axes, cells, side).rows, cells)

@@ -1,13 +1,15 @@
 """Learns where one class's region lies, by the cross-entropy method. Its samples never enter an estimate."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from edcap_dist.estimation.exploring import neglected_cells
 from edcap_dist.estimation.halo import Halo
 from edcap_dist.estimation.mixture import Mixture, Proposal, Uniform, effective_size, log_sum, relative
-from edcap_dist.estimation.patch import Patch
+from edcap_dist.estimation.patch import MOST_CORRELATED_AXES, Patch
 from edcap_dist.estimation.probing import Probe
 from edcap_dist.estimation.splitting import split
 
@@ -25,6 +27,11 @@ _FITTED, _WIDER, _WIDEST = 0.6, 0.3, 0.1
 _HALO_TRIAL, _MOST_HALO = 0.25, 0.98
 # In nats a cell. Weighing costs time for each anchor.
 _LEAST_GAIN, _GAIN_AN_ANCHOR = 0.01, 2e-4
+# The shares of the budget for the first part and for one exploration, and the rounds kept back to fit what it finds.
+_FIRST_SHARE, _EXPLORING_SHARE, _ROUNDS_A_PART = 0.4, 0.35, 3
+_LEAST_EXPLORING_BUDGET, _FEWEST_STEPS, _MOST_STEPS, _MOST_EXPLORATIONS = 8000, 1000, 1 << 20, 5
+# A cell is neglected if it is drawn 100 times less often than an even spread over the region would draw it.
+_NEGLECT, _NEGLIGIBLE = math.log(100), math.log(1e-3)
 
 
 @dataclass(frozen=True)
@@ -58,9 +65,17 @@ class Pool:
         self._rounds_left = np.append(self._rounds_left[kept], np.full(hits.shape[1], _REMEMBERED_ROUNDS))
         return effective_size(relative(-of_new[-1], -of_new[-1].min())) / draws if hits.size else 0
 
+    @property
+    def log_weights(self) -> np.ndarray:
+        return -np.logaddexp(log_sum(self._densities), self._uniform)
+
+    @property
+    def log_size(self) -> float:
+        return float(log_sum(self.log_weights)) if self.cells.size else -math.inf
+
     def elite(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Cells and weights to fit. The largest weights are levelled, so that no few cells decide the fit."""
-        logs = -np.logaddexp(log_sum(self._densities), self._uniform)
+        logs = self.log_weights
         levelled = min(len(logs) // 2, max(int(_ELITE_SHARE * len(logs)), 100 + len(self.cells)))
         ceiling = np.sort(logs)[-1 - levelled]
         weights = relative(np.minimum(logs, ceiling), ceiling)
@@ -70,30 +85,96 @@ class Pool:
         return self.cells[:, kept], np.maximum(weights[kept], floor)
 
 
+class Part(NamedTuple):
+    """A proposal for some of a region."""
+
+    proposal: Proposal
+    hits: np.ndarray
+    log_size: float
+
+
 def fit_proposal(probe: Probe, label: int, leads: Leads, budget: int) -> Proposal | None:
     """None if it found nothing better than uniform draws."""
-    shape, rng = probe.shape, probe.rng
+    shape = probe.shape
     draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
-    pool, efficiencies = Pool(leads, shape), []
-    proposal = tried = _opening(leads.anchors, leads.found, shape)
-    halo = Halo(leads.anchors, np.square(shape / 64), shape) if leads.anchors.size else None
-    trial = _HALO_TRIAL
-    for _ in range(min(_MOST_ROUNDS, budget // draws)):
-        efficiencies.append(pool.add(tried, draws, probe.hits(tried, draws, label)))
-        if pool.cells.shape[1] < _FEWEST_FITTED + len(shape) / 4:
-            proposal = tried = _opening(leads.anchors, pool.cells, shape) if pool.cells.size else tried
-            continue
-        cells, weights = pool.elite(rng)
-        if halo and trial:
-            # Its first variances are a guess, so it takes an extra step.
-            halo = halo.refitted(cells, weights)
-        proposal, whole, halo = _refit(cells, weights, shape, halo, trial)
-        if len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY:
+    learner = Learner(probe, label, draws, budget)
+    explores = budget >= _LEAST_EXPLORING_BUDGET and len(shape) <= MOST_CORRELATED_AXES
+    first = replace(learner, budget=int(_FIRST_SHARE * budget)) if explores else learner
+    part = first.learn(leads, _opening(leads.anchors, leads.found, shape))
+    if part is None:
+        return None
+    return (
+        _explored(replace(learner, draws=max(_LEAST_ROUND, draws // 2)), part) if explores else part.proposal
+    )
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Fits each round of `draws` to the hits before it, until the probe has spent the budget."""
+
+    probe: Probe
+    label: int
+    draws: int
+    budget: int
+    # With these, it learns only the cells to which that proposal gives a log probability below `least`.
+    earlier: Proposal | None = None
+    least: float = 0
+
+    def learn(self, leads: Leads, opening: Proposal, negligible: float = -math.inf) -> Part | None:
+        """None if uniform draws do as well, or the logarithm of the size stays below `negligible`."""
+        probe, shape, draws = self.probe, self.probe.shape, self.draws
+        pool, efficiencies, trial = Pool(leads, shape), [], _HALO_TRIAL
+        halo = Halo(leads.anchors, np.square(shape / 64), shape) if leads.anchors.size else None
+        proposal = tried = opening
+        for _ in range(min(_MOST_ROUNDS, (self.budget - probe.draws) // draws)):
+            efficiencies.append(pool.add(tried, draws, self._hits(tried)))
+            if len(efficiencies) > 1 and pool.log_size < negligible:
+                return None
+            if pool.cells.shape[1] < _FEWEST_FITTED + len(shape) / 4:
+                proposal = tried = _opening(leads.anchors, pool.cells, shape) if pool.cells.size else tried
+                continue
+            cells, weights = pool.elite(probe.rng)
+            if halo and trial:
+                # Its first variances are a guess, so it takes an extra step.
+                halo = halo.refitted(cells, weights)
+            proposal, whole, halo = _refit(cells, weights, shape, halo, trial)
+            if len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY:
+                break
+            leaps = [whole.flattened(power) for power in _LEAPING_POWERS if efficiencies[-1] * draws < _LOST]
+            tried, trial = Mixture((1, part) for part in (proposal, *leaps)), 0
+        uniform = leads.found.shape[1] / leads.uniform_draws
+        return Part(proposal, pool.cells, pool.log_size) if max(efficiencies) > uniform else None
+
+    def _hits(self, proposal: Proposal) -> np.ndarray:
+        hits = self.probe.hits(proposal, self.draws, self.label)
+        return hits if self.earlier is None else hits[:, self.earlier.log_probability(hits) < self.least]
+
+
+def _explored(learner: Learner, first: Part) -> Proposal:
+    """Adds a part for the cells that walks find and the proposal neglects, again and again."""
+    probe, parts, proposal, neglect = learner.probe, [first], first.proposal, _NEGLECT
+    steps = min(_MOST_STEPS, int(_EXPLORING_SHARE * learner.budget))
+    for _ in range(_MOST_EXPLORATIONS if first.hits.size else 0):
+        spare = min(steps, learner.budget - probe.draws - _ROUNDS_A_PART * learner.draws)
+        if spare < _FEWEST_STEPS:
             break
-        leaps = [whole.flattened(power) for power in _LEAPING_POWERS if efficiencies[-1] * draws < _LOST]
-        tried, trial = Mixture((1, part) for part in (proposal, *leaps)), 0
-    uniform = leads.found.shape[1] / leads.uniform_draws
-    return proposal if max(efficiencies) > uniform else None
+        size = float(log_sum(np.array([part.log_size for part in parts])))
+        least, hits = -size - neglect, np.hstack([part.hits for part in parts])
+        cells = neglected_cells(probe, learner.label, proposal, hits, least, spare)
+        if not cells.size:
+            break
+        opening = _refit(cells, np.ones(cells.shape[1]), probe.shape, None, 0)[0]
+        rest = replace(learner, earlier=proposal, least=least)
+        part = rest.learn(Leads(cells[:, :0], cells[:, :0], 1), opening, size + _NEGLIGIBLE)
+        if part is None or not part.hits.size:
+            # The walks went into the region's corners. Next time they must go further to count.
+            neglect, steps = 2 * neglect, steps // 2
+            continue
+        parts.append(part)
+        # A share in proportion to its size would starve a part whose size came out too small.
+        sizes = np.array([each.log_size for each in parts]) / 2
+        proposal = Mixture(zip(relative(sizes, sizes.max()), (each.proposal for each in parts), strict=True))
+    return proposal
 
 
 def _opening(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Proposal:
