@@ -37,6 +37,7 @@ ATTACHED = {
     "small slab": partial(on_cube, [FREE] * 4 + [ONE] * 6),
     "two slabs": partial(on_cube, [FREE] * 6 + [ONE] * 4, [(10, 11)] * 4 + [FREE] * 6),
     "block": partial(on_cube, [(12, 20)] + [(10, 16)] * 9),
+    "tilted slab": regions.cube_with_tilted_slab,
     # The sampler's constants were chosen without those below.
     "slab on a corner cube": partial(regions.boxes, [(0, 4)] * 10, [FREE] * 6 + [(0, 1)] * 4),
     "block behind a block": partial(on_cube, [(12, 15)] + [CORE] * 9, [(15, 20)] + [(9, 16)] * 9),
@@ -44,7 +45,6 @@ ATTACHED = {
         regions.boxes, [(20, 23)] * 14, [(0, 50)] * 5 + [(21, 22)] * 6 + [(20, 23)] * 3, cells=50
     ),
     "slab through a ball": regions.ball_with_slab,
-    "tilted slab": regions.cube_with_tilted_slab,
 }
 
 

@@ -26,8 +26,11 @@ def neglected_cells(
     logs = proposal.log_probability(leaders)
     for _ in range(_GENERATIONS):
         starts = np.hstack([_some(hits, steps - led, rng), _some(leaders, led, rng)])
+        # The way from one leader to another follows a part that is tilted.
+        jumps = _some(leaders, led // 2, rng) - _some(leaders, led // 2, rng)
         probe.draws += steps
-        cells, labels = probe.label(_stepped(starts, probe.shape[:, 0], rng))
+        starts += np.hstack([_steps(steps - led // 2, probe.shape[:, 0], rng), jumps])
+        cells, labels = probe.label(starts - np.floor(starts / probe.shape) * probe.shape)
         reached = cells[:, labels == label]
         hits[:, rng.integers(hits.shape[1], size=reached.shape[1])] = reached
         leaders, logs = np.hstack([reached, leaders]), np.append(proposal.log_probability(reached), logs)
@@ -43,10 +46,8 @@ def _some(cells: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray
     return cells[:, rng.integers(cells.shape[1], size=count)]
 
 
-def _stepped(cells: np.ndarray, sides: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Moves each cell along one axis, in place, by anything from a cell to the whole side."""
-    count = cells.shape[1]
-    axes, each = rng.choice(np.flatnonzero(sides > 1), count), np.arange(count)
-    lengths = np.floor(sides[axes] ** rng.random(count)) * rng.choice([-1, 1], count)
-    cells[axes, each] = (cells[axes, each] + lengths) % sides[axes]
-    return cells
+def _steps(count: int, sides: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each is along one axis, and anything from a cell to the whole side long."""
+    steps, axes = np.zeros((len(sides), count)), rng.choice(np.flatnonzero(sides > 1), count)
+    steps[axes, np.arange(count)] = np.floor(sides[axes] ** rng.random(count)) * rng.choice([-1, 1], count)
+    return steps

@@ -1,8 +1,9 @@
 """Learns where one class's region lies, by the cross-entropy method. Its samples never enter an estimate."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -27,11 +28,15 @@ _FITTED, _WIDER, _WIDEST = 0.6, 0.3, 0.1
 _HALO_TRIAL, _MOST_HALO = 0.25, 0.98
 # In nats a cell. Weighing costs time for each anchor.
 _LEAST_GAIN, _GAIN_AN_ANCHOR = 0.01, 2e-4
-# The shares of the budget for the first part and for one exploration, and the rounds kept back to fit what it finds.
-_FIRST_SHARE, _EXPLORING_SHARE, _ROUNDS_A_PART = 0.4, 0.35, 3
+# The shares of the budget for the first part and for one exploration, and the rounds that size what it finds.
+_FIRST_SHARE, _EXPLORING_SHARE, _TRIAL_ROUNDS = 0.4, 0.3, 3
+# A small budget explores with a larger share, since the way into a part is as rare whatever the budget.
+_MORE_STEPS = 10_000
 _LEAST_EXPLORING_BUDGET, _FEWEST_STEPS, _MOST_STEPS, _MOST_EXPLORATIONS = 8000, 1000, 1 << 20, 5
 # A cell is neglected if it is drawn 100 times less often than an even spread over the region would draw it.
-_NEGLECT, _NEGLIGIBLE = math.log(100), math.log(1e-3)
+_NEGLECT = math.log(100)
+# Neglected cells get a part if they are this share of the rest: beside a good fit, and beside a poor one.
+_NEGLIGIBLE, _FRINGE = math.log(3e-4), math.log(0.03)
 
 
 @dataclass(frozen=True)
@@ -66,115 +71,124 @@ class Pool:
         return effective_size(relative(-of_new[-1], -of_new[-1].min())) / draws if hits.size else 0
 
     @property
-    def log_weights(self) -> np.ndarray:
-        return -np.logaddexp(log_sum(self._densities), self._uniform)
-
-    @property
     def log_size(self) -> float:
-        return float(log_sum(self.log_weights)) if self.cells.size else -math.inf
+        """Of the region. It errs low, and one heavy hit cannot sway it."""
+        return float(log_sum(self._levelled())) if self.cells.size else -math.inf
+
+    def _levelled(self) -> np.ndarray:
+        """The logarithms of the weights. The largest are levelled, so that no few cells decide a fit."""
+        logs = -np.logaddexp(log_sum(self._densities), self._uniform)
+        levelled = min(len(logs) // 2, max(int(_ELITE_SHARE * len(logs)), 100 + len(self.cells)))
+        return np.minimum(logs, np.sort(logs)[-1 - levelled])
 
     def elite(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Cells and weights to fit. The largest weights are levelled, so that no few cells decide the fit."""
-        logs = self.log_weights
-        levelled = min(len(logs) // 2, max(int(_ELITE_SHARE * len(logs)), 100 + len(self.cells)))
-        ceiling = np.sort(logs)[-1 - levelled]
-        weights = relative(np.minimum(logs, ceiling), ceiling)
+        """Cells and weights to fit."""
+        logs = self._levelled()
+        weights = relative(logs, logs.max())
         # Light cells are thinned out, and those that remain carry their weight.
         floor = min(weights.sum() / _MOST_FITTED, 1)
         kept = floor * rng.random(len(weights)) <= weights
         return self.cells[:, kept], np.maximum(weights[kept], floor)
 
 
-class Part(NamedTuple):
-    """A proposal for some of a region."""
+class Part:
+    """Learns a proposal for the cells that `hits_of` gives, by fitting each round of draws to the hits before it."""
 
-    proposal: Proposal
-    hits: np.ndarray
-    log_size: float
+    def __init__(
+        self,
+        probe: Probe,
+        hits_of: Callable[[Proposal, int], np.ndarray],
+        leads: Leads,
+        opening: Proposal,
+        draws: int,
+    ) -> None:
+        self._probe, self._hits_of, self._leads, self._draws = probe, hits_of, leads, draws
+        self.pool, self.efficiencies = Pool(leads, probe.shape), list[float]()
+        self.proposal = self._tried = opening
+        anchors, self._trial = leads.anchors, _HALO_TRIAL
+        self._halo = Halo(anchors, np.square(probe.shape / 64), probe.shape) if anchors.size else None
+        self.is_good = False
+
+    def learn(self, budget: float, rounds: int = _MOST_ROUNDS) -> None:
+        """Until it is good, has had so many rounds in all, or the probe has spent the budget."""
+        while (
+            not self.is_good and len(self.efficiencies) < rounds and self._probe.draws + self._draws <= budget
+        ):
+            self._round()
+
+    def _round(self) -> None:
+        pool, shape, efficiencies = self.pool, self._probe.shape, self.efficiencies
+        efficiencies.append(pool.add(self._tried, self._draws, self._hits_of(self._tried, self._draws)))
+        if pool.cells.shape[1] < _FEWEST_FITTED + len(shape) / 4:
+            if pool.cells.size:
+                self.proposal = self._tried = _opening(self._leads.anchors, pool.cells, shape)
+            return
+        cells, weights = pool.elite(self._probe.rng)
+        if self._halo and self._trial:
+            # Its first variances are a guess, so it takes an extra step.
+            self._halo = self._halo.refitted(cells, weights)
+        self.proposal, whole, self._halo = _refit(cells, weights, shape, self._halo, self._trial)
+        self.is_good = len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY
+        leaps = [
+            whole.flattened(power) for power in _LEAPING_POWERS if efficiencies[-1] * self._draws < _LOST
+        ]
+        self._tried, self._trial = Mixture((1, part) for part in (self.proposal, *leaps)), 0
 
 
 def fit_proposal(probe: Probe, label: int, leads: Leads, budget: int) -> Proposal | None:
     """None if it found nothing better than uniform draws."""
-    shape = probe.shape
     draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
-    learner = Learner(probe, label, draws, budget)
-    explores = budget >= _LEAST_EXPLORING_BUDGET and len(shape) <= MOST_CORRELATED_AXES
-    first = replace(learner, budget=int(_FIRST_SHARE * budget)) if explores else learner
-    part = first.learn(leads, _opening(leads.anchors, leads.found, shape))
-    if part is None:
-        return None
-    return (
-        _explored(replace(learner, draws=max(_LEAST_ROUND, draws // 2)), part) if explores else part.proposal
-    )
+    opening = _opening(leads.anchors, leads.found, probe.shape)
+    parts = [first := Part(probe, partial(probe.hits, label=label), leads, opening, draws)]
+    if budget >= _LEAST_EXPLORING_BUDGET and len(probe.shape) <= MOST_CORRELATED_AXES:
+        first.learn(_FIRST_SHARE * budget)
+        parts += _attached(probe, label, first, max(_LEAST_ROUND, draws // 2), budget)
+    if len(parts) > 1:
+        return _joined(parts)
+    first.learn(budget)
+    return first.proposal if max(first.efficiencies) > leads.found.shape[1] / leads.uniform_draws else None
 
 
-@dataclass(frozen=True)
-class Learner:
-    """Fits each round of `draws` to the hits before it, until the probe has spent the budget."""
-
-    probe: Probe
-    label: int
-    draws: int
-    budget: int
-    # With these, it learns only the cells to which that proposal gives a log probability below `least`.
-    earlier: Proposal | None = None
-    least: float = 0
-
-    def learn(self, leads: Leads, opening: Proposal, negligible: float = -math.inf) -> Part | None:
-        """None if uniform draws do as well, or the logarithm of the size stays below `negligible`."""
-        probe, shape, draws = self.probe, self.probe.shape, self.draws
-        pool, efficiencies, trial = Pool(leads, shape), [], _HALO_TRIAL
-        halo = Halo(leads.anchors, np.square(shape / 64), shape) if leads.anchors.size else None
-        proposal = tried = opening
-        for _ in range(min(_MOST_ROUNDS, (self.budget - probe.draws) // draws)):
-            efficiencies.append(pool.add(tried, draws, self._hits(tried)))
-            if len(efficiencies) > 1 and pool.log_size < negligible:
-                return None
-            if pool.cells.shape[1] < _FEWEST_FITTED + len(shape) / 4:
-                proposal = tried = _opening(leads.anchors, pool.cells, shape) if pool.cells.size else tried
-                continue
-            cells, weights = pool.elite(probe.rng)
-            if halo and trial:
-                # Its first variances are a guess, so it takes an extra step.
-                halo = halo.refitted(cells, weights)
-            proposal, whole, halo = _refit(cells, weights, shape, halo, trial)
-            if len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY:
-                break
-            leaps = [whole.flattened(power) for power in _LEAPING_POWERS if efficiencies[-1] * draws < _LOST]
-            tried, trial = Mixture((1, part) for part in (proposal, *leaps)), 0
-        uniform = leads.found.shape[1] / leads.uniform_draws
-        return Part(proposal, pool.cells, pool.log_size) if max(efficiencies) > uniform else None
-
-    def _hits(self, proposal: Proposal) -> np.ndarray:
-        hits = self.probe.hits(proposal, self.draws, self.label)
-        return hits if self.earlier is None else hits[:, self.earlier.log_probability(hits) < self.least]
-
-
-def _explored(learner: Learner, first: Part) -> Proposal:
-    """Adds a part for the cells that walks find and the proposal neglects, again and again."""
-    probe, parts, proposal, neglect = learner.probe, [first], first.proposal, _NEGLECT
-    steps = min(_MOST_STEPS, int(_EXPLORING_SHARE * learner.budget))
-    for _ in range(_MOST_EXPLORATIONS if first.hits.size else 0):
-        spare = min(steps, learner.budget - probe.draws - _ROUNDS_A_PART * learner.draws)
+def _attached(probe: Probe, label: int, first: Part, draws: int, budget: int) -> list[Part]:
+    """A part for the cells that walks find and the proposals neglect, again and again."""
+    parts, neglect, steps = [first], _NEGLECT, min(_MOST_STEPS, int(_EXPLORING_SHARE * budget) + _MORE_STEPS)
+    for _ in range(_MOST_EXPLORATIONS if first.pool.cells.size else 0):
+        # A poor fit neglects its own fringes, and more rounds of it mend that better than a new part would.
+        is_settled = first.is_good or len(parts) > 1
+        spare = min(steps if is_settled else steps // 3, budget - probe.draws - _TRIAL_ROUNDS * draws)
         if spare < _FEWEST_STEPS:
             break
-        size = float(log_sum(np.array([part.log_size for part in parts])))
-        least, hits = -size - neglect, np.hstack([part.hits for part in parts])
-        cells = neglected_cells(probe, learner.label, proposal, hits, least, spare)
-        if not cells.size:
+        known, size = _joined(parts), float(log_sum(np.array([part.pool.log_size for part in parts])))
+        least, hits = -size - neglect, np.hstack([part.pool.cells for part in parts])
+        if not (cells := neglected_cells(probe, label, known, hits, least, spare)).size:
             break
-        opening = _refit(cells, np.ones(cells.shape[1]), probe.shape, None, 0)[0]
-        rest = replace(learner, earlier=proposal, least=least)
-        part = rest.learn(Leads(cells[:, :0], cells[:, :0], 1), opening, size + _NEGLIGIBLE)
-        if part is None or not part.hits.size:
+        opening, none = _refit(cells, np.ones(cells.shape[1]), probe.shape, None, 0)[0], cells[:, :0]
+        part = Part(
+            probe, partial(_neglected_hits, probe, label, known, least), Leads(none, none, 1), opening, draws
+        )
+        part.learn(budget, _TRIAL_ROUNDS)
+        if part.pool.log_size > size + (_NEGLIGIBLE if is_settled else _FRINGE):
+            part.learn(budget)
+            parts += [part] if part.pool.cells.size else []
+        elif is_settled:
             # The walks went into the region's corners. Next time they must go further to count.
             neglect, steps = 2 * neglect, steps // 2
-            continue
-        parts.append(part)
-        # A share in proportion to its size would starve a part whose size came out too small.
-        sizes = np.array([each.log_size for each in parts]) / 2
-        proposal = Mixture(zip(relative(sizes, sizes.max()), (each.proposal for each in parts), strict=True))
-    return proposal
+        else:
+            break
+    return parts[1:]
+
+
+def _neglected_hits(
+    probe: Probe, label: int, known: Proposal, least: float, proposal: Proposal, draws: int
+) -> np.ndarray:
+    hits = probe.hits(proposal, draws, label)
+    return hits[:, known.log_probability(hits) < least]
+
+
+def _joined(parts: list[Part]) -> Proposal:
+    """Shares go by the roots of the sizes, so that a part whose size came out too small is not starved."""
+    roots = np.array([part.pool.log_size for part in parts]) / 2
+    return Mixture(zip(relative(roots, roots.max()), (part.proposal for part in parts), strict=True))
 
 
 def _opening(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Proposal:

@@ -7,6 +7,7 @@ import pytest
 
 import edcap_dist as ed
 from benchmarks import regions
+from benchmarks.estimates import ATTACHED
 
 
 def figures(region, seeds, samples):
@@ -25,6 +26,9 @@ def test_the_counting_oracles_agree_with_brute_force():
         regions.sheet(4, 24, thin=2, reach=5, thickness=2, bend=0.5),
         regions.scattered(4, 30, count=4, square=5),
         regions.with_island(regions.ball(3, 20, 9), (2, 3)),
+        regions.boxes([(2, 5)] * 3, [(0, 9), (3, 4), (3, 4)], [(4, 8)] * 3, cells=9),
+        regions.ball_with_slab(4, 12, 5, free=2),
+        regions.cube_with_tilted_slab(4, 9, 3),
     ]
     for region in small:
         assert region.holds(np.argwhere(np.ones(region.grid.shape))).sum() == region.size
@@ -52,6 +56,12 @@ def test_estimates_are_unbiased_and_intervals_cover(make):
     low, size, high = figures(make(), 25, 50_000)
     assert abs(size.mean() - 1) < 3 * size.std() / 5
     assert np.mean((low <= 1) & (high >= 1)) >= 0.875 and np.median(high - low) / 2 < 0.15
+
+
+@pytest.mark.parametrize("name", ["slab", "block", "slab through a ball", "tilted slab"])
+def test_a_part_that_touches_the_rows_is_found_and_sized(name):
+    low, size, high = figures(ATTACHED[name](), 3, 100_000)
+    assert abs(size - 1).max() < 0.05 and (high - low).max() < 0.2
 
 
 def test_a_region_beyond_the_proposals_is_called_rough_and_still_covered():
