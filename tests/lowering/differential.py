@@ -46,7 +46,7 @@ _REJECTED = -1
 
 def check(seed):
     """How the case ended, and a remark. A wrong label or a fallback is an `AssertionError`."""
-    with warnings.catch_warnings(action="ignore"), _without_fallbacks():
+    with warnings.catch_warnings(action="ignore"):
         case = Composition(seed)
         cells = np.indices(case.grid.shape).reshape(len(case.grid.shape), -1).T
         try:
@@ -54,6 +54,7 @@ def check(seed):
             expected = _own_labels(model, case.table(_centres(case, cells)), **case.options)
         except Exception as error:
             return "unusable", f"{type(error).__name__}: {error}"
+    with warnings.catch_warnings(action="ignore"), _without_fallbacks():
         subject, own = prepare(model, case.grid, None, None, ScanOptions(**case.options))
         ways, names = {}, np.array([*own.decoder.classes, _REJECTED])
         if subject.lowered is None:
