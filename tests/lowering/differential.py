@@ -6,10 +6,12 @@ Each failing seed is printed at once. To see one again, or to go on after an int
 """
 
 import argparse
+import io
 import json
 import logging
 import math
 import multiprocessing
+import pickle
 import sys
 import tempfile
 import threading
@@ -110,9 +112,22 @@ def _why_a_black_box(notes, model, case):
         return reason
     # Whitening a column that is all but constant leaves rounding to decide the model's own label.
     centre = _centres(case, np.array([json.loads(reason[reason.index("[") : -1])]))
-    nearby = centre * case.random.uniform(1 - 1e-13, 1 + 1e-13, (256, centre.size))
-    assert len(set(_own_labels(model, case.table(nearby), **case.options))) > 1, reason
+    copies = (_nudged((model, centre), case.random) for _ in range(64))
+    assert len({_own_labels(copy, case.table(at), **case.options)[0] for copy, at in copies}) > 1, reason
     return "rounding decides its labels."
+
+
+def _nudged(value, random):
+    """A copy whose matrices differ in their last digits."""
+
+    class Nudger(pickle.Pickler):
+        def reducer_override(self, part):
+            if type(part) is np.ndarray and part.ndim == 2 and part.dtype == np.float64:
+                return (part * random.uniform(1 - 1e-13, 1 + 1e-13, part.shape)).__reduce__()
+            return NotImplemented
+
+    Nudger(file := io.BytesIO()).dump(value)
+    return pickle.loads(file.getvalue())
 
 
 def _whole(engine, case):
