@@ -60,7 +60,7 @@ class Ellipsoid:
         system = np.column_stack([*directions, offset])
         # Coordinates lie between -1 and 1, so these rows add no more than the squared radius gains.
         ridge = radius * math.sqrt(_RIDGE / len(axes)) * np.eye(len(axes), len(axes) + 1)
-        upper = np.linalg.qr(np.vstack([system - basis @ (basis.T @ system), ridge]), "r")
+        upper = np.linalg.qr(np.vstack([system - basis @ (basis.T @ system), ridge])).R
         root, centre = upper[:-1, :-1], -np.linalg.solve(upper[:-1, :-1], upper[:-1, -1])
         left = math.sqrt(max((1 + _RIDGE) * radius**2 - upper[-1, -1] ** 2, _RIDGE * radius**2))
         root, shape = root * np.sign(root.diagonal())[:, None], np.array([[len(t)] for t in tables], float)

@@ -36,9 +36,9 @@ class Figures:
         """A 95% upper bound that, unlike the interval, also holds for regions that no sample found."""
         if not self.counts or (high := self.ends.get("excess_high")) is None:
             return None
-        value = criterion.exact_aggregate(self.counts)["excess"] or Fraction(0)
         if (enclosed := self.ends.get("excess_enclosed")) is not None:
-            return max(value, enclosed)
+            return enclosed
+        value = criterion.exact_aggregate(self.counts)["excess"] or Fraction(0)
         # No hit weighs more than a uniform draw.
         unseen = Fraction(self.unseen_cells, min(counts.training_cells for counts in self.counts))
         return max(high, upper_bound(value, unseen))
@@ -98,9 +98,10 @@ class Sizer:
         sampled, value = self._sample.interval(factors), criterion.exact_aggregate(per_class)["excess"] or 0
         # The value is summed from sizes that were rounded to whole cells.
         low, high = min(exact + sampled.low, Fraction(value)), max(exact + sampled.high, Fraction(value))
-        ends: dict[str, Fraction | None] = {"excess_low": low, "excess_high": high}
-        enclosed = self._sample.enclosed_bound(factors)
-        return ends if enclosed is None else ends | {"excess_enclosed": exact + enclosed}
+        if (enclosed := self._sample.enclosed_bound(factors)) is None:
+            return {"excess_low": low, "excess_high": high}
+        bound = max(exact + enclosed, Fraction(value))
+        return {"excess_low": low, "excess_high": min(high, bound), "excess_enclosed": bound}
 
     def _approx(self, per_class: Sequence[Counts], regions: Sequence[Size]) -> dict[str, Fraction | None]:
         # The least of many noisy ratios is too low, so for the upper end the classes share the chance of a miss.

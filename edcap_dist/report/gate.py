@@ -47,9 +47,10 @@ class Standing(Basis, frozen=True):
     @classmethod
     def of_report(cls, report: "Report") -> Self:
         bound = report.reach.excess_bound if report.finished else None
-        held_out, log = report.evidence.held_out, report.log10_excess
+        basis, held_out, log = report.basis, report.evidence.held_out, report.log10_excess
         return cls(
-            *structs.astuple(report.basis),
+            basis.grid,
+            basis.data_fingerprint,
             report.name,
             report.never_rejects,
             None if bound is None else _decimal(bound),
@@ -188,8 +189,8 @@ def _against_ceiling(
     if not passed and low <= ceiling:
         reason += (
             f". The regions that were found have an Excess of {span(*report.excess_interval)}, but the samples"
-            " cannot rule out more. More samples lower the bound, and an exact scan needs none. It is also"
-            " far lower for a compiled Guard with Gaussian gates, which provably rejects most of the box"
+            " cannot rule out more. More samples lower the bound, and an exact scan needs none. A model"
+            " without Gaussian gates can also be put in a Guard, whose gates provably reject most of the box"
         )
     return passed, reason
 

@@ -91,6 +91,8 @@ def test_a_guard_in_a_wide_box_is_bounded_far_below_what_uniform_draws_allow(tmp
     options = {"test": (X[1::2], Y[1::2]), "samples": 50_000, "details": False}
     report = ed.estimate(model, X[::2], Y[::2], grid=wide, store=tmp_path / "s", **options)
     assert true <= report.excess_bound < 1.25 * true < report.unseen_cells / 1000
+    again = ed.estimate(model, X[::2], Y[::2], grid=wide, threads=3, **options)
+    assert again.excess_bound == report.excess_bound
     assert ed.open_scan(tmp_path / "s").gate(max_excess=1.25 * true, min_recall=0.8)
 
 
