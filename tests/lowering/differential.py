@@ -76,6 +76,8 @@ def check(seed):
             ways["stored"] = _stored(model, case, "compiled", leaf_cells if prunes and seed % 2 else None)
         for way, (labels, *counts) in ways.items():
             wrong = cells[names[labels] != expected]
+            if len(wrong) and all(_has_two_labels(model, case, cell) for cell in wrong):
+                return "unusable", "its label for a cell depends on the batch"
             assert not len(wrong), (
                 f"{len(wrong)} of {len(cells)} {way} labels differ, the first at {wrong[0]}"
             )
@@ -102,6 +104,12 @@ def _own_labels(model, points, confidence=None, threshold=None):
     if threshold is not None:
         return (labels > threshold).astype(int)
     return labels if labels.ndim == 1 else labels.argmax(axis=1)
+
+
+def _has_two_labels(model, case, cell):
+    """BLAS rounds a row differently at other places in a batch."""
+    batches = (case.table(_centres(case, np.tile(cell, (rows, 1)))) for rows in (1, 3, 17, 255))
+    return len({label for batch in batches for label in _own_labels(model, batch, **case.options)}) > 1
 
 
 def _why_a_black_box(notes, model, case):

@@ -11,7 +11,8 @@ from edcap_dist.lowering.scikit import ensembles, kernels, library, linear, tran
 from tests.lowering import differential
 from tests.lowering.compositions import Composition
 
-SEEDS = range(45)
+# The last two have a denormal distance, and a selector that keeps nothing.
+SEEDS = [*range(45), 211, 1441]
 
 
 def test_random_compositions_get_their_own_labels():
@@ -45,7 +46,7 @@ def test_a_wrong_label_fails_a_case(monkeypatch):
     label_cells = CompiledEngine.label_cells
     monkeypatch.setattr(CompiledEngine, "label_cells", lambda *given: label_cells(*given)[::-1])
     with pytest.raises(AssertionError, match="listed labels differ"):
-        differential.check(0)
+        differential.check(211)
 
 
 def test_a_warning_fails_a_case(monkeypatch):
@@ -54,4 +55,4 @@ def test_a_warning_fails_a_case(monkeypatch):
         CompiledEngine, "label_cells", lambda *given: logger.warning("fell back") or label_cells(*given)
     )
     with pytest.raises(AssertionError, match="fell back"):
-        differential.check(0)
+        differential.check(211)

@@ -22,7 +22,7 @@ def altered_part(model: Any) -> Any:
     """The model or a part of its fitted state, at any depth, that is not as its library made it; else None."""
     level, seen = [model], set()
     while level:
-        kinds: dict[type, list[Any]] = {}
+        kinds: dict[Any, list[Any]] = {}
         for part in level:
             if id(part) not in seen:
                 seen.add(id(part))
@@ -78,7 +78,7 @@ def _wraps_own(code: Any) -> bool:
 
 
 @cache
-def _is_code(kind: type) -> bool:
+def _is_code(kind: Any) -> bool:
     """Whether a class attribute of this kind is a method or a descriptor."""
     methods = {name for base in kind.__mro__ for name in vars(base)}
     return not issubclass(kind, type) and not methods.isdisjoint(("__call__", "__get__"))

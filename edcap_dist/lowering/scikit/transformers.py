@@ -21,7 +21,9 @@ def transformed(x: Source, steps: list[Any]) -> Source:
         elif name == "FunctionTransformer" and step.func is None:
             continue  # What a fitted union makes of "passthrough".
         elif name in _UNIONS:
-            x = nodes.Concat(tuple(_part_node(x, *part) for part in _parts(step)))
+            parts = [_part_node(x, *part) for part in _parts(step)]
+            # A selector may keep no column.
+            x = nodes.Concat(tuple(part for part in parts if part.width))
         elif name in _RULES:
             x = _RULES[name](step, as_node(x))
         else:
