@@ -46,7 +46,8 @@ def first_altered(parts: list[Any]) -> Any:
     if package(kind) not in LIBRARIES:
         return parts[0]
     bases = [vars(base) for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE]
-    if not all(_is_own(value) for base in bases for value in base.values() if _is_code(type(value))):
+    values = (value for base in bases for value in base.values())
+    if not all(_is_own(value) for value in values if _is_code(type(value))):  # type: ignore[arg-type]
         return parts[0]
     names = set().union(*bases)
     for part in parts:
@@ -78,7 +79,7 @@ def _wraps_own(code: Any) -> bool:
 
 
 @cache
-def _is_code(kind: Any) -> bool:
+def _is_code(kind: type) -> bool:
     """Whether a class attribute of this kind is a method or a descriptor."""
     methods = {name for base in kind.__mro__ for name in vars(base)}
     return not issubclass(kind, type) and not methods.isdisjoint(("__call__", "__get__"))
