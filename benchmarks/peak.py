@@ -24,7 +24,8 @@ from torch import nn
 import edcap_dist as ed
 from benchmarks import networks, side_by_side
 from benchmarks.scan import SEEDS, make_case
-from edcap_dist.box import Box, slab_shape
+from edcap_dist.core.box import Box, slab_shape
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.engines.compiled import elementary, ptx
 from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.engine import CompiledEngine
@@ -32,7 +33,6 @@ from edcap_dist.engines.compiled.forests import painter
 from edcap_dist.engines.compiled.program import I64, Program
 from edcap_dist.engines.compiled.vectors import Vector
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 
 SINGLE = {"fadd", "fsub", "fmul", "fdiv", "fcmp", "maxnum", "minnum", "sqrt", "exp2", "scalef", "reduce"}
 # Cells an axis in the H100's rows of docs/benchmarks.md.

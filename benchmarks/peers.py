@@ -20,7 +20,7 @@ from sklearn.neural_network import MLPRegressor
 from threadpoolctl import ThreadpoolController
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from edcap_dist.box import Box, slab_shape
+from edcap_dist.core.box import Box, slab_shape
 
 BATCHES = {"cpu": (1 << 12, 1 << 15, 1 << 18), "cuda": (1 << 22, 1 << 24)}
 TRIAL_SECONDS = 0.15

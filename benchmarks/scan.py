@@ -19,7 +19,7 @@ from sklearn.datasets import load_wine
 import edcap_dist as ed
 from benchmarks import peers
 from benchmarks.paper_models import Case, from_estimator, load_seeds_model
-from edcap_dist.engines.hardware import cores
+from edcap_dist.core.hardware import cores
 
 TARGETS = {
     "cpu": {"enae": 10, "mlp": 8, "rmaggnet": 5, "ensemble": 5},

@@ -19,7 +19,7 @@ from sklearn.datasets import load_wine
 import edcap_dist as ed
 from benchmarks import peers
 from benchmarks.scan import WINE_FEATURES, show, timed, verdict
-from edcap_dist.engines.hardware import cores
+from edcap_dist.core.hardware import cores
 
 SHARED = Path(os.environ.get("EDCAP_SHARED_DATA", Path(__file__).parents[2] / "shared" / "data"))
 DATA_SETS = ("seeds", "wine", "pendigits")

@@ -18,13 +18,13 @@ from sklearn.datasets import load_wine
 from sklearn.linear_model import RidgeClassifier
 
 import edcap_dist as ed
-from edcap_dist.box import Box
-from edcap_dist.durable import store_path
-from edcap_dist.scanning import identity
-from edcap_dist.scanning.folder import ScanFolder
-from edcap_dist.scanning.labels import LABELS, Labels
-from edcap_dist.scanning.ledger import Ledger, Recorder
-from edcap_dist.scanning.reducer import Reducer
+from edcap_dist.core.box import Box
+from edcap_dist.core.shards import Reducer
+from edcap_dist.store import manifest
+from edcap_dist.store.folder import ScanFolder
+from edcap_dist.store.labels import LABELS, Labels
+from edcap_dist.store.ledger import Ledger, Recorder
+from edcap_dist.store.locations import store_path
 
 MOST_SECONDS, MOST_MB = 5, 1000
 CELLS, SHARD_CELLS, SHARDS_LEFT = 10, 100, 100
@@ -127,7 +127,7 @@ def main():
         place = store_path(parser.parse_args().place or temporary)
         store, scratch = place / "edcap-benchmark.zarr", place / "edcap-benchmark-scratch"
         print(f"{scan(store).shards:,} shards in {store}")
-        folder = ScanFolder(store, identity.read_attributes(store))
+        folder = ScanFolder(store, manifest.read_attributes(store))
         shards = folder.ledger.read()
         met = taking_up(folder, shards)
         try:

@@ -18,7 +18,7 @@ from torch import nn
 
 import edcap_dist as ed
 from benchmarks.side_by_side import SHARED
-from edcap_dist.members import networks
+from edcap_dist.classifiers.members import networks
 
 TARGETS = {"cpu": 8, "cuda": 10}
 

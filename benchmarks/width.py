@@ -18,8 +18,8 @@ from threadpoolctl import threadpool_limits
 
 import edcap_dist as ed
 from benchmarks.scan import timed
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 
 CELLS, LISTED_CELLS, PREDICTED_CELLS = 10**6, 50_000, 3000
 # Other models than the neighbours are fitted to at most so many of the rows.

@@ -1,29 +1,30 @@
 """The functions that users call. docs/scanning.md describes their arguments."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import pandas as pd
 
-from edcap_dist.advice import Advice
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
+from edcap_dist.audit.curve import RECALLS, curve_table, opened
 from edcap_dist.audit.layout import advice_for, layout_of
 from edcap_dist.audit.run import Audit
-from edcap_dist.audit.sweeping import run_sweep
-from edcap_dist.cluster.connection import Cluster
-from edcap_dist.durable import store_path
-from edcap_dist.errors import InputError
+from edcap_dist.audit.sweep import run_sweep
+from edcap_dist.core.advice import Advice
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import Grid
+from edcap_dist.core.options import ScanOptions, checked
 from edcap_dist.files.grid_file import grid_as_json, load_grid
 from edcap_dist.files.image_table import are_images, image_table
 from edcap_dist.files.tables import Table, as_table
-from edcap_dist.grid import Grid
-from edcap_dist.options import ScanOptions, checked
 from edcap_dist.report import outputs
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.estimate import EstimateReport
 from edcap_dist.report.report import Report
 from edcap_dist.report.sweep import Sweep
+from edcap_dist.runtime.cluster.connection import Cluster
+from edcap_dist.store.locations import store_path
 
 PathLike = str | os.PathLike[str]
 
@@ -41,7 +42,7 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
     progress: show the plan and the progress on standard error.
     drop_missing: leave out rows with a missing value, instead of refusing them.
 
-    The other keywords are those of `edcap_dist.options.ScanOptions`: classes, reject_label, threshold,
+    The other keywords are those of `edcap_dist.core.options.ScanOptions`: classes, reject_label, threshold,
     confidence, input_shape, device, threads, engine, prune, details, disk_budget_gb and shard_cells.
     """
     models = {_name(model): _loaded(model)}
@@ -129,7 +130,7 @@ def attack(
 
     docs/attacks.md has the other keywords. Those on reading a model are the same as in `scan`.
     """
-    from edcap_dist.attacking import Attack, as_parquet, check_rows_file, joined, joined_rows
+    from edcap_dist.audit.attack import Attack, as_parquet, check_rows_file, joined, joined_rows
 
     _check_kinds(train, "train", cluster)
     reading = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
@@ -160,7 +161,7 @@ def open_scan(store: PathLike, verify: bool = False) -> Report | Comparison:
     verify: read every stored label, and report the shards that are damaged.
     """
     from edcap_dist.estimation.store import stored_estimates
-    from edcap_dist.scanning.folder import stored_scans
+    from edcap_dist.store.folder import stored_scans
 
     folder = store_path(store)
     estimates, several = stored_estimates(folder)
@@ -229,3 +230,13 @@ def _loaded(model: Any) -> Any:
     from edcap_dist.files.models import load_model
 
     return load_model(os.fspath(model))
+
+
+def recall_curve(
+    model: Any, X: Any, y: Any = None, recalls: Iterable[float] = RECALLS, **arguments: Any
+) -> pd.DataFrame:
+    """Scan a fitted Guard or EnAE at each of these recalls, on one grid. `model.at(recall)` is the model of a line.
+
+    Takes the arguments of `scan`. With `test`, `test_recall` is the report's held-out recall.
+    """
+    return curve_table(compare(opened(model, recalls), X, y, **arguments).values())

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from hypothesis import strategies as st
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.pruning.engine import PruningEngine

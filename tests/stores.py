@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 import edcap_dist as ed
-from edcap_dist.durable import is_url
+from edcap_dist.store.locations import is_url
 from tests import oracles
 
 BOUNDS, CELLS = [(0, 1)] * 3, [30, 40, 50]

@@ -9,11 +9,10 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.svm import OneClassSVM
 
 import edcap_dist as ed
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.shards import FinishedShard, Reducer
 from edcap_dist.report.report import Report
-from edcap_dist.scanning.driver import Outcome
-from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.scanning.reducer import FinishedShard, Reducer
+from edcap_dist.store.inputs import Evidence, Outcome
 
 X, Y = load_iris(return_X_y=True)
 RIDGE = RidgeClassifier().fit(X, Y)

@@ -97,8 +97,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_references_list_every_name_command_and_option():
-    from edcap_dist import options
     from edcap_dist.attacks.options import AttackOptions
+    from edcap_dist.core import options
     from edcap_dist.job.definition import AttackEntry, Job, ModelEntry
 
     def mentioned(*pages):

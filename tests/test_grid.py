@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import edcap_dist as ed
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 
 
 @pytest.mark.parametrize(

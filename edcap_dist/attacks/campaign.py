@@ -1,4 +1,4 @@
-"""Runs a search batch by batch on a runner's workers, and has the real classifiers judge what it finds."""
+"""Runs a search batch by batch on an executor's workers, and has the real classifiers judge what it finds."""
 
 import secrets
 import threading
@@ -7,19 +7,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
-from msgspec import structs
 
 from edcap_dist.attacks.results import Judged, Kept, Tally
 from edcap_dist.attacks.search import Batch, Search, Trials
 from edcap_dist.attacks.victim import Victim
-from edcap_dist.engines import hardware
-from edcap_dist.engines.black_box import BlackBoxEngine
-from edcap_dist.errors import RunError
-from edcap_dist.grid import Axis, Grid
-from edcap_dist.lowering.subject import Subject
-from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.driver import OpenRunner
-from edcap_dist.scanning.worker import Worker
+from edcap_dist.core import hardware
+from edcap_dist.core.errors import RunError
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.runtime.backend import Backend
+from edcap_dist.runtime.executor import WorkerContext, Workload
 
 # Batches and their seeds do not depend on the workers, so neither do the results.
 _USUAL_ROWS, _MOST_ROWS, _FEWEST_BATCHES = 250, 2000, 8
@@ -45,7 +41,7 @@ class Campaign:
         truth: np.ndarray,
         truths: Mapping[str, np.ndarray],
         options: ScanOptions,
-        open_runner: OpenRunner,
+        backend: Backend,
         advanced: Callable[[int, int], object],
     ) -> dict[str, Tally]:
         """`truth` numbers the rows' classes as the searched model does, and `truths` as each judge does."""
@@ -59,21 +55,27 @@ class Campaign:
             for cut in cuts
         )
         wide = points.shape[1] >= _WIDE
-        options = options if wide else structs.replace(options, threads=options.threads or 1)
-        on_gpu = self.search.can_use_gpu and (wide or options.device == "cuda")
-        # A batch for each thread is faster than all threads on each product, if there are enough batches.
-        safe = self.search.victim.thread_safe
-        post = _Post.of(self, on_gpu, safe and len(cuts) >= (options.threads or hardware.cores()))
+        threads = options.threads or (None if wide else 1)
+        workload = Workload(
+            load=self.load,
+            device=options.device,
+            threads=threads,
+            # A batch for each thread is faster than all threads on each product, if there are enough batches.
+            thread_safe=self.search.victim.thread_safe and len(cuts) >= (threads or hardware.cores()),
+            can_use_gpu=self.search.can_use_gpu and (wide or options.device == "cuda"),
+        )
         totals, done = self._empty_tallies(), 0
         advanced(done, len(points))
-        with open_runner(post, options, False) as runner:
-            for rows, tallies in runner.perform_all(tasks):
+        with backend.executor(workload) as executor:
+            for rows, tallies in executor.map(tasks):
                 for name, tally in tallies.items():
                     totals[name].merge(tally)
                 advanced(done := done + rows, len(points))
         return totals
 
-    def on(self, device: str) -> "Campaign":
+    def load(self, context: WorkerContext) -> "Campaign":
+        """The campaign with its models on the worker's device."""
+        device = hardware.current_gpu() if context.on_gpu else "cpu"
         judges = {name: judge.on(device) for name, judge in self.judges.items()}
         return replace(self, search=self.search.on(device), judges=judges)
 
@@ -141,38 +143,5 @@ class _Task:
     truth: np.ndarray
     truths: dict[str, np.ndarray]
 
-    def __call__(self, worker: Worker, _: object) -> tuple[int, dict[str, Tally]]:
-        assert isinstance(worker.engine, _Station)
-        return len(self.points), worker.engine.campaign.attack(self)
-
-
-@dataclass(frozen=True)
-class _Post(Subject):
-    """Takes a campaign to a scan's workers, once each. Its grid is one cell, which they label as they start."""
-
-    campaign: Campaign | None = None
-
-    @staticmethod
-    def of(campaign: Campaign, can_use_gpu: bool, threaded: bool) -> "_Post":
-        victim = campaign.search.victim
-        grid = Grid.from_axes([Axis.at(name, [0]) for name in victim.space.grid.names])
-        return _Post(
-            grid,
-            replace(victim.labeller, thread_safe=threaded),
-            None,
-            "",
-            can_use_gpu,
-            (),
-            "",
-            campaign=campaign,
-        )
-
-    def engine(self, on_gpu: bool) -> "_Station":
-        assert self.campaign is not None
-        station = _Station(self.labeller, "cuda" if on_gpu else "cpu")
-        station.campaign = self.campaign.on(hardware.current_gpu() if on_gpu else "cpu")
-        return station
-
-
-class _Station(BlackBoxEngine):
-    campaign: Campaign
+    def __call__(self, campaign: Campaign) -> tuple[int, dict[str, Tally]]:
+        return len(self.points), campaign.attack(self)

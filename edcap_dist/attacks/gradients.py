@@ -13,7 +13,7 @@ from edcap_dist.attacks.graphs import Lowered, Tabulated
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.gated import GatedClassifier
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering.columns import Columns, Survey

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edcap_dist.attacks import layers
-from edcap_dist.members.inference import module_of
-from edcap_dist.members.plan import ACTIVATION_ARGUMENTS, FittedMember
+from edcap_dist.classifiers.members.inference import module_of
+from edcap_dist.classifiers.members.plan import ACTIVATION_ARGUMENTS, FittedMember
 
 # Larger members fill the vector lanes and the cache on their own.
 _MERGED_WEIGHTS = 1 << 20

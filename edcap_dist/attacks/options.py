@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from edcap_dist.options import Count, Options, about
+from edcap_dist.core.options import Count, Options, about
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edcap_dist.attacks.gradients import differentiable
 from edcap_dist.attacks.search import Batch, Search, Trials
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 # By distance: the papers' steps, and their length as a share of epsilon.
 _STEPS = {"linf": 40, "l2": 50}

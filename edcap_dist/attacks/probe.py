@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from edcap_dist.attacks.search import Batch, Search, Trials
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 _OFFSETS = 10
 _VALUES_AT_ONCE = 1 << 22

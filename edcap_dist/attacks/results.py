@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from edcap_dist import criterion
 from edcap_dist.attacks.search import Search
 from edcap_dist.attacks.victim import Victim
+from edcap_dist.core import criterion
 
 SHARES = ("correct", "rejected", "incorrect")
 _CHANGES = ("new_errors", "new_rejections", "already_wrong")

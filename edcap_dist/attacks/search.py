@@ -10,7 +10,7 @@ import numpy as np
 from edcap_dist.attacks.distances import DISTANCES
 from edcap_dist.attacks.options import METHODS, AttackOptions
 from edcap_dist.attacks.victim import Victim
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 # A method refuses those of these that it does not name in `settings`.
 _SETTINGS = ("epsilons", "steps", "step_size", "restarts")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist import space
-from edcap_dist.errors import InputError
-from edcap_dist.grid import FEW_VALUES, Axis, Grid, default_names
+from edcap_dist.core import space
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import FEW_VALUES, Axis, Grid, default_names
 
 # Gradients through a pipeline's column-by-column steps follow them in so many straight pieces.
 _CELLS = 32

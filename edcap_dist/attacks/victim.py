@@ -14,14 +14,14 @@ from edcap_dist.attacks.space import Space
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.adapters import own_labeller
 from edcap_dist.lowering.guarded import behind_gates
 from edcap_dist.lowering.inputs import feed_for
 from edcap_dist.lowering.labellers import call
 from edcap_dist.lowering.networks import wrapped
 from edcap_dist.lowering.scikit.library import stages
-from edcap_dist.options import ScanOptions
 
 _PROBES = 32
 _CONFIDENCES = [tenths / 10 for tenths in range(10, -1, -1)]

@@ -9,20 +9,21 @@ import numpy as np
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist import criterion
+from edcap_dist.audit.diagnostics import checks
+from edcap_dist.audit.diagnostics.copies import copied_rows
+from edcap_dist.audit.diagnostics.details import details
+from edcap_dist.audit.diagnostics.probe import Probe, Rows
 from edcap_dist.audit.layout import Layout, on_axes
-from edcap_dist.errors import InputError
+from edcap_dist.core import criterion
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.space import Space
+from edcap_dist.core.values import in_order
 from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
-from edcap_dist.findings import checks
-from edcap_dist.findings.copies import copied_rows
-from edcap_dist.findings.details import Details, details
-from edcap_dist.findings.probe import Probe, Rows
 from edcap_dist.lowering.adapters import is_outlier_detector
 from edcap_dist.lowering.subject import Subject, prepare
-from edcap_dist.scanning.evidence import Evidence, HeldOut, data_fingerprint, training_cells
-from edcap_dist.space import Space
-from edcap_dist.values import in_order
+from edcap_dist.store.findings import Checks, Details, Outlier
+from edcap_dist.store.inputs import Evidence, HeldOut, data_fingerprint, training_cells
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Examination:
         test = self._rows(self.test, "the test labels", model, probe, [])
         if self.test and not test:
             raise InputError("The test rows need labels, since the model has several classes.")
-        found, training = checks.Checks(checks.off_centre(probe), outliers=self._outliers), None
+        found, training = Checks(checks.off_centre(probe), outliers=self._outliers), None
         if rows is not None and self.located is not None:
             used = _usable(self.located, rows.owners < probe.classes, notes)
             training = training_cells(subject, self.located, rows.owners, used)
@@ -73,7 +74,7 @@ class Examination:
         return None if self.table is None else data_fingerprint(self.table.X, self.table.y)
 
     @cached_property
-    def _outliers(self) -> tuple[checks.Outlier, ...]:
+    def _outliers(self) -> tuple[Outlier, ...]:
         is_table = self.X is not None and not isinstance(self.table, ImageTable)
         return checks.outliers(self.X, self.layout.grid) if is_table else ()
 

@@ -6,13 +6,13 @@ from functools import partial
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.advice import Advice, advise
-from edcap_dist.errors import InputError
+from edcap_dist.core.advice import Advice, advise
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import Cells, Grid, default_names
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
-from edcap_dist.grid import Cells, Grid, default_names
 from edcap_dist.lowering.inputs import difference
-from edcap_dist.options import ScanOptions
 from edcap_dist.scanning.plan import refuse_the_impossible
 
 # A grid that the user did not choose is sampled past this size, since a black box could take hours over it.

@@ -10,21 +10,21 @@ import numpy as np
 
 from edcap_dist.audit.examination import Examination
 from edcap_dist.audit.layout import Layout
-from edcap_dist.cluster.connection import Cluster
-from edcap_dist.cluster.scan_runner import runners
-from edcap_dist.durable import Location
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.estimation.driver import estimate
 from edcap_dist.files.tables import Table
 from edcap_dist.lowering.subject import Subject
-from edcap_dist.options import ScanOptions
 from edcap_dist.report.estimate import EstimateReport
 from edcap_dist.report.gate import Gate
 from edcap_dist.report.progress import ShownEstimate, ShownScan, say
 from edcap_dist.report.report import Report
-from edcap_dist.scanning.driver import Observer, OpenRunner, drive
-from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.runtime.backend import Backend
+from edcap_dist.runtime.cluster.connection import Cluster
+from edcap_dist.scanning.driver import Observer, drive
 from edcap_dist.scanning.keeper import Keeper
+from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.locations import Location
 
 Prepared = Mapping[str, tuple[Subject, Evidence]]
 
@@ -75,14 +75,12 @@ class Audit:
                 keepers = stack.enter_context(opened)
             if self.cluster and self.dry_run:
                 say("A dry run does not start Ray, so its plan and time are those of this process.")
-            open_runner = stack.enter_context(runners(None if self.dry_run else self.cluster))
-            return [
-                self._scan(name, prepared[name][0], keeper, open_runner) for name, keeper in keepers.items()
-            ]
+            backend = stack.enter_context(Backend(None if self.dry_run else self.cluster))
+            return [self._scan(name, prepared[name][0], keeper, backend) for name, keeper in keepers.items()]
 
-    def _scan(self, name: str, subject: Subject, keeper: Keeper, open_runner: OpenRunner) -> Report:
+    def _scan(self, name: str, subject: Subject, keeper: Keeper, backend: Backend) -> Report:
         observer = ShownScan(name, keeper.path) if self.progress else Observer()
-        report = Report(name, drive(subject, keeper, self.options, open_runner, observer, self.dry_run))
+        report = Report(name, drive(subject, keeper, self.options, backend, observer, self.dry_run))
         if not self.dry_run:
             keeper.conclude(report.columns)
         return report
@@ -96,7 +94,7 @@ class Audit:
 
                 opened = estimate_store(self.store, prepared, self.options, several, self.dry_run)
                 store = stack.enter_context(opened)
-            open_runner = stack.enter_context(runners(self.cluster))
+            backend = stack.enter_context(Backend(self.cluster))
             for name, (subject, evidence) in prepared.items():
                 began = time.perf_counter()
                 with closing(ShownEstimate(name, self.options.samples, self.progress)) as shown:
@@ -104,7 +102,7 @@ class Audit:
                     if self.dry_run:
                         continue
                     evidence, result = estimate(
-                        subject, evidence, located, self.options, open_runner, shown.advanced
+                        subject, evidence, located, self.options, backend, shown.advanced
                     )
                 if store is not None:
                     store.keep(name, evidence, result)

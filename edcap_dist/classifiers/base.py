@@ -11,11 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers import features
 from edcap_dist.classifiers.estimator import Classifier
+from edcap_dist.classifiers.members.plan import ACTIVATION_ARGUMENTS, FittedMember, LossName, Member, Training
 from edcap_dist.classifiers.schedule import Schedule, Venue
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.protocol import GraphClassifier
-from edcap_dist.members.plan import ACTIVATION_ARGUMENTS, FittedMember, LossName, Member, Training
 
 _USUAL_STEPS = 2000
 
@@ -52,7 +52,7 @@ class MemberClassifier(Classifier, Schedule, GraphClassifier):
     def _outputs_at(self, points: np.ndarray) -> np.ndarray:
         if self.members_[0].network.is_dense:
             return np.stack(reference.evaluate(points, *self._member_nodes()), 1)
-        from edcap_dist.members.inference import module_outputs
+        from edcap_dist.classifiers.members.inference import module_outputs
 
         return module_outputs(self.members_, features.unit_inputs(points, self._unit_node()), self.device)
 

@@ -14,12 +14,12 @@ from edcap_dist.classifiers.gates.bodies import Autoencoders, check_gate_type, g
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
 from edcap_dist.classifiers.gates.synthesis import Synthesis
 from edcap_dist.classifiers.labels import reject_label_for
+from edcap_dist.classifiers.members.plan import ActivationName, FittedMember, Member, Network, rows_by_class
 from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
 from edcap_dist.classifiers.schedule import Schedule, Venue
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
-from edcap_dist.members.plan import ActivationName, FittedMember, Member, Network, rows_by_class
 
 _PLAIN_STEPS, _PLAIN_LEARNING_RATE = 6000, 0.01
 # A plain member's worst training row lies on its threshold, and must stay inside however sums are rounded.

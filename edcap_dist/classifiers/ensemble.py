@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
 
+from edcap_dist.classifiers.members.plan import LossName, Member
 from edcap_dist.classifiers.parameters import Count, Share
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
 from edcap_dist.graph import nodes
-from edcap_dist.members.plan import LossName, Member
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -15,10 +15,10 @@ from edcap_dist.classifiers.labels import reject_label_for, with_reject_label
 from edcap_dist.classifiers.parameters import Label, Whole, check_parameters, checked, plain
 from edcap_dist.classifiers.rows import RowReader
 from edcap_dist.classifiers.schedule import Venue
-from edcap_dist.durable import Location, store_path
+from edcap_dist.store.locations import Location, store_path
 
 if TYPE_CHECKING:
-    from edcap_dist.cluster.connection import Cluster
+    from edcap_dist.runtime.cluster.connection import Cluster
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers.estimator import RejectingClassifier
 from edcap_dist.classifiers.gates.fitted import Gates
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 
 Recall = Annotated[float, msgspec.Meta(gt=0, lt=1)]

@@ -17,16 +17,16 @@ from edcap_dist.classifiers.gates.synthesis import Synthesis
 from edcap_dist.classifiers.labels import reject_label_for
 from edcap_dist.classifiers.parameters import plain
 from edcap_dist.classifiers.schedule import Schedule, Venue
-from edcap_dist.errors import InputError, RunError
+from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.core.grid import Axis, Grid, default_names
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.graph import nodes
-from edcap_dist.grid import Axis, Grid, default_names
 from edcap_dist.lowering.adapters import own_labeller
 from edcap_dist.lowering.heads import affine, scaled
 from edcap_dist.lowering.inputs import Feed, feed_for
 from edcap_dist.lowering.labellers import ModelLabeller
 from edcap_dist.lowering.networks import wrapped
 from edcap_dist.lowering.protocol import Guarded
-from edcap_dist.options import ScanOptions
 
 _TRIED_ROWS = 16
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist.errors import InputError
-from edcap_dist.members.plan import rows_by_class
-from edcap_dist.values import unused_label
+from edcap_dist.classifiers.members.plan import rows_by_class
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import unused_label
 
 
 def check_labels(y: Any) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import softmax
 
 from edcap_dist.classifiers.base import MemberClassifier
+from edcap_dist.classifiers.members.plan import ActivationName, LossName, Member, Network
 from edcap_dist.classifiers.parameters import ShareBelowOne, Widths
 from edcap_dist.graph import nodes
-from edcap_dist.members.plan import ActivationName, LossName, Member, Network
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

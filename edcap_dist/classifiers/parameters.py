@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 import numpy as np
 
-from edcap_dist.errors import InputError
-from edcap_dist.options import Count as Count
-from edcap_dist.options import Share as Share
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import Count as Count
+from edcap_dist.core.options import Share as Share
 
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=float(np.finfo(np.float32).max))]

@@ -9,12 +9,12 @@ import msgspec
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from edcap_dist.classifiers.members.codes import LARGEST_M, ReedMuller
+from edcap_dist.classifiers.members.plan import LossName, Member
 from edcap_dist.classifiers.parameters import Whole
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
-from edcap_dist.members.codes import LARGEST_M, ReedMuller
-from edcap_dist.members.plan import LossName, Member
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

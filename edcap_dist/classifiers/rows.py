@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from edcap_dist.classifiers import features
 from edcap_dist.classifiers.labels import check_labels
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
 
 _ROWS: dict[str, Any] = {"dtype": (np.float64, np.float32), "allow_nd": True, "ensure_all_finite": False}

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from edcap_dist.classifiers.labels import stratified_holdout
+from edcap_dist.classifiers.members.plan import Decay, Device, FittedMember, LossName, Member, Training
 from edcap_dist.classifiers.parameters import Count, Positive, ShareBelowOne
-from edcap_dist.durable import Location
-from edcap_dist.members.plan import Decay, Device, FittedMember, LossName, Member, Training
+from edcap_dist.store.locations import Location
 
 if TYPE_CHECKING:
-    from edcap_dist.cluster.connection import Cluster
+    from edcap_dist.runtime.cluster.connection import Cluster
 
 _FEWEST_DEFAULT_EPOCHS = 10
 
@@ -29,7 +29,7 @@ class Venue:
     progress: Callable[[int, int], object] | None
 
     def train(self, training: Training, device: Device) -> list[FittedMember]:
-        from edcap_dist.cluster.training import fit_members
+        from edcap_dist.classifiers.members.fitting import fit_members
 
         return fit_members(training, device, self.cluster, self.checkpoints, self.progress)
 

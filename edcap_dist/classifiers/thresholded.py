@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.classifiers.estimator import RejectingClassifier
+from edcap_dist.classifiers.members.plan import Network, NetworkName, Training
 from edcap_dist.classifiers.mlp import DenseClassifier
 from edcap_dist.classifiers.parameters import Widths, checked
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
-from edcap_dist.members.plan import Network, NetworkName, Training
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -9,17 +9,17 @@ from typing import NamedTuple, Self
 import pandas as pd
 
 from edcap_dist.cli.flags import options_from
-from edcap_dist.durable import Location
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import GateOptions, Options
+from edcap_dist.core.values import json_lines
 from edcap_dist.files.json_file import read_json_records
-from edcap_dist.options import GateOptions, Options
 from edcap_dist.report import examples, outputs
 from edcap_dist.report.basis import FORMAT_VERSION
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.gate import Gate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
-from edcap_dist.strict_json import json_lines
+from edcap_dist.store.locations import Location
 
 CHECK_FAILED = 1
 _ATTACK_FORMAT = "edcap-dist-attack"

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import inspect, structs
 
-from edcap_dist.options import Checked, Options, checked
+from edcap_dist.core.options import Checked, Options, checked
 
 
 def add_flags(

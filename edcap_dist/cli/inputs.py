@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from edcap_dist.cli.flags import options_from
+from edcap_dist.core.options import TableOptions
 from edcap_dist.files.models import model_name
 from edcap_dist.files.tables import Table
 from edcap_dist.job.steps import open_model, read_rows
-from edcap_dist.options import TableOptions
 
 
 def open_models(arguments: Namespace) -> dict[str, Any]:

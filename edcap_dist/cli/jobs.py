@@ -5,9 +5,9 @@ from argparse import Namespace
 from msgspec import structs
 
 from edcap_dist.cli.flags import options_from
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
 from edcap_dist.job.definition import Job
-from edcap_dist.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
 
 # Around the results of a submitted job, whose log has both streams.
 FENCE = "-------- results --------"

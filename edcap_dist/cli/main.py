@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 from edcap_dist.cli.parser import build_parser
-from edcap_dist.errors import EdcapError, InputError
+from edcap_dist.core.errors import EdcapError, InputError
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 

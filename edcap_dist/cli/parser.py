@@ -5,7 +5,7 @@ import argparse
 import edcap_dist
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.cli.flags import add_flags
-from edcap_dist.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
+from edcap_dist.core.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
 
 _DATA = "a table (CSV, TSV, spaced text, Excel or Parquet), sklearn:wine, sklearn:iris, or images"
 _MODEL = "a model's file, or module:function; a pickle needs --trust"

@@ -1,4 +1,4 @@
-"""What every engine is to a worker, and what every model is to an engine."""
+"""The interfaces of engines and labellers, and the engine that simply calls the model."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 
 MOST_CLASSES = 30_000
 
@@ -73,3 +73,16 @@ class Labeller(ABC):
 
     @abstractmethod
     def label_box(self, box: Box, keep_labels: bool) -> Labelled: ...
+
+
+class BlackBoxEngine(Engine):
+    def __init__(self, labeller: Labeller, device: str) -> None:
+        self.name, self.device = "black box", device
+        self.batch_cells, self.thread_safe = labeller.batch_cells, labeller.thread_safe
+        self._labeller = labeller
+
+    def label(self, box: Box, keep_labels: bool) -> Labelled:
+        return self._labeller.label_box(box, keep_labels)
+
+    def label_cells(self, indices: np.ndarray) -> np.ndarray:
+        return self._labeller.label_cells(indices)

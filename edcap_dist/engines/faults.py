@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from edcap_dist.errors import RunError
+from edcap_dist.core.errors import WrongResultError
 
 # After its first check, a kernel earns this share of its running time for more.
 _SHARE_FOR_CHECKS = 0.02
@@ -26,7 +26,7 @@ class KernelId(NamedTuple):
         return f"{self.arithmetic} {self.kind} kernel on the {'GPU' if self.device == 'cuda' else 'CPU'}"
 
 
-class KernelFault(RunError):
+class KernelFault(WrongResultError):
     """A kernel failed a check. `was_trusted` if it had passed its first, so that results of it may have counted."""
 
     def __init__(self, kernel: KernelId, symptom: str, was_trusted: bool) -> None:

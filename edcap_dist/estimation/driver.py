@@ -7,15 +7,17 @@ from contextlib import ExitStack
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.estimation.enclosure import enclosure_of
 from edcap_dist.estimation.known import Known
 from edcap_dist.estimation.result import Estimate, Sizer, census
 from edcap_dist.estimation.sampler import Sampler
 from edcap_dist.lowering.subject import Subject
-from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.driver import Observer, OpenRunner, drive, with_fallback
-from edcap_dist.scanning.evidence import Evidence, training_cells
+from edcap_dist.runtime.backend import Backend
+from edcap_dist.scanning.driver import Observer, drive, with_fallback
 from edcap_dist.scanning.keeper import Keeper
+from edcap_dist.scanning.worker import labelling
+from edcap_dist.store.inputs import Evidence, training_cells
 
 
 def estimate(
@@ -23,21 +25,21 @@ def estimate(
     evidence: Evidence,
     located: np.ndarray | None,
     options: ScanOptions,
-    open_runner: OpenRunner,
+    backend: Backend,
     advanced: Callable[[int], None],
 ) -> tuple[Evidence, Estimate]:
     """`located` has the cell of each row. `advanced` is told the draws so far. The evidence may gain notes."""
     keeper, cells = Keeper(evidence), subject.grid.cells
     seed = secrets.randbits(32) if options.random_state is None else options.random_state
     if cells <= options.samples:
-        done = drive(subject, keeper, options, open_runner, Observer(), dry_run=False).done
+        done = drive(subject, keeper, options, backend, Observer(), dry_run=False).done
         figures = census(done.counts, keeper.evidence.training)
         result = Estimate(figures, options.samples, seed, cells, ", ".join(done.engines))
     else:
         result = with_fallback(
             subject,
             keeper,
-            lambda subject: _sampled(subject, keeper.evidence, located, options, open_runner, advanced, seed),
+            lambda subject: _sampled(subject, keeper.evidence, located, options, backend, advanced, seed),
         )
     return keeper.evidence, result
 
@@ -47,7 +49,7 @@ def _sampled(
     evidence: Evidence,
     located: np.ndarray | None,
     options: ScanOptions,
-    open_runner: OpenRunner,
+    backend: Backend,
     advanced: Callable[[int], None],
     seed: int,
 ) -> Estimate:
@@ -58,11 +60,11 @@ def _sampled(
         evidence.training or training_cells(subject, rows, np.full(len(rows), classes), rows.min(axis=1) >= 0)
     )
     with ExitStack() as stack:
-        runner = stack.enter_context(open_runner(subject, options, False))
+        executor = stack.enter_context(backend.executor(labelling(subject, options, options.samples)))
         if subject.lowered is not None:
-            # The workers fill the cores already. A black box's threads are the runner's to set.
+            # The workers fill the cores already. A black box's threads are the executor's to set.
             stack.enter_context(threadpool_limits(1, "blas"))
-        sampler = Sampler(runner, grid, classes, known, seed, advanced)
+        sampler = Sampler(executor, grid, classes, known, seed, advanced)
         sample = sampler.sample(options.samples, enclosure_of(subject))
     figures = Sizer(sample, [known.count(label) for label in range(classes + 1)], grid.cells).figures(
         evidence.training

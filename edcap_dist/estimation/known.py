@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from edcap_dist.criterion import TrainingCells
+from edcap_dist.core.criterion import TrainingCells
 from edcap_dist.estimation.probing import keys_of
 from edcap_dist.estimation.tasks import places_by_label
 

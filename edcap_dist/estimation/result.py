@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from edcap_dist import criterion
-from edcap_dist.criterion import Counts, TrainingCells
+from edcap_dist.core import criterion
+from edcap_dist.core.criterion import Counts, TrainingCells
 from edcap_dist.estimation.tally import MISS, Interval, Sample, upper_bound
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from edcap_dist.core.grid import Grid
 from edcap_dist.estimation.enclosure import EnclosedDraws, Enclosure
 from edcap_dist.estimation.known import Known
 from edcap_dist.estimation.mixture import Proposal, Uniform
 from edcap_dist.estimation.pilot import Leads
 from edcap_dist.estimation.tally import Enclosed, Hits, Sample, Tally
 from edcap_dist.estimation.tasks import Guide, GuidedDraws, Pilot, Sampling, Survey, UniformDraws, Weighing
-from edcap_dist.grid import Grid
-from edcap_dist.scanning.runner import Runner
+from edcap_dist.runtime.executor import Executor
 
 _SURVEY_SHARE, _LONGEST_SURVEY = 0.08, 1 << 20
 _PILOT_SHARE, _SHORTEST_PILOT = 0.35, 50
@@ -34,16 +34,16 @@ class Sampler:
 
     def __init__(
         self,
-        runner: Runner,
+        executor: Executor,
         grid: Grid,
         classes: int,
         known: Known,
         seed: int,
         advanced: Callable[[int], None],
     ) -> None:
-        self._runner, self._classes, self._known = runner, classes, known
+        self._executor, self._classes, self._known = executor, classes, known
         self._shape, self._seed, self._advanced = np.array(grid.shape, float)[:, None], seed, advanced
-        self._keys = runner.share(known.keys())
+        self._keys = executor.share(known.keys())
         self._spent = self.evaluations = 0
         self.engines: set[str] = set()
 
@@ -98,7 +98,7 @@ class Sampler:
     def _weigh(self, proposals: dict[int, Proposal], each: int, uniform_draws: int) -> Sample:
         shape, keys = self._shape, self._keys
         weight = Uniform(shape).log_cells - math.log(uniform_draws)
-        guides = self._runner.share({label: Guide(proposals[label], each, weight) for label in proposals})
+        guides = self._executor.share({label: Guide(proposals[label], each, weight) for label in proposals})
         uniform = [
             UniformDraws(*part, shape, keys, None, self._classes + 1, guides)
             for part in self._parts(uniform_draws, _UNIFORM)
@@ -136,7 +136,7 @@ class Sampler:
     def _perform(self, tasks: Sequence[Sampling]) -> list[Any]:
         """The answers, in the order of the tasks."""
         answers = {}
-        with closing(self._runner.perform_all(tasks)) as finished:
+        with closing(self._executor.map(tasks)) as finished:
             for done in finished:
                 answers[done.seed] = done.answer
                 self._spent += done.draws

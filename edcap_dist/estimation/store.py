@@ -10,17 +10,17 @@ from typing import Any
 
 import msgspec
 
-from edcap_dist import criterion
-from edcap_dist.durable import Location, lease
-from edcap_dist.errors import InputError
+from edcap_dist.core import criterion
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import Grid
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.values import LARGEST_EXACT_FLOAT
 from edcap_dist.estimation.result import Estimate, Figures
-from edcap_dist.grid import Grid
 from edcap_dist.lowering.subject import Subject
-from edcap_dist.options import ScanOptions
-from edcap_dist.scanning import identity, records
-from edcap_dist.scanning.authorship import Author, Match, noted_if_unverified, record_in, with_record
-from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.strict_json import LARGEST_EXACT_FLOAT
+from edcap_dist.store import manifest, schema
+from edcap_dist.store.authorship import Author, Match, noted_if_unverified, record_in, with_record
+from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.locations import Location, lease
 
 FILE = "estimate.json"
 
@@ -28,8 +28,8 @@ FILE = "estimate.json"
 @dataclass
 class EstimateStore:
     folder: Location
-    contents: identity.Attributes
-    wanted: dict[str, identity.Attributes]
+    contents: manifest.Attributes
+    wanted: dict[str, manifest.Attributes]
     authors: dict[str, Author]
     held: lease.Lease | None
     keeps_details: bool
@@ -45,7 +45,7 @@ class EstimateStore:
         self.contents["estimates"] = others | {name: self.wanted[name] | entry}
         if self.held is not None:
             self.held.confirm()
-        (self.folder / FILE).write(json.dumps(identity.sealed(self.contents)).encode())
+        (self.folder / FILE).write(json.dumps(manifest.sealed(self.contents)).encode())
 
 
 @contextmanager
@@ -58,11 +58,11 @@ def estimate_store(
 ) -> Iterator[EstimateStore]:
     """An estimate replaces only one of the same model, rows and grid, from no more samples."""
     _, first = next(iter(models.values()))
-    common = identity.attributes_of(
+    common = manifest.attributes_of(
         exact=False, several=several, grid=first.grid.to_records(), data_fingerprint=first.data_fingerprint
     )
     wanted = {
-        name: identity.attributes_of(
+        name: manifest.attributes_of(
             classes=evidence.classes,
             reject_label=evidence.reject_label,
             model_fingerprint=subject.source_fingerprint,
@@ -74,22 +74,22 @@ def estimate_store(
         _read(folder)  # Refuses any other folder before a lease is put into it.
         held = None if read_only else stack.enter_context(lease.held(folder))
         stored = _read(folder) or common | {"estimates": {}}
-        identity.require_same(folder, stored, common)
+        manifest.require_same(folder, stored, common)
         if stored["several"] != several:
-            raise identity.refusal(folder, "several models" if stored["several"] else "a single model")
+            raise manifest.refusal(folder, "several models" if stored["several"] else "a single model")
         for name, entry in stored["estimates"].items():
             if (own := name if several else next(iter(models))) in models:
-                identity.require_same(folder, stored | entry, common | wanted[own])
+                manifest.require_same(folder, stored | entry, common | wanted[own])
                 with _reading(folder):
                     is_same = _is_of(authors[own], *models[own], entry)
                 if not is_same:
-                    raise identity.refusal(folder, "another model, or one run by another engine")
+                    raise manifest.refusal(folder, "another model, or one run by another engine")
                 if entry["estimate"]["samples"] > options.samples:
-                    raise identity.refusal(folder, f"more samples ({entry['estimate']['samples']:,})")
+                    raise manifest.refusal(folder, f"more samples ({entry['estimate']['samples']:,})")
         yield EstimateStore(folder, stored, wanted, authors, held, options.details)
 
 
-def _is_of(author: Author, subject: Subject, evidence: Evidence, entry: identity.Attributes) -> bool:
+def _is_of(author: Author, subject: Subject, evidence: Evidence, entry: manifest.Attributes) -> bool:
     """Whether a stored estimate is this model's. It has no labels that could settle a doubt."""
     if (record := record_in(entry)) is not None:
         return author.match(record, entry["model_fingerprint"]) in (Match.SAME, Match.LIKELY)
@@ -112,9 +112,9 @@ def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estima
         ]
 
 
-def _restored(stored: identity.Attributes, entry: identity.Attributes) -> tuple[Evidence, Estimate]:
+def _restored(stored: manifest.Attributes, entry: manifest.Attributes) -> tuple[Evidence, Estimate]:
     grid, classes = Grid.from_records(stored["grid"]), tuple(entry["classes"])
-    details = records.checked_details(entry["details"], grid, len(classes))
+    details = schema.checked_details(entry["details"], grid, len(classes))
     bare = Evidence(
         grid,
         classes,
@@ -126,41 +126,41 @@ def _restored(stored: identity.Attributes, entry: identity.Attributes) -> tuple[
         details=lambda: details,
     )
     evidence, estimate = bare.with_context(entry), msgspec.convert(_decoded(entry["estimate"]), Estimate)
-    records.check_evidence(evidence)
+    schema.check_evidence(evidence)
     _check_figures(estimate.figures, len(classes), grid.cells)
     return noted_if_unverified(evidence, record_in(entry), [estimate.engine]), estimate
 
 
 def _check_figures(figures: Figures, classes: int, cells: int) -> None:
     sizes = [*figures.regions, figures.accepted]
-    records.require(len(figures.regions) == classes and 0 <= figures.unseen_cells <= cells)
-    records.require(all(0 <= end <= cells for size in sizes for end in (size.low, size.value, size.high)))
-    records.require(all(end is None or end >= 0 for end in figures.ends.values()))
+    schema.require(len(figures.regions) == classes and 0 <= figures.unseen_cells <= cells)
+    schema.require(all(0 <= end <= cells for size in sizes for end in (size.low, size.value, size.high)))
+    schema.require(all(end is None or end >= 0 for end in figures.ends.values()))
     if figures.counts is None or figures.any_class is None:
-        records.require(figures.counts is figures.any_class is None)
+        schema.require(figures.counts is figures.any_class is None)
         return
     for counts, size in zip([*figures.counts, figures.any_class], sizes, strict=True):
         # msgspec lets a field be left out if it has a default.
-        records.require(vars(counts) == asdict(counts) and counts.region_cells == size.value)
-        records.require(
+        schema.require(vars(counts) == asdict(counts) and counts.region_cells == size.value)
+        schema.require(
             0 <= counts.covered_cells <= min(counts.training_cells, size.low, size.value, size.high)
         )
 
 
-def _read(folder: Location) -> identity.Attributes | None:
-    if identity.is_vacant(folder):
+def _read(folder: Location) -> manifest.Attributes | None:
+    if manifest.is_vacant(folder):
         return None
     if not (folder / FILE).exists():
-        identity.read_attributes(folder)
+        manifest.read_attributes(folder)
         raise InputError(
             f"{folder} holds an exact scan, which an estimate never replaces. Choose another path."
         )
     content = (folder / FILE).read() or b""
     with _reading(folder):
-        stored = identity.unsealed(json.loads(content))
-    identity.refuse_newer(folder, stored.get("format_version"))
+        stored = manifest.unsealed(json.loads(content))
+    manifest.refuse_newer(folder, stored.get("format_version"))
     with _reading(folder):
-        records.check_attributes(stored)
+        schema.check_attributes(stored)
     return stored
 
 
@@ -168,7 +168,7 @@ def _read(folder: Location) -> identity.Attributes | None:
 def _reading(folder: Location) -> Iterator[None]:
     try:
         yield
-    except records.FAULTS:
+    except schema.FAULTS:
         raise InputError(f"{folder / FILE} is damaged or was edited. Delete it and estimate again.") from None
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from edcap_dist.criterion import log10
+from edcap_dist.core.criterion import log10
 from edcap_dist.estimation.mixture import log_sum
 
 # The chance that the truth lies outside an interval.

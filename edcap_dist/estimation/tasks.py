@@ -34,7 +34,7 @@ class Sampling:
     known: Callable[[], Mapping[int | None, np.ndarray]]  # gives `Known.keys()`
     label: int | None  # if it counts one alone
 
-    def __call__(self, worker: Worker, _: object) -> Done:
+    def __call__(self, worker: Worker) -> Done:
         rng = np.random.default_rng(np.random.SeedSequence(self.seed[0], spawn_key=self.seed[1:]))
         with Probe(worker, self.shape, self.known().get(self.label, _NO_KEYS), rng) as probe:
             answer = self.answer(probe)

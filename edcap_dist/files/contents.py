@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.limits import check_bytes
 
 _GZIP = b"\x1f\x8b\x08"

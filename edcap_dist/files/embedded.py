@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.foreign import loading
 from edcap_dist.files.foreign.trust import require_trust
 from edcap_dist.lowering.networks import Network

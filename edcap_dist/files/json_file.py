@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from edcap_dist.durable import store_path
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import decode, read_contents
 from edcap_dist.files.limits import JSON_BYTES, check_bytes
+from edcap_dist.store.locations import store_path
 
 Record = TypeVar("Record")
 _SPACE = re.compile(r"\s*")

@@ -1,6 +1,6 @@
 """The most that the readers take. docs/limits.md states these, with the limits of a scan."""
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 MOST_ROWS = 50_000_000
 MOST_COLUMNS = 100_000

@@ -13,11 +13,11 @@ from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.guard import Guard
 from edcap_dist.classifiers.kinds import KINDS
+from edcap_dist.classifiers.members.plan import Arrays
+from edcap_dist.classifiers.members.tensor_file import by_prefix, decode_tensors, encode_tensors
 from edcap_dist.classifiers.parameters import Label, Widths, plain
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files import embedded, model_parts
-from edcap_dist.members.plan import Arrays
-from edcap_dist.members.tensor_file import by_prefix, decode_tensors, encode_tensors
 
 VERSION = 2
 _KINDS: dict[str, type[Classifier]] = KINDS | {Guard.kind: Guard}

@@ -8,10 +8,10 @@ from edcap_dist.classifiers.gates.bending import Bend
 from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.gates.fitted import Body, Gate, Gates
 from edcap_dist.classifiers.gates.frames import Frame
+from edcap_dist.classifiers.members.plan import ActivationName, Arrays, FittedMember, Network, NetworkName
+from edcap_dist.classifiers.members.tensor_file import by_prefix, prefixed
 from edcap_dist.classifiers.parameters import Count, Positive, Widths
-from edcap_dist.errors import InputError
-from edcap_dist.members.plan import ActivationName, Arrays, FittedMember, Network, NetworkName
-from edcap_dist.members.tensor_file import by_prefix, prefixed
+from edcap_dist.core.errors import InputError
 
 
 class MemberEntry(msgspec.Struct, forbid_unknown_fields=True):

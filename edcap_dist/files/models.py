@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edcap_dist.errors import InputError, RunError
+from edcap_dist.classifiers.members.tensor_file import is_ours, read_tensors, write_tensors
+from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.files.contents import naming, user_path
 from edcap_dist.files.foreign import loading, python_models
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
-from edcap_dist.members.tensor_file import is_ours, read_tensors, write_tensors
 
 # Our classifiers import scikit-learn, which takes most of a second, so other models are loaded without them.
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import decode, naming, read_contents
 from edcap_dist.files.limits import SETTINGS_BYTES
 

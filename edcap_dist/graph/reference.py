@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import coupling, nodes
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.forests import Forest

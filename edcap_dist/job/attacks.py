@@ -9,17 +9,16 @@ from typing import Any
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.attacking import Attack, as_parquet, joined
 from edcap_dist.attacks.options import METHODS, MODEL_OPTIONS, AttackOptions
 from edcap_dist.attacks.results import Outcome
-from edcap_dist.cluster.connection import Cluster
-from edcap_dist.cluster.scan_runner import runners
-from edcap_dist.durable import Location
+from edcap_dist.audit.attack import Attack, as_parquet, joined
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import AttackEntry, Job
 from edcap_dist.report.progress import say
-from edcap_dist.scanning.driver import OpenRunner
-from edcap_dist.scanning.evidence import data_fingerprint
+from edcap_dist.runtime.backend import Backend
+from edcap_dist.runtime.cluster.connection import Cluster
+from edcap_dist.store.inputs import data_fingerprint
+from edcap_dist.store.locations import Location
 
 _FIGURE_ROWS, _FIGURE_VALUES = 500, 1 << 27
 
@@ -37,14 +36,14 @@ class Attacks:
     def run(self, rows_of: Mapping[str, Table]) -> dict[str, pd.DataFrame]:
         """The tables by name, given each attack's rows. One set of actors serves them all."""
         tables: dict[str, pd.DataFrame] = {}
-        with runners(self.cluster) as open_runner:
+        with Backend(self.cluster) as backend:
             for name, entry in self.job.attacks.items():
                 perform = self._probe if METHODS[entry.method].probes else self._kept
-                tables |= perform(name, entry, rows_of[name], open_runner)
+                tables |= perform(name, entry, rows_of[name], backend)
         return tables
 
-    def _probe(self, name: str, entry: AttackEntry, rows: Table, on: OpenRunner) -> dict[str, pd.DataFrame]:
-        outcomes = self._attack(entry, rows, on, keeps_rows=False)
+    def _probe(self, name: str, entry: AttackEntry, rows: Table, backend: Backend) -> dict[str, pd.DataFrame]:
+        outcomes = self._attack(entry, rows, backend, keeps_rows=False)
         if self.figures is not None:
             from edcap_dist.job.figures import probe_map
 
@@ -52,32 +51,34 @@ class Attacks:
             values = rows.X.shape[1] * sum(each.search.points_a_row for each in outcomes.values())
             shown = min(entry.rows or _FIGURE_ROWS, _FIGURE_ROWS, _FIGURE_VALUES // values)
             if shown:
-                sample = self._attack(structs.replace(entry, rows=shown), rows, on, keeps_rows=True)
+                sample = self._attack(structs.replace(entry, rows=shown), rows, backend, keeps_rows=True)
                 (self.figures / f"{name}.png").update(probe_map(sample, rows))
             else:
                 say(f"{name} has too many probes for a figure.")
         return {name: joined(outcomes, False), f"{name}.classes": joined(outcomes, True)}
 
-    def _kept(self, name: str, entry: AttackEntry, rows: Table, on: OpenRunner) -> dict[str, pd.DataFrame]:
+    def _kept(self, name: str, entry: AttackEntry, rows: Table, backend: Backend) -> dict[str, pd.DataFrame]:
         """An attack can take hours, so its table is kept under a hash of all that it depends on."""
         origin = self._origin(entry, rows)
         file = self.folder / "attacks" / f"{name}.{origin}.parquet"
         if origin and (content := file.read()):
             say(f"{name} is finished already.")
             return {name: pd.read_parquet(io.BytesIO(content))}
-        table = joined(self._attack(entry, rows, on, keeps_rows=False), entry.per_class)
+        table = joined(self._attack(entry, rows, backend, keeps_rows=False), entry.per_class)
         if origin:
             file.write(as_parquet(table))
         return {name: table}
 
     def _attack(
-        self, entry: AttackEntry, rows: Table, on: OpenRunner, keeps_rows: bool
+        self, entry: AttackEntry, rows: Table, backend: Backend, keeps_rows: bool
     ) -> dict[str, Outcome]:
         options = AttackOptions(**{name: getattr(entry, name) for name in AttackOptions.__struct_fields__})
         train = None if rows is self.training else self.training
         attack = Attack(rows, train, options, self.job.scan, self.cluster, not keeps_rows, keeps_rows)
         surrogate = None if entry.surrogate is None else self.models[entry.surrogate]
-        return attack.run_on(on, {name: self.models[name] for name in entry.models or self.models}, surrogate)
+        return attack.run_on(
+            backend, {name: self.models[name] for name in entry.models or self.models}, surrogate
+        )
 
     def _origin(self, entry: AttackEntry, rows: Table) -> str | None:
         """None where a model comes from outside the job, and so may have changed unseen."""

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import user_path
 from edcap_dist.files.foreign.python_models import import_place, source_of
 from edcap_dist.files.models import files_of, located

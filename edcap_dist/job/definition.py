@@ -8,14 +8,22 @@ import msgspec
 from msgspec import Meta, structs
 
 from edcap_dist.attacks.options import AttackOptions
-from edcap_dist.durable import is_url
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import (
+    ClusterOptions,
+    Count,
+    GateOptions,
+    Options,
+    ScanOptions,
+    TableOptions,
+    checked,
+)
 from edcap_dist.files.contents import user_path
 from edcap_dist.files.datasets import BUILT_IN
 from edcap_dist.files.models import located
 from edcap_dist.files.recipes import build_estimator
 from edcap_dist.files.toml_file import read_toml
-from edcap_dist.options import ClusterOptions, Count, GateOptions, Options, ScanOptions, TableOptions, checked
+from edcap_dist.store.locations import is_url
 
 
 class ModelEntry(Options, frozen=True, kw_only=True):

@@ -10,9 +10,7 @@ from msgspec import structs
 
 from edcap_dist.audit.layout import Layout, layout_of
 from edcap_dist.audit.run import Audit
-from edcap_dist.cluster.connection import Cluster
-from edcap_dist.durable import Location
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import Attacks
@@ -25,6 +23,8 @@ from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.gate import Gate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
+from edcap_dist.runtime.cluster.connection import Cluster
+from edcap_dist.store.locations import Location
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 from sklearn.base import clone
 
-from edcap_dist.durable import Location
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files import embedded
 from edcap_dist.files.tables import Table
 from edcap_dist.lowering.state import State
 from edcap_dist.report.progress import say
-from edcap_dist.scanning.evidence import data_fingerprint
+from edcap_dist.store.inputs import data_fingerprint
+from edcap_dist.store.locations import Location
 
 # Loading a pickle can run any code, so it needs --trust unless its hash shows that this user's job wrote it.
 _OWN_PICKLES = "~/.cache/edcap-dist/fitted"

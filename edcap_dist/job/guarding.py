@@ -5,7 +5,7 @@ from typing import Any
 
 from edcap_dist.classifiers.guard import Guard
 from edcap_dist.classifiers.parameters import check_parameters
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 
 def build_guard(model: Any, parameters: Mapping[str, Any]) -> Guard:

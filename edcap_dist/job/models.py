@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from edcap_dist.cluster.connection import Cluster
-from edcap_dist.durable import Location
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import Job, build_recipes
 from edcap_dist.job.fitting import FittedCopy
 from edcap_dist.job.guarding import build_guard
 from edcap_dist.job.steps import open_model, train_into
-from edcap_dist.scanning.evidence import data_fingerprint
-from edcap_dist.scanning.store import safe_names
+from edcap_dist.runtime.cluster.connection import Cluster
+from edcap_dist.store.arrays import safe_names
+from edcap_dist.store.inputs import data_fingerprint
+from edcap_dist.store.locations import Location
 
 
 class JobModels:

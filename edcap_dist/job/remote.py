@@ -6,12 +6,12 @@ from tempfile import TemporaryDirectory
 
 from msgspec import structs
 
-from edcap_dist.cluster.submission import LARGEST_UPLOAD, RayJob, exit_code
-from edcap_dist.durable import is_url, store_path
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.job.bundle import JOB_FILE, Bundle
 from edcap_dist.job.definition import Job, build_recipes
 from edcap_dist.report.progress import say
+from edcap_dist.runtime.cluster.submission import LARGEST_UPLOAD, RayJob, exit_code
+from edcap_dist.store.locations import is_url, store_path
 
 
 def submit(job: Job, folder: Path, address: str | None, flags: list[str]) -> RayJob:

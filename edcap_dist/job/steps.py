@@ -7,18 +7,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from edcap_dist.cluster.connection import Cluster, is_in_job_folder
-from edcap_dist.durable import Location, is_url, store_path
-from edcap_dist.durable.lease import held
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import ClusterOptions, TableOptions
 from edcap_dist.files.datasets import load_table
 from edcap_dist.files.image_table import ImageTable, image_table
 from edcap_dist.files.images import is_image_source, load_images
 from edcap_dist.files.models import check_destination, load_model, save_model
 from edcap_dist.files.tables import Table
 from edcap_dist.lowering.adapters import stated_classes
-from edcap_dist.options import ClusterOptions, TableOptions
 from edcap_dist.report.progress import Meter, say
+from edcap_dist.runtime.cluster.connection import Cluster, is_in_job_folder
+from edcap_dist.store.locations import Location, is_url, store_path
+from edcap_dist.store.locations.lease import held
 
 
 def cluster_from(options: ClusterOptions) -> Cluster | None:

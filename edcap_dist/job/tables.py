@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from edcap_dist.attacking import as_parquet
-from edcap_dist.durable import Location
+from edcap_dist.audit.attack import as_parquet
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.frames import markdown
 from edcap_dist.report.report import Report
+from edcap_dist.store.locations import Location
 
 
 def scan_table(reports: Sequence[Report]) -> pd.DataFrame:

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.values import plain, unused_label
 from edcap_dist.lowering import confidence, detectors
 from edcap_dist.lowering.fingerprint import widest_matrix
 from edcap_dist.lowering.inputs import Feed
@@ -17,8 +19,6 @@ from edcap_dist.lowering.labellers import ModelLabeller, call
 from edcap_dist.lowering.networks import Network
 from edcap_dist.lowering.outputs import Decoder, guess_outputs
 from edcap_dist.lowering.scikit.library import is_all_library_code, library_name, stages
-from edcap_dist.options import ScanOptions
-from edcap_dist.values import plain, unused_label
 
 
 def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions) -> ModelLabeller:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.errors import InputError, RunError
+from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.graph import nodes, reference, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering.labellers import ModelLabeller, call

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from edcap_dist.core.grid import Grid
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
-from edcap_dist.grid import Grid
 from edcap_dist.lowering.heads import floats, rewired
 from edcap_dist.lowering.labellers import call
 from edcap_dist.lowering.protocol import NotLowered

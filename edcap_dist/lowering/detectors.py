@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.lowering.scikit.library import stages
 
 _TRIED_ROWS, _ROWS_ALONE = 32, 3

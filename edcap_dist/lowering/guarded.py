@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.grid import Grid
 from edcap_dist.engines.base import Engine, Labelled, label_type
 from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES, CompiledEngine, device_named, obstacle
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
-from edcap_dist.grid import Grid
 from edcap_dist.lowering import checks
 from edcap_dist.lowering.columns import Columns, Survey
 from edcap_dist.lowering.fingerprint import fingerprint

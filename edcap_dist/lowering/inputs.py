@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist.box import Box
-from edcap_dist.errors import InputError
-from edcap_dist.grid import Grid, default_names
-from edcap_dist.space import typed_values
-from edcap_dist.values import listed
+from edcap_dist.core.box import Box
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import Grid, default_names
+from edcap_dist.core.space import typed_values
+from edcap_dist.core.values import listed
 
 _MOST_SHAPES = 4
 

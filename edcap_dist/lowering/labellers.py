@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.errors import EdcapError, RunError
 from edcap_dist.engines.base import Labelled, Labeller, label_type
-from edcap_dist.errors import EdcapError, RunError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.outputs import Decoder

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import Axis, Grid
 from edcap_dist.engines.compiled.engine import obstacle
-from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
-from edcap_dist.grid import Axis, Grid
 from edcap_dist.lowering import guarded, networks
 from edcap_dist.lowering.checks import check_graph, is_near_a_flip
 from edcap_dist.lowering.columns import Columns, Survey, as_node

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.engines.base import Labelled
-from edcap_dist.errors import InputError, RunError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.inputs import Feed

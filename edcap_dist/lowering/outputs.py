@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import in_order, listed, plain
 from edcap_dist.engines.base import MOST_CLASSES
-from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.confidence import Answers, is_doubtful
 from edcap_dist.lowering.heads import affine
-from edcap_dist.values import in_order, listed, plain
 
 _FEW_SCORES = 8
 

@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.errors import InputError
 from edcap_dist.engines.base import Labelled, label_type
-from edcap_dist.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering import pytorch
 from edcap_dist.lowering.calls import Conduct

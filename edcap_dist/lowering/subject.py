@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist.engines import hardware
-from edcap_dist.engines.base import Engine
-from edcap_dist.engines.black_box import BlackBoxEngine
+from edcap_dist.core import hardware
+from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.core.grid import Grid
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.engines.base import BlackBoxEngine, Engine
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.faults import KernelFault, KernelId
-from edcap_dist.errors import InputError, RunError
-from edcap_dist.grid import Grid
 from edcap_dist.lowering import checks, guarded
 from edcap_dist.lowering.adapters import own_labeller
 from edcap_dist.lowering.fingerprint import fingerprint
@@ -26,7 +26,6 @@ from edcap_dist.lowering.networks import Network, wrapped
 from edcap_dist.lowering.outputs import Decoder
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.scikit.library import is_all_library_code
-from edcap_dist.options import ScanOptions
 
 PROBE_CELLS = 1024
 _CHECKED_ROWS = 512

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from edcap_dist.grid import Grid, grid_difference
+from edcap_dist.core.grid import Grid, grid_difference
 
 FORMAT, FORMAT_VERSION = "edcap-dist-report", 1
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from edcap_dist.criterion import MEASURES
-from edcap_dist.errors import InputError
+from edcap_dist.core.criterion import MEASURES
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import json_lines
 from edcap_dist.report import outputs, text
 from edcap_dist.report.estimate import ENDS
 from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.ranking import Ranking
 from edcap_dist.report.report import Report
-from edcap_dist.strict_json import json_lines
 
 if TYPE_CHECKING:
     from edcap_dist.report.page import Attacks

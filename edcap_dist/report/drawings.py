@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from edcap_dist.findings.examples import Example
-from edcap_dist.findings.pictures import OTHER, REJECTED
-from edcap_dist.grid import Axis
+from edcap_dist.core.grid import Axis
 from edcap_dist.report.numbers import share
 from edcap_dist.report.text import literal
+from edcap_dist.store.findings import OTHER, REJECTED, Example
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report

@@ -5,14 +5,13 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from edcap_dist.criterion import Counts, as_float, log10, ratio
+from edcap_dist.core.criterion import Counts, as_float, log10, ratio
+from edcap_dist.core.values import listed, strict
 from edcap_dist.estimation.result import Estimate, Size
 from edcap_dist.report import numbers
 from edcap_dist.report.measures import Figure
 from edcap_dist.report.report import Report
-from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.strict_json import strict
-from edcap_dist.values import listed
+from edcap_dist.store.inputs import Evidence
 
 ENDS = ("excess_low", "excess_high", "approx_low", "approx_high")
 

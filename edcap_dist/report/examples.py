@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from edcap_dist.errors import InputError
-from edcap_dist.findings.examples import MOST_EXAMPLES
+from edcap_dist.core.errors import InputError
+from edcap_dist.store.findings import MOST_EXAMPLES
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report

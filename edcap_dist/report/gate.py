@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import structs
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import GateOptions, Share, checked
+from edcap_dist.core.values import listed
 from edcap_dist.files.json_file import read_json_records
-from edcap_dist.options import GateOptions, Share, checked
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
 from edcap_dist.report.numbers import span
 from edcap_dist.report.recall import recall_flaw
 from edcap_dist.report.text import literal
-from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.values import listed
+from edcap_dist.store.inputs import Evidence
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from edcap_dist import criterion
-from edcap_dist.criterion import Counts
-from edcap_dist.grid import Grid
-from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.core import criterion
+from edcap_dist.core.criterion import Counts
+from edcap_dist.core.grid import Grid
+from edcap_dist.store.inputs import Evidence
 
 TEST_SCORES = ("precision", "recall", "f_score")
 

@@ -4,7 +4,7 @@ import math
 from decimal import Context, Decimal
 from fractions import Fraction
 
-from edcap_dist.criterion import log10
+from edcap_dist.core.criterion import log10
 
 
 def rounded(log: float, digits: int = 3) -> str:

@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass
 
-from edcap_dist.durable import Location, store_path
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.grid_file import FORMAT as GRID_FORMAT
 from edcap_dist.report.basis import FORMAT
+from edcap_dist.store.locations import Location, store_path
 
 PathLike = str | os.PathLike[str] | Location
 

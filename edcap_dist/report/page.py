@@ -11,7 +11,7 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-from edcap_dist.errors import EdcapError, InputError
+from edcap_dist.core.errors import EdcapError, InputError
 from edcap_dist.report import drawings, examples, frames, tables
 from edcap_dist.report.numbers import share, span
 from edcap_dist.report.text import literal

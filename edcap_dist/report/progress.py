@@ -6,12 +6,12 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from edcap_dist.durable import Location
+from edcap_dist.core.shards import Reducer
 from edcap_dist.report.text import literal
 from edcap_dist.scanning.driver import Observer
-from edcap_dist.scanning.evidence import Evidence
 from edcap_dist.scanning.plan import Plan
-from edcap_dist.scanning.reducer import Reducer
+from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.locations import Location
 
 _SECONDS_BETWEEN_LINES = 5
 

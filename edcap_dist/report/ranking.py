@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
-from edcap_dist.values import listed
+from edcap_dist.core.values import listed
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report

@@ -1,8 +1,8 @@
 """Whether the test rows can show a model's recall."""
 
+from edcap_dist.core.values import counted
 from edcap_dist.report.verdict import named
-from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.values import counted
+from edcap_dist.store.inputs import Evidence
 
 
 def recall_flaw(evidence: Evidence) -> str | None:

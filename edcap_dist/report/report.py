@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pandas as pd
 
-from edcap_dist.criterion import MEASURES
-from edcap_dist.errors import InputError
-from edcap_dist.findings.details import Details
+from edcap_dist.core.criterion import MEASURES
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import json_lines, json_value, strict
 from edcap_dist.report import examples, outputs, text
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
 from edcap_dist.report.gate import Decision, Gate, Standing
@@ -18,8 +18,8 @@ from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.reach import Reach, reach_of
 from edcap_dist.report.recall import recall_flaw
 from edcap_dist.report.verdict import Verdict, named, verdict_on
-from edcap_dist.scanning.driver import Outcome
-from edcap_dist.strict_json import json_lines, json_value, strict
+from edcap_dist.store.findings import Details
+from edcap_dist.store.inputs import Outcome
 
 if TYPE_CHECKING:
     from edcap_dist.report.page import Attacks

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from edcap_dist.criterion import MEASURES
+from edcap_dist.core.criterion import MEASURES
 from edcap_dist.report.numbers import rounded, share, span
 from edcap_dist.report.ranking import Ranking
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from edcap_dist.advice import LEAST_COVERAGE
-from edcap_dist.criterion import log10
+from edcap_dist.core.advice import LEAST_COVERAGE
+from edcap_dist.core.criterion import log10
+from edcap_dist.core.values import counted, listed
 from edcap_dist.report.numbers import rounded, share, span
 from edcap_dist.report.text import literal
-from edcap_dist.values import counted, listed
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report

@@ -2,26 +2,21 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-
-from edcap_dist.box import Box
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.shards import Reducer
 from edcap_dist.engines.faults import KernelFault
-from edcap_dist.errors import RunError
 from edcap_dist.lowering.subject import Subject
-from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.evidence import Evidence
+from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.plan import Plan, make_plan
-from edcap_dist.scanning.reducer import Reducer
-from edcap_dist.scanning.runner import Runner
 from edcap_dist.scanning.schedule import Schedule
+from edcap_dist.scanning.worker import Worker, labelling
+from edcap_dist.store.inputs import Outcome
 
-# Takes whether labels will be stored, too.
-OpenRunner = Callable[[Subject, ScanOptions, bool], AbstractContextManager[Runner]]
 Result = TypeVar("Result")
 
 
@@ -38,39 +33,17 @@ class Observer:
         """The scan has finished, failed or been interrupted."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    evidence: Evidence
-    done: Reducer
-    seconds: float | None = None  # that this run's shards took
-    compile_seconds: float | None = None
-    running: bool = False  # a driver is writing to the store
-    damaged: tuple[Box, ...] | None = None  # shards whose labels failed verification; None if not verified
-
-    def __post_init__(self) -> None:
-        training, counts = self.evidence.training, self.done.counts
-        if training is None or not self.done.finished:
-            return
-        known = np.bincount(training.labels[training.distinct[0]], minlength=len(counts)).tolist()
-        for name, found, least in zip((*self.evidence.classes, "rejected"), counts, known, strict=True):
-            if found < least:
-                raise RunError(
-                    f"The scan's totals are impossible: {found:,} cells have the label {name!r}, but so have "
-                    f"{least:,} of the cells that hold a row. Scan again, into a new store if there was one."
-                )
-
-
 def drive(
     subject: Subject,
     keeper: Keeper,
     options: ScanOptions,
-    open_runner: OpenRunner,
+    backend: Backend,
     observer: Observer,
     dry_run: bool,
 ) -> Outcome:
     try:
         return with_fallback(
-            subject, keeper, lambda subject: _scan(subject, keeper, options, open_runner, observer, dry_run)
+            subject, keeper, lambda subject: _scan(subject, keeper, options, backend, observer, dry_run)
         )
     finally:
         observer.ended()
@@ -97,7 +70,7 @@ def _scan(
     subject: Subject,
     keeper: Keeper,
     options: ScanOptions,
-    open_runner: OpenRunner,
+    backend: Backend,
     observer: Observer,
     dry_run: bool,
 ) -> Outcome:
@@ -105,18 +78,21 @@ def _scan(
     if done.finished and not keeper.needs_recount and not dry_run:
         keeper.start(keeper.chunk)
         return Outcome(keeper.evidence, done)
-    with open_runner(subject, options, keeper.has_labels) as runner:
+    workload = labelling(subject, options, subject.grid.cells)
+    with backend.executor(
+        replace(workload, warm_up=Worker.measure, stores_labels=keeper.has_labels)
+    ) as executor:
         if keeper.needs_recount:
-            keeper.recount(runner)
+            keeper.recount(executor)
             done = keeper.done
-        plan = make_plan(subject.grid, runner, done, keeper.chunk, keeper.has_labels, options)
+        plan = make_plan(subject.grid, executor, done, keeper.chunk, keeper.has_labels, options)
         observer.planned(plan, keeper.evidence.notes)
         if dry_run:
             return Outcome(keeper.evidence, done)
         keeper.start(plan.partition.chunk)
         began, schedule = time.perf_counter(), Schedule(plan, done)
         observer.advanced(done, schedule.share_done)
-        with closing(runner.perform(schedule.take, keeper.labels)) as results:
+        with closing(executor.run(schedule.take, keeper.labels)) as results:
             for shard in filter(None, map(schedule.accept, results)):
                 keeper.record(shard)
                 observer.advanced(done, schedule.share_done)

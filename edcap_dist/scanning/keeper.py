@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from edcap_dist.durable import Location
-from edcap_dist.scanning.evidence import Evidence
-from edcap_dist.scanning.reducer import FinishedShard, Reducer
+from edcap_dist.core.shards import FinishedShard
+from edcap_dist.store.inputs import Evidence, reduced
+from edcap_dist.store.locations import Location
 
 if TYPE_CHECKING:
-    from edcap_dist.scanning.labels import Labels
-    from edcap_dist.scanning.runner import Runner
+    from edcap_dist.runtime.executor import Executor
+    from edcap_dist.store.labels import Labels
 
 
 class Keeper:
@@ -23,7 +23,7 @@ class Keeper:
         self.labels: Labels | None = None  # once started
         self.needs_recount = False
 
-    def recount(self, runner: "Runner") -> None:
+    def recount(self, executor: "Executor") -> None:
         """Check the model against earlier counts."""
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
@@ -48,10 +48,3 @@ class Keeper:
 
     def _take(self, shards: list[FinishedShard]) -> None:
         self.shards, self.done = shards, reduced(self.evidence, shards)
-
-
-def reduced(evidence: Evidence, shards: Sequence[FinishedShard]) -> Reducer:
-    done = Reducer(evidence.grid.shape, len(evidence.classes))
-    for shard in shards:
-        done.add(shard)
-    return done

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, replace
 
-from edcap_dist.box import slab_shape
+from edcap_dist.core.box import slab_shape
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import Grid
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.shards import Partition, Reducer, Shard
 from edcap_dist.engines.base import label_type
 from edcap_dist.engines.pruning.engine import MOST_BOX_CELLS
 from edcap_dist.engines.pruning.survey import Forecast
-from edcap_dist.errors import InputError
-from edcap_dist.grid import Grid
-from edcap_dist.options import ScanOptions
-from edcap_dist.scanning.forecasts import Pruning, SurveyGrid
-from edcap_dist.scanning.partition import Partition, Shard
-from edcap_dist.scanning.reducer import Reducer
-from edcap_dist.scanning.runner import Capacity, Runner
+from edcap_dist.runtime.executor import Capacity, Executor
+from edcap_dist.scanning.worker import Speed, Worker
+
+# One more sample may fall where the model is this much faster than on average.
+_SECOND_LOOK_SECONDS, _LUCK = 0.05, 1.5
 
 MOST_DAYS = 90
 MOST_CELLS = 10**24
@@ -32,9 +34,57 @@ _WAYS_ON = "Use fewer cells or features, or estimate the regions: ed.estimate, o
 
 
 @dataclass(frozen=True)
+class Pruning:
+    engine: str
+    leaf_cells: int
+    cells_per_second: float  # of one thread, over the whole grid
+    compile_seconds: float
+    forecast: Forecast | None  # None where labels are stored, which evens the cost out
+
+
+@dataclass(frozen=True)
+class SurveyGrid:
+    """The task that finds how best to prune the grid. Its result is None if that does not pay."""
+
+    cells_per_second: float  # when every cell is visited
+    fastest: float  # the most of those at which a survey is worth its cost
+    chunk: tuple[int, ...] | None  # if labels will be stored
+
+    def __call__(self, worker: Worker) -> Pruning | None:
+        # The small samples of a short scan can make it look long, so look again before compiling anything.
+        dense_rate = worker.sampled_rate(max(1, int(self.cells_per_second * _SECOND_LOOK_SECONDS)))
+        if dense_rate > _LUCK * self.fastest:
+            return None
+        survey = worker.survey(None, max(self.cells_per_second, dense_rate / _LUCK))
+        if (forecast := survey.best()) is None:
+            return None
+        if self.chunk is None:
+            rate = survey.box.cells / forecast.seconds
+        elif not (rate := survey.storing(forecast.leaf_cells, self.chunk)):
+            return None
+        engine = survey.engine(forecast.leaf_cells).description
+        return Pruning(
+            engine, forecast.leaf_cells, rate, worker.engine.compile_seconds, None if self.chunk else forecast
+        )
+
+
+@dataclass(frozen=True)
+class ForecastShard:
+    """The task that forecasts a part of the grid more finely."""
+
+    shard: Shard
+    leaf_cells: int
+    cells_per_second: float
+
+    def __call__(self, worker: Worker) -> tuple[Shard, Forecast]:
+        return self.shard, worker.survey(self.shard.box, self.cells_per_second).at(self.leaf_cells)
+
+
+@dataclass(frozen=True)
 class Plan:
     grid: Grid
     capacity: Capacity
+    speed: Speed
     pruning: Pruning | None
     partition: Partition
     # The most that a shard has of cells and, by a forecast, of one thread's seconds.
@@ -47,11 +97,11 @@ class Plan:
 
     @property
     def engine(self) -> str:
-        return self.pruning.engine if self.pruning else self.capacity.speed.engine
+        return self.pruning.engine if self.pruning else self.speed.engine
 
     @property
     def compile_seconds(self) -> float:
-        return (self.pruning or self.capacity.speed).compile_seconds
+        return (self.pruning or self.speed).compile_seconds
 
     def halves(self, shard: Shard, forecast: Forecast | None) -> tuple[Shard, ...]:
         """None if the shard is to be handed out as it is, or forecast more finely."""
@@ -84,15 +134,15 @@ def why_counts_alone(grid: Grid, classes: int, options: ScanOptions) -> str | No
 
 def make_plan(
     grid: Grid,
-    runner: Runner,
+    executor: Executor,
     done: Reducer,
     chunk: tuple[int, ...] | None,
     storing: bool,
     options: ScanOptions,
 ) -> Plan:
     """`chunk` is that of the store, if one exists already."""
-    capacity, label_size = runner.measure(), label_type(len(done.counts) - 1).itemsize
-    speed, cells_left = capacity.speed, grid.cells - done.scanned_cells
+    (capacity, speed), label_size = executor.start(), label_type(len(done.counts) - 1).itemsize
+    cells_left = grid.cells - done.scanned_cells
     dense_rate, most_chunk_cells = (
         speed.cells_per_second * capacity.processors,
         _CHUNK_BYTES[speed.on_gpu] // label_size,
@@ -100,7 +150,7 @@ def make_plan(
     pruning, fastest = None, _SURVEY_SHARE * cells_left / (speed.survey_seconds * capacity.processors)
     if options.prune and speed.cells_per_second < fastest:
         stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
-        (pruning,) = runner.perform_all([SurveyGrid(speed.cells_per_second, fastest, stored_chunk)])
+        (pruning,) = executor.map([SurveyGrid(speed.cells_per_second, fastest, stored_chunk)])
     forecast = pruning.forecast if pruning else None
     # Without labels, a pruned scan's shards need no chunks, and may be cut anywhere.
     partition = Partition(grid.shape, chunk or (1,) * len(grid.axes))
@@ -128,6 +178,7 @@ def make_plan(
     plan = Plan(
         grid,
         capacity,
+        speed,
         pruning,
         partition,
         shard_cells,

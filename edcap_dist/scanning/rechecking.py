@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.shards import FinishedShard, Shard
 from edcap_dist.engines.base import Labeller
-from edcap_dist.scanning.labels import Labels
-from edcap_dist.scanning.partition import Shard
-from edcap_dist.scanning.reducer import FinishedShard
-from edcap_dist.scanning.runner import Runner
-from edcap_dist.scanning.verification import spread
-from edcap_dist.scanning.worker import ScanShard, Worker
+from edcap_dist.runtime.executor import Executor
+from edcap_dist.scanning.worker import Worker
+from edcap_dist.store.integrity import spread
+from edcap_dist.store.labels import Labels
 
 _SAMPLED_SHARDS, _CHUNKS_A_SHARD, _CELLS_A_SHARD = 8, 4, 2048
 _RAREST_LABELS, _CELLS_A_LABEL, _MOST_SEARCHED_CHUNKS = 8, 64, 64
@@ -45,13 +44,15 @@ def holders_of_rare_labels(shards: Sequence[FinishedShard]) -> dict[int, Finishe
     return {label: shards[int(counts[:, label].argmax())] for label in rarest[:_RAREST_LABELS]}
 
 
-def all_agree(runner: Runner, shards: Sequence[FinishedShard], labels: Labels | None, seconds: float) -> bool:
+def all_agree(
+    executor: Executor, shards: Sequence[FinishedShard], labels: Labels | None, seconds: float
+) -> bool:
     """Whether scanning the shards again gives their counts and labels. After so long, no more are begun."""
     end, agree = time.monotonic() + seconds, True
     order = np.random.default_rng(0).permutation(len(shards)).tolist()
     wanted = itertools.takewhile(lambda _: agree and time.monotonic() < end, order)
     # Those that are running finish, since workers that were stopped take no more tasks.
-    with closing(runner.perform_all(_Recheck(shards[index], labels) for index in wanted)) as verdicts:
+    with closing(executor.map(_Recheck(shards[index], labels) for index in wanted)) as verdicts:
         for verdict in verdicts:
             agree &= verdict
     return agree
@@ -82,12 +83,12 @@ class _Recheck:
     shard: FinishedShard
     labels: Labels | None
 
-    def __call__(self, worker: Worker, _: Labels | None) -> bool:
+    def __call__(self, worker: Worker) -> bool:
         shard, stored = self.shard, self.labels
         compared = _ComparedLabels(stored.folder, stored.chunk, stored.classes) if stored else None
         # A shard that was pruned may have far too many cells to visit.
         leaf_cells = _LEAF_CELLS if "pruned" in shard.engine else None
-        again = ScanShard(Shard(shard.box, shard.first), leaf_cells)(worker, compared)
+        again = worker.run(Shard(shard.box, shard.first), compared, leaf_cells)
         return again.counts == shard.counts and not (compared and compared.differing)
 
 

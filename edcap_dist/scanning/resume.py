@@ -7,20 +7,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from edcap_dist.durable import Location, lease
-from edcap_dist.errors import EdcapError, InputError
+from edcap_dist.core.errors import EdcapError, InputError
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.shards import FinishedShard
 from edcap_dist.lowering.subject import Subject
-from edcap_dist.options import ScanOptions
-from edcap_dist.scanning import identity, rechecking, verification
-from edcap_dist.scanning.authorship import Author, Match
-from edcap_dist.scanning.evidence import Evidence, have_same_labels
-from edcap_dist.scanning.folder import ComparisonFolder, DamagedRecords, ScanFolder
+from edcap_dist.runtime.executor import Executor
+from edcap_dist.scanning import rechecking
 from edcap_dist.scanning.keeper import Keeper
-from edcap_dist.scanning.labels import Labels, revoke_tokens
-from edcap_dist.scanning.ledger import Recorder
 from edcap_dist.scanning.plan import why_counts_alone
-from edcap_dist.scanning.reducer import FinishedShard
-from edcap_dist.scanning.runner import Runner
+from edcap_dist.store import integrity, manifest
+from edcap_dist.store.authorship import Author, Match
+from edcap_dist.store.folder import ComparisonFolder, DamagedRecords, ScanFolder
+from edcap_dist.store.inputs import Evidence, have_same_labels
+from edcap_dist.store.labels import Labels, revoke_tokens
+from edcap_dist.store.ledger import Recorder
+from edcap_dist.store.locations import Location, lease
 
 # For a store whose model is likely to be the same.
 _RECHECK_SECONDS = 10.0
@@ -39,10 +40,10 @@ def store_keepers(
     """A keeper for each model, with the store's lease held. A store that is refused is left as it was."""
     _, first = next(iter(models.values()))
     common = {"grid": first.grid.to_records(), "data_fingerprint": first.data_fingerprint}
-    root = ComparisonFolder(path, identity.attributes_of(**common, models={}))
+    root = ComparisonFolder(path, manifest.attributes_of(**common, models={}))
     with ExitStack() as stack:
         # This refuses what is not a store, before a lease is put into it.
-        leased = identity.leased_folder(path, identity.read_attributes(path))
+        leased = manifest.leased_folder(path, manifest.read_attributes(path))
         confirm, refused = None, None
         try:
             confirm = None if read_only else stack.enter_context(lease.held(leased)).confirm
@@ -51,7 +52,7 @@ def store_keepers(
         folders = root.subgroups(list(models)) if subgroups else dict.fromkeys(models, "")
         keepers: dict[str, Keeper] = {}
         for name, (subject, evidence) in models.items():
-            wanted = identity.attributes_of(
+            wanted = manifest.attributes_of(
                 name=name,
                 **common,
                 classes=evidence.classes,
@@ -78,7 +79,7 @@ class StoreKeeper(Keeper):
     def __init__(
         self,
         path: Location,
-        wanted: identity.Attributes,
+        wanted: manifest.Attributes,
         subject: Subject,
         evidence: Evidence,
         options: ScanOptions,
@@ -95,7 +96,7 @@ class StoreKeeper(Keeper):
         self._recorder: Recorder | None = None
         self._damaged: list[FinishedShard] = []  # to leave the ledger at the start
         self._started = False
-        if (stored := identity.checked(path, wanted)) is None:
+        if (stored := manifest.checked(path, wanted)) is None:
             reason = why_counts_alone(evidence.grid, len(evidence.classes), options)
             self.has_labels = reason is None
         else:
@@ -114,7 +115,7 @@ class StoreKeeper(Keeper):
         with suppress(EdcapError):
             self._stop_recording()
 
-    def recount(self, runner: Runner) -> None:
+    def recount(self, executor: Executor) -> None:
         assert self._folder is not None
         shards, seconds = self.shards, _RECHECK_SECONDS
         if self._match is Match.SAME:
@@ -128,7 +129,7 @@ class StoreKeeper(Keeper):
                 "Only its labels can show that %s is this model's, so all are being checked.", self.path
             )
             seconds = math.inf
-        if not rechecking.all_agree(runner, shards, self._folder.labels, seconds):
+        if not rechecking.all_agree(executor, shards, self._folder.labels, seconds):
             self._disown()
         self.needs_recount = False
 
@@ -231,14 +232,14 @@ class StoreKeeper(Keeper):
     def _sample(self, labels: Labels) -> None:
         """Damaged shards are scanned again. Labels that are whole must be the model's."""
         model = self._subject.labeller
-        if not verification.shows_damage(labels, self.shards, self.evidence.grid.shape):
+        if not integrity.shows_damage(labels, self.shards, self.evidence.grid.shape):
             if (doubted := rechecking.first_doubted(self.shards, labels, model)) is None:
                 return
-            if verification.sort_out(labels, [doubted])[0]:
+            if integrity.sort_out(labels, [doubted])[0]:
                 self._disown()
                 return
         _log.warning("%s has damaged labels, so all are being checked.", self.path)
-        self.retract(verification.sort_out(labels, self.shards)[1])
+        self.retract(integrity.sort_out(labels, self.shards)[1])
         if rechecking.first_doubted(self.shards, labels, model) is not None:
             self._disown()
 
@@ -254,4 +255,4 @@ class StoreKeeper(Keeper):
 
     def _refusal(self, labels_differ: bool) -> InputError:
         difference = ", which gives other labels" if labels_differ else ", or one run by another engine"
-        return identity.refusal(self.path, f"another model{difference}")
+        return manifest.refusal(self.path, f"another model{difference}")

@@ -1,12 +1,10 @@
 """Hands out a plan's shards. A pruned scan's cost is very uneven, so its shards are cut by a forecast of their time."""
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.shards import FinishedShard, Reducer, Shard
 from edcap_dist.engines.pruning.survey import Forecast
-from edcap_dist.scanning.forecasts import ForecastShard
-from edcap_dist.scanning.partition import Shard
-from edcap_dist.scanning.plan import SAMPLES_A_SHARD, Plan
-from edcap_dist.scanning.reducer import FinishedShard, Reducer
-from edcap_dist.scanning.runner import Task
+from edcap_dist.runtime.executor import Task
+from edcap_dist.scanning.plan import SAMPLES_A_SHARD, ForecastShard, Plan
 from edcap_dist.scanning.worker import ScanShard
 
 # The share of the work that is put down to the cells themselves, so that every shard moves the progress on.
@@ -29,7 +27,7 @@ class Schedule:
             if halves := plan.halves(shard, forecast):
                 self._pending += [(half, forecast and forecast.within(half.box)) for half in reversed(halves)]
             elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
-                return ForecastShard(shard, forecast.leaf_cells, plan.capacity.speed.cells_per_second)
+                return ForecastShard(shard, forecast.leaf_cells, plan.speed.cells_per_second)
             else:
                 return ScanShard(shard, plan.pruning.leaf_cells if plan.pruning else None)
         return None

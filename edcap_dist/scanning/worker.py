@@ -1,31 +1,36 @@
-"""The one shard loop. The in-process scan calls it, and each Ray actor wraps it."""
+"""The worker of scans and estimates, with the one shard loop."""
 
 import math
-import threading
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import harmonic_mean
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edcap_dist.box import Box, slab_shape
+from edcap_dist.core.box import Box, slab_shape
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.shards import FinishedShard, Shard
 from edcap_dist.engines.base import Engine, label_type
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.engines.pruning.survey import Survey, survey_seconds
+from edcap_dist.graph import members
 from edcap_dist.lowering.subject import Subject
-from edcap_dist.scanning.partition import Shard
-from edcap_dist.scanning.reducer import FinishedShard
+from edcap_dist.runtime.executor import WorkerContext, Workload
 
 if TYPE_CHECKING:
-    from edcap_dist.scanning.labels import Labels
+    from edcap_dist.store.labels import Labels
 
 _FIRST_SAMPLE = 1024
 _SAMPLES, _SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 6, 0.01, 0.5
 # Measuring repeats work, so it takes at most this share of the grid.
 _SAMPLE_SHARE = 128
+# The CPU does this much arithmetic in less time than a GPU takes to start.
+_WORTH_A_GPU = 10**11
+# BLAS starts no threads for the reference of a smaller graph. Its idle ones would spin on the kernels' cores.
+_WORK_FOR_BLAS = 4000
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,9 @@ class Speed:
 class Worker:
     """Holds one replica of the model. Several threads may run shards at once if `engine.thread_safe`."""
 
-    def __init__(self, subject: Subject, on_gpu: bool) -> None:
-        self.engine = subject.engine(on_gpu)
-        self.stopped, self._random = threading.Event(), np.random.default_rng(0)
+    def __init__(self, subject: Subject, context: WorkerContext) -> None:
+        self.engine, self.context = subject.engine(context.on_gpu), context
+        self.stopped, self._random = context.stopped, np.random.default_rng(0)
         self._shape, self._classes = subject.grid.shape, subject.labeller.classes
 
     def run(
@@ -114,6 +119,21 @@ class Worker:
         return PruningEngine(self.engine, len(self._shape), leaf_cells, self.stopped)
 
 
+def labelling(subject: Subject, options: ScanOptions, cells: int) -> Workload:
+    """The workload of labelling so many cells."""
+    work = members.work(*subject.lowered.graph.nodes) if subject.lowered else math.inf
+    return Workload(
+        load=partial(Worker, subject),
+        device=options.device,
+        threads=options.threads,
+        thread_safe=subject.lowered is not None or subject.labeller.thread_safe,
+        can_use_gpu=subject.can_use_gpu,
+        worth_a_gpu=cells * work >= _WORTH_A_GPU,
+        compiled=subject.lowered is not None,
+        uses_blas=work > _WORK_FOR_BLAS,
+    )
+
+
 @dataclass(frozen=True)
 class ScanShard:
     """The task of an exact scan."""
@@ -121,5 +141,5 @@ class ScanShard:
     shard: Shard
     leaf_cells: int | None = None
 
-    def __call__(self, worker: Worker, labels: "Labels | None") -> FinishedShard:
-        return worker.run(self.shard, labels, self.leaf_cells)
+    def __call__(self, worker: Worker) -> FinishedShard:
+        return worker.run(self.shard, worker.context.labels, self.leaf_cells)

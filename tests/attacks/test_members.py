@@ -12,9 +12,9 @@ from edcap_dist.attacks import layers
 from edcap_dist.attacks.goals import Confident
 from edcap_dist.attacks.gradients import Differentiable
 from edcap_dist.attacks.members import Members
-from edcap_dist.members.inference import module_of
-from edcap_dist.members.networks import build
-from edcap_dist.members.plan import FittedMember, Network
+from edcap_dist.classifiers.members.inference import module_of
+from edcap_dist.classifiers.members.networks import build
+from edcap_dist.classifiers.members.plan import FittedMember, Network
 
 
 def strided(shape, outputs):

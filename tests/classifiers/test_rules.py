@@ -4,8 +4,8 @@ import torch
 from sklearn.datasets import load_digits, load_wine
 
 import edcap_dist as ed
+from edcap_dist.classifiers.members.stacks import DenseStack
 from edcap_dist.graph import reference
-from edcap_dist.members.stacks import DenseStack
 from tests.classifiers import literal_rules as literal
 
 X, Y = load_wine(return_X_y=True)

@@ -13,7 +13,7 @@ from sklearn.linear_model import RidgeClassifier
 
 import edcap_dist as ed
 from edcap_dist.cli.main import main
-from edcap_dist.durable import store_path
+from edcap_dist.store.locations import store_path
 
 IRIS = load_iris(as_frame=True)
 X, Y = IRIS.data, IRIS.target.map(dict(enumerate(IRIS.target_names))).rename("species")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import edcap_dist as ed
-from edcap_dist.cluster import connection
+from edcap_dist.runtime.cluster import connection
 from tests.processes import command_line
 
 

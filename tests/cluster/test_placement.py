@@ -1,42 +1,46 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import edcap_dist as ed
-from edcap_dist.cluster.placement import Needs, Seat
-from edcap_dist.cluster.resources import Node, Resources
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
+from edcap_dist.runtime.cluster.placement import Allocator, ClusterNode, Placement, Resources
+from edcap_dist.scanning.worker import labelling
 
-HEAD, CPUS, GPUS = Node("head", 0, 0), Node("cpus", 6, 0), Node("gpus", 24, 2)
+HEAD, CPUS, GPUS = ClusterNode("head", 0, 0), ClusterNode("cpus", 6, 0), ClusterNode("gpus", 24, 2)
 BLACK_BOX = {"engine": "black-box"}
 
 
 def place(nodes, most_gpus=0, storing=True, workers=None, can_grow=True, **options):
     options = ScanOptions(**options)
     subject, _ = prepare(torch.nn.Linear(3, 3), ed.Grid([(0, 1)] * 3, 4), None, None, options)
-    return Needs(subject, options, storing, workers).place(Resources(nodes, can_grow, most_gpus))
+    return Allocator(replace(labelling(subject, options, 64), stores_labels=storing), workers).allocate(
+        Resources(nodes, can_grow, most_gpus)
+    )
 
 
 @pytest.mark.parametrize(
-    ("nodes", "given", "seats"),
+    ("nodes", "given", "counts"),
     [
-        ([GPUS], {}, {Seat(12, 12, 1): 2}),
-        ([GPUS], {"workers": 6}, {Seat(4, 4, 0.3333): 6}),
-        ([GPUS], {"workers": 6, "most_gpus": 8}, {Seat(12, 12, 1): 6}),
-        ([GPUS], BLACK_BOX, {Seat(1, 1, 0.5): 4}),
-        ([GPUS], BLACK_BOX | {"storing": False}, {Seat(1, 1, 1): 2}),
-        ([GPUS, Node("small", 4, 1)], {}, {Seat(4, 4, 1): 3}),
-        ([CPUS, GPUS], {}, {Seat(12, 12, 1): 2, Seat(1, 1): 6}),
-        ([CPUS, GPUS], {"device": "cuda"}, {Seat(12, 12, 1): 2}),
-        ([CPUS, GPUS], {"device": "cpu", "threads": 4}, {Seat(4, 4): 7}),
-        ([CPUS, GPUS], BLACK_BOX, {Seat(1, 1, 0.5): 4}),
-        ([CPUS], {"most_gpus": 8}, {Seat(1, 1): 6}),
-        ([HEAD], {"most_gpus": 8}, {Seat(1, 1, 1): 1}),
-        ([HEAD], {}, {Seat(1, 1): 1}),
+        ([GPUS], {}, {Placement(12, 12, 1): 2}),
+        ([GPUS], {"workers": 6}, {Placement(4, 4, 0.3333): 6}),
+        ([GPUS], {"workers": 6, "most_gpus": 8}, {Placement(12, 12, 1): 6}),
+        ([GPUS], BLACK_BOX, {Placement(1, 1, 0.5): 4}),
+        ([GPUS], BLACK_BOX | {"storing": False}, {Placement(1, 1, 1): 2}),
+        ([GPUS, ClusterNode("small", 4, 1)], {}, {Placement(4, 4, 1): 3}),
+        ([CPUS, GPUS], {}, {Placement(12, 12, 1): 2, Placement(1, 1): 6}),
+        ([CPUS, GPUS], {"device": "cuda"}, {Placement(12, 12, 1): 2}),
+        ([CPUS, GPUS], {"device": "cpu", "threads": 4}, {Placement(4, 4): 7}),
+        ([CPUS, GPUS], BLACK_BOX, {Placement(1, 1, 0.5): 4}),
+        ([CPUS], {"most_gpus": 8}, {Placement(1, 1): 6}),
+        ([HEAD], {"most_gpus": 8}, {Placement(1, 1, 1): 1}),
+        ([HEAD], {}, {Placement(1, 1): 1}),
     ],
 )
-def test_actors_suit_the_nodes(nodes, given, seats):
-    assert list(place(nodes, **given).seats.items()) == list(seats.items())
+def test_actors_suit_the_nodes(nodes, given, counts):
+    assert list(place(nodes, **given).counts.items()) == list(counts.items())
 
 
 def test_only_a_cluster_that_may_grow_is_asked_for_more():

@@ -10,8 +10,8 @@ from sklearn.datasets import load_wine
 from torch import nn
 
 import edcap_dist as ed
-from edcap_dist.cluster import train_run
-from edcap_dist.members.tensor_file import read_tensors
+from edcap_dist.classifiers.members.tensor_file import read_tensors
+from edcap_dist.runtime.cluster import training
 from tests.processes import command_line
 
 X, Y = load_wine(return_X_y=True)
@@ -21,15 +21,15 @@ LONG = {"epochs": 4000, "activation": "tanh"}
 
 @pytest.fixture
 def frequent_checkpoints(monkeypatch):
-    train_share = train_run._train_share
+    train_share = training._train_share
 
     def saving_often(config):
-        from edcap_dist.members import trainer
+        from edcap_dist.classifiers.members import trainer
 
         trainer._SECONDS_BETWEEN_SAVES = 0.2
         train_share(config)
 
-    monkeypatch.setattr(train_run, "_train_share", saving_often)
+    monkeypatch.setattr(training, "_train_share", saving_often)
 
 
 def workers():
@@ -104,7 +104,7 @@ def test_a_module_that_always_fails_gives_its_error(cluster, monkeypatch):
                 raise OSError("only works at home")
             return super().forward(rows)
 
-    monkeypatch.setattr(train_run, "_RESTARTS", 0)
+    monkeypatch.setattr(training, "_RESTARTS", 0)
     with pytest.raises(ed.RunError, match=r"(?s)failed 1 times.*only works at home"):
         ed.CCAT(network=Broken(13, 3)).fit(X, Y, cluster=cluster)
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import pytest
 
 import edcap_dist as ed
-from edcap_dist.durable import lease, store_path
+from edcap_dist.store.locations import lease, store_path
 from tests.stores import GRID, Stripes, assert_complete, scan
 
 HOLDER = """
 import sys
-from edcap_dist.durable import lease, store_path
+from edcap_dist.store.locations import lease, store_path
 
 store, where = sys.argv[1:]
 lease._BEAT_SECONDS = 0.05

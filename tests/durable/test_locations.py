@@ -13,8 +13,8 @@ import xarray
 from sklearn.datasets import load_iris
 
 import edcap_dist as ed
-from edcap_dist.durable import bucket as bucket_module
-from edcap_dist.durable import store_path
+from edcap_dist.store.locations import bucket as bucket_module
+from edcap_dist.store.locations import store_path
 from tests import s3
 from tests.stores import EXPECTED, as_zarr, scan
 

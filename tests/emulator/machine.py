@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from edcap_dist.engines import hardware
+from edcap_dist.core import hardware
 from edcap_dist.engines.compiled import kernels
 from edcap_dist.engines.compiled.engine import device_named
 from edcap_dist.engines.compiled.forests import painter

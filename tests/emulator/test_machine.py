@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from edcap_dist.engines import hardware
+from edcap_dist.core import hardware
 from tests.emulator.machine import emulated_gpu
 from tests.random_graphs import assert_pruned_matches_reference, build
 

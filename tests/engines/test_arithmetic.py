@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled import tally
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.graph import nodes

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled import cpu
 from edcap_dist.engines.compiled import engine as compiled
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled import ptx
 from edcap_dist.engines.compiled.engine import device_named
 from edcap_dist.engines.compiled.executable import Executable

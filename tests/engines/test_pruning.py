@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.engines.pruning.survey import Survey
 from edcap_dist.graph import nodes, reference

@@ -7,6 +7,7 @@ from sklearn.datasets import load_iris
 from sklearn.linear_model import RidgeClassifier
 
 import edcap_dist as ed
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.engines.compiled import kernel, ptx
 from edcap_dist.engines.compiled.specification import specify
 from edcap_dist.engines.pruning import branching, painting
@@ -14,7 +15,6 @@ from edcap_dist.engines.pruning.prover import sensitivities
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 from tests.random_graphs import KINDS, VISITED_KINDS, build
 
 pytestmark = pytest.mark.skipif(shutil.which("ptxas") is None, reason="NVIDIA's ptxas is not installed")

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 
 import edcap_dist as ed
 from edcap_dist.cli.main import main
-from edcap_dist.cluster.crew import Crew
+from edcap_dist.runtime.cluster.pool import ActorPool
 from tests import oracles
 
 X, Y = load_iris(return_X_y=True)
@@ -90,13 +90,13 @@ def test_the_seed_alone_decides_the_result(cluster):
 
 
 def test_the_rows_do_not_travel_with_each_task(cluster, monkeypatch):
-    sizes, send = [], Crew.send
+    sizes, send = [], ActorPool.send
 
-    def measuring(crew, actor, errand):
-        sizes.append(len(pickle.dumps(errand.task)))
-        send(crew, actor, errand)
+    def measuring(pool, actor, pending):
+        sizes.append(len(pickle.dumps(pending.task)))
+        send(pool, actor, pending)
 
-    monkeypatch.setattr(Crew, "send", measuring)
+    monkeypatch.setattr(ActorPool, "send", measuring)
     rows = np.random.default_rng(0).random((50_000, 4))
     report = ed.estimate(lambda x: x[:, 0] > 0.5, rows, rows[:, 0] > 0.5, cells=1000, cluster=cluster)
     assert report.per_class.training_cells.sum() == len(rows) and max(sizes) < 5000 and len(sizes) > 10

@@ -21,7 +21,7 @@ def stripes(points):
 
 def is_actor(doing="run"):
     """An actor also calls the model while it loads, to measure its speed."""
-    return f"ScanActor.{doing}" in " ".join(psutil.Process().cmdline())
+    return f"WorkerActor.{doing}" in " ".join(psutil.Process().cmdline())
 
 
 class Held:
@@ -57,7 +57,7 @@ def assert_undisturbed(region_cells, store):
 
 
 if __name__ == "__main__":
-    from edcap_dist.cluster import dispatch
+    from edcap_dist.runtime.cluster import dispatch
 
     folder, seconds, store, address, limits = sys.argv[1:]
     vars(dispatch).update(json.loads(limits))

@@ -12,9 +12,10 @@ import ray
 from sklearn.linear_model import RidgeClassifier
 
 import edcap_dist as ed
-from edcap_dist.cluster.scan_runner import runners
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.subject import Subject, prepare
-from edcap_dist.options import ScanOptions
+from edcap_dist.runtime.backend import Backend
+from edcap_dist.scanning.worker import labelling
 
 
 class WithoutCuda(Subject):
@@ -23,10 +24,10 @@ class WithoutCuda(Subject):
 
 
 @dataclass
-class Errand:
+class Task:
     number: int
 
-    def __call__(self, worker, labels):
+    def __call__(self, worker):
         gpus = len(ray.get_gpu_ids())
         time.sleep(3600 if not gpus and hasattr(worker, "tired") else 0.02)
         worker.tired = True
@@ -36,14 +37,17 @@ class Errand:
 if __name__ == "__main__":
     model, options = RidgeClassifier().fit(np.eye(3), [0, 1, 2]), ScanOptions()
     subject = WithoutCuda(**vars(prepare(model, ed.Grid([(0, 1)] * 3, 4), None, None, options)[0]))
-    errands, done = map(Errand, itertools.count()), []
+    tasks, done = map(Task, itertools.count()), []
 
     def take():
-        return next(errands) if len({node for _, node, *_ in done}) < 3 else None
+        return next(tasks) if len({node for _, node, *_ in done}) < 3 else None
 
-    with runners(ed.Cluster(sys.argv[1])) as open_runner, open_runner(subject, options, False) as runner:
-        description = runner.measure().description
-        for result in runner.perform(take, None):
+    with (
+        Backend(ed.Cluster(sys.argv[1])) as backend,
+        backend.executor(labelling(subject, options, 1)) as executor,
+    ):
+        description = executor.start()[0].description
+        for result in executor.run(take):
             done.append(result)
-    assert next(errands).number == len(done)
+    assert next(tasks).number == len(done)
     print(json.dumps([description, done]))

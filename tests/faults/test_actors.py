@@ -14,11 +14,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_info
 
 import edcap_dist as ed
-from edcap_dist.cluster import dispatch
-from edcap_dist.cluster.crew import Crew
-from edcap_dist.cluster.scan_runner import runners
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
+from edcap_dist.runtime.backend import Backend
+from edcap_dist.runtime.cluster import dispatch
+from edcap_dist.runtime.cluster.pool import ActorPool
+from edcap_dist.scanning.worker import labelling
 from tests import oracles
 from tests.faults.held import GRID, Held, assert_undisturbed, is_actor, stripes
 from tests.processes import wait_for
@@ -73,7 +74,7 @@ def test_a_killed_actor_is_replaced_and_an_idle_one_released(held_scan, monkeypa
 
 def test_a_silent_actor_is_given_up_on_and_its_late_write_changes_nothing(cluster, tmp_path, monkeypatch):
     """Ray's kill never reaches this actor, which wakes after the others have done its work, with wrong labels."""
-    store, unreachable, dismiss = tmp_path / "s", [], Crew.dismiss
+    store, unreachable, dismiss = tmp_path / "s", [], ActorPool.dismiss
 
     def model(points):
         if points[:, 0].min() > 0.5 and is_actor() and first_time(tmp_path / "hung"):
@@ -81,14 +82,14 @@ def test_a_silent_actor_is_given_up_on_and_its_late_write_changes_nothing(cluste
             return np.zeros(len(points), int)
         return stripes(points)
 
-    def lose_touch(crew, actor):
-        if actor.errands:
+    def lose_touch(pool, actor):
+        if actor.tasks:
             unreachable.append(actor.handle)
-            del crew.actors[actor]
+            del pool.actors[actor]
         else:
-            dismiss(crew, actor)
+            dismiss(pool, actor)
 
-    monkeypatch.setattr(Crew, "dismiss", lose_touch)
+    monkeypatch.setattr(ActorPool, "dismiss", lose_touch)
     monkeypatch.setattr(dispatch, "SILENT_SECONDS", 2)
     report = ed.scan(model, grid=GRID, store=store, cluster=cluster, shard_cells=2000)
     (tmp_path / "woken").touch()
@@ -140,16 +141,16 @@ def test_work_that_always_fails_stops_the_scan(act, above, attempts, message, cl
 
 def test_a_replacement_must_prove_that_it_sees_the_store(cluster, tmp_path, monkeypatch):
     """It is sent a token that it cannot find, as on a node with a disk of its own."""
-    admit = Crew.admit
+    admit = ActorPool.admit
 
-    def admit_to_another_disk(crew, actor, labels):
+    def admit_to_another_disk(pool, actor, labels):
         if (tmp_path / "died").exists():
             monkeypatch.setattr(
                 type(labels), "with_fresh_token", lambda mine: replace(mine, token="elsewhere")
             )
-        admit(crew, actor, labels)
+        admit(pool, actor, labels)
 
-    monkeypatch.setattr(Crew, "admit", admit_to_another_disk)
+    monkeypatch.setattr(ActorPool, "admit", admit_to_another_disk)
     model = on_actors(lambda: first_time(tmp_path / "died") and os._exit(1))
     with pytest.raises(ed.RunError, match=r"On node .* storage that all nodes share"):
         ed.scan(model, grid=GRID, store=tmp_path / "s", cluster=ed.Cluster("local", 1), shard_cells=2000)
@@ -157,15 +158,15 @@ def test_a_replacement_must_prove_that_it_sees_the_store(cluster, tmp_path, monk
 
 
 def test_the_models_of_one_call_share_their_actors_and_then_free_them(cluster):
-    def ask(worker, _):
+    def ask(worker):
         return os.getpid(), worker.label_cells(np.zeros((1, 3), int)).item()
 
     answers, options = [], ScanOptions(classes=[0, 1, 2])
-    with runners(ed.Cluster("local", 1)) as open_runner:
+    with Backend(ed.Cluster("local", 1)) as backend:
         for label in range(3):
             subject, _ = prepare(lambda x, label=label: np.full(len(x), label), GRID, None, None, options)
-            with open_runner(subject, options, False) as runner:
-                answers += runner.perform_all([ask])
+            with backend.executor(labelling(subject, options, 1)) as executor:
+                answers += executor.map([ask])
     process = answers[0][0]
     assert answers == [(process, label) for label in range(3)]
     wait_for(lambda: not psutil.pid_exists(process))
@@ -177,8 +178,11 @@ def test_an_actors_threads_start_no_more_in_a_black_boxs_libraries(cluster):
 
     options = ScanOptions(engine="black-box", threads=2)
     subject, _ = prepare(KNeighborsClassifier(1).fit(np.eye(3), [0, 1, 2]), GRID, None, None, options)
-    with runners(ed.Cluster("local", 1)) as open_runner, open_runner(subject, options, False) as runner:
-        assert set().union(*runner.perform_all([ask] * 20)) == {("blas", 1), ("openmp", 1)}
+    with (
+        Backend(ed.Cluster("local", 1)) as backend,
+        backend.executor(labelling(subject, options, 1)) as executor,
+    ):
+        assert set().union(*executor.map([ask] * 20)) == {("blas", 1), ("openmp", 1)}
 
 
 def test_resources_that_never_come_end_at_the_deadline(cluster):

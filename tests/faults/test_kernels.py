@@ -12,12 +12,12 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
 
 import edcap_dist as ed
-from edcap_dist.cluster import crew
 from edcap_dist.engines import faults
 from edcap_dist.engines.compiled import kernel, kernels, tally
 from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.engine import device_named
 from edcap_dist.engines.pruning import branching, painting
+from edcap_dist.runtime.cluster import pool
 from edcap_dist.scanning.worker import Worker
 from tests import oracles
 from tests.scanning.test_pruned_scans import counts
@@ -239,12 +239,12 @@ def load_on_bad_hardware(pickled):
 def test_a_fault_on_rays_actors_reaches_the_report(monkeypatch, cluster, tmp_path):
     class Parcel:
         def __init__(self, subject):
-            self.__reduce_ex__ = lambda _: (load_on_bad_hardware, (pickle.dumps(subject),))
+            self.__reduce_ex__ = lambda _: (load_on_bad_hardware, (cloudpickle.dumps(subject),))
 
     class Pickler:
         dumps = staticmethod(lambda subject: cloudpickle.dumps(Parcel(subject)))
 
-    monkeypatch.setattr(crew, "cloudpickle", Pickler)
+    monkeypatch.setattr(pool, "cloudpickle", Pickler)
     report = ed.scan(MODEL, X, Y, cells=CELLS, cluster=cluster, store=tmp_path / "s")
     assert_right(report, ["float32 dense kernel on the CPU"], store=tmp_path / "s")
 

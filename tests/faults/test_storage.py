@@ -11,12 +11,13 @@ import pytest
 import zarr
 
 import edcap_dist as ed
-from edcap_dist.box import Box
-from edcap_dist.durable import bucket as bucket_module
-from edcap_dist.durable import lease, store_path
-from edcap_dist.scanning import identity, verification
-from edcap_dist.scanning.folder import ScanFolder, stored_scans
-from edcap_dist.scanning.ledger import Recorder
+from edcap_dist.core.box import Box
+from edcap_dist.store import integrity as verification
+from edcap_dist.store import manifest
+from edcap_dist.store.folder import ScanFolder, stored_scans
+from edcap_dist.store.ledger import Recorder
+from edcap_dist.store.locations import bucket as bucket_module
+from edcap_dist.store.locations import lease, store_path
 from tests import s3
 from tests.stores import (
     CELLS,
@@ -35,7 +36,7 @@ ROWS = np.random.default_rng(0).random((30, 3))
 
 
 def folder_of(store):
-    return ScanFolder(store_path(store), identity.read_attributes(store_path(store)))
+    return ScanFolder(store_path(store), manifest.read_attributes(store_path(store)))
 
 
 def verified(store):

@@ -22,10 +22,10 @@ import tomli_w
 from PIL import Image
 
 import edcap_dist as ed
+from edcap_dist.classifiers.members.tensor_file import read_tensors, write_tensors
 from edcap_dist.files.recipes import build_estimator
 from edcap_dist.job.definition import build_recipes, load_job
-from edcap_dist.members.tensor_file import read_tensors, write_tensors
-from edcap_dist.scanning import identity
+from edcap_dist.store import manifest
 from tests.files import mutations
 from tests.files.mutations import archive_of, of_archive, of_bytes, of_document, of_message, of_text
 
@@ -366,7 +366,7 @@ def resealed_store(random, folder):
         file.write_bytes(b"".join(b"%08x %b\n" % (zlib.crc32(text, seed), text) for text in texts))
     else:
         stored = json.loads(file.read_text())
-        fields = identity.sealed(of_document(identity.unsealed(stored.get("attributes", stored)), random))
+        fields = manifest.sealed(of_document(manifest.unsealed(stored.get("attributes", stored)), random))
         file.write_text(json.dumps(stored | {"attributes": fields} if "attributes" in stored else fields))
     for report in reports_in(store, random.random() < 0.5):
         if file.name == "details.json":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files import limits
 from edcap_dist.files.images import is_image_source, load_images
 from tests.files.mutations import archive_of

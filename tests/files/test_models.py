@@ -20,7 +20,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import edcap_dist as ed
-from edcap_dist.members.tensor_file import read_tensors, write_tensors
+from edcap_dist.classifiers.members.tensor_file import read_tensors, write_tensors
 
 X, Y = load_iris(return_X_y=True)
 TABLE = load_iris(as_frame=True).data.assign(soil=np.where(X[:, 1] > 3, "sand", "löss"))

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.tables import as_table
 
 X = np.random.default_rng(2).normal(size=(6, 3))

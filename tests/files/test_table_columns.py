@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.tables import read_table
 
 N = 60

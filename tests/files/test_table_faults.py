@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.tables import read_table
 
 HEADER = "length,mass,kind"

@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits, load_wine
 from torch import nn
 
 import edcap_dist as ed
-from edcap_dist.members import trainer
+from edcap_dist.classifiers.members import trainer
 from tests.gpu.cases import needs_a_real_gpu
 
 pytestmark = needs_a_real_gpu

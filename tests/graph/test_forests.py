@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from tests.random_forests import literal_bounds, random_features, random_forest
 
 

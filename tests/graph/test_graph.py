@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from torch.nn import functional
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference, rounding
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.folding import fold

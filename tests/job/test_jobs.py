@@ -6,10 +6,10 @@ import pytest
 
 import edcap_dist as ed
 from edcap_dist.cli.main import main
-from edcap_dist.durable import store_path
 from edcap_dist.files.recipes import build_estimator
 from edcap_dist.job.definition import load_job
 from edcap_dist.report.progress import Meter
+from edcap_dist.store.locations import store_path
 from tests.oracles import files_in
 
 JOBS = Path(__file__).parents[2] / "jobs"

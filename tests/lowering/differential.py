@@ -30,14 +30,14 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import edcap_dist as ed
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.tally import Tally
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph.rounding import FLOAT64
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 from tests import oracles
 from tests.forced_pruning import force_pruning
 from tests.lowering.compositions import Composition

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import edcap_dist as ed
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 from tests import oracles
 from tests.lowering.test_pytorch import BOUNDS, CELLS, GRID, Custom
 

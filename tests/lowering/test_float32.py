@@ -12,8 +12,8 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 import edcap_dist as ed
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 from tests import oracles
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_prune")]

@@ -14,9 +14,9 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 
 import edcap_dist as ed
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.subject import prepare
-from edcap_dist.options import ScanOptions
 from tests import oracles
 
 onnx, onnxruntime, skl2onnx = map(pytest.importorskip, ("onnx", "onnxruntime", "skl2onnx"))

@@ -11,7 +11,7 @@ from sklearn import compose, decomposition, ensemble, linear_model, preprocessin
 from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
-from edcap_dist.grid import Axis
+from edcap_dist.core.grid import Axis
 from edcap_dist.lowering.labellers import ModelLabeller
 from tests import oracles
 from tests.lowering.cell_by_cell import assert_labels, assert_own_labels

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import ensemble, linear_model, tree
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering import trees

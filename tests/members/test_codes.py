@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edcap_dist.errors import InputError
-from edcap_dist.members.codes import ReedMuller
+from edcap_dist.classifiers.members.codes import ReedMuller
+from edcap_dist.core.errors import InputError
 
 
 def plotkin_words(r, m):

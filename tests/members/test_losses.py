@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch import nn
 
-from edcap_dist.members import losses
-from edcap_dist.members.networks import seeded
-from edcap_dist.members.plan import Adversary, Network
-from edcap_dist.members.stacks import DenseStack
+from edcap_dist.classifiers.members import losses
+from edcap_dist.classifiers.members.networks import seeded
+from edcap_dist.classifiers.members.plan import Adversary, Network
+from edcap_dist.classifiers.members.stacks import DenseStack
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from edcap_dist.errors import InputError
-from edcap_dist.members import networks
-from edcap_dist.members.augmentation import flip_and_turn
-from edcap_dist.members.plan import Network
+from edcap_dist.classifiers.members import networks
+from edcap_dist.classifiers.members.augmentation import flip_and_turn
+from edcap_dist.classifiers.members.plan import Network
+from edcap_dist.core.errors import InputError
 
 
 def weights_in(module):

@@ -7,12 +7,12 @@ import torch
 from sklearn.datasets import load_wine
 from torch import nn
 
-from edcap_dist.durable import store_path
-from edcap_dist.errors import InputError, RunError
-from edcap_dist.members import trainer
-from edcap_dist.members.batches import Batches
-from edcap_dist.members.keeper import Keeper, folder_for
-from edcap_dist.members.plan import Adversary, Member, Network, Training
+from edcap_dist.classifiers.members import trainer
+from edcap_dist.classifiers.members.batches import Batches
+from edcap_dist.classifiers.members.checkpoints import CheckpointStore, folder_for
+from edcap_dist.classifiers.members.plan import Adversary, Member, Network, Training
+from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.store.locations import store_path
 
 X, Y = load_wine(return_X_y=True)
 INPUTS = ((X - X.min(0)) / np.ptp(X, axis=0)).astype(np.float32)
@@ -30,7 +30,7 @@ def plan(network=DENSE, members=4, **changes):
 
 
 def train(training, shares=None, keeper=None):
-    keeper, everyone = keeper or Keeper(None), range(len(training.members))
+    keeper, everyone = keeper or CheckpointStore(None), range(len(training.members))
     for share in shares or [everyone]:
         trainer.train_members(training, share, keeper, "cpu", resumable=True)
     return [keeper.load(index) for index in everyone]
@@ -113,17 +113,17 @@ def test_an_interrupted_training_ends_with_the_same_members(name, tmp_path, monk
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train(training, keeper=Keeper(store_path(tmp_path), interrupt))
-    resumed = train(training, keeper=Keeper(store_path(tmp_path), seen.append))
+        train(training, keeper=CheckpointStore(store_path(tmp_path), interrupt))
+    resumed = train(training, keeper=CheckpointStore(store_path(tmp_path), seen.append))
     assert 0.6 * training.member_epochs < seen[len(training.members) - 1] < training.member_epochs
     assert_same(resumed, train(training))
 
 
 def test_only_a_member_with_a_damaged_checkpoint_is_trained_again(tmp_path):
-    first, seen = train(plan(), keeper=Keeper(store_path(tmp_path))), []
+    first, seen = train(plan(), keeper=CheckpointStore(store_path(tmp_path))), []
     damaged = tmp_path / "member-2.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\x01")
-    assert_same(first, train(plan(), keeper=Keeper(store_path(tmp_path), seen.append)))
+    assert_same(first, train(plan(), keeper=CheckpointStore(store_path(tmp_path), seen.append)))
     assert seen[:4] == [40, 80, 80, 120]
 
 
@@ -185,4 +185,4 @@ def test_the_callers_random_state_and_torch_settings_are_left_alone(name):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_asking_for_a_missing_gpu_is_an_error():
     with pytest.raises(InputError, match="no CUDA device"):
-        trainer.train_members(plan(), [0], Keeper(None), "cuda", resumable=False)
+        trainer.train_members(plan(), [0], CheckpointStore(None), "cuda", resumable=False)

@@ -148,9 +148,9 @@ def test_a_slow_model_is_asked_about_far_fewer_points(monkeypatch):
 
     totals = []
     for patience in (20, 1e-9):
-        monkeypatch.setattr("edcap_dist.findings.details._PATIENCE_SECONDS", patience)
+        monkeypatch.setattr("edcap_dist.audit.diagnostics.details._PATIENCE_SECONDS", patience)
         monkeypatch.setattr(
-            "edcap_dist.findings.details.timeit", lambda work, number: len(work.args[0]) * 1e-6
+            "edcap_dist.audit.diagnostics.details.timeit", lambda work, number: len(work.args[0]) * 1e-6
         )
         report = ed.scan(counting, **ON_IRIS)
         asked.clear()

@@ -11,8 +11,8 @@ from sklearn.model_selection import train_test_split
 
 import edcap_dist as ed
 from benchmarks import regions
+from edcap_dist.audit.diagnostics.copies import copied_rows
 from edcap_dist.cli.main import main
-from edcap_dist.findings.copies import copied_rows
 from tests.report.models import ON_IRIS, REJECT, X_TEST, Y_TEST, X, Y, near_means, near_rows
 
 LIMITS = {"max_excess": 100, "min_recall": 0.7}

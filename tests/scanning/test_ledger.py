@@ -5,8 +5,8 @@ import zlib
 
 import pytest
 
-from edcap_dist.durable import store_path
-from edcap_dist.scanning.ledger import Ledger
+from edcap_dist.store.ledger import Ledger
+from edcap_dist.store.locations import store_path
 
 SOUND = {"first": 0, "start": [0, 0], "stop": [2, 3], "counts": [4, 2], "engine": "black box"}
 

@@ -3,10 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edcap_dist.box import Box, slab_shape
-from edcap_dist.errors import RunError
-from edcap_dist.scanning.partition import Partition, Shard
-from edcap_dist.scanning.reducer import FinishedShard, Reducer
+from edcap_dist.core.box import Box, slab_shape
+from edcap_dist.core.errors import RunError
+from edcap_dist.core.shards import FinishedShard, Partition, Reducer, Shard
 
 
 def finished(shard):

@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import edcap_dist as ed
 from edcap_dist.engines.pruning import survey
-from edcap_dist.scanning import forecasts, plan, schedule
+from edcap_dist.scanning import plan, schedule
 
 X, Y = load_iris(return_X_y=True)
 X = X[:, 1:]
@@ -95,9 +95,9 @@ def test_shards_are_cut_by_their_work_and_a_stopped_scan_continues(
         "disk_budget_gb": 0,
     }
     model, finished, accept, tasks = linear([1.0, 1.0], -10_000.5), [], schedule.Schedule.accept, []
-    forecast = forecasts.ForecastShard.__call__
+    forecast = plan.ForecastShard.__call__
     monkeypatch.setattr(
-        forecasts.ForecastShard, "__call__", lambda *given: tasks.append(given) or forecast(*given)
+        plan.ForecastShard, "__call__", lambda *given: tasks.append(given) or forecast(*given)
     )
 
     def accept_ten(self, result):

@@ -6,7 +6,7 @@ from sklearn.datasets import load_iris
 from sklearn.naive_bayes import GaussianNB
 
 import edcap_dist as ed
-from edcap_dist.scanning.reducer import FinishedShard
+from edcap_dist.core.shards import FinishedShard
 from edcap_dist.scanning.resume import StoreKeeper
 
 

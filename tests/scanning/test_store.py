@@ -10,8 +10,8 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.svm import SVC
 
 import edcap_dist as ed
-from edcap_dist.scanning import labels as labels_module
-from edcap_dist.scanning import ledger
+from edcap_dist.store import labels as labels_module
+from edcap_dist.store import ledger
 from tests.oracles import files_in
 
 X, Y = load_iris(return_X_y=True)

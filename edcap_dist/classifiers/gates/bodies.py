@@ -8,10 +8,10 @@ import numpy as np
 
 from edcap_dist.classifiers.gates.detectors import fit_detectors
 from edcap_dist.classifiers.gates.fitted import Body
+from edcap_dist.classifiers.members.plan import ActivationName, Member, Network
 from edcap_dist.classifiers.schedule import Schedule, Venue
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.lowering.detectors import detector_labels
-from edcap_dist.members.plan import ActivationName, Member, Network
 
 GateName = Literal["gaussian", "autoencoder", "svm"]
 # How far the first and the last start shake their rows, as a share of the cloud's radius. Less fits finer shapes.

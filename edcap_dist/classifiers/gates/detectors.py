@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.detectors import depends_on_batch, is_pyod, row_by_row
 from edcap_dist.lowering.heads import affine, scaled

@@ -10,9 +10,9 @@ from edcap_dist.classifiers.base import dense_node
 from edcap_dist.classifiers.gates.bending import Bend
 from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.gates.frames import Frame
+from edcap_dist.classifiers.members.plan import FittedMember
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.heads import affine, scaled
-from edcap_dist.members.plan import FittedMember
 
 _BATCH_VALUES = 1 << 22
 _TAIL_SHARE = 0.1

@@ -15,9 +15,9 @@ from edcap_dist.classifiers.gates.bodies import FEWEST_ROWS, GateType
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
 from edcap_dist.classifiers.gates.frames import Frame, fit_frames, grain_of
 from edcap_dist.classifiers.gates.volume import Sample
-from edcap_dist.errors import InputError
+from edcap_dist.classifiers.members.plan import FittedMember, rows_by_class
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
-from edcap_dist.members.plan import FittedMember, rows_by_class
 
 # More rows than these add time and nothing else: for a class's frame, for its body, and to calibrate on.
 _FRAME_ROWS, _FRAME_VALUES, _BODY_ROWS, _HELD_OUT_ROWS = 8192, 1 << 21, 1024, 4000

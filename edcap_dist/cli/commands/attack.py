@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
-from edcap_dist.attacking import Attack, as_parquet, check_rows_file, joined, joined_rows
 from edcap_dist.attacks.options import AttackOptions
+from edcap_dist.audit.attack import Attack, as_parquet, check_rows_file, joined, joined_rows
 from edcap_dist.cli.delivery import Ending, attack_lines
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import open_models
+from edcap_dist.core.options import ClusterOptions, ScanOptions, TableOptions
 from edcap_dist.job.steps import cluster_from, open_model, output_at, read_rows
-from edcap_dist.options import ClusterOptions, ScanOptions, TableOptions
 from edcap_dist.report.frames import markdown
 
 

@@ -6,8 +6,8 @@ from edcap_dist.api import save_grid
 from edcap_dist.audit.layout import advice_for, grid_over
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
+from edcap_dist.core.options import ScanOptions, TableOptions
 from edcap_dist.job.steps import read_rows
-from edcap_dist.options import ScanOptions, TableOptions
 from edcap_dist.report.frames import markdown
 from edcap_dist.report.progress import say
 

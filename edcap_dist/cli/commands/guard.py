@@ -2,16 +2,16 @@
 
 from argparse import Namespace
 
+from edcap_dist.audit.curve import RECALLS, curve_table, opened
 from edcap_dist.audit.layout import layout_of
 from edcap_dist.audit.run import Audit
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import read_both
-from edcap_dist.curve import RECALLS, curve_table, opened
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import ClusterOptions, ScanOptions
 from edcap_dist.job.guarding import build_guard
 from edcap_dist.job.steps import check_model_file, cluster_from, open_model, output_at, train_into
-from edcap_dist.options import ClusterOptions, ScanOptions
 from edcap_dist.report.progress import say
 
 _PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")

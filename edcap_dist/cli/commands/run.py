@@ -5,10 +5,10 @@ from pathlib import Path
 
 from edcap_dist.cli.delivery import Ending, attack_lines, gated, rendered
 from edcap_dist.cli.jobs import FENCE, overridden
+from edcap_dist.core.values import json_lines
 from edcap_dist.job.definition import SCAN_TABLE, load_job
 from edcap_dist.job.experiment import run_job
 from edcap_dist.report.frames import markdown
-from edcap_dist.strict_json import json_lines
 
 
 def perform(arguments: Namespace) -> Ending:

@@ -7,9 +7,9 @@ from edcap_dist.audit.run import Audit
 from edcap_dist.cli.delivery import Delivery, Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import open_models, read_both
+from edcap_dist.core.options import ClusterOptions, ScanOptions
 from edcap_dist.files.grid_file import load_grid
 from edcap_dist.job.steps import cluster_from, output_at
-from edcap_dist.options import ClusterOptions, ScanOptions
 
 
 def perform(arguments: Namespace) -> Ending:

@@ -2,14 +2,14 @@
 
 from argparse import Namespace
 
-from edcap_dist.audit.sweeping import run_sweep
+from edcap_dist.audit.sweep import run_sweep
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import open_models, read_both
+from edcap_dist.core.options import ClusterOptions, ScanOptions
+from edcap_dist.core.values import json_lines
 from edcap_dist.job.steps import cluster_from
-from edcap_dist.options import ClusterOptions, ScanOptions
 from edcap_dist.report.progress import say
-from edcap_dist.strict_json import json_lines
 
 
 def perform(arguments: Namespace) -> Ending:

@@ -4,9 +4,9 @@ from argparse import Namespace
 
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
+from edcap_dist.core.options import ClusterOptions, TableOptions
 from edcap_dist.files.recipes import build_estimator
 from edcap_dist.job.steps import check_model_file, cluster_from, output_at, read_rows, train_into
-from edcap_dist.options import ClusterOptions, TableOptions
 from edcap_dist.report.progress import say
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.box import Box, unravelled
+from edcap_dist.core.box import Box, unravelled
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.operands import Operands
 from edcap_dist.engines.compiled.program import I32, Index, Integer, Program

@@ -12,10 +12,10 @@ import torch
 from cuda.bindings import driver
 from llvmlite import ir
 
+from edcap_dist.core.errors import RunError
 from edcap_dist.engines.compiled import ptx
 from edcap_dist.engines.compiled.device import Device, Launch
 from edcap_dist.engines.compiled.program import Dialect
-from edcap_dist.errors import RunError
 from edcap_dist.graph.nodes import Graph
 
 _THREADS_A_BLOCK = 128

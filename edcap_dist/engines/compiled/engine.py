@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Engine, Labelled, Labeller, device_label_type
 from edcap_dist.engines.compiled.cells import box_array, cells_at
 from edcap_dist.engines.compiled.device import Device

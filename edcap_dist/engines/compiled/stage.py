@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled import kernel
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.executable import Executable

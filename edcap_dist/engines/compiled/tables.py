@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.operands import Tabled
 from edcap_dist.engines.compiled.program import Dialect

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Labeller, device_label_type
 from edcap_dist.engines.compiled.cells import box_of, cells_at
 from edcap_dist.engines.compiled.kernels import Kernels

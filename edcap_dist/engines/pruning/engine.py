@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Engine, Labelled
 from edcap_dist.engines.compiled.cells import box_array, box_of
 from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES, CompiledEngine

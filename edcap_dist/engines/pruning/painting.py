@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled.device import Device, Launch
 from edcap_dist.engines.compiled.program import I32, I64, Dialect, Integer, Program
 

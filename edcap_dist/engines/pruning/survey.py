@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Engine
 from edcap_dist.engines.compiled.cells import box_array
 from edcap_dist.engines.compiled.engine import CompiledEngine

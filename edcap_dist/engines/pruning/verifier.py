@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box, unravelled
+from edcap_dist.core.box import Box, unravelled
 from edcap_dist.engines.base import device_label_type
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.faults import SpotCheck

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from edcap_dist.core.errors import InputError
 from edcap_dist.engines.base import MOST_CLASSES
-from edcap_dist.errors import InputError
 from edcap_dist.files.limits import MOST_COLUMNS
 
 

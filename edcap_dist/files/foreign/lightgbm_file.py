@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import decode, naming, read_contents
 from edcap_dist.files.foreign.indices import is_tree, require_size, require_sound, within
 from edcap_dist.files.foreign.trust import UNCHECKED, require_trust

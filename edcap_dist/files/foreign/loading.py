@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.foreign import lightgbm_file, xgboost_file
 from edcap_dist.files.foreign.trust import require_trust
 

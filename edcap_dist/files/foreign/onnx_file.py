@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import naming, read_contents
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
 from edcap_dist.lowering.onnx.network import OnnxNetwork

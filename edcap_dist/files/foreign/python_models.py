@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import user_path
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"

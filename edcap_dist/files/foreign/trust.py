@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 UNCHECKED = "has {}, whose indices are not checked"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import unpacked
 from edcap_dist.files.images.common import Files, Labelled
 from edcap_dist.files.limits import MOST_PIXELS, check_pixels

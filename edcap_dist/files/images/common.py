@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 # Relative paths, each with a function that gives the file's bytes.
 Files = dict[str, Callable[[], bytes]]

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.images.common import Files, Labelled, of_split, split_of
 from edcap_dist.files.limits import check_pixels
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import naming, open_archive, read_contents, user_path
 from edcap_dist.files.images.binary import CIFAR, IDX, read_cifar, read_idx
 from edcap_dist.files.images.common import Files, Labelled, of_split, split_of, without_split

@@ -7,7 +7,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.images.common import Labelled, of_split, split_of
 from edcap_dist.files.limits import BINARY_BYTES, check_bytes
 

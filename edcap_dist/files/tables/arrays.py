@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import counted, quoted
 from edcap_dist.files.limits import check_shape
 from edcap_dist.files.tables.columns import FEW_LEVELS, from_series
 from edcap_dist.files.tables.numbers import are_whole
@@ -20,7 +21,6 @@ from edcap_dist.files.tables.table import (
     widened,
 )
 from edcap_dist.files.tables.target import refuse_measurements
-from edcap_dist.values import counted, quoted
 
 
 def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:

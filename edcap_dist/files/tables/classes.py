@@ -7,12 +7,12 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import listed, quoted
 from edcap_dist.files.tables.columns import as_text
 from edcap_dist.files.tables.roles import why_unscannable
 from edcap_dist.files.tables.table import Column, RowNamer
 from edcap_dist.files.tables.words import MISSING, folded, tidy
-from edcap_dist.values import listed, quoted
 
 _SPELLINGS_A_CLASS = 100
 

@@ -9,10 +9,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from edcap_dist.core.values import listed, quoted
 from edcap_dist.files.tables.numbers import DECORATED, Numbers, are_whole, cell_text, matches, parse_numbers
 from edcap_dist.files.tables.table import Column, Kind
 from edcap_dist.files.tables.words import MISSING, MISSING_NUMBER, TIME, folded, tidy
-from edcap_dist.values import listed, quoted
 
 # The most distinct values of a column that mixes numbers and words on purpose, such as 2, 3, 4 and "5more".
 FEW_LEVELS = 40

@@ -8,7 +8,7 @@ from statistics import mode
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.limits import check_shape
 from edcap_dist.files.tables.numbers import is_number
 from edcap_dist.files.tables.words import (

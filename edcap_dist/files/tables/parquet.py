@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files import limits
 
 

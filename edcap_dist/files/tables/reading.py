@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import counted, listed, quoted
 from edcap_dist.files.contents import naming
 from edcap_dist.files.tables.classes import Classes
 from edcap_dist.files.tables.columns import as_labels, with_one_spelling
@@ -25,7 +26,6 @@ from edcap_dist.files.tables.table import (
 )
 from edcap_dist.files.tables.target import choose_target, refuse_measurements
 from edcap_dist.files.tables.words import find_by_name
-from edcap_dist.values import counted, listed, quoted
 
 
 def read_table(

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import counted, listed, quoted
 from edcap_dist.files import limits
 from edcap_dist.files.tables.columns import from_cells, unique_names
 from edcap_dist.files.tables.layout import Layout, Row, find_layout, first_rows, header_titles
@@ -16,7 +17,6 @@ from edcap_dist.files.tables.numbers import decimal_marks, is_number, matches
 from edcap_dist.files.tables.splitting import Block
 from edcap_dist.files.tables.table import Sheet
 from edcap_dist.files.tables.words import ID_TITLE, SUMMARY, is_titled
-from edcap_dist.values import counted, listed, quoted
 
 _BATCH_CELLS = 10_000
 _FOOTER_ROWS = 50

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import listed, quoted
 from edcap_dist.files import limits
 from edcap_dist.files.contents import read_contents
 from edcap_dist.files.tables.columns import from_series, unique_names
 from edcap_dist.files.tables.table import RowNamer, Sheet
 from edcap_dist.files.tables.text import read_text
 from edcap_dist.files.tables.words import tidy
-from edcap_dist.values import listed, quoted
 
 _ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15"
 

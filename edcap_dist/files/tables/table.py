@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import counted, listed, quoted
 from edcap_dist.files.tables.words import MISSING
-from edcap_dist.values import counted, listed, quoted
 
 Kind = Literal["number", "boolean", "text", "time", "empty", "other"]
 # Names a row, given its position in the table, in the terms of its source: "line 12".

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files.tables.classes import Classes
 from edcap_dist.files.tables.columns import FEW_LEVELS
 from edcap_dist.files.tables.numbers import are_whole

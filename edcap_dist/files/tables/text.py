@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.files import limits
 from edcap_dist.files.contents import decode
 from edcap_dist.files.tables.layout import Row, Shape, first_rows

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
-from edcap_dist.errors import InputError
-from edcap_dist.values import listed, quoted
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import listed, quoted
 
 # Missing in any column. "None" and "-" are real categories, so only a column of numbers lacks a value there.
 MISSING = frozenset(

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import listed, quoted
 from edcap_dist.files import limits
 from edcap_dist.files.contents import open_archive
 from edcap_dist.files.tables.layout import Row, first_rows
@@ -15,7 +16,6 @@ from edcap_dist.files.tables.numbers import cell_text, is_number
 from edcap_dist.files.tables.rows import sheet_from_rows
 from edcap_dist.files.tables.table import Sheet
 from edcap_dist.files.tables.words import find_by_name
-from edcap_dist.values import listed, quoted
 
 
 def read_workbook(data: bytes, wanted: str | None) -> tuple[Sheet, str]:

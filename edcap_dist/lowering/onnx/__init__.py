@@ -1,6 +1,6 @@
 """ONNX models: dense graphs lower, and the rest run in onnxruntime."""
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 try:
     import onnx  # noqa: F401

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import pandas as pd
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
+from edcap_dist.core.errors import EdcapError, InputError
 from edcap_dist.engines.base import Labelled
-from edcap_dist.errors import EdcapError, InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import call

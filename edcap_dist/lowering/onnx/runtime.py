@@ -11,7 +11,7 @@ import onnxruntime
 import pandas as pd
 from onnx import helper
 
-from edcap_dist.errors import InputError, RunError
+from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.lowering.onnx.signature import Port, ports
 
 _CUDA = "CUDAExecutionProvider"

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 
 # A label passes through these unchanged on its way to the output.
 PASSING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.graph.forests import Forest, odd_ones, rounded_down
 from edcap_dist.lowering.heads import Heads, against_zero, floats, scaled

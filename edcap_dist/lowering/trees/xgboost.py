@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.errors import InputError
+from edcap_dist.core.errors import InputError
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.columns import Columns, Source
 from edcap_dist.lowering.heads import Heads, floats

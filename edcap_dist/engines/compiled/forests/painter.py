@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.box import Box
+from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled.cpu import Cpu
 from edcap_dist.engines.compiled.device import Device, Launch
 from edcap_dist.engines.compiled.forests import layout, patches, sweep

@@ -1,0 +1,53 @@
+"""Distances between points, with each feature's range as the unit. Two texts are 0 or 1 apart."""
+
+import numpy as np
+
+from edcap_dist.core.space import Space
+
+_PAIRS_AT_ONCE = 1 << 18
+
+
+class Ruler:
+    def __init__(self, space: Space) -> None:
+        axes = space.grid.axes
+        self._space, self._text = space, np.array([axis.is_text for axis in axes])
+        self._levels = {
+            column: (axis.centres - axis.centres.min()) / (np.ptp(axis.centres) or 1)
+            for column, axis in enumerate(axes)
+            if axis.levels is not None and not axis.is_text
+        }
+
+    def between(self, these: np.ndarray, those: np.ndarray) -> np.ndarray:
+        """`(these, those)`."""
+        return np.sqrt(self._squares(these, those).clip(0))
+
+    def nearest(
+        self, points: np.ndarray, rows: np.ndarray, apart: float = -1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each point, the nearest of the rows that are further than `apart` from it, and its distance."""
+        best, least = np.zeros(len(points), np.int64), np.full(len(points), np.inf)
+        step = max(1, _PAIRS_AT_ONCE // max(points.shape))
+        for start in range(0, len(rows), step):
+            squares = self._squares(points, rows[start : start + step])
+            if apart >= 0:
+                np.putmask(squares, squares <= apart**2, np.inf)
+            closest = squares.argmin(axis=1)
+            found = squares[np.arange(len(points)), closest]
+            best, least = np.where(found < least, start + closest, best), np.minimum(found, least)
+        return best, np.sqrt(least.clip(0))
+
+    def _squares(self, these: np.ndarray, those: np.ndarray) -> np.ndarray:
+        a, b = self._numbers(these), self._numbers(those)
+        lengths = [np.einsum("ij,ij->i", each, each) for each in (a, b)]
+        # One product gives all three terms of |a - b|^2.
+        left, right = [a, lengths[0], np.ones(len(a))], [-2 * b, np.ones(len(b)), lengths[1]]
+        squares = np.column_stack(left) @ np.column_stack(right).T
+        for column in np.flatnonzero(self._text):
+            squares += these[:, column, None] != those[:, column]
+        return squares
+
+    def _numbers(self, points: np.ndarray) -> np.ndarray:
+        unit = self._space.unit(points)
+        for column, places in self._levels.items():
+            unit[:, column] = places[points[:, column].astype(np.int64)]
+        return unit[:, ~self._text] if self._text.any() else unit

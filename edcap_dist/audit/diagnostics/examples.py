@@ -1,0 +1,102 @@
+"""Counter-examples: accepted points that are far from every row, and from each other."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, zip_longest
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from edcap_dist.audit.diagnostics.distances import Ruler
+from edcap_dist.audit.diagnostics.islands import Part
+from edcap_dist.audit.diagnostics.probe import Probe, spread
+from edcap_dist.audit.diagnostics.regions import Region
+from edcap_dist.core.space import Space
+from edcap_dist.core.values import json_value
+from edcap_dist.store.findings import _FEWEST, _MOST_VALUES, MOST_EXAMPLES, Example
+
+_CANDIDATES, _CANDIDATES_AN_EXAMPLE, _COMPARED_ROWS, _SPACED_ROWS = 160, 8, 1024, 256
+# A point is far if this share of the rows have a nearer neighbour.
+_USUAL = 0.95
+_DIGITS = 4
+
+
+def spacing(ruler: Ruler, rows: np.ndarray) -> float:
+    """The distance within which nearly every row has another."""
+    gaps = ruler.nearest(spread(rows, _SPACED_ROWS), rows, apart=1e-6)[1]
+    return float(np.quantile(gaps, _USUAL)) if np.isfinite(gaps).all() else 0.0
+
+
+def examples(
+    probe: Probe,
+    ruler: Ruler,
+    regions: Mapping[int, Region],
+    islands: Sequence[Part],
+    rows: np.ndarray,
+    owners: np.ndarray,
+    far: float,
+) -> list[Example]:
+    """The classes and the islands take turns, so that the first few already vary. `far` is the least distance."""
+    space = probe.space
+    most = int(np.clip(_MOST_VALUES // rows.shape[1], _FEWEST, MOST_EXAMPLES))
+    share = -(-most // max(1, sum(len(region.points) > 0 for region in regions.values())))
+    queues: list[list[tuple[int, int | None, np.ndarray]]] = []
+    on_islands = [
+        (part.label, place, _varied(ruler, regions[part.label], part.places, 1)[0])
+        for place, part in enumerate(islands)
+    ]
+    for label, region in regions.items():
+        elsewhere = [place for part in islands if part.label == label for place in part.places]
+        # The remotest points all lie in a few corners, so as many others join them.
+        some = min(_CANDIDATES, _CANDIDATES_AN_EXAMPLE * share)
+        remotest = region.remotest[~np.isin(region.remotest, elsewhere)]
+        candidates = np.union1d(remotest[:some], np.sort(remotest)[:some])
+        queues.append([(label, None, point) for point in _varied(ruler, region, candidates, share)])
+    chosen = [each for each in chain.from_iterable(zip_longest(*queues, on_islands)) if each is not None]
+    if not chosen:
+        return []
+    labels, exact = np.array([label for label, _, _ in chosen]), np.array([point for _, _, point in chosen])
+    # A point is shown as it was tested, so one that rounding would move out of its region keeps all its digits.
+    points = _rounded(space, exact, rows)
+    points = np.where((probe.labels(points) == labels)[:, None], points, exact)
+    nearest, distances = ruler.nearest(points, rows)
+    on_island = np.array([island is not None for _, island, _ in chosen])
+    kept = np.flatnonzero((probe.labels(points) == labels) & (on_island | (distances > far)))[:most]
+    values, nearest_values = (_plain(space.table(each[kept])) for each in (points, rows[nearest]))
+    owners = owners[nearest].tolist()
+    return [
+        Example(
+            chosen[each][0],
+            chosen[each][1],
+            round(float(distances[each]), _DIGITS),
+            values[place],
+            owners[each] if owners[each] < probe.classes else None,
+            nearest_values[place],
+        )
+        for place, each in enumerate(kept)
+    ]
+
+
+def _varied(ruler: Ruler, region: Region, places: np.ndarray, count: int) -> np.ndarray:
+    """Each is the candidate furthest from the rows and from those before it."""
+    if not len(candidates := region.points[places]):
+        return candidates
+    room, apart = region.remoteness[places], ruler.between(candidates, candidates)
+    chosen = [room.argmax()]
+    while len(chosen) < count and (room := np.minimum(room, apart[chosen[-1]])).max() > 1e-6:
+        chosen.append(room.argmax())
+    return candidates[chosen]
+
+
+def _rounded(space: Space, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """To a few digits of each range, or to whole numbers where the rows have no others."""
+    whole = np.all((sample := spread(rows, _COMPARED_ROWS)) == sample.round(), axis=0)
+    decimals = np.where(whole, 0, _DIGITS - 1 - np.floor(np.log10(space.span))).astype(np.int64)
+    rounded = points.copy()
+    for count in np.unique(decimals):
+        rounded[:, decimals == count] = points[:, decimals == count].round(count)
+    return np.where(space.outside(rounded) | ~np.isfinite(rounded), points, rounded)
+
+
+def _plain(table: pd.DataFrame) -> list[list[Any]]:
+    return [list(map(json_value, row)) for row in table.to_numpy(object).tolist()]

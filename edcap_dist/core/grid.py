@@ -1,0 +1,267 @@
+"""The grid: which cells there are, where their centres lie, and which cell holds a row."""
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import in_order, json_value, plain
+
+MOST_CELLS_PER_AXIS = 1_000_000
+# A column of whole numbers with up to this many values is scanned at them, however coarse the grid.
+FEW_VALUES = 8
+_MOST_LISTED_AXES = 16
+
+Cells = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Either `cells` equal cells from `low` to `high`, or one cell for each of `levels`."""
+
+    name: str
+    cells: int
+    low: float | None = None
+    high: float | None = None
+    levels: tuple[Any, ...] | None = None
+
+    @staticmethod
+    def between(name: str, bounds: Any, cells: int) -> "Axis":
+        try:
+            low, high = map(float, bounds)
+        except (TypeError, ValueError):
+            raise InputError(f"The bounds of {name} must be (low, high), not {bounds!r}.") from None
+        if not 0 <= high - low < math.inf:
+            raise InputError(f"The bounds of {name} must be finite and rising, not ({low}, {high}).")
+        return Axis(name, cells, low, high) if low < high else Axis.at(name, [low])
+
+    @staticmethod
+    def at(name: str, levels: Sequence[Any]) -> "Axis":
+        levels = tuple(map(plain, levels))
+        if not 0 < len(set(levels)) == len(levels):
+            raise InputError(f"The levels of {name} must be one or more different values.")
+        return Axis(name, len(levels), levels=levels)
+
+    @cached_property
+    def is_text(self) -> bool:
+        return not all(isinstance(level, numbers.Real) for level in self.levels or ())
+
+    @cached_property
+    def centres(self) -> np.ndarray:
+        """`(cells,)` in the user's units: float64, or objects on a text axis."""
+        if self.low is None or self.high is None:
+            return np.array(self.levels, object if self.is_text else np.float64)
+        return self.low + (np.arange(self.cells) + 0.5) / self.cells * (self.high - self.low)
+
+    def describe(self) -> str:
+        return (
+            f"{self.name} at {self.levels[:12]}"
+            if self.levels
+            else f"{self.name} from {self.low} to {self.high}"
+        )
+
+    def locate(self, column: np.ndarray) -> np.ndarray:
+        """The cell of each value, or -1 where it lies outside the axis."""
+        if self.low is None or self.high is None:
+            cell_of = {level: cell for cell, level in enumerate(self.levels or ())}
+            return np.array([cell_of.get(value, -1) for value in column.tolist()], np.int64)
+        try:
+            column = column.astype(np.float64)
+        except ValueError:
+            raise InputError(f"{self.name} holds text, but the grid gives it a range of numbers.") from None
+        inside = (self.low <= column) & (column <= self.high)
+        cells = np.floor((column - self.low) / (self.high - self.low) * self.cells)
+        return np.where(inside, np.minimum(cells, self.cells - 1), -1).astype(np.int64)
+
+
+class Grid:
+    """A box in the user's units, cut into cells.
+
+    bounds: (low, high) for each feature, as a list or by name.
+    cells: the cells an axis, one number or one for each. `step` gives floor(1 / step) instead.
+    levels: by name or position, the features that take only the listed values. Their bounds are unused.
+    """
+
+    axes: tuple[Axis, ...]
+
+    def __init__(
+        self,
+        bounds: Sequence[Any] | Mapping[str, Any],
+        cells: Cells | None = None,
+        *,
+        step: float | None = None,
+        names: Sequence[str] | None = None,
+        levels: Mapping[str | int, Sequence[Any]] | None = None,
+    ) -> None:
+        if isinstance(bounds, Mapping):
+            names, bounds = list(bounds), list(bounds.values())
+        names = default_names(len(bounds)) if names is None else list(names)
+        if len(names) != len(bounds) or not names:
+            raise InputError(
+                f"A grid needs a name and bounds for each axis; got {len(names)} and {len(bounds)}."
+            )
+        unused = dict(levels or {})
+        axes = []
+        for position, (name, count) in enumerate(
+            zip(names, _cell_counts(cells, step, len(names)), strict=True)
+        ):
+            listed = unused.pop(name, unused.pop(position, None))
+            axes.append(
+                Axis.between(name, bounds[position], count) if listed is None else Axis.at(name, listed)
+            )
+        if unused:
+            raise InputError(f"levels names {next(iter(unused))!r}, which is not an axis.")
+        self.axes = tuple(axes)
+
+    @classmethod
+    def from_axes(cls, axes: Sequence[Axis]) -> Self:
+        grid = cls.__new__(cls)
+        grid.axes = tuple(axes)
+        return grid
+
+    @classmethod
+    def from_data(cls, X: Any, cells: Cells | None = None, *, step: float | None = None) -> Self:
+        """The grid over the range of an array or DataFrame. Discrete columns get their real levels."""
+        columns = _columns(X)
+        counts = _cell_counts(cells, step, len(columns))
+        return cls.from_axes(
+            [_axis_over(*column, count) for column, count in zip(columns, counts, strict=True)]
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [axis.name for axis in self.axes]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.cells for axis in self.axes)
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+    def locate(self, X: Any) -> np.ndarray:
+        """The `(rows, axes)` cell indices of the rows, with -1 where a value lies outside its axis."""
+        columns = _columns(X)
+        if len(columns) != len(self.axes):
+            raise InputError(f"The data has {len(columns)} features, but the grid has {len(self.axes)} axes.")
+        return np.column_stack(
+            [axis.locate(column[1]) for axis, column in zip(self.axes, columns, strict=True)]
+        )
+
+    def sample(self, count: int, seed: int = 0) -> np.ndarray:
+        """`(count, axes)` indices of cells drawn evenly. The frozen generator gives the same ones for ever."""
+        return np.random.RandomState(seed).randint(self.shape, size=(count, len(self.axes)), dtype=np.int64)
+
+    def to_records(self) -> list[dict[str, Any]]:
+        return [
+            {key: value for key, value in asdict(axis).items() if value is not None} for axis in self.axes
+        ]
+
+    def to_json_records(self) -> list[dict[str, Any]]:
+        return [
+            axis | {"levels": list(map(json_value, axis["levels"]))} if "levels" in axis else axis
+            for axis in self.to_records()
+        ]
+
+    @classmethod
+    def from_records(cls, records: Sequence[Mapping[str, Any]]) -> Self:
+        return cls.from_axes(list(map(_axis_from, records)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grid) and self.axes == other.axes
+
+    def __hash__(self) -> int:
+        return hash(self.axes)
+
+    def __repr__(self) -> str:
+        return f"<Grid of {self.describe()}>"
+
+    def describe(self) -> str:
+        sides = " x ".join(map(str, self.shape))
+        if len(set(self.shape)) == 1 or len(self.axes) > _MOST_LISTED_AXES:
+            sides = " x ".join(f"{cells}^{axes}" for cells, axes in sorted(Counter(self.shape).items()))
+        total = f"{self.cells:,}" if self.cells < 10**18 else f"about 10^{math.log10(self.cells):.0f}"
+        return f"{sides} = {total} cells"
+
+
+def default_names(features: int) -> list[str]:
+    return [f"x{position + 1}" for position in range(features)]
+
+
+def grid_difference(there: Grid, here: Grid) -> str:
+    if there.shape != here.shape:
+        return f"{there.describe()} there, {here.describe()} here"
+    pairs = zip(there.axes, here.axes, strict=True)
+    return next((f"{a.describe()} there, {b.describe()} here" for a, b in pairs if a != b), "other levels")
+
+
+def cells_at(step: float) -> int:
+    if not isinstance(step, numbers.Real) or not 1 / MOST_CELLS_PER_AXIS <= step <= 1:
+        raise InputError(f"step is a share of each range, from {1 / MOST_CELLS_PER_AXIS} to 1, not {step!r}.")
+    # 1 / step can fall just short of the whole number that was meant.
+    return math.floor(1 / step + 1e-9)
+
+
+def _cell_counts(cells: Cells | None, step: float | None, axes: int) -> list[int]:
+    if (cells is None) == (step is None):
+        raise InputError("Give the grid's size as either cells (an axis) or step, and not both.")
+    if step is not None:
+        cells = cells_at(step)
+    counts: list[Any] = np.ravel(np.array(cells, object)).tolist()
+    if np.ndim(cells) == 0:  # type: ignore[arg-type]
+        counts *= axes
+    if len(counts) != axes:
+        raise InputError(f"cells lists {len(counts)} numbers, but there are {axes} features.")
+    for count in counts:
+        if not isinstance(count, int | np.integer) or not 1 <= count <= MOST_CELLS_PER_AXIS:
+            raise InputError(f"cells must be whole numbers from 1 to {MOST_CELLS_PER_AXIS:,}, not {count!r}.")
+    return [int(count) for count in counts]
+
+
+def _axis_from(record: Mapping[str, Any]) -> Axis:
+    try:
+        if "levels" in record:
+            return Axis.at(str(record["name"]), record["levels"])
+        [cells] = _cell_counts([record["cells"]], None, 1)
+        return Axis.between(str(record["name"]), (record["low"], record["high"]), cells)
+    except (KeyError, TypeError):
+        raise InputError(
+            f"An axis needs a name, and either levels or cells, low and high; not {record!r}."
+        ) from None
+
+
+def _columns(X: Any) -> list[tuple[str, np.ndarray, bool]]:
+    """Each column's name and values, and whether its type declares it categorical."""
+    if hasattr(X, "columns"):
+        named = all(isinstance(name, str) for name in X.columns)
+        names = list(X.columns) if named else default_names(X.shape[1])
+        return [
+            (name, np.asarray(column), column.dtype.name == "category")
+            for name, (_, column) in zip(names, X.items(), strict=True)
+        ]
+    X = np.asarray(X)
+    if X.ndim != 2:
+        raise InputError(f"X must have rows and columns, but its shape is {X.shape}.")
+    return [(name, column, False) for name, column in zip(default_names(X.shape[1]), X.T, strict=True)]
+
+
+def _axis_over(name: str, column: np.ndarray, categorical: bool, cells: int) -> Axis:
+    if categorical or column.dtype.kind not in "iuf":
+        return Axis.at(name, in_order(column))
+    values = np.unique(column)
+    whole = bool(np.all(values == np.round(values)))
+    few = len(values) <= (max(cells, FEW_VALUES) if whole else 2)
+    # A handful of rows has few values whatever the feature is, so ask for repeats or a narrow range.
+    discrete = 2 * len(values) <= len(column) or (
+        whole and float(values[-1]) - float(values[0]) < len(values)
+    )
+    if few and discrete and np.isfinite(values).all():
+        return Axis.at(name, list(values))
+    return Axis.between(name, (values[0], values[-1]), cells)

@@ -1,0 +1,114 @@
+"""Each option, with its type, default and meaning, for Python calls, flags and job files alike."""
+
+import sys
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from edcap_dist.core.errors import InputError
+
+Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Label = bool | int | float | str
+
+
+def about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class TableOptions(Options, frozen=True, kw_only=True):
+    target: Annotated[str | None, about("the label column, by name or number (default: the last)")] = None
+    features: Annotated[
+        list[str] | None, about("the feature columns, by name or number (default: the rest)")
+    ] = None
+    unlabelled: Annotated[bool, about("the table has no label column: all its rows are one class")] = False
+    drop_missing: Annotated[bool, about("leave out rows with a missing or unreadable value")] = False
+    sheet: Annotated[str | None, about("the sheet of a workbook")] = None
+
+
+class ScanOptions(Options, frozen=True, kw_only=True):
+    cells: Annotated[
+        int | list[int] | None, about("cells an axis: one number, or one for each feature (default: advised)")
+    ] = None
+    step: Annotated[float | None, about("a cell's side as a share of the range, in place of cells")] = None
+    estimate: Annotated[bool, about("sample the grid, and give region sizes with 95 percent intervals")] = (
+        False
+    )
+    samples: Annotated[
+        Annotated[int, Meta(ge=1000, le=10**12)], about("the most cells that an estimate evaluates")
+    ] = 1_000_000
+    random_state: Annotated[
+        Annotated[int, Meta(ge=0)] | None, about("the seed of an estimate (default: 0)")
+    ] = 0
+    input_shape: Annotated[
+        list[Count] | None,
+        about("the shape of one row for a module or function (default: that of the images)"),
+    ] = None
+    classes: Annotated[list[Label] | None, about("the labels that a model's scores stand for, in order")] = (
+        None
+    )
+    reject_label: Annotated[Label | None, about("the label that means 'no class'")] = None
+    threshold: Annotated[Finite | None, about("a model's single output means its last class above this")] = (
+        None
+    )
+    confidence: Annotated[
+        Share | None, about("reject where the model's largest probability is below this")
+    ] = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("where the model runs")] = "auto"
+    threads: Annotated[Count | None, about("threads of the process, or of each actor on a cluster")] = None
+    engine: Annotated[
+        Literal["auto", "black-box"], about("black-box calls the model itself for every cell")
+    ] = "auto"
+    prune: Annotated[bool, about("label whole boxes from sound bounds, where that pays")] = True
+    details: Annotated[
+        bool, about("keep counter-examples and pictures in the store; they quote some real rows")
+    ] = True
+    disk_budget_gb: Annotated[
+        float, Meta(ge=0), about("past this many GB of raw labels, store counts alone")
+    ] = 50.0
+    shard_cells: Annotated[Count | None, about("the most cells in a shard (default: by measured speed)")] = (
+        None
+    )
+
+
+class GateOptions(Options, frozen=True, kw_only=True):
+    max_excess: Annotated[
+        Annotated[float, Meta(ge=0)] | None, about("fail above this Excess; needs a floor for recall too")
+    ] = None
+    min_recall: Annotated[Share | None, about("fail below this recall of the held-out rows")] = None
+    baseline: Annotated[
+        str | None, about("fail if Excess or recall is worse than in this saved output of --json")
+    ] = None
+    tolerance: Annotated[Share, about("the share by which either may be worse than in the baseline")] = 0.0
+
+
+class ClusterOptions(Options, frozen=True, kw_only=True):
+    address: Annotated[str | None, about("run on Ray: 'local', 'auto' or a head node's host:port")] = None
+    workers: Annotated[Count | None, about("the number of Ray workers")] = None
+    start_timeout: Annotated[float, Meta(gt=0), about("seconds to wait for Ray's first worker")] = 600.0
+
+
+Checked = TypeVar("Checked", bound=Options)
+
+
+def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The options") -> Checked:
+    """The options, or an error that names the wrong key. Arrays count as lists, and 1e6 as a whole number."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(dict(given), enc_hook=_plain), kind, strict=False)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"{source}: {str(error).replace('$.', '')}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{value!r} is not a value that an option takes")

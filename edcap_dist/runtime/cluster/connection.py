@@ -1,0 +1,183 @@
+"""Starting a private Ray on this machine, or joining a cluster."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.core.options import ClusterOptions
+from edcap_dist.runtime.cluster import internals
+
+# By default Ray listens on every interface and reports usage. These keep it on loopback and silent.
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
+}
+_DEFAULTS = ClusterOptions()
+# The address of the private Ray, while there is one.
+_private_addresses: set[str] = set()
+
+
+class Cluster:
+    """Where work runs: "local" starts a private Ray on this machine; "auto" or an address joins one.
+
+    A call that is given a cluster connects for its own duration. Inside `with cluster:` the
+    connection stays open, so that several calls pay for one start. A process that is already connected
+    to Ray can use only that cluster, as "auto" or by its address.
+
+    workers: the number of actors or training workers; by default, as many as the cluster suits.
+    start_timeout: seconds to wait for the first worker before giving up.
+    """
+
+    def __init__(
+        self,
+        address: str = "local",
+        workers: int | None = None,
+        start_timeout: float = _DEFAULTS.start_timeout,
+    ) -> None:
+        if workers is not None and (not isinstance(workers, int) or workers < 1):
+            raise InputError(f"workers must be a whole number from 1, not {workers!r}.")
+        _refuse_url(address)
+        self.address = address
+        self.workers = workers
+        self.start_timeout = start_timeout
+        self._entered: list[ExitStack] = []
+
+    def __repr__(self) -> str:
+        return f"Cluster({self.address!r}, workers={self.workers})"
+
+    @property
+    def can_grow(self) -> bool:
+        return self.address != "local"
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+                _require_connected_to(self.address)
+            else:
+                if self.address == "auto":
+                    _refuse_url(os.environ.get("RAY_ADDRESS", ""))
+                stack.enter_context(_session(self.address) if self.can_grow else _private(self.workers))
+            self._entered.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().close()
+
+
+def is_in_job_folder(path: Path) -> bool:
+    """Whether the path is where Ray unpacks what is uploaded with a job, which it removes afterwards."""
+    return "/runtime_resources/working_dir_files/" in path.as_posix()
+
+
+@contextmanager
+def _private(workers: int | None) -> Iterator[None]:
+    # Workers must import whatever this process can, the user's own model classes included.
+    search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    # Without a token, Ray would write one into the user's home, and say so.
+    token = secrets.token_hex(32)
+    with (
+        environment(_PRIVATE_ENVIRONMENT | {"PYTHONPATH": search_path, "RAY_AUTH_TOKEN": token}),
+        internals.kept_private() as cores,
+        _session(
+            "local", num_cpus=max(workers or 0, cores), include_dashboard=False, object_store_memory=1 << 30
+        ),
+    ):
+        _private_addresses.add(_connected_address())
+        try:
+            yield
+        finally:
+            _private_addresses.clear()
+
+
+def _connected_address() -> str:
+    return sys.modules["ray"].get_runtime_context().gcs_address
+
+
+def _require_connected_to(address: str) -> None:
+    """A process has one connection to Ray. One that is open is used if it is the one asked for, and left open."""
+    from ray.util.client import ray as client
+
+    if client.is_connected():
+        raise InputError(
+            "This process is connected through Ray Client, which is not supported. Call ray.shutdown()."
+        )
+    connected = _connected_address()
+    is_private = connected in _private_addresses
+    if address == "auto" or (
+        is_private if address == "local" else _endpoints(address) & _endpoints(connected)
+    ):
+        return
+    leave = "leave the `with` block of the local Cluster" if is_private else "call ray.shutdown()"
+    raise InputError(
+        f"Cluster({address!r}) was asked for, but this process is already connected to the Ray at {connected},"
+        f" and can have only one connection. Use Cluster('auto') to run there, or {leave} first."
+    )
+
+
+def _endpoints(address: str) -> set[object]:
+    """The IP addresses and the port that Ray would take it for, since a head node has many names."""
+    try:
+        host, _, port = internals.canonical_address(address).rpartition(":")
+        return {found[4][:2] for found in socket.getaddrinfo(host.strip("[]"), port)}
+    except (OSError, ValueError):
+        return {address}
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Afterwards these alone are put back; whatever else the caller sets meanwhile stays."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _refuse_url(address: str) -> None:
+    """Ray would take any URL for its Client's, which cannot tell what the cluster has."""
+    if "://" in address:
+        raise InputError(
+            "A Ray address here, or in RAY_ADDRESS, is the head node's host:port, 'auto' or 'local', and no URL. "
+            "From outside a cluster, give its dashboard's URL to `edcap-dist submit`."
+        )
+
+
+@contextmanager
+def _session(address: str, **settings: object) -> Iterator[None]:
+    import ray
+    from ray.exceptions import AuthenticationError
+
+    internals.forget_token()
+    before = signal.getsignal(signal.SIGTERM)
+    with ExitStack() as stack:
+        stack.callback(_on_sigterm, before)
+        stack.callback(internals.forget_token)
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)  # type: ignore[arg-type]
+        except (OSError, ValueError, AuthenticationError) as error:
+            if address != "local":
+                raise RunError(f"Could not join the Ray cluster at {address!r}: {error}") from error
+            raise RunError(f"Could not start Ray, whose files go in RAY_TMPDIR or TMPDIR: {error}") from error
+        # Ray has taken SIGTERM over, and would abort with a native dump. Where nobody else handles it,
+        # it acts as Ctrl-C does, so that the work is wound up.
+        _on_sigterm(signal.default_int_handler if before == signal.SIG_DFL else before)
+        yield
+
+
+def _on_sigterm(handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,136 @@
+"""Storage on a local or shared disk, with every write forced onto it."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from edcap_dist.store.locations.location import TRANSIENT, Location
+
+_PARTIAL = ".partial"
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+@dataclass(frozen=True)
+class DiskLocation(Location):
+    path: Path
+
+    _requests_at_once = 8
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "DiskLocation":
+        return DiskLocation(self.path / name)
+
+    @property
+    def parent(self) -> "DiskLocation":
+        return DiskLocation(self.path.parent)
+
+    @property
+    def local(self) -> Path:
+        return self.path
+
+    def read(self) -> bytes | None:
+        with self._trying("read"), suppress(*_ABSENT):
+            return self.path.read_bytes()
+        return None
+
+    def exists(self) -> bool:
+        with self._trying("read"):
+            return self.path.is_file()
+
+    def names(self) -> list[str]:
+        with self._trying("read"), suppress(*_ABSENT):
+            return os.listdir(self.path)
+        return []
+
+    def write(self, content: bytes) -> None:
+        self.parent.make_folder()
+        with self._trying("write to"):
+            place(self.path, content)
+            flush(self.path.parent)
+
+    def create(self, content: bytes) -> bool:
+        with self._trying("write to"), _partial(self.path, content) as partial:
+            try:
+                self.path.hardlink_to(partial)
+            except OSError as error:
+                if self.path.exists():
+                    return self.read() == content
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                partial.replace(self.path)
+        return True
+
+    def delete(self) -> None:
+        with self._trying("remove"), suppress(*_ABSENT):
+            self.path.unlink()
+
+    def delete_all(self) -> None:
+        with self._trying("remove"), suppress(FileNotFoundError):
+            shutil.rmtree(self.path)
+
+    def make_folder(self) -> bool:
+        with self._trying("write to"):
+            if self.path.is_dir():
+                return False
+            self.parent.make_folder()
+            self.path.mkdir(exist_ok=True)
+            flush(self.path.parent)
+        return True
+
+    def flush(self) -> None:
+        with self._trying("write to"):
+            flush(self.path)
+
+    def delete_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def sweep(self) -> None:
+        for folder, _, names in os.walk(self.path):
+            for name in names:
+                if name.startswith(TRANSIENT) and name.endswith(_PARTIAL):
+                    DiskLocation(Path(folder, name)).delete()
+
+    @contextmanager
+    def _trying(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._failure(verb, error.strerror or error) from error
+
+
+def flush(path: Path) -> None:
+    """Force a file, or a folder's list of files, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def place(path: Path, content: bytes) -> None:
+    """Afterwards the file holds its old content or all of the new. Flushing its folder makes that last."""
+    with _partial(path, content) as partial:
+        partial.replace(path)
+
+
+@contextmanager
+def _partial(path: Path, content: bytes) -> Iterator[Path]:
+    # A name of its own, since a worker that was given up on may still be writing the same file.
+    partial = path.with_name(f"{TRANSIENT}{secrets.token_hex(8)}{_PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
