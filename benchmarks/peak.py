@@ -32,7 +32,7 @@ from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.compiled.forests import painter
 from edcap_dist.engines.compiled.program import I64, Program
 from edcap_dist.engines.compiled.vectors import Vector
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 
 SINGLE = {"fadd", "fsub", "fmul", "fdiv", "fcmp", "maxnum", "minnum", "sqrt", "exp2", "scalef", "reduce"}
 # Cells an axis in the H100's rows of docs/benchmarks.md.
@@ -124,12 +124,12 @@ def best_seconds(device, work):
     return min(runs, key=Counter.total)
 
 
-def labelling(subject, device, boxes=None):
+def labelling(prepared, device, boxes=None):
     """A function that labels the boxes or, by default, the whole grid."""
-    engine = CompiledEngine(subject.lowered.graph, subject.lowered.features, subject.labeller, device)
+    engine = CompiledEngine(prepared.lowered.graph, prepared.lowered.features, prepared.labeller, device)
     # Only the float32 kernel is measured, so its near ties are left as they are.
     engine.settle = lambda *_: 0
-    boxes = boxes or [box for box, _ in Box.whole(subject.grid.shape).slabs(engine.batch_cells)]
+    boxes = boxes or [box for box, _ in Box.whole(prepared.grid.shape).slabs(engine.batch_cells)]
     return lambda: [engine.label(box, keep_labels=False) for box in boxes]
 
 
@@ -156,26 +156,26 @@ def show_dense(data, X, y):
         "| kernel | operations a cell | million cells a second | billion operations a second | of the peak |"
     )
     print("|---|---|---|---|---|")
-    for name, subject in subjects.items():
-        timing, counting, cells = Timing(), Counting(), subject.grid.cells
-        seconds = best_seconds(timing, labelling(subject, timing)).total()
-        labelling(subject, counting)()
+    for name, prepared in subjects.items():
+        timing, counting, cells = Timing(), Counting(), prepared.grid.cells
+        seconds = best_seconds(timing, labelling(prepared, timing)).total()
+        labelling(prepared, counting)()
         count = counting.operations[0]
         rates = f"{cells / seconds / 1e6:,.0f} | {count / seconds / 1e9:.0f} | {count / seconds / most:.0%}"
         print(f"| {name} | {count / cells:,.0f} | {rates} |", flush=True)
 
 
 def show_forest(X, y):
-    subject, timing = (
+    prepared, timing = (
         subject_of(RandomForestClassifier(random_state=0).fit(X, y), ed.Grid.from_data(X, 16)),
         Timing(),
     )
     with mock.patch.object(painter, "_HOST", timing):
-        seconds = best_seconds(timing, labelling(subject, timing))
+        seconds = best_seconds(timing, labelling(prepared, timing))
     shares = ", ".join(f"{name} {each / seconds.total():.0%}" for name, each in seconds.most_common())
-    rate, width = subject.grid.cells / seconds.total(), subject.lowered.graph.scores.width
+    rate, width = prepared.grid.cells / seconds.total(), prepared.lowered.graph.scores.width
     print(f"\nA forest of 100 trees: {rate / 1e6:,.0f} million cells a second. Time by kernel: {shares}.")
-    swept = 4 * width * subject.grid.cells / seconds["sweep_rows"]
+    swept = 4 * width * prepared.grid.cells / seconds["sweep_rows"]
     sums = np.ones(painter._CPU_SUMS, np.int32)
     filled = sums.nbytes / min(timeit.repeat(lambda: sums.fill(1), number=1, repeat=20))
     print(
@@ -187,14 +187,14 @@ def show_gpu_counts(data):
     print("\nOperations a cell of the GPU's kernels, where a power, root or reciprocal is one instruction:")
     for kind, cells in GPU_CELLS.items():
         case, counting = make_case(kind, data), CountingAsGpu()
-        subject = subject_of(case.model, case.grid(cells))
-        shape = slab_shape(subject.grid.shape, GPU_SAMPLE_CELLS)
+        prepared = subject_of(case.model, case.grid(cells))
+        shape = slab_shape(prepared.grid.shape, GPU_SAMPLE_CELLS)
         starts = np.random.default_rng(0).integers(
             cells - np.array(shape) + 1, size=(GPU_SAMPLES, len(shape))
         )
         boxes = [Box(tuple(start.tolist()), tuple((start + shape).tolist())) for start in starts]
         with mock.patch.multiple(elementary, _has_special_functions=bool, _instruction=one_instruction):
-            labelling(subject, counting, boxes)()
+            labelling(prepared, counting, boxes)()
         print(
             f"  {kind} at {cells}^7: {counting.operations[0] / sum(box.cells for box in boxes):,.0f}",
             flush=True,

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 import edcap_dist as ed
 from benchmarks.scan import timed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 
 CELLS, LISTED_CELLS, PREDICTED_CELLS = 10**6, 50_000, 3000
 # Other models than the neighbours are fitted to at most so many of the rows.
@@ -76,9 +76,9 @@ def row(name, size):
     (first, report), (again, _) = (
         timed(lambda: ed.scan(model, X, y, grid=grid, threads=1), 1) for _ in range(2)
     )
-    subject, cells = prepare(model, grid, None, y, ScanOptions())[0], grid.sample(LISTED_CELLS)
-    listed, labels = timed(lambda: subject.label_cells(cells), 1)
-    seconds, expected = timed(lambda: model.predict(subject.labeller.feed.at(cells[:PREDICTED_CELLS])), 1)
+    prepared, cells = prepare(model, grid, None, y, ScanOptions())[0], grid.sample(LISTED_CELLS)
+    listed, labels = timed(lambda: prepared.label_cells(cells), 1)
+    seconds, expected = timed(lambda: model.predict(prepared.labeller.feed.at(cells[:PREDICTED_CELLS])), 1)
     assert np.array_equal(labels[:PREDICTED_CELLS], expected)
     own = seconds / PREDICTED_CELLS
     return (

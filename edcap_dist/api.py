@@ -8,7 +8,7 @@ import pandas as pd
 
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.audit.curve import RECALLS, curve_table, opened
-from edcap_dist.audit.layout import advice_for, layout_of
+from edcap_dist.audit.grid_choice import advice_for, choose_grid
 from edcap_dist.audit.run import Audit
 from edcap_dist.audit.sweep import run_sweep
 from edcap_dist.core.advice import Advice
@@ -16,8 +16,8 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions, checked
 from edcap_dist.files.grid_file import grid_as_json, load_grid
-from edcap_dist.files.image_table import are_images, image_table
 from edcap_dist.files.tables import Table, as_table
+from edcap_dist.files.tables.images import are_images, image_table
 from edcap_dist.report import outputs
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.estimate import EstimateReport
@@ -192,7 +192,7 @@ def _audit(
     return Audit(
         table=table,
         test=None if test is None else _table(*test, drop_missing),
-        layout=layout_of(table, given, checked(ScanOptions, options)),
+        layout=choose_grid(table, given, checked(ScanOptions, options)),
         store=None if store is None else store_path(store),
         cluster=cluster,
         progress=progress,

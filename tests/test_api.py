@@ -12,7 +12,7 @@ import edcap_dist as ed
 from edcap_dist.core.box import Box
 from edcap_dist.core.shards import FinishedShard, Reducer
 from edcap_dist.report.report import Report
-from edcap_dist.store.inputs import Evidence, Outcome
+from edcap_dist.store.inputs import ReportInputs, ScanResult
 
 X, Y = load_iris(return_X_y=True)
 RIDGE = RidgeClassifier().fit(X, Y)
@@ -85,7 +85,7 @@ def test_counts_past_2_to_the_53_are_decimal_strings():
     grid = ed.Grid([(0, 1)] * 9, 100)
     done = Reducer(grid.shape, 2)
     done.add(FinishedShard(Box.whole(grid.shape), (10**18 - 8, 3, 5), "test", 0))
-    report = Report("huge", Outcome(Evidence(grid, ("a", "b"), None, None, None, ()), done))
+    report = Report("huge", ScanResult(ReportInputs(grid, ("a", "b"), None, None, None, ()), done))
     assert report.to_dict()["cells"] == "1" + "0" * 18 and report.to_dict()["rejected_cells"] == 5
     assert report.columns()["region_cells"] == ["999999999999999992", "3"]
 

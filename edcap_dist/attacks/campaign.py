@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edcap_dist.attacks.results import Judged, Kept, Tally
+from edcap_dist.attacks.results import AttackCounts, Judged, Kept
 from edcap_dist.attacks.search import Batch, Search, Trials
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.core import hardware
@@ -43,7 +43,7 @@ class Campaign:
         options: ScanOptions,
         backend: Backend,
         advanced: Callable[[int, int], object],
-    ) -> dict[str, Tally]:
+    ) -> dict[str, AttackCounts]:
         """`truth` numbers the rows' classes as the searched model does, and `truths` as each judge does."""
         seed = secrets.randbits(64) if options.random_state is None else options.random_state
         size = _batch_rows(*points.shape)
@@ -79,7 +79,7 @@ class Campaign:
         judges = {name: judge.on(device) for name, judge in self.judges.items()}
         return replace(self, search=self.search.on(device), judges=judges)
 
-    def attack(self, task: "_Task") -> dict[str, Tally]:
+    def attack(self, task: "_Task") -> dict[str, AttackCounts]:
         search, tallies = self.search, self._empty_tallies()
         # Only the detailed tables tell new faults from old ones.
         detailed = search.probes or search.options.per_class
@@ -108,8 +108,8 @@ class Campaign:
                     tallies[name].count(judged)
         return tallies
 
-    def _empty_tallies(self) -> dict[str, Tally]:
-        return {name: Tally.empty(self.search, judge) for name, judge in self.judges.items()}
+    def _empty_tallies(self) -> dict[str, AttackCounts]:
+        return {name: AttackCounts.empty(self.search, judge) for name, judge in self.judges.items()}
 
     def _checked_sizes(self, batch: Batch, trials: Trials) -> np.ndarray:
         """How far each point lies from its row. No search is trusted to have kept to its budget."""
@@ -143,5 +143,5 @@ class _Task:
     truth: np.ndarray
     truths: dict[str, np.ndarray]
 
-    def __call__(self, campaign: Campaign) -> tuple[int, dict[str, Tally]]:
+    def __call__(self, campaign: Campaign) -> tuple[int, dict[str, AttackCounts]]:
         return len(self.points), campaign.attack(self)

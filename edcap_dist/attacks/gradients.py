@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from edcap_dist.attacks import goals, rules
-from edcap_dist.attacks.graphs import Lowered, Tabulated
+from edcap_dist.attacks.graphs import GraphModule, Tabulated
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
-from edcap_dist.lowering.columns import Columns, Survey
+from edcap_dist.lowering.columns import AxisTracer, Columns
 from edcap_dist.lowering.labellers import call
 from edcap_dist.lowering.lower import lower
 from edcap_dist.lowering.networks import ranking
@@ -110,9 +110,9 @@ def _form(victim: Victim, objective: str) -> Differentiable:
     return _of_scores(victim, objective)
 
 
-def _own_inputs(victim: Victim, dtype: torch.dtype) -> tuple[Tabulated, list[Lowered]]:
+def _own_inputs(victim: Victim, dtype: torch.dtype) -> tuple[Tabulated, list[GraphModule]]:
     """From unit points to what one of our classifiers sees. A table is enough, unless a Pipeline mixes columns."""
-    model, survey = victim.estimator, Survey(victim.space.grid)
+    model, survey = victim.estimator, AxisTracer(victim.space.grid)
     given = transformed(Columns(victim.labeller.feed.at(survey.cells), survey), victim.steps)
     if isinstance(given, Columns):
         unit = survey.input_for(model.member_inputs(given.table))
@@ -121,7 +121,7 @@ def _own_inputs(victim: Victim, dtype: torch.dtype) -> tuple[Tabulated, list[Low
     graph, features = survey.joined(nodes.Graph(unit, 1))
     if isinstance(graph.scores, nodes.Input):
         return Tabulated(features, victim.space, dtype), []
-    return Tabulated(features, victim.space, torch.float64), [Lowered(graph.scores)]
+    return Tabulated(features, victim.space, torch.float64), [GraphModule(graph.scores)]
 
 
 def _margins(victim: Victim) -> tuple[nn.Sequential, bool]:
@@ -129,7 +129,7 @@ def _margins(victim: Victim) -> tuple[nn.Sequential, bool]:
     model, (table, mixing) = victim.estimator, _own_inputs(victim, torch.float64)
     model = model.at(min(victim.thresholds)) if victim.thresholds else model
     width = mixing[0].roots[0].width if mixing else len(table.scale)
-    return nn.Sequential(table, *mixing, Lowered(model.margins(nodes.Input(width)))), table.exact
+    return nn.Sequential(table, *mixing, GraphModule(model.margins(nodes.Input(width)))), table.exact
 
 
 def _of_guard(victim: Victim, objective: str) -> Differentiable:
@@ -172,7 +172,7 @@ def _of_scores(victim: Victim, objective: str) -> Differentiable:
     else:
         unsure = replace(own, decoder=replace(own.decoder, confidence=None))
         lowered, _ = lower(victim.model, unsure, victim.space.grid, victim.probes)
-        features, scores = lowered.features, Lowered(ranking(lowered.graph.scores))
+        features, scores = lowered.features, GraphModule(ranking(lowered.graph.scores))
         width = lowered.graph.scores.width
         rows = max(1, _GRAPH_VALUES // sum(node.width for node in lowered.graph.nodes))
     table = Tabulated(features, victim.space, torch.float64)
@@ -180,7 +180,7 @@ def _of_scores(victim: Victim, objective: str) -> Differentiable:
     if objective == "aware":
         goal = goals.Accepted(classes) if width > classes else goals.Confident(0.0)
     return Differentiable(
-        nn.Sequential(table, scores), goal, table.exact, not isinstance(scores, Lowered), rows
+        nn.Sequential(table, scores), goal, table.exact, not isinstance(scores, GraphModule), rows
     )
 
 

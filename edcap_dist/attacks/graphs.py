@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edcap_dist.attacks.space import Space
+from edcap_dist.attacks.space import AttackSpace
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.features import Features
@@ -20,7 +20,7 @@ _NUDGE = 1e-5
 class Tabulated(nn.Module):
     """A graph's features at unit points. They are known at the cells' centres, and straight between those."""
 
-    def __init__(self, features: Features, space: Space, dtype: torch.dtype) -> None:
+    def __init__(self, features: Features, space: AttackSpace, dtype: torch.dtype) -> None:
         super().__init__()
         axes, cells = np.array(features.axes), np.array([len(each) for each in features.values])
         free = space.free[axes]
@@ -48,7 +48,7 @@ class Tabulated(nn.Module):
         return self.values[self.firsts + piece].lerp(self.values[self.firsts + piece + 1], position - piece)
 
 
-class Lowered(nn.Module):
+class GraphModule(nn.Module):
     """The roots side by side, in float64 on the CPU. Steps and votes keep their values and borrow a slope."""
 
     def __init__(self, *roots: nodes.Node) -> None:

@@ -50,7 +50,7 @@ class Judged(NamedTuple):
 
 
 @dataclass
-class Tally:
+class AttackCounts:
     counts: np.ndarray  # (epsilons, thresholds, classes + 1, _COUNTS), by true class but for "predicted"
     kept: list[Kept] = field(default_factory=list)
     needs_starts: bool = False
@@ -75,13 +75,13 @@ class Tally:
             ]
             counts += np.column_stack([np.bincount(each, minlength=labels) for each in (*chosen, new)])
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "AttackCounts") -> None:
         self.counts += other.counts
         self.kept += other.kept
         self.needs_starts |= other.needs_starts
         self.uncounted += other.uncounted
 
-    def count_strongest(self, others: Sequence["Tally"]) -> None:
+    def count_strongest(self, others: Sequence["AttackCounts"]) -> None:
         """Counts each row once, by the best point of any search within the budget. The own search wins a tie."""
         classes, best = self.counts.shape[2] - 1, dict[tuple[int, int], Judged]()
         for judged in (each for tally in (self, *others) for each in tally.uncounted):
@@ -95,12 +95,12 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AttackResult:
     """One model's results. `rows` has the position of each attacked row among all those given."""
 
     search: Search
     judge: Victim
-    tally: Tally
+    tally: AttackCounts
     rows: np.ndarray
 
     def table(self, per_class: bool) -> pd.DataFrame:

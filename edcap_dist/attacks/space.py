@@ -14,7 +14,7 @@ from edcap_dist.core.grid import FEW_VALUES, Axis, Grid, default_names
 _CELLS = 32
 
 
-class Space(space.Space):
+class AttackSpace(space.Space):
     """Text, categories and features with a few whole values have levels, as in a scan, and stay as they are.
 
     bounds: (low, high) for all features or for each, in place of their ranges. All numbers then move.

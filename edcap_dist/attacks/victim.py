@@ -10,7 +10,7 @@ import pandas as pd
 from msgspec import structs
 
 from edcap_dist.attacks.options import AttackOptions
-from edcap_dist.attacks.space import Space
+from edcap_dist.attacks.space import AttackSpace
 from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.thresholded import ThresholdedClassifier
@@ -32,7 +32,13 @@ class Victim:
     """Answers are indices into `classes`, and the number of classes means "rejected"."""
 
     def __init__(
-        self, model: Any, space: Space, X: pd.DataFrame, y: Any, options: AttackOptions, reading: ScanOptions
+        self,
+        model: Any,
+        space: AttackSpace,
+        X: pd.DataFrame,
+        y: Any,
+        options: AttackOptions,
+        reading: ScanOptions,
     ) -> None:
         self.space, self.model = space, wrapped(model, reading.input_shape)
         *self.steps, self.estimator = stages(self.model)

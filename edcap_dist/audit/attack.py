@@ -13,14 +13,14 @@ from msgspec import structs
 
 from edcap_dist.attacks.campaign import Campaign
 from edcap_dist.attacks.options import METHODS, AttackOptions
-from edcap_dist.attacks.results import Outcome, Tally
+from edcap_dist.attacks.results import AttackCounts, AttackResult
 from edcap_dist.attacks.search import Search
-from edcap_dist.attacks.space import Space
+from edcap_dist.attacks.space import AttackSpace
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
+from edcap_dist.files.tables.images import ImageTable
 from edcap_dist.lowering.inputs import difference
 from edcap_dist.report.progress import Meter
 from edcap_dist.runtime.backend import Backend
@@ -45,18 +45,18 @@ class Attack:
     progress: bool
     keeps_rows: bool = False
 
-    def run(self, models: Mapping[str, Any], surrogate: Any = None) -> dict[str, Outcome]:
+    def run(self, models: Mapping[str, Any], surrogate: Any = None) -> dict[str, AttackResult]:
         with Backend(self.cluster) as backend:
             return self.run_on(backend, models, surrogate)
 
-    def run_on(self, backend: Backend, models: Mapping[str, Any], surrogate: Any) -> dict[str, Outcome]:
+    def run_on(self, backend: Backend, models: Mapping[str, Any], surrogate: Any) -> dict[str, AttackResult]:
         """Every model is checked before the first is attacked. One search of a surrogate serves them all.
 
         Otherwise each model is searched, and also judges the points that were found against the others.
         """
         rows, X = first_rows(self.table, self.options.rows), self._all_rows()
         y = None if self.table.y is None else self.table.y.iloc[rows]
-        space = Space(X, self.options.bounds, isinstance(self.table, ImageTable))
+        space = AttackSpace(X, self.options.bounds, isinstance(self.table, ImageTable))
         points, others = space.points(X.iloc[rows]), space.points(X.iloc[_spread(len(X), _OTHER_ROWS)])
         search_type: type[Search] = resolve_name(f"edcap_dist.attacks.{METHODS[self.options.method].search}")
         judges: dict[str, Victim] = {}
@@ -82,7 +82,7 @@ class Attack:
                 )
         if self.keeps_rows:
             _check_room(points.size * search.points_a_row * len(models))
-        found: dict[str, dict[str, Tally]] = {}
+        found: dict[str, dict[str, AttackCounts]] = {}
         for name, (campaign, truth) in campaigns.items():
             with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
                 shown = meter.update if self.progress else lambda *_: None
@@ -93,7 +93,7 @@ class Attack:
             tally = found[searched].pop(name)
             if pooled:
                 tally.count_strongest([each.pop(name) for each in found.values() if name in each])
-            outcomes[name] = Outcome(campaigns[searched][0].search, judge, tally, rows)
+            outcomes[name] = AttackResult(campaigns[searched][0].search, judge, tally, rows)
         return outcomes
 
     def _all_rows(self) -> pd.DataFrame:
@@ -114,7 +114,7 @@ class Attack:
             train = train.iloc[[pixels.min(axis=1).argmin(), pixels.max(axis=1).argmax()]]
         return pd.concat([X, train.set_axis(X.columns, axis=1)], ignore_index=True)
 
-    def _victim(self, model: Any, space: Space, X: pd.DataFrame, options: AttackOptions) -> Victim:
+    def _victim(self, model: Any, space: AttackSpace, X: pd.DataFrame, options: AttackOptions) -> Victim:
         reading = self.reading
         if reading.input_shape is None and isinstance(self.table, ImageTable):
             reading = structs.replace(reading, input_shape=list(self.table.shape))
@@ -130,14 +130,14 @@ def first_rows(table: Table, most: int | None) -> np.ndarray:
     return np.arange(rows)[:most]
 
 
-def joined(outcomes: Mapping[str, Outcome], per_class: bool) -> pd.DataFrame:
+def joined(outcomes: Mapping[str, AttackResult], per_class: bool) -> pd.DataFrame:
     """The models' tables, one below the other. A model without a threshold has none in that column."""
     tables = {name: outcome.table(per_class) for name, outcome in outcomes.items()}
     columns = max((list(table) for table in tables.values()), key=len)
     return pd.concat(tables, names=["model"])[columns].reset_index("model").reset_index(drop=True)
 
 
-def joined_rows(outcomes: Mapping[str, Outcome]) -> pd.DataFrame:
+def joined_rows(outcomes: Mapping[str, AttackResult]) -> pd.DataFrame:
     rows = pd.concat({name: each.kept_rows() for name, each in outcomes.items()}, names=["attack.model"])
     return rows.reset_index("attack.model")
 

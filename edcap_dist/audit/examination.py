@@ -13,17 +13,17 @@ from edcap_dist.audit.diagnostics import checks
 from edcap_dist.audit.diagnostics.copies import copied_rows
 from edcap_dist.audit.diagnostics.details import details
 from edcap_dist.audit.diagnostics.probe import Probe, Rows
-from edcap_dist.audit.layout import Layout, on_axes
+from edcap_dist.audit.grid_choice import GridChoice, on_axes
 from edcap_dist.core import criterion
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
-from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
+from edcap_dist.files.tables.images import ImageTable
 from edcap_dist.lowering.adapters import is_outlier_detector
-from edcap_dist.lowering.subject import Subject, prepare
+from edcap_dist.lowering.prepared import PreparedModel, prepare
 from edcap_dist.store.findings import Checks, Details, Outlier
-from edcap_dist.store.inputs import Evidence, HeldOut, data_fingerprint, training_cells
+from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, training_cells
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Examination:
 
     table: Table | None
     test: Table | None
-    layout: Layout
+    layout: GridChoice
     # Once the call has returned, its models are the user's to change.
     has_returned: bool = False
 
@@ -44,8 +44,8 @@ class Examination:
     def located(self) -> np.ndarray | None:
         return None if self.X is None else self.layout.grid.locate(self.X)
 
-    def of(self, model: Any) -> tuple[Subject, Evidence]:
-        subject, probe = self._prepared(model)
+    def of(self, model: Any) -> tuple[PreparedModel, ReportInputs]:
+        prepared, probe = self._prepared(model)
         notes = [*(() if self.table is None else self.table.notes), *self.layout.notes]
         rows = self._rows(self.table, "y", model, probe, notes)
         test = self._rows(self.test, "the test labels", model, probe, [])
@@ -54,19 +54,19 @@ class Examination:
         found, training = Checks(checks.off_centre(probe), outliers=self._outliers), None
         if rows is not None and self.located is not None:
             used = _usable(self.located, rows.owners < probe.classes, notes)
-            training = training_cells(subject, self.located, rows.owners, used)
+            training = training_cells(prepared, self.located, rows.owners, used)
             causes, recall, fit = checks.check_rows(probe, rows, self.located, used, training)
             found = structs.replace(found, deficit_causes=causes, training_recall=recall, fit=fit)
-        return subject, Evidence(
-            subject.grid,
+        return prepared, ReportInputs(
+            prepared.grid,
             probe.own.decoder.classes,
             probe.own.decoder.reject_label,
             training,
             None if test is None else self._held_out(test, rows, probe),
-            (*notes, *subject.notes),
+            (*notes, *prepared.notes),
             found,
             self._fingerprint,
-            _Once(partial(self._details, model, subject.fingerprint, probe, rows)),
+            _Once(partial(self._details, model, prepared.fingerprint, probe, rows)),
         )
 
     @cached_property
@@ -78,14 +78,14 @@ class Examination:
         is_table = self.X is not None and not isinstance(self.table, ImageTable)
         return checks.outliers(self.X, self.layout.grid) if is_table else ()
 
-    def _prepared(self, model: Any) -> tuple[Subject, Probe]:
+    def _prepared(self, model: Any) -> tuple[PreparedModel, Probe]:
         grid, options = self.layout.grid, self.layout.options
         tables = [table for table in (self.table, self.test) if table is not None]
         if options.input_shape is None and tables and isinstance(tables[0], ImageTable):
             options = structs.replace(options, input_shape=list(tables[0].shape))
         y = next((table.y for table in tables if table.y is not None), None)
-        subject, own = prepare(model, grid, self.X, y, options)
-        return subject, Probe(Space(grid, self.X), own)
+        prepared, own = prepare(model, grid, self.X, y, options)
+        return prepared, Probe(Space(grid, self.X), own)
 
     def _rows(
         self, table: Table | None, what: str, model: Any, probe: Probe, notes: list[str]
@@ -124,8 +124,8 @@ class Examination:
 
     def _details(self, model: Any, fingerprint: str, probe: Probe, rows: Rows | None) -> Details:
         if self.has_returned:
-            subject, probe = self._prepared(model)
-            if subject.fingerprint != fingerprint:
+            prepared, probe = self._prepared(model)
+            if prepared.fingerprint != fingerprint:
                 raise InputError("The model has changed since it was scanned. Scan it again.")
         points = np.empty((0, len(probe.space.low))) if self.X is None else probe.space.points(self.X)
         owners = np.full(len(points), probe.classes) if rows is None else rows.owners

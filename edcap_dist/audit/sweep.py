@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from edcap_dist.audit.layout import Layout, advice_for, grid_over, layout_of, sampled_if_large
+from edcap_dist.audit.grid_choice import GridChoice, advice_for, choose_grid, grid_over, sampled_if_large
 from edcap_dist.audit.run import Audit
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import cells_at
@@ -42,16 +42,16 @@ def run_sweep(
         )
 
 
-def _layouts(table: Table, options: ScanOptions, steps: Sequence[float] | None) -> dict[int, Layout]:
+def _layouts(table: Table, options: ScanOptions, steps: Sequence[float] | None) -> dict[int, GridChoice]:
     if options.step is not None or (options.cells is not None and steps is not None):
         raise InputError("A sweep takes a list of either cells (an axis) or steps.")
     if options.cells is None and steps is None:
         advised = advice_for(table).cells
         sizes = [round(advised * factor) for factor in _TIMES_THE_ADVISED]
-        return {cells: sampled_if_large(Layout(grid_over(table, cells), options)) for cells in sizes}
+        return {cells: sampled_if_large(GridChoice(grid_over(table, cells), options)) for cells in sizes}
     sizes = sorted(
         set(np.ravel(options.cells or []).tolist() if steps is None else map(cells_at, np.ravel(steps)))
     )
     if len(sizes) < 2:
         raise InputError(f"A sweep needs two or more sizes of grid, not {sizes}.")
-    return {cells: layout_of(table, None, structs.replace(options, cells=cells)) for cells in sizes}
+    return {cells: choose_grid(table, None, structs.replace(options, cells=cells)) for cells in sizes}

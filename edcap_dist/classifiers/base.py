@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from edcap_dist.classifiers import features
 from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.members.plan import ACTIVATION_ARGUMENTS, FittedMember, LossName, Member, Training
-from edcap_dist.classifiers.schedule import Schedule, Venue
+from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.protocol import GraphClassifier
@@ -21,7 +21,7 @@ _USUAL_STEPS = 2000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class MemberClassifier(Classifier, Schedule, GraphClassifier):
+class MemberClassifier(Classifier, TrainingSettings, GraphClassifier):
     """Networks trained apart, and a rule that turns their outputs into a label."""
 
     # The fitted arrays that a model file holds beside the weights and the features' ranges.
@@ -35,9 +35,9 @@ class MemberClassifier(Classifier, Schedule, GraphClassifier):
     def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
         """The decision at the current thresholds, given each member's outputs."""
 
-    def _fit(self, X: Any, y: Any, venue: Venue) -> None:
+    def _fit(self, X: Any, y: Any, context: FitContext) -> None:
         points, labels = self._read_training_rows(X, y)
-        self.members_ = venue.train(self._plan_training(points, labels, venue.seed), self.device)
+        self.members_ = context.train(self._plan_training(points, labels, context.seed), self.device)
 
     def predict(self, X: Any) -> np.ndarray:
         graph = self.to_graph()

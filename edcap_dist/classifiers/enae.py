@@ -9,14 +9,20 @@ from sklearn.utils import Tags
 
 from edcap_dist.classifiers import features
 from edcap_dist.classifiers.gated import GatedClassifier
-from edcap_dist.classifiers.gates.bending import straight
 from edcap_dist.classifiers.gates.bodies import Autoencoders, check_gate_type, gate_type
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
+from edcap_dist.classifiers.gates.log_transform import straight
 from edcap_dist.classifiers.gates.synthesis import Synthesis
 from edcap_dist.classifiers.labels import reject_label_for
-from edcap_dist.classifiers.members.plan import ActivationName, FittedMember, Member, Network, rows_by_class
+from edcap_dist.classifiers.members.plan import (
+    ActivationName,
+    Architecture,
+    FittedMember,
+    Member,
+    rows_by_class,
+)
 from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
-from edcap_dist.classifiers.schedule import Schedule, Venue
+from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
@@ -27,7 +33,7 @@ _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-9, 1e-12
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class EnAE(GatedClassifier, Schedule, GraphClassifier):
+class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
     """A one-class member for all rows, the common one, and then one for each class.
 
     A row is rejected if the common member rejects it or no class accepts it. Otherwise it gets the class to
@@ -141,37 +147,37 @@ class EnAE(GatedClassifier, Schedule, GraphClassifier):
         tags.target_tags.required = False
         return tags
 
-    def _fit(self, X: Any, y: Any, venue: Venue) -> None:
+    def _fit(self, X: Any, y: Any, context: FitContext) -> None:
         points, labels = self._read_training_rows(X, y)
         if not self.synthesis:
-            self.gates_ = self._plain_gates(points, labels, venue)
+            self.gates_ = self._plain_gates(points, labels, context)
             return
-        autoencoders = Autoencoders(self, venue, self._layers(self.layers), self.activation, self.starts)
+        autoencoders = Autoencoders(self, context, self._layers(self.layers), self.activation, self.starts)
         synthesis = Synthesis(
-            gate_type(self.member, autoencoders), float(self.recall), True, bool(self.log_scale), venue.seed
+            gate_type(self.member, autoencoders), float(self.recall), True, bool(self.log_scale), context.seed
         )
         self.gates_ = synthesis.run(points, labels, self._unit_node())
 
-    def _plain_gates(self, points: np.ndarray, labels: np.ndarray, venue: Venue) -> Gates:
+    def _plain_gates(self, points: np.ndarray, labels: np.ndarray, context: FitContext) -> Gates:
         unit, classes = self._unit_node(), [None, *range(len(self.classes_))]
         members = [
             Member(each, None, only) for each, only in zip(self._plain_networks(), classes, strict=True)
         ]
         inputs = features.unit_inputs(points, unit)
         training = self.plan(
-            inputs, labels, members, "reconstruction", venue.seed, _PLAIN_STEPS, _PLAIN_LEARNING_RATE
+            inputs, labels, members, "reconstruction", context.seed, _PLAIN_STEPS, _PLAIN_LEARNING_RATE
         )
         bend, gates, seen = straight(unit.width), [], [np.arange(len(points)), *rows_by_class(labels)]
-        for member, rows in zip(venue.train(training, self.device), seen, strict=True):
+        for member, rows in zip(context.train(training, self.device), seen, strict=True):
             gate = Gate(None, member)
             worst = max(errors.max() for errors in Gates(bend, (gate,)).strangeness(points[rows], unit))
             gates.append(replace(gate, spread=float(worst) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN))
         return Gates(bend, tuple(gates))
 
-    def _plain_networks(self) -> list[Network]:
+    def _plain_networks(self) -> list[Architecture]:
         width = self._unit_node().width
         layers = self._layers(_narrowing(width) if self.layers is None else self.layers)
-        return [Network("dense", (width,), width, hidden, self.activation) for hidden in layers]
+        return [Architecture("dense", (width,), width, hidden, self.activation) for hidden in layers]
 
     def _layers(self, given: Any) -> list[Widths]:
         """The hidden widths of each member; none if none are given."""

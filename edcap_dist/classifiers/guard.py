@@ -16,7 +16,7 @@ from edcap_dist.classifiers.gates.bodies import Autoencoders, check_gate_type, g
 from edcap_dist.classifiers.gates.synthesis import Synthesis
 from edcap_dist.classifiers.labels import reject_label_for
 from edcap_dist.classifiers.parameters import plain
-from edcap_dist.classifiers.schedule import Schedule, Venue
+from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.grid import Axis, Grid, default_names
 from edcap_dist.core.options import ScanOptions
@@ -103,7 +103,7 @@ class Guard(GatedClassifier, Guarded):
             return state | {"estimator": self._runnable, "estimator_": self._runnable}
         return state
 
-    def _fit(self, X: Any, y: Any, venue: Venue) -> None:
+    def _fit(self, X: Any, y: Any, context: FitContext) -> None:
         points, labels = self._read_training_rows(X, y)
         with features.as_input_errors():
             model = clone(self.estimator).fit(X, y) if _is_unfitted(self.estimator) else self.estimator
@@ -120,8 +120,8 @@ class Guard(GatedClassifier, Guarded):
             raise InputError(f"{error} (given the first rows of X)") from error.__cause__
         # Rows that have the model's own label for "no class" get no gate.
         real = owners[labels] < len(decoder.classes)
-        wanted_type = gate_type(self.gate, Autoencoders(Schedule(batch_size=256), venue))
-        synthesis = Synthesis(wanted_type, float(self.recall), False, bool(self.log_scale), venue.seed)
+        wanted_type = gate_type(self.gate, Autoencoders(TrainingSettings(batch_size=256), context))
+        synthesis = Synthesis(wanted_type, float(self.recall), False, bool(self.log_scale), context.seed)
         groups = np.unique(labels[real], return_inverse=True)[1]
         self.gates_ = synthesis.run(points if real.all() else points[real], groups, self._unit_node())
 

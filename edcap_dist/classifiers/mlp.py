@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from edcap_dist.classifiers.base import MemberClassifier
-from edcap_dist.classifiers.members.plan import ActivationName, LossName, Member, Network
+from edcap_dist.classifiers.members.plan import ActivationName, Architecture, LossName, Member
 from edcap_dist.classifiers.parameters import ShareBelowOne, Widths
 from edcap_dist.graph import nodes
 
@@ -27,9 +27,9 @@ class DenseClassifier(MemberClassifier):
     def _default_layers(self) -> tuple[int, ...]:
         return (max(8, 2 * len(self.classes_)),)
 
-    def _network(self, outputs: int) -> Network:
+    def _network(self, outputs: int) -> Architecture:
         hidden = self._default_layers() if self.layers is None else tuple(map(int, self.layers))
-        return Network(
+        return Architecture(
             "dense", (self._unit_node().width,), outputs, hidden, self.activation, float(self.dropout)
         )
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.classifiers.estimator import RejectingClassifier
-from edcap_dist.classifiers.members.plan import Network, NetworkName, Training
+from edcap_dist.classifiers.members.plan import Architecture, NetworkName, Training
 from edcap_dist.classifiers.mlp import DenseClassifier
 from edcap_dist.classifiers.parameters import Widths, checked
 from edcap_dist.core.errors import InputError
@@ -124,7 +124,7 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
             raise InputError(f"input_shape is {shape}, and the rows have shape {row_shape}.")
         return shape
 
-    def _network(self, outputs: int) -> Network:
+    def _network(self, outputs: int) -> Architecture:
         if self.network == "dense":
             return super()._network(outputs)
         images = len(self.input_shape_) > 1
@@ -133,7 +133,9 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
                 f"network {self.network!r} takes images (channels, height, width) of at least 8 by 8, and the"
                 f" rows have shape {self.input_shape_}. Flat rows need input_shape."
             )
-        return Network(self.network, self.input_shape_ if images else (self._unit_node().width,), outputs)
+        return Architecture(
+            self.network, self.input_shape_ if images else (self._unit_node().width,), outputs
+        )
 
     def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
         training = super()._plan_training(points, labels, seed)

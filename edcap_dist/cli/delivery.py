@@ -12,11 +12,11 @@ from edcap_dist.cli.flags import options_from
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import GateOptions, Options
 from edcap_dist.core.values import json_lines
-from edcap_dist.files.json_file import read_json_records
+from edcap_dist.files.contents import read_json_records
 from edcap_dist.report import examples, outputs
 from edcap_dist.report.basis import FORMAT_VERSION
 from edcap_dist.report.comparison import Comparison
-from edcap_dist.report.gate import Gate, gate_from
+from edcap_dist.report.gate import QualityGate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.store.locations import Location
@@ -41,7 +41,7 @@ class Delivery:
     """Made before the work, so that a wrong name or limit does not wait for it."""
 
     as_json: bool
-    gate: Gate | None
+    gate: QualityGate | None
     html: Location | None
     csv: Location | None
     attacks: Mapping[str, pd.DataFrame]
@@ -68,7 +68,7 @@ class Delivery:
         return gated(rendered(reports, self.as_json), self.gate, reports, self.as_json)
 
 
-def gated(results: str, gate: Gate | None, reports: Sequence[Report], as_json: bool) -> Ending:
+def gated(results: str, gate: QualityGate | None, reports: Sequence[Report], as_json: bool) -> Ending:
     if gate is None:
         return Ending(results)
     decision = gate.decide(reports)

@@ -12,61 +12,61 @@ from edcap_dist.estimation.enclosure import enclosure_of
 from edcap_dist.estimation.known import Known
 from edcap_dist.estimation.result import Estimate, Sizer, census
 from edcap_dist.estimation.sampler import Sampler
-from edcap_dist.lowering.subject import Subject
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.driver import Observer, drive, with_fallback
 from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.worker import labelling
-from edcap_dist.store.inputs import Evidence, training_cells
+from edcap_dist.store.inputs import ReportInputs, training_cells
 
 
 def estimate(
-    subject: Subject,
-    evidence: Evidence,
+    prepared: PreparedModel,
+    inputs: ReportInputs,
     located: np.ndarray | None,
     options: ScanOptions,
     backend: Backend,
     advanced: Callable[[int], None],
-) -> tuple[Evidence, Estimate]:
+) -> tuple[ReportInputs, Estimate]:
     """`located` has the cell of each row. `advanced` is told the draws so far. The evidence may gain notes."""
-    keeper, cells = Keeper(evidence), subject.grid.cells
+    keeper, cells = Keeper(inputs), prepared.grid.cells
     seed = secrets.randbits(32) if options.random_state is None else options.random_state
     if cells <= options.samples:
-        done = drive(subject, keeper, options, backend, Observer(), dry_run=False).done
-        figures = census(done.counts, keeper.evidence.training)
+        done = drive(prepared, keeper, options, backend, Observer(), dry_run=False).done
+        figures = census(done.counts, keeper.inputs.training)
         result = Estimate(figures, options.samples, seed, cells, ", ".join(done.engines))
     else:
         result = with_fallback(
-            subject,
+            prepared,
             keeper,
-            lambda subject: _sampled(subject, keeper.evidence, located, options, backend, advanced, seed),
+            lambda prepared: _sampled(prepared, keeper.inputs, located, options, backend, advanced, seed),
         )
-    return keeper.evidence, result
+    return keeper.inputs, result
 
 
 def _sampled(
-    subject: Subject,
-    evidence: Evidence,
+    prepared: PreparedModel,
+    inputs: ReportInputs,
     located: np.ndarray | None,
     options: ScanOptions,
     backend: Backend,
     advanced: Callable[[int], None],
     seed: int,
 ) -> Estimate:
-    grid, classes = subject.grid, len(evidence.classes)
+    grid, classes = prepared.grid, len(inputs.classes)
     # Rows without labels give no measures, but still show where the regions are.
     rows = np.empty((0, len(grid.axes)), np.int64) if located is None else located
     known = Known(
-        evidence.training or training_cells(subject, rows, np.full(len(rows), classes), rows.min(axis=1) >= 0)
+        inputs.training or training_cells(prepared, rows, np.full(len(rows), classes), rows.min(axis=1) >= 0)
     )
     with ExitStack() as stack:
-        executor = stack.enter_context(backend.executor(labelling(subject, options, options.samples)))
-        if subject.lowered is not None:
+        executor = stack.enter_context(backend.executor(labelling(prepared, options, options.samples)))
+        if prepared.lowered is not None:
             # The workers fill the cores already. A black box's threads are the executor's to set.
             stack.enter_context(threadpool_limits(1, "blas"))
         sampler = Sampler(executor, grid, classes, known, seed, advanced)
-        sample = sampler.sample(options.samples, enclosure_of(subject))
+        sample = sampler.sample(options.samples, enclosure_of(prepared))
     figures = Sizer(sample, [known.count(label) for label in range(classes + 1)], grid.cells).figures(
-        evidence.training
+        inputs.training
     )
     return Estimate(figures, options.samples, seed, sampler.evaluations, ", ".join(sorted(sampler.engines)))

@@ -7,12 +7,12 @@ import numpy as np
 
 from edcap_dist.estimation.ellipsoid import Ellipsoid
 from edcap_dist.estimation.mixture import Mixture, log_sum, relative
-from edcap_dist.estimation.probing import Probe
+from edcap_dist.estimation.probing import DrawLabeller
 from edcap_dist.estimation.tasks import Sampling
 from edcap_dist.graph import nodes, reference, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering.guarded import GatedLabeller
-from edcap_dist.lowering.subject import Subject
+from edcap_dist.lowering.prepared import PreparedModel
 
 # Far more than float64 rounds a norm by.
 _MARGIN = 1e-6
@@ -37,7 +37,7 @@ class EnclosedDraws(Sampling):
     classes: int
     enclosure: Enclosure
 
-    def answer(self, probe: Probe) -> np.ndarray:
+    def answer(self, probe: DrawLabeller) -> np.ndarray:
         sizes, proposal = np.zeros(self.classes), self.enclosure.proposal
         for cells, labels in probe.draw(proposal, self.draws):
             accepted = labels < self.classes
@@ -46,15 +46,15 @@ class EnclosedDraws(Sampling):
         return sizes
 
 
-def enclosure_of(subject: Subject) -> Enclosure | None:
+def enclosure_of(prepared: PreparedModel) -> Enclosure | None:
     """The smallest that the graph shows."""
-    if subject.lowered is not None:
-        graph, features = subject.lowered.graph, subject.lowered.features
-    elif isinstance(subject.labeller, GatedLabeller) and subject.labeller.compiled:
-        graph, features = subject.labeller.compiled
+    if prepared.lowered is not None:
+        graph, features = prepared.lowered.graph, prepared.lowered.features
+    elif isinstance(prepared.labeller, GatedLabeller) and prepared.labeller.compiled:
+        graph, features = prepared.labeller.compiled
     else:
         return None
-    found, shape = [], subject.grid.shape
+    found, shape = [], prepared.grid.shape
     for balls in filter(None, _accepting(graph, features)):
         if sum(shape) * sum(vector.width + len(shape) for vector, _ in balls) > _MOST_TABLE_VALUES:
             continue

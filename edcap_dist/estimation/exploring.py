@@ -6,7 +6,7 @@ A draw must be right on every axis at once, so it misses a slab or an arm. A ste
 import numpy as np
 
 from edcap_dist.estimation.mixture import Proposal
-from edcap_dist.estimation.probing import Probe
+from edcap_dist.estimation.probing import DrawLabeller
 
 # Walks end early once all the leaders have been neglected cells for so many generations.
 _GENERATIONS, _SPREADING = 64, 12
@@ -16,7 +16,7 @@ _MOST_STARTS = 1 << 14
 
 
 def neglected_cells(
-    probe: Probe, label: int, proposal: Proposal, hits: np.ndarray, least: float, draws: int
+    probe: DrawLabeller, label: int, proposal: Proposal, hits: np.ndarray, least: float, draws: int
 ) -> np.ndarray:
     """Cells of the region whose log probability is below `least`, from walks that start at the hits."""
     rng, steps = probe.rng, draws // _GENERATIONS

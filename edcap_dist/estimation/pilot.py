@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from edcap_dist.estimation.exploring import neglected_cells
-from edcap_dist.estimation.halo import Halo
+from edcap_dist.estimation.kernel_density import KernelDensityProposal
 from edcap_dist.estimation.mixture import Mixture, Proposal, Uniform, effective_size, log_sum, relative
 from edcap_dist.estimation.patch import MOST_CORRELATED_AXES, Patch
-from edcap_dist.estimation.probing import Probe
+from edcap_dist.estimation.probing import DrawLabeller
 from edcap_dist.estimation.splitting import split
 
 _MOST_ROUNDS, _REMEMBERED_ROUNDS = 16, 4
@@ -96,7 +96,7 @@ class Part:
 
     def __init__(
         self,
-        probe: Probe,
+        probe: DrawLabeller,
         hits_of: Callable[[Proposal, int], np.ndarray],
         leads: Leads,
         opening: Proposal,
@@ -106,7 +106,9 @@ class Part:
         self.pool, self.efficiencies = Pool(leads, probe.shape), list[float]()
         self.proposal = self._tried = opening
         anchors, self._trial = leads.anchors, _HALO_TRIAL
-        self._halo = Halo(anchors, np.square(probe.shape / 64), probe.shape) if anchors.size else None
+        self._halo = (
+            KernelDensityProposal(anchors, np.square(probe.shape / 64), probe.shape) if anchors.size else None
+        )
         self.is_good = False
 
     def learn(self, budget: float, rounds: int = _MOST_ROUNDS) -> None:
@@ -135,7 +137,7 @@ class Part:
         self._tried, self._trial = Mixture((1, part) for part in (self.proposal, *leaps)), 0
 
 
-def fit_proposal(probe: Probe, label: int, leads: Leads, budget: int) -> Proposal | None:
+def fit_proposal(probe: DrawLabeller, label: int, leads: Leads, budget: int) -> Proposal | None:
     """None if it found nothing better than uniform draws."""
     draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
     opening = _opening(leads.anchors, leads.found, probe.shape)
@@ -149,7 +151,7 @@ def fit_proposal(probe: Probe, label: int, leads: Leads, budget: int) -> Proposa
     return first.proposal if max(first.efficiencies) > leads.found.shape[1] / leads.uniform_draws else None
 
 
-def _attached(probe: Probe, label: int, first: Part, draws: int, budget: int) -> list[Part]:
+def _attached(probe: DrawLabeller, label: int, first: Part, draws: int, budget: int) -> list[Part]:
     """A part for the cells that walks find and the proposals neglect, again and again."""
     parts, neglect, steps = [first], _NEGLECT, min(_MOST_STEPS, int(_EXPLORING_SHARE * budget) + _MORE_STEPS)
     for _ in range(_MOST_EXPLORATIONS if first.pool.cells.size else 0):
@@ -179,7 +181,7 @@ def _attached(probe: Probe, label: int, first: Part, draws: int, budget: int) ->
 
 
 def _neglected_hits(
-    probe: Probe, label: int, known: Proposal, least: float, proposal: Proposal, draws: int
+    probe: DrawLabeller, label: int, known: Proposal, least: float, proposal: Proposal, draws: int
 ) -> np.ndarray:
     hits = probe.hits(proposal, draws, label)
     return hits[:, known.log_probability(hits) < least]
@@ -198,19 +200,26 @@ def _opening(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Propo
     for cells in (anchors, found):
         if cells.size:
             some, patch = cells[:, :_OPENING_ANCHORS], Patch.fit(cells, np.ones(cells.shape[1]), shape)
-            parts += [(1 / len(rungs), Halo(some, np.square(rung * shape), shape)) for rung in rungs]
+            parts += [
+                (1 / len(rungs), KernelDensityProposal(some, np.square(rung * shape), shape))
+                for rung in rungs
+            ]
             parts += [(1 / len(_OPENING_POWERS), patch.flattened(power)) for power in _OPENING_POWERS]
     return Mixture(parts)
 
 
 def _refit(
-    cells: np.ndarray, weights: np.ndarray, shape: np.ndarray, halo: Halo | None, trial: float
-) -> tuple[Proposal, Patch, Halo | None]:
+    cells: np.ndarray,
+    weights: np.ndarray,
+    shape: np.ndarray,
+    halo: KernelDensityProposal | None,
+    trial: float,
+) -> tuple[Proposal, Patch, KernelDensityProposal | None]:
     """The next proposal, one patch over it all, and the halo if it has earned a share, or is given `trial`."""
     groups = split(cells, weights)
     patches = [Patch.fit(*group, shape) for group in groups]
     whole = patches[0] if len(patches) == 1 else Patch.fit(cells, weights, shape)
-    parts: list[Patch | Halo] = [*patches]
+    parts: list[Patch | KernelDensityProposal] = [*patches]
     shares = np.array([group[1].sum() for group in groups]) / weights.sum()
     if halo is not None:
         halo = halo.refitted(cells, weights)
@@ -227,7 +236,9 @@ def _refit(
     return Mixture(mixture), whole, halo
 
 
-def _earned_share(halo: Halo, patches: Proposal, cells: np.ndarray, weights: np.ndarray) -> float:
+def _earned_share(
+    halo: KernelDensityProposal, patches: Proposal, cells: np.ndarray, weights: np.ndarray
+) -> float:
     """The halo's share in the mixture that makes the cells likeliest; 0 if that is not worth its time."""
     odds, share = np.exp(np.clip(halo.log_probability(cells) - patches.log_probability(cells), -50, 50)), 0.5
     for _ in range(20):

@@ -22,7 +22,7 @@ def keys_of(cells: np.ndarray) -> np.ndarray:
 
 
 @dataclass
-class Probe:
+class DrawLabeller:
     """Inside `with`, only the model gets BLAS's threads: on the sampler's small products they mostly wait."""
 
     worker: Worker

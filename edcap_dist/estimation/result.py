@@ -22,7 +22,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Figures:
+class EstimatedCounts:
     regions: list[Size]
     accepted: Size
     unseen_cells: int
@@ -46,20 +46,20 @@ class Figures:
 
 @dataclass(frozen=True)
 class Estimate:
-    figures: Figures
+    figures: EstimatedCounts
     samples: int
     random_state: int
     evaluations: int
     engine: str
 
 
-def census(counts: Sequence[int], training: TrainingCells | None) -> Figures:
+def census(counts: Sequence[int], training: TrainingCells | None) -> EstimatedCounts:
     """The figures of a grid whose every cell was labelled. The last count is of rejected cells."""
     *regions, accepted = (Size(count, count, count) for count in (*counts[:-1], sum(counts[:-1])))
     per_class, any_class = _count(training, regions, accepted)
     overall = criterion.exact_aggregate(per_class) if per_class else {}
     ends = {f"{name}_{end}": value for name, value in overall.items() for end in ("low", "high")}
-    return Figures(regions, accepted, 0, per_class, any_class, ends)
+    return EstimatedCounts(regions, accepted, 0, per_class, any_class, ends)
 
 
 class Sizer:
@@ -69,12 +69,12 @@ class Sizer:
         self._sample, self._known, self._cells = sample, known, cells
         self._classes, self._unknown = range(len(known) - 1), cells - sum(known)
 
-    def figures(self, training: TrainingCells | None) -> Figures:
+    def figures(self, training: TrainingCells | None) -> EstimatedCounts:
         regions, accepted = [self._region(label) for label in self._classes], self._accepted()
         per_class, any_class = _count(training, regions, accepted)
         defined = per_class and all(counts.training_cells for counts in per_class)
         ends = self._excess(per_class) | self._approx(per_class, regions) if per_class and defined else {}
-        return Figures(regions, accepted, math.ceil(self._sample.unseen), per_class, any_class, ends)
+        return EstimatedCounts(regions, accepted, math.ceil(self._sample.unseen), per_class, any_class, ends)
 
     def _region(self, label: int, miss: float = MISS) -> Size:
         hits = self._sample.labels[label]

@@ -13,8 +13,16 @@ from edcap_dist.estimation.enclosure import EnclosedDraws, Enclosure
 from edcap_dist.estimation.known import Known
 from edcap_dist.estimation.mixture import Proposal, Uniform
 from edcap_dist.estimation.pilot import Leads
-from edcap_dist.estimation.tally import Enclosed, Hits, Sample, Tally
-from edcap_dist.estimation.tasks import Guide, GuidedDraws, Pilot, Sampling, Survey, UniformDraws, Weighing
+from edcap_dist.estimation.tally import Enclosed, Hits, Sample, WeightSums
+from edcap_dist.estimation.tasks import (
+    Guide,
+    GuidedDraws,
+    Pilot,
+    Sampling,
+    ScreeningDraws,
+    UniformDraws,
+    Weighing,
+)
 from edcap_dist.runtime.executor import Executor
 
 _SURVEY_SHARE, _LONGEST_SURVEY = 0.08, 1 << 20
@@ -71,7 +79,7 @@ class Sampler:
     def _survey(self, draws: int) -> tuple[dict[int, Leads], int]:
         """The leads of the classes that need a proposal, and the number of classes that do not."""
         answers = self._perform(
-            [Survey(*part, self._shape, self._keys, None) for part in self._parts(draws, _SURVEY)]
+            [ScreeningDraws(*part, self._shape, self._keys, None) for part in self._parts(draws, _SURVEY)]
         )
         enough = max(_SURE_HITS, draws * min(_COMMON, _COMMON_AMONG_MANY / self._classes))
         leads, common = {}, 0
@@ -110,13 +118,13 @@ class Sampler:
         ]
         answers = self._perform([*uniform, *guided])
         counts, tallies = zip(*answers[: len(uniform)], strict=True)
-        labels = [Hits(Tally.of_equal(hits, weight)) for hits in np.sum(counts, axis=0).tolist()]
-        own = dict.fromkeys(proposals, Tally())
+        labels = [Hits(WeightSums.of_equal(hits, weight)) for hits in np.sum(counts, axis=0).tolist()]
+        own = dict.fromkeys(proposals, WeightSums())
         for task, tally in zip(guided, answers[len(uniform) :], strict=True):
             own[task.label] += tally
         for label, tally in own.items():
             labels[label] = Hits(
-                sum((part[label] for part in tallies if label in part), Tally()), tally, each
+                sum((part[label] for part in tallies if label in part), WeightSums()), tally, each
             )
         checks = [
             Weighing((self._seed, _CHECK, label), 0, shape, keys, label, guides, self._known.members(label))

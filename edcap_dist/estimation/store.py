@@ -15,11 +15,11 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.values import LARGEST_EXACT_FLOAT
-from edcap_dist.estimation.result import Estimate, Figures
-from edcap_dist.lowering.subject import Subject
+from edcap_dist.estimation.result import Estimate, EstimatedCounts
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.store import manifest, schema
 from edcap_dist.store.authorship import Author, Match, noted_if_unverified, record_in, with_record
-from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.locations import Location, lease
 
 FILE = "estimate.json"
@@ -34,9 +34,9 @@ class EstimateStore:
     held: lease.Lease | None
     keeps_details: bool
 
-    def keep(self, name: str, evidence: Evidence, estimate: Estimate) -> None:
-        entry = with_record(evidence.context(), self.authors[name].record) | {
-            "details": evidence.details_to_store() if self.keeps_details else None,
+    def keep(self, name: str, inputs: ReportInputs, estimate: Estimate) -> None:
+        entry = with_record(inputs.context(), self.authors[name].record) | {
+            "details": inputs.details_to_store() if self.keeps_details else None,
             "estimate": _encoded(asdict(estimate)),
         }
         others = self.contents["estimates"] if self.contents["several"] else {}
@@ -51,7 +51,7 @@ class EstimateStore:
 @contextmanager
 def estimate_store(
     folder: Location,
-    models: Mapping[str, tuple[Subject, Evidence]],
+    models: Mapping[str, tuple[PreparedModel, ReportInputs]],
     options: ScanOptions,
     several: bool,
     read_only: bool,
@@ -63,11 +63,11 @@ def estimate_store(
     )
     wanted = {
         name: manifest.attributes_of(
-            classes=evidence.classes,
-            reject_label=evidence.reject_label,
-            model_fingerprint=subject.source_fingerprint,
+            classes=inputs.classes,
+            reject_label=inputs.reject_label,
+            model_fingerprint=prepared.source_fingerprint,
         )
-        for name, (subject, evidence) in models.items()
+        for name, (prepared, inputs) in models.items()
     }
     authors = {name: Author(*model) for name, model in models.items()}
     with ExitStack() as stack:
@@ -89,20 +89,20 @@ def estimate_store(
         yield EstimateStore(folder, stored, wanted, authors, held, options.details)
 
 
-def _is_of(author: Author, subject: Subject, evidence: Evidence, entry: manifest.Attributes) -> bool:
+def _is_of(author: Author, prepared: PreparedModel, inputs: ReportInputs, entry: manifest.Attributes) -> bool:
     """Whether a stored estimate is this model's. It has no labels that could settle a doubt."""
     if (record := record_in(entry)) is not None:
         return author.match(record, entry["model_fingerprint"]) in (Match.SAME, Match.LIKELY)
-    if entry["model_fingerprint"] != subject.source_fingerprint:
+    if entry["model_fingerprint"] != prepared.source_fingerprint:
         return False
     counts = entry["estimate"]["figures"]["counts"]
-    if subject.lowered is not None or counts is None or evidence.training is None:
+    if prepared.lowered is not None or counts is None or inputs.training is None:
         return True
-    found = criterion.count_classes(evidence.training, [0] * len(evidence.classes))
+    found = criterion.count_classes(inputs.training, [0] * len(inputs.classes))
     return [each["covered_cells"] for each in counts] == [each.covered_cells for each in found]
 
 
-def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estimate]], bool]:
+def stored_estimates(folder: Location) -> tuple[dict[str, tuple[ReportInputs, Estimate]], bool]:
     """Each model's estimate, and whether the store is one of several models. Empty for any other folder."""
     if not (folder / FILE).exists() or (stored := _read(folder)) is None:
         return {}, False
@@ -112,10 +112,10 @@ def stored_estimates(folder: Location) -> tuple[dict[str, tuple[Evidence, Estima
         ]
 
 
-def _restored(stored: manifest.Attributes, entry: manifest.Attributes) -> tuple[Evidence, Estimate]:
+def _restored(stored: manifest.Attributes, entry: manifest.Attributes) -> tuple[ReportInputs, Estimate]:
     grid, classes = Grid.from_records(stored["grid"]), tuple(entry["classes"])
     details = schema.checked_details(entry["details"], grid, len(classes))
-    bare = Evidence(
+    bare = ReportInputs(
         grid,
         classes,
         entry["reject_label"],
@@ -125,13 +125,13 @@ def _restored(stored: manifest.Attributes, entry: manifest.Attributes) -> tuple[
         data_fingerprint=stored["data_fingerprint"],
         details=lambda: details,
     )
-    evidence, estimate = bare.with_context(entry), msgspec.convert(_decoded(entry["estimate"]), Estimate)
-    schema.check_evidence(evidence)
+    inputs, estimate = bare.with_context(entry), msgspec.convert(_decoded(entry["estimate"]), Estimate)
+    schema.check_inputs(inputs)
     _check_figures(estimate.figures, len(classes), grid.cells)
-    return noted_if_unverified(evidence, record_in(entry), [estimate.engine]), estimate
+    return noted_if_unverified(inputs, record_in(entry), [estimate.engine]), estimate
 
 
-def _check_figures(figures: Figures, classes: int, cells: int) -> None:
+def _check_figures(figures: EstimatedCounts, classes: int, cells: int) -> None:
     sizes = [*figures.regions, figures.accepted]
     schema.require(len(figures.regions) == classes and 0 <= figures.unseen_cells <= cells)
     schema.require(all(0 <= end <= cells for size in sizes for end in (size.low, size.value, size.high)))

@@ -34,7 +34,7 @@ class Interval(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tally:
+class WeightSums:
     """Some hits, and the logarithms of their weights' sum, of the sum of squares, and of the largest weights."""
 
     hits: int = 0
@@ -53,8 +53,8 @@ class Tally:
     def of_equal(cls, hits: int, weight: float) -> Self:
         return cls(hits, math.log(hits) + weight, math.log(hits) + 2 * weight, (weight,)) if hits else cls()
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "WeightSums") -> "WeightSums":
+        return WeightSums(
             self.hits + other.hits,
             float(np.logaddexp(self.total, other.total)),
             float(np.logaddexp(self.squares, other.squares)),
@@ -76,13 +76,13 @@ class Tally:
 class Hits:
     """What the draws say of one label."""
 
-    uniform: Tally
-    guided: Tally = Tally()
+    uniform: WeightSums
+    guided: WeightSums = WeightSums()
     guided_draws: int = 0
     unreached: bool = False  # its proposal is known to neglect part of the region
 
     @cached_property
-    def all(self) -> Tally:
+    def all(self) -> WeightSums:
         return self.uniform + self.guided
 
     @property

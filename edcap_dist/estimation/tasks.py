@@ -10,8 +10,8 @@ import numpy as np
 
 from edcap_dist.estimation.mixture import Proposal, Uniform
 from edcap_dist.estimation.pilot import Leads, fit_proposal
-from edcap_dist.estimation.probing import Probe
-from edcap_dist.estimation.tally import Tally
+from edcap_dist.estimation.probing import DrawLabeller
+from edcap_dist.estimation.tally import WeightSums
 from edcap_dist.scanning.worker import Worker
 
 _KEPT_HITS = 256
@@ -36,7 +36,7 @@ class Sampling:
 
     def __call__(self, worker: Worker) -> Done:
         rng = np.random.default_rng(np.random.SeedSequence(self.seed[0], spawn_key=self.seed[1:]))
-        with Probe(worker, self.shape, self.known().get(self.label, _NO_KEYS), rng) as probe:
+        with DrawLabeller(worker, self.shape, self.known().get(self.label, _NO_KEYS), rng) as probe:
             answer = self.answer(probe)
         return Done(
             self.seed,
@@ -46,15 +46,15 @@ class Sampling:
             f"{worker.engine.name} ({worker.engine.device})",
         )
 
-    def answer(self, probe: Probe) -> Any:
+    def answer(self, probe: DrawLabeller) -> Any:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Survey(Sampling):
+class ScreeningDraws(Sampling):
     """Uniform draws. The answer has, for each label that came up, its hits and the first few of their cells."""
 
-    def answer(self, probe: Probe) -> dict[int, tuple[int, np.ndarray]]:
+    def answer(self, probe: DrawLabeller) -> dict[int, tuple[int, np.ndarray]]:
         found: dict[int, tuple[int, np.ndarray]] = {}
         for cells, labels in probe.draw(Uniform(self.shape), self.draws):
             for label, chosen in places_by_label(labels).items():
@@ -69,7 +69,7 @@ class Pilot(Sampling):
     label: int
     leads: Leads
 
-    def answer(self, probe: Probe) -> Proposal | None:
+    def answer(self, probe: DrawLabeller) -> Proposal | None:
         return fit_proposal(probe, self.label, self.leads, self.draws)
 
 
@@ -98,11 +98,11 @@ class GuidedDraws(Sampling):
     label: int
     guides: Guides
 
-    def answer(self, probe: Probe) -> Tally:
+    def answer(self, probe: DrawLabeller) -> WeightSums:
         guide = self.guides()[self.label]
         batches = probe.draw(guide.proposal, self.draws)
         hits = (cells.compress(labels == self.label, axis=1) for cells, labels in batches)
-        return sum((Tally.of(guide.log_weights(cells)) for cells in hits), Tally())
+        return sum((WeightSums.of(guide.log_weights(cells)) for cells in hits), WeightSums())
 
 
 @dataclass(frozen=True)
@@ -112,14 +112,16 @@ class UniformDraws(Sampling):
     labels: int
     guides: Guides
 
-    def answer(self, probe: Probe) -> tuple[np.ndarray, dict[int, Tally]]:
-        hits, tallies = np.zeros(self.labels, np.int64), defaultdict[int, Tally](Tally)
+    def answer(self, probe: DrawLabeller) -> tuple[np.ndarray, dict[int, WeightSums]]:
+        hits, tallies = np.zeros(self.labels, np.int64), defaultdict[int, WeightSums](WeightSums)
         guides = self.guides()
         for cells, labels in probe.draw(Uniform(self.shape), self.draws):
             counts = np.bincount(labels, minlength=self.labels)
             hits += counts
             for label in guides.keys() & np.flatnonzero(counts).tolist():
-                tallies[label] += Tally.of(guides[label].log_weights(cells.compress(labels == label, axis=1)))
+                tallies[label] += WeightSums.of(
+                    guides[label].log_weights(cells.compress(labels == label, axis=1))
+                )
         return hits, tallies
 
 
@@ -131,7 +133,7 @@ class Weighing(Sampling):
     guides: Guides
     cells: np.ndarray
 
-    def answer(self, probe: Probe) -> np.ndarray:
+    def answer(self, probe: DrawLabeller) -> np.ndarray:
         return self.guides()[self.label].log_weights(self.cells)
 
 

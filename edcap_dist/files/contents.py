@@ -1,19 +1,29 @@
-"""A file's bytes, text or archive, within a limit. Messages leave it to `naming` to name the file."""
+"""A file's bytes, text, archive, TOML or JSON, within a limit. Messages leave it to `naming` to say which file."""
 
 import gzip
 import io
+import json
 import os
+import re
+import tomllib
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
 
 from edcap_dist.core.errors import InputError
-from edcap_dist.files.limits import check_bytes
+from edcap_dist.files.limits import JSON_BYTES, SETTINGS_BYTES, check_bytes
+from edcap_dist.store.locations import store_path
 
 _GZIP = b"\x1f\x8b\x08"
 _PIECE, _SKIPPED_PIECE = 2**26, 2**18
+
+Record = TypeVar("Record")
+_SPACE = re.compile(r"\s*")
 
 
 @contextmanager
@@ -89,3 +99,40 @@ def decode(data: bytes) -> tuple[str, str]:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read(), encoding
     except UnicodeError:
         raise InputError(f"the text is not valid {encoding}. Save it as UTF-8") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    with naming(path):
+        text, _ = decode(read_contents(path, SETTINGS_BYTES))
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def read_json_records(
+    path: str | os.PathLike[str], kind: type[Record], format_name: str, newest: int, what: str
+) -> list[Record]:
+    """Those of this format. The file may hold others too, such as a job's attacks."""
+    file = store_path(path)
+    try:
+        content = read_contents(file.local, JSON_BYTES) if file.local else file.read() or b""
+        check_bytes(len(content), JSON_BYTES)
+        values = [each for each in _values(decode(content)[0]) if isinstance(each, dict)]
+        ours = [each for each in values if each.get("format") == format_name]
+        for version in (each.get("format_version") for each in ours):
+            if version != newest:
+                advice = ", so it needs a newer edcap-dist" * (isinstance(version, int) and version > newest)
+                raise InputError(f"its format_version is {version!r}, not {newest}{advice}")
+        if not ours:
+            raise InputError("it has no such record")
+        return msgspec.convert(ours, list[kind])  # type: ignore[valid-type]
+    except (InputError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {file} as {what}: {error}.") from error
+
+
+def _values(text: str) -> Iterator[Any]:
+    decoder, position = json.JSONDecoder(), 0
+    while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        value, position = decoder.raw_decode(text, position)
+        yield from value if isinstance(value, list) else [value]

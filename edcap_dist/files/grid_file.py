@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import MOST_CELLS_PER_AXIS, Axis, Grid
 from edcap_dist.core.options import Label
-from edcap_dist.files.json_file import read_json_records
+from edcap_dist.files.contents import read_json_records
 
 FORMAT, FORMAT_VERSION = "edcap-dist-grid", 1
 

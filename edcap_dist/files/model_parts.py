@@ -4,11 +4,17 @@ from typing import Any
 
 import msgspec
 
-from edcap_dist.classifiers.gates.bending import Bend
 from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.gates.fitted import Body, Gate, Gates
-from edcap_dist.classifiers.gates.frames import Frame
-from edcap_dist.classifiers.members.plan import ActivationName, Arrays, FittedMember, Network, NetworkName
+from edcap_dist.classifiers.gates.log_transform import LogTransform
+from edcap_dist.classifiers.gates.whitening import Whitening
+from edcap_dist.classifiers.members.plan import (
+    ActivationName,
+    Architecture,
+    Arrays,
+    FittedMember,
+    NetworkName,
+)
 from edcap_dist.classifiers.members.tensor_file import by_prefix, prefixed
 from edcap_dist.classifiers.parameters import Count, Positive, Widths
 from edcap_dist.core.errors import InputError
@@ -71,9 +77,11 @@ def decode_gates(entries: list[GateEntry], arrays: Arrays, detectors: list[Any])
         elif entry.detector is not None:
             body = Detector(models.pop(0), *entry.detector)
         each.append(
-            Gate(Frame(**_flat(groups[f"frame{index}"])) if entry.framed else None, body, entry.spread)
+            Gate(Whitening(**_flat(groups[f"frame{index}"])) if entry.framed else None, body, entry.spread)
         )
-    return Gates(Bend(**_flat(groups["bend"])), tuple(each), **_flat({"held_out": arrays["held_out"]}))
+    return Gates(
+        LogTransform(**_flat(groups["bend"])), tuple(each), **_flat({"held_out": arrays["held_out"]})
+    )
 
 
 def _flat(arrays: Arrays) -> Arrays:
@@ -90,7 +98,9 @@ def _entry(member: FittedMember) -> dict[str, Any]:
 
 def _member(entry: MemberEntry, weights: Arrays, own_network: Any) -> FittedMember:
     kind = entry.kind or own_network
-    network = Network(kind, entry.input_shape, entry.outputs, entry.hidden, entry.activation, entry.dropout)
+    network = Architecture(
+        kind, entry.input_shape, entry.outputs, entry.hidden, entry.activation, entry.dropout
+    )
     if network.is_dense and {name: array.shape for name, array in weights.items()} != network.weight_shapes:
         raise InputError("its weights do not have the shapes of its layers")
     return FittedMember(network, weights, entry.epoch, entry.loss)

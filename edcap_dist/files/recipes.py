@@ -8,8 +8,7 @@ from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.classifiers.parameters import check_parameters
 from edcap_dist.core.errors import InputError
-from edcap_dist.files.contents import user_path
-from edcap_dist.files.toml_file import read_toml
+from edcap_dist.files.contents import read_toml, user_path
 
 _NAMES = ", ".join(KINDS)
 

@@ -10,7 +10,7 @@ import pandas as pd
 from msgspec import structs
 
 from edcap_dist.attacks.options import METHODS, MODEL_OPTIONS, AttackOptions
-from edcap_dist.attacks.results import Outcome
+from edcap_dist.attacks.results import AttackResult
 from edcap_dist.audit.attack import Attack, as_parquet, joined
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import AttackEntry, Job
@@ -71,7 +71,7 @@ class Attacks:
 
     def _attack(
         self, entry: AttackEntry, rows: Table, backend: Backend, keeps_rows: bool
-    ) -> dict[str, Outcome]:
+    ) -> dict[str, AttackResult]:
         options = AttackOptions(**{name: getattr(entry, name) for name in AttackOptions.__struct_fields__})
         train = None if rows is self.training else self.training
         attack = Attack(rows, train, options, self.job.scan, self.cluster, not keeps_rows, keeps_rows)

@@ -18,11 +18,10 @@ from edcap_dist.core.options import (
     TableOptions,
     checked,
 )
-from edcap_dist.files.contents import user_path
+from edcap_dist.files.contents import read_toml, user_path
 from edcap_dist.files.datasets import BUILT_IN
 from edcap_dist.files.models import located
 from edcap_dist.files.recipes import build_estimator
-from edcap_dist.files.toml_file import read_toml
 from edcap_dist.store.locations import is_url
 
 

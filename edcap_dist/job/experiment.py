@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.audit.layout import Layout, layout_of
+from edcap_dist.audit.grid_choice import GridChoice, choose_grid
 from edcap_dist.audit.run import Audit
 from edcap_dist.core.errors import InputError
 from edcap_dist.files.grid_file import load_grid
@@ -20,7 +20,7 @@ from edcap_dist.job.rows import outside_rows, split_rows
 from edcap_dist.job.steps import cluster_from, output_at, read_rows
 from edcap_dist.job.tables import scan_table, write_tables
 from edcap_dist.report.comparison import Comparison
-from edcap_dist.report.gate import Gate, gate_from
+from edcap_dist.report.gate import QualityGate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.cluster.connection import Cluster
@@ -31,7 +31,7 @@ from edcap_dist.store.locations import Location
 class Results:
     reports: list[Report]  # of each split in turn
     tables: dict[str, pd.DataFrame]  # the scan's and each attack's, with a column for the split
-    gate: Gate | None = None
+    gate: QualityGate | None = None
 
 
 def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
@@ -81,7 +81,7 @@ class _Experiment:
     output: Location
     models: JobModels
     outside: dict[str, Table]  # the rows behind each attack's `data`
-    gate: Gate | None
+    gate: QualityGate | None
     stack: ExitStack
     dry_run: bool
 
@@ -93,7 +93,7 @@ class _Experiment:
         # A wrong grid should not wait for hours of training to be found.
         options = structs.replace(job.scan, details=job.scan.details and not split)
         layout = (
-            layout_of(training, load_grid(job.grid) if job.grid else None, options) if job.scans else None
+            choose_grid(training, load_grid(job.grid) if job.grid else None, options) if job.scans else None
         )
         models, files = self.models.of_split(split, folder, training, self._connected, self.dry_run)
         if self.dry_run:
@@ -111,7 +111,12 @@ class _Experiment:
         return Results(reports, tables)
 
     def _scan(
-        self, folder: Location, layout: Layout, models: dict[str, Any], training: Table, test: Table | None
+        self,
+        folder: Location,
+        layout: GridChoice,
+        models: dict[str, Any],
+        training: Table,
+        test: Table | None,
     ) -> list[Report]:
         store = folder / ("estimate" if layout.options.estimate else "scan.zarr")
         # A lone scan connects for itself, and not at all if it is finished.

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from edcap_dist.attacks.results import SHARES, Outcome
+from edcap_dist.attacks.results import SHARES, AttackResult
 from edcap_dist.files.tables import Table
 from edcap_dist.report.text import literal
 
@@ -40,7 +40,7 @@ def threshold_curves(table: pd.DataFrame) -> bytes:
 
 
 @_literal_text
-def probe_map(outcomes: Mapping[str, Outcome], rows: Table) -> bytes:
+def probe_map(outcomes: Mapping[str, AttackResult], rows: Table) -> bytes:
     """The rows, and the probes that each model gets wrong: over its regions in a plane, and otherwise by t-SNE."""
     first = next(iter(outcomes.values()))
     space, shown = first.search.space, first.rows
@@ -77,7 +77,7 @@ def _mark(panel: Axes, places: np.ndarray, label: str, **style: Any) -> None:
     panel.scatter(places[:, 0], places[:, 1], label=label, **style)
 
 
-def _regions(panel: Axes, outcome: Outcome) -> None:
+def _regions(panel: Axes, outcome: AttackResult) -> None:
     space = outcome.search.space
     across, up = np.meshgrid(*np.linspace(space.low, space.high, _PIXELS).T)
     answers = outcome.judge.answers(np.column_stack([across.ravel(), up.ravel()])).reshape(across.shape)

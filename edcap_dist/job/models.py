@@ -9,8 +9,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import Job, build_recipes
 from edcap_dist.job.fitting import FittedCopy
-from edcap_dist.job.guarding import build_guard
-from edcap_dist.job.steps import open_model, train_into
+from edcap_dist.job.steps import build_guard, open_model, train_into
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.store.arrays import safe_names
 from edcap_dist.store.inputs import data_fingerprint

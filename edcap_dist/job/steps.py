@@ -1,19 +1,21 @@
-"""The steps that commands and jobs share: reading rows and models, and training a model into a file."""
+"""The steps that commands and jobs share: reading rows and models, building a guard, and training into a file."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from edcap_dist.classifiers.guard import Guard
+from edcap_dist.classifiers.parameters import check_parameters
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import ClusterOptions, TableOptions
 from edcap_dist.files.datasets import load_table
-from edcap_dist.files.image_table import ImageTable, image_table
 from edcap_dist.files.images import is_image_source, load_images
 from edcap_dist.files.models import check_destination, load_model, save_model
 from edcap_dist.files.tables import Table
+from edcap_dist.files.tables.images import ImageTable, image_table
 from edcap_dist.lowering.adapters import stated_classes
 from edcap_dist.report.progress import Meter, say
 from edcap_dist.runtime.cluster.connection import Cluster, is_in_job_folder
@@ -111,3 +113,13 @@ def _on_disk(name: str) -> Iterator[str]:
     with TemporaryDirectory(prefix="edcap-dist-") as scratch:
         Path(scratch, source.name).write_bytes(content)
         yield str(Path(scratch, source.name))
+
+
+def build_guard(model: Any, parameters: Mapping[str, Any]) -> Guard:
+    """An unfitted Guard, or an error that names the wrong parameter."""
+    if "estimator" in parameters:
+        raise InputError("estimator is no parameter here: `guard` names the model.")
+    check_parameters(Guard, parameters)
+    guard = Guard(model, **parameters)
+    guard.check_parameters()
+    return guard

@@ -20,7 +20,7 @@ from edcap_dist.lowering.protocol import NotLowered
 _CHECKED_CELLS = 64
 
 
-class Survey:
+class AxisTracer:
     """A few cells that show which axis each column of a table follows, and its value at each cell of that axis.
 
     In the first pass all axes run through their cells together. In each further pass only those run whose
@@ -65,7 +65,7 @@ class Columns:
     """What a step is given while each column still follows one axis."""
 
     table: Any  # the real array, DataFrame or sparse matrix, with a row for each cell of the survey
-    survey: Survey
+    survey: AxisTracer
 
     def through(self, transformer: Any) -> Self:
         # A transformer with copy=False writes into its input, which other members share.

@@ -14,7 +14,7 @@ _TRIED_ROWS, _ROWS_ALONE = 32, 3
 _ROUNDING = 1e-4
 
 
-class Labels(NamedTuple):
+class DetectorLabels(NamedTuple):
     inlier: int
     outlier: int
 
@@ -24,14 +24,14 @@ def is_pyod(model: Any) -> bool:
     return base is not None and isinstance(stages(model)[-1], base.BaseDetector)
 
 
-def detector_labels(model: Any) -> Labels | None:
+def detector_labels(model: Any) -> DetectorLabels | None:
     """None for a model that is no outlier detector. PyOD's carry scikit-learn's tag, but not its labels."""
     if is_pyod(model):
-        return Labels(0, 1)
+        return DetectorLabels(0, 1)
     estimator = stages(model)[-1]
     tagged = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
     return (
-        Labels(1, -1)
+        DetectorLabels(1, -1)
         if tagged and estimator.__sklearn_tags__().estimator_type == "outlier_detector"
         else None
     )

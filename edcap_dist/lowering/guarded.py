@@ -16,7 +16,7 @@ from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering import checks
-from edcap_dist.lowering.columns import Columns, Survey
+from edcap_dist.lowering.columns import AxisTracer, Columns
 from edcap_dist.lowering.fingerprint import fingerprint
 from edcap_dist.lowering.heads import against_zero
 from edcap_dist.lowering.labellers import ModelLabeller, call
@@ -102,7 +102,7 @@ def behind_gates(model: Any, own: ModelLabeller) -> tuple[Any, ModelLabeller]:
     )
 
 
-def gate_of(model: Any, own: ModelLabeller, survey: Survey) -> nodes.Node:
+def gate_of(model: Any, own: ModelLabeller, survey: AxisTracer) -> nodes.Node:
     """Over inputs of the survey."""
     *steps, guard = stages(model)
     x = transformed(Columns(own.feed.at(survey.cells), survey), steps)
@@ -131,7 +131,7 @@ def screened(
     """A black box's labeller, with its gates compiled if it has any that compile. They are checked at these cells."""
     if not is_guarded(model) or len(grid.axes) > MOST_BOXED_FEATURES:
         return own
-    labeller, survey = gated_labeller(model, own, behind_gates(model, own)[1]), Survey(grid)
+    labeller, survey = gated_labeller(model, own, behind_gates(model, own)[1]), AxisTracer(grid)
     try:
         graph, features = survey.joined(nodes.Graph(against_zero(gate_of(model, own, survey)), 1))
         if obstacle(graph, features):

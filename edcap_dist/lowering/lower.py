@@ -14,7 +14,7 @@ from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering import guarded, networks
 from edcap_dist.lowering.checks import check_graph, is_near_a_flip
-from edcap_dist.lowering.columns import Columns, Survey, as_node
+from edcap_dist.lowering.columns import AxisTracer, Columns, as_node
 from edcap_dist.lowering.confidence import doubt, probabilities_of
 from edcap_dist.lowering.heads import affine, rewired
 from edcap_dist.lowering.inputs import Feed
@@ -51,7 +51,7 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
         graph = _own_graph(estimator, nodes.Input(len(grid.axes)), own.decoder.confidence)
         labeller = graph_labeller(graph, feed)
     else:
-        survey, labeller = Survey(grid), own
+        survey, labeller = AxisTracer(grid), own
         x = Columns(own.feed.at(survey.cells), survey)
         if ours and not estimator.feature_levels_:
             graph = _own_graph(estimator, as_node(transformed(x, steps)), own.decoder.confidence)
@@ -71,7 +71,7 @@ def reading(graph: nodes.Graph, x: nodes.Node) -> nodes.Graph:
 def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
     behind, its_own = guarded.behind_gates(model, own)
     inner, labeller = lower(behind, its_own, grid, cells)
-    survey = Survey(grid)
+    survey = AxisTracer(grid)
     gate, point = guarded.gate_of(model, own, survey), survey.input_for(inner.features.at(survey.cells))
     graph = reading(inner.graph, point)
     if graph.gate is not None:

@@ -11,7 +11,7 @@ from edcap_dist.estimation.result import Estimate, Size
 from edcap_dist.report import numbers
 from edcap_dist.report.measures import Figure
 from edcap_dist.report.report import Report
-from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.inputs import ReportInputs
 
 ENDS = ("excess_low", "excess_high", "approx_low", "approx_high")
 
@@ -25,11 +25,11 @@ class EstimateReport(Report):
     log10_approx_low, log10_approx_high = Figure(), Figure()
 
     def __init__(
-        self, name: str, evidence: Evidence, estimate: Estimate, seconds: float | None = None
+        self, name: str, inputs: ReportInputs, estimate: Estimate, seconds: float | None = None
     ) -> None:
         self._estimated = figures = estimate.figures
-        cells, accepted = evidence.grid.cells, figures.accepted
-        self._adopt(name, evidence, [*(size.value for size in figures.regions), cells - accepted.value])
+        cells, accepted = inputs.grid.cells, figures.accepted
+        self._adopt(name, inputs, [*(size.value for size in figures.regions), cells - accepted.value])
         self.scanned_cells, self.engine, self.seconds = estimate.evaluations, estimate.engine, seconds
         self.samples, self.random_state = estimate.samples, estimate.random_state
         self.rejected_low, self.rejected_high = cells - accepted.high, cells - accepted.low

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from edcap_dist.report.tables import Figures
+from edcap_dist.report.tables import TextTable
 from edcap_dist.report.text import aligned, literal
 
 _KEYS = ("cells", "model", "epsilon", "threshold", "class")
@@ -13,7 +13,7 @@ _PERCENTAGES = ("correct", "rejected", "incorrect", "no_start", "accepted_share"
 _MARKUP = re.compile(r"[\\`*|<>\[\]&~]|\b_|_\b")
 
 
-def figures(table: pd.DataFrame) -> Figures:
+def figures(table: pd.DataFrame) -> TextTable:
     """Where there are several splits, a figure is its median and then its 5th and 95th percentiles."""
     keys = [name for name in _KEYS if name in table]
     others = [name for name in table if name not in (*keys, "split")]
@@ -22,7 +22,7 @@ def figures(table: pd.DataFrame) -> Figures:
         [*map(_key, key), *(_spread(name, group[name]) for name in others)]
         for key, group in table.groupby(keys, sort=False, dropna=False)
     ]
-    return Figures(headings, lines)
+    return TextTable(headings, lines)
 
 
 def markdown(table: pd.DataFrame) -> str:

@@ -13,12 +13,12 @@ from msgspec import structs
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import GateOptions, Share, checked
 from edcap_dist.core.values import listed
-from edcap_dist.files.json_file import read_json_records
+from edcap_dist.files.contents import read_json_records
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
 from edcap_dist.report.numbers import span
 from edcap_dist.report.recall import recall_flaw
 from edcap_dist.report.text import literal
-from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.inputs import ReportInputs
 
 if TYPE_CHECKING:
     from edcap_dist.report.report import Report
@@ -47,7 +47,7 @@ class Standing(Basis, frozen=True):
     @classmethod
     def of_report(cls, report: "Report") -> Self:
         bound = report.reach.excess_bound if report.finished else None
-        basis, held_out, log = report.basis, report.evidence.held_out, report.log10_excess
+        basis, held_out, log = report.basis, report.inputs.held_out, report.log10_excess
         return cls(
             basis.grid,
             basis.data_fingerprint,
@@ -91,7 +91,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Gate:
+class QualityGate:
     limits: GateOptions
     baselines: Sequence[Standing]
 
@@ -112,9 +112,9 @@ class Gate:
             raise InputError("baseline takes a report, or the name of a saved one.")
         return cls(options, [] if baseline is None else [Standing.of_report(baseline)])
 
-    def baseline_for(self, name: str, evidence: Evidence, alone: bool) -> Standing | None:
+    def baseline_for(self, name: str, inputs: ReportInputs, alone: bool) -> Standing | None:
         """Refuses what the gate could not judge. For a model that is `alone`, a lone baseline may have any name."""
-        if (flaw := recall_flaw(evidence)) or evidence.held_out is None:
+        if (flaw := recall_flaw(inputs)) or inputs.held_out is None:
             raise InputError(f"A gate needs held-out recall. {flaw}")
         if not self.baselines:
             return None
@@ -123,7 +123,7 @@ class Gate:
             raise InputError(
                 f"The baseline has no model called {name}, only {listed([each.name for each in self.baselines])}."
             )
-        basis = Basis.of(evidence.grid, evidence.data_fingerprint)
+        basis = Basis.of(inputs.grid, inputs.data_fingerprint)
         baseline = next((each for each in named if not basis.difference(each)), named[0])
         if difference := basis.difference(baseline):
             raise InputError(
@@ -134,7 +134,7 @@ class Gate:
             raise InputError(
                 f"The baseline for {name} lacks Excess or held-out recall. Scan it with test rows."
             )
-        if baseline.test_fingerprint != evidence.held_out.fingerprint:
+        if baseline.test_fingerprint != inputs.held_out.fingerprint:
             raise InputError("The baseline was scored on other test rows, so the recalls cannot be compared.")
         return baseline
 
@@ -154,7 +154,7 @@ class Gate:
         own, limits = Standing.of_report(report), self.limits
         ceilings = {} if limits.max_excess is None else {"the ceiling": _decimal(limits.max_excess)}
         floors = {} if limits.min_recall is None else {"the floor": _decimal(limits.min_recall)}
-        if baseline := self.baseline_for(report.name, report.evidence, alone):
+        if baseline := self.baseline_for(report.name, report.inputs, alone):
             slack, whose = (
                 _decimal(limits.tolerance),
                 "the baseline's" + " with the tolerance" * bool(limits.tolerance),
@@ -167,7 +167,7 @@ class Gate:
                 ceilings[whose] = baseline.ceiling * (1 + slack)
         for limit, ceiling in ceilings.items():
             yield _against_ceiling(report, own.excess_bound, limit, ceiling)
-        unchecked = report.evidence.held_out and report.evidence.held_out.copies is None
+        unchecked = report.inputs.held_out and report.inputs.held_out.copies is None
         caveat = ", on test rows that were not compared with the training rows" if unchecked else ""
         for limit, floor in floors.items():
             passed, shown = _decimal(own.recall) >= floor, f"held-out recall is {own.recall:.4g}"
@@ -195,8 +195,8 @@ def _against_ceiling(
     return passed, reason
 
 
-def gate_from(options: GateOptions) -> Gate | None:
-    return None if options == GateOptions() else Gate.of(structs.asdict(options), options.baseline)
+def gate_from(options: GateOptions) -> QualityGate | None:
+    return None if options == GateOptions() else QualityGate.of(structs.asdict(options), options.baseline)
 
 
 def _decimal(number: Any) -> Decimal:

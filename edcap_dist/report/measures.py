@@ -10,7 +10,7 @@ import pandas as pd
 from edcap_dist.core import criterion
 from edcap_dist.core.criterion import Counts
 from edcap_dist.core.grid import Grid
-from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.inputs import ReportInputs
 
 TEST_SCORES = ("precision", "recall", "f_score")
 
@@ -32,17 +32,17 @@ class Measures:
     log10_excess, log10_approx = Figure(), Figure()
     precision, recall, f_score = Figure(), Figure(), Figure()
 
-    def _adopt(self, name: str, evidence: Evidence, counts: list[int] | None) -> None:
+    def _adopt(self, name: str, inputs: ReportInputs, counts: list[int] | None) -> None:
         """`counts` are by label, with "rejected" last, once they are complete."""
         self.name = name
-        self.grid: Grid = evidence.grid
-        self.classes: list[Any] = list(evidence.classes)
-        self.reject_label: Any = evidence.reject_label
+        self.grid: Grid = inputs.grid
+        self.classes: list[Any] = list(inputs.classes)
+        self.reject_label: Any = inputs.reject_label
         self.finished: bool = counts is not None
-        self.cells: int = evidence.grid.cells
+        self.cells: int = inputs.grid.cells
         self.rejected_cells: int | None = counts[-1] if counts else None
         self.rejected_low = self.rejected_high = self.rejected_cells
-        self.evidence, self._regions = evidence, (counts or [])[:-1]
+        self.inputs, self._regions = inputs, (counts or [])[:-1]
 
     @cached_property
     def per_class(self) -> pd.DataFrame:
@@ -84,7 +84,7 @@ class Measures:
 
     @cached_property
     def _any_counts(self) -> Counts | None:
-        training, regions = self.evidence.training, self._regions
+        training, regions = self.inputs.training, self._regions
         return (
             criterion.count_any_class(training, len(regions), sum(regions))
             if self.finished and training
@@ -93,7 +93,7 @@ class Measures:
 
     @cached_property
     def _counts(self) -> list[Counts] | None:
-        training = self.evidence.training
+        training = self.inputs.training
         return criterion.count_classes(training, self._regions) if self.finished and training else None
 
     @cached_property
@@ -105,7 +105,7 @@ class Measures:
             if self._counts
             else [{"region_cells": cells} for cells in self._regions]
         )
-        if held_out := self.evidence.held_out:
+        if held_out := self.inputs.held_out:
             for index, row in enumerate(rows):
                 counts = {name: values[index] for name, values in held_out.counts.items()}
                 row |= counts | criterion.score_test_rows(**counts)

@@ -76,7 +76,7 @@ def _summary(name: str, report: "Report") -> dict[str, Any]:
 def _details(report: "Report") -> dict[str, Any]:
     if not report.finished:
         return {}
-    if not report.evidence.may_quote_rows:
+    if not report.inputs.may_quote_rows:
         return {"lacking": "Details are switched off, so this page has no counter-examples or pictures."}
     try:
         details = report.details
@@ -93,7 +93,7 @@ def _details(report: "Report") -> dict[str, Any]:
     }
 
 
-def _attack_tables(attacks: Attacks | None) -> dict[str, tables.Figures]:
+def _attack_tables(attacks: Attacks | None) -> dict[str, tables.TextTable]:
     titled = {"": attacks} if isinstance(attacks, pd.DataFrame) else attacks or {}
     if not isinstance(titled, Mapping) or not all(
         isinstance(table, pd.DataFrame) and "incorrect" in table and "epsilon" in table

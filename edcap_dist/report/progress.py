@@ -10,7 +10,7 @@ from edcap_dist.core.shards import Reducer
 from edcap_dist.report.text import literal
 from edcap_dist.scanning.driver import Observer
 from edcap_dist.scanning.plan import Plan
-from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.locations import Location
 
 _SECONDS_BETWEEN_LINES = 5
@@ -112,14 +112,14 @@ class ShownEstimate:
     def __init__(self, name: str, samples: int, visible: bool) -> None:
         self._name, self._samples, self._meter = name, samples, Meter(name, "samples") if visible else None
 
-    def planned(self, evidence: Evidence, store: Location | None) -> None:
+    def planned(self, inputs: ReportInputs, store: Location | None) -> None:
         lines = {
-            "cells": evidence.grid.describe(),
+            "cells": inputs.grid.describe(),
             "method": f"an estimate from at most {self._samples:,} of them",
             "disk": f"the results alone, in {store}" if store else "nothing is stored",
         }
         if self._meter:
-            _say_plan(self._name, lines, evidence.notes)
+            _say_plan(self._name, lines, inputs.notes)
 
     def advanced(self, draws: int) -> None:
         if self._meter:

@@ -66,7 +66,7 @@ def _why_meaningless(report: "Report") -> Reason | None:
         return Reason("has no Excess")
     if report.never_rejects:
         return Reason("never rejects")
-    recall = report.evidence.checks.training_recall if report.recall is None else report.recall
+    recall = report.inputs.checks.training_recall if report.recall is None else report.recall
     if recall is not None and recall < _LEAST_RECALL:
         return Reason("loses most real rows" if report.reach.high else "rejects every cell")
     return Reason("accepts far more off the centres") if report.reach.is_understated else None
@@ -78,7 +78,7 @@ def _why_untested(report: "Report") -> Reason | None:
 
 
 def _why_incomparable(report: "Report", best: "Report", name: str) -> Reason | None:
-    own, other = report.evidence.held_out, best.evidence.held_out
+    own, other = report.inputs.held_out, best.inputs.held_out
     assert own and other and report.recall is not None and best.recall is not None
     if own.fingerprint != other.fingerprint or set(report.classes) != set(best.classes):
         return Reason("other test rows or classes", f"the test rows or the classes are not those of {name}.")

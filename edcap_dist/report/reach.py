@@ -28,7 +28,7 @@ class Reach:
 
 def reach_of(report: "Report") -> Reach:
     """Of a finished scan."""
-    cells, bound, counts = report.cells, report.excess_bound, report.evidence.checks.off_centre
+    cells, bound, counts = report.cells, report.excess_bound, report.inputs.checks.off_centre
     rejected = (report.rejected_high, report.rejected_cells, report.rejected_low)
     low, share, high = (Fraction(cells - (each or 0), cells) for each in rejected)
     if counts is None or not (points := sum(counts)):

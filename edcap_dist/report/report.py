@@ -12,14 +12,14 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import json_lines, json_value, strict
 from edcap_dist.report import examples, outputs, text
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
-from edcap_dist.report.gate import Decision, Gate, Standing
+from edcap_dist.report.gate import Decision, QualityGate, Standing
 from edcap_dist.report.measures import TEST_SCORES, Measures
 from edcap_dist.report.outputs import PathLike
 from edcap_dist.report.reach import Reach, reach_of
 from edcap_dist.report.recall import recall_flaw
 from edcap_dist.report.verdict import Verdict, named, verdict_on
 from edcap_dist.store.findings import Details
-from edcap_dist.store.inputs import Outcome
+from edcap_dist.store.inputs import ScanResult
 
 if TYPE_CHECKING:
     from edcap_dist.report.page import Attacks
@@ -36,9 +36,9 @@ class Report(Measures):
     running: bool = False
     damaged_shards: int | None = None
 
-    def __init__(self, name: str, outcome: Outcome) -> None:
+    def __init__(self, name: str, outcome: ScanResult) -> None:
         done = outcome.done
-        self._adopt(name, outcome.evidence, done.counts if done.finished else None)
+        self._adopt(name, outcome.inputs, done.counts if done.finished else None)
         self.scanned_cells: int = done.scanned_cells
         self.engine: str = ", ".join(done.engines)
         self.shards, self.running = done.shards, outcome.running
@@ -47,7 +47,7 @@ class Report(Measures):
 
     @property
     def basis(self) -> Basis:
-        return Basis.of(self.grid, self.evidence.data_fingerprint)
+        return Basis.of(self.grid, self.inputs.data_fingerprint)
 
     @cached_property
     def reach(self) -> Reach:
@@ -61,17 +61,17 @@ class Report(Measures):
     @property
     def recall_flaw(self) -> str | None:
         """Why `recall` is not the held-out recall of every class."""
-        return recall_flaw(self.evidence)
+        return recall_flaw(self.inputs)
 
     @cached_property
     def deficit_causes(self) -> pd.DataFrame | None:
         """By class, the training cells that have another label, by the reason."""
-        causes = self.evidence.checks.deficit_causes
+        causes = self.inputs.checks.deficit_causes
         return causes and pd.DataFrame(msgspec.structs.asdict(causes), self.per_class.index)
 
     @cached_property
     def details(self) -> Details:
-        if (found := self.evidence.details and self.evidence.details()) is None:
+        if (found := self.inputs.details and self.inputs.details()) is None:
             raise InputError(
                 f"{self.name} has no counter-examples or pictures. A store gets them when its scan finishes,"
                 " unless details are switched off; running the scan again adds them."
@@ -81,7 +81,7 @@ class Report(Measures):
     @cached_property
     def notes(self) -> list[str]:
         """What was left out or is undefined, and why."""
-        return [*self.evidence.notes, *self._remarks()]
+        return [*self.inputs.notes, *self._remarks()]
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: what is undefined is None, and counts past 2^53 are decimal strings."""
@@ -114,7 +114,7 @@ class Report(Measures):
             "notes": self.notes,
             "never_rejects": self.never_rejects,
             "verdict": [finding._asdict() for finding in self.verdict],
-            "checks": msgspec.to_builtins(self.evidence.checks),
+            "checks": msgspec.to_builtins(self.inputs.checks),
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             **msgspec.to_builtins(Standing.of_report(self)),
@@ -147,7 +147,7 @@ class Report(Measures):
     ) -> Decision:
         """Whether the model meets these limits, and is no worse than a report or a file from `to_json`."""
         limits = {"max_excess": max_excess, "min_recall": min_recall, "tolerance": tolerance}
-        return Gate.of(limits, baseline).decide([self])
+        return QualityGate.of(limits, baseline).decide([self])
 
     def columns(self) -> dict[str, list[Any]]:
         """The results by class, each column of one type, for Parquet."""

@@ -58,7 +58,7 @@ class Sweep(Mapping[int, Comparison]):
             for cells, comparison in self.items()
             for name in comparison
         ]
-        shown = tables.Figures.of(
+        shown = tables.TextTable.of(
             "cells", rows, leave_out=("coating", "approx", "pref", "precision", "f_score")
         )
         notes = list(dict.fromkeys(note for each in self._rankings.values() for note in each.notes))

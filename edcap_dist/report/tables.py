@@ -32,18 +32,18 @@ _FORMATS = {"excess": ",.2f", "approx": ".3g"}
 
 
 @dataclass(frozen=True)
-class Figures:
+class TextTable:
     headings: list[str]
     rows: list[list[str]]  # each starts with its name
     notes: Sequence[str] = ()
 
     @staticmethod
     def of(
-        subject: str, rows: Sequence[tuple[Any, dict[str, str]]], leave_out: Sequence[str] = ()
-    ) -> "Figures":
+        prepared: str, rows: Sequence[tuple[Any, dict[str, str]]], leave_out: Sequence[str] = ()
+    ) -> "TextTable":
         shown = [name for name in _HEADINGS if name not in leave_out and any(name in row for _, row in rows)]
         lines = [[str(label), *(row.get(name, "") for name in shown)] for label, row in rows]
-        return Figures([subject, *(_HEADINGS[name] for name in shown)], lines)
+        return TextTable([prepared, *(_HEADINGS[name] for name in shown)], lines)
 
 
 def title(scan: "Report") -> str:
@@ -56,27 +56,27 @@ def progress(scan: "Report") -> str:
     return f"Running: {done}" if scan.running else f"Unfinished: {done} Run the scan again to continue."
 
 
-def by_class(scan: "Report") -> Figures:
+def by_class(scan: "Report") -> TextTable:
     columns = {name: column.tolist() for name, column in scan.per_class.items()}
     rows = [
         (label, _cells({name: values[index] for name, values in columns.items()}))
         for index, label in enumerate(scan.classes)
     ]
     totals = [("overall", _overall(scan)), ("any class", _cells(scan.any_class))] if scan.any_class else []
-    return Figures.of("class", [*rows, *totals], leave_out=("excess_interval",))
+    return TextTable.of("class", [*rows, *totals], leave_out=("excess_interval",))
 
 
-def deficit_causes(scan: "Report") -> Figures | None:
+def deficit_causes(scan: "Report") -> TextTable | None:
     if scan.deficit_causes is None or not scan.deficit_causes.any(axis=None):
         return None
     rows = [
         [str(label), *(f"{count:,}" for count in counts)]
         for label, *counts in scan.deficit_causes.itertuples()
     ]
-    return Figures(["class", "shared with the winner", "only the centre missed", "a row missed"], rows)
+    return TextTable(["class", "shared with the winner", "only the centre missed", "a row missed"], rows)
 
 
-def by_model(scans: Mapping[str, "Report"]) -> Figures | None:
+def by_model(scans: Mapping[str, "Report"]) -> TextTable | None:
     """None unless several are finished."""
     ranking = Ranking(scans)
     rows = [
@@ -84,8 +84,8 @@ def by_model(scans: Mapping[str, "Report"]) -> Figures | None:
         for name, scan in scans.items()
         if scan.finished
     ]
-    subject = "model" if all(scan.exact for scan in scans.values()) else "model (ESTIMATES)"
-    return replace(Figures.of(subject, rows), notes=ranking.notes) if len(rows) > 1 else None
+    prepared = "model" if all(scan.exact for scan in scans.values()) else "model (ESTIMATES)"
+    return replace(TextTable.of(prepared, rows), notes=ranking.notes) if len(rows) > 1 else None
 
 
 def summary(scan: "Report") -> dict[str, str]:

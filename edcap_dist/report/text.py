@@ -27,7 +27,7 @@ def comparison(scans: Mapping[str, "Report"]) -> str:
     return "\n\n".join(parts if models is None else [*parts, table(models)])
 
 
-def table(figures: tables.Figures) -> str:
+def table(figures: tables.TextTable) -> str:
     headings, *rows = aligned([figures.headings, *([literal(cell) for cell in row] for row in figures.rows)])
     rule = "-|-".join("-" * cell_len(heading) for heading in headings)
     lines = [" | ".join(headings), rule, *(" | ".join(row).rstrip() for row in rows)]

@@ -81,7 +81,7 @@ def _acceptance(report: "Report") -> Iterator[Finding]:
 
 def _recall(report: "Report") -> Iterator[Finding]:
     if report.recall is None:
-        if (own := report.evidence.checks.training_recall) is not None:
+        if (own := report.inputs.checks.training_recall) is not None:
             text = (
                 "There are no held-out rows, so it is unknown how many real inputs the model loses."
                 f" It is right on {share(own)} of its training rows. Give test rows."
@@ -102,7 +102,7 @@ def _recall(report: "Report") -> Iterator[Finding]:
 def _off_centre(report: "Report") -> Iterator[Finding]:
     reach = report.reach
     if not reach.points:
-        if report.evidence.checks.off_centre is not None:
+        if report.inputs.checks.off_centre is not None:
             yield Finding(
                 "off-centre",
                 True,
@@ -126,7 +126,7 @@ def _off_centre(report: "Report") -> Iterator[Finding]:
 
 
 def _inverted(report: "Report") -> Iterator[Finding]:
-    reach, own = report.reach, report.evidence.checks.training_recall
+    reach, own = report.reach, report.inputs.checks.training_recall
     if len(report.classes) > 1 or own is None or not reach.accepted_points:
         return
     foreign = reach.accepted_points / reach.points
@@ -161,7 +161,7 @@ def _deficit(report: "Report") -> Iterator[Finding]:
 
 
 def _outliers(report: "Report") -> Iterator[Finding]:
-    if outliers := report.evidence.checks.outliers:
+    if outliers := report.inputs.checks.outliers:
         stretched = [
             f"{each.feature} {each.stretch:,.1f} times ({counted(each.rows, 'row')}, up to {each.value:.6g})"
             for each in outliers[:_NAMED_OUTLIERS]
@@ -177,7 +177,7 @@ def _outliers(report: "Report") -> Iterator[Finding]:
 
 
 def _outside(report: "Report") -> Iterator[Finding]:
-    if (held_out := report.evidence.held_out) and held_out.outside:
+    if (held_out := report.inputs.held_out) and held_out.outside:
         text = (
             f"{held_out.outside:,} of {counted(held_out.rows, 'held-out row')} lie{'s' * (held_out.outside == 1)}"
             " outside the box, where the scan says nothing."
@@ -186,7 +186,7 @@ def _outside(report: "Report") -> Iterator[Finding]:
 
 
 def _grid(report: "Report") -> Iterator[Finding]:
-    if (fit := report.evidence.checks.fit) and fit.coverage < LEAST_COVERAGE:
+    if (fit := report.inputs.checks.fit) and fit.coverage < LEAST_COVERAGE:
         text = (
             f"The grid is finer than the rows can fill: {share(1 - fit.coverage)} of them are alone in their cell."
             " New rows will fall in cells that count as Excess, so use it only to compare models."

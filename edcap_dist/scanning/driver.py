@@ -9,13 +9,13 @@ from typing import TypeVar
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.shards import Reducer
 from edcap_dist.engines.faults import KernelFault
-from edcap_dist.lowering.subject import Subject
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.plan import Plan, make_plan
 from edcap_dist.scanning.schedule import Schedule
 from edcap_dist.scanning.worker import Worker, labelling
-from edcap_dist.store.inputs import Outcome
+from edcap_dist.store.inputs import ScanResult
 
 Result = TypeVar("Result")
 
@@ -34,61 +34,61 @@ class Observer:
 
 
 def drive(
-    subject: Subject,
+    prepared: PreparedModel,
     keeper: Keeper,
     options: ScanOptions,
     backend: Backend,
     observer: Observer,
     dry_run: bool,
-) -> Outcome:
+) -> ScanResult:
     try:
         return with_fallback(
-            subject, keeper, lambda subject: _scan(subject, keeper, options, backend, observer, dry_run)
+            prepared, keeper, lambda prepared: _scan(prepared, keeper, options, backend, observer, dry_run)
         )
     finally:
         observer.ended()
 
 
-def with_fallback(subject: Subject, keeper: Keeper, work: Callable[[Subject], Result]) -> Result:
+def with_fallback(prepared: PreparedModel, keeper: Keeper, work: Callable[[PreparedModel], Result]) -> Result:
     """Whenever a kernel fails a check, this takes back what it may have done, and starts the work again without it."""
     earlier = {shard.first for shard in keeper.shards}
     while True:
         try:
-            return work(subject)
+            return work(prepared)
         except KernelFault as fault:
-            subject = subject.without(fault)
+            prepared = prepared.without(fault)
             # A kernel that fails its first check here may have passed it on another worker of this run.
             earlier = set() if fault.was_trusted else earlier
             keeper.retract([shard for shard in keeper.shards if shard.first not in earlier])
-            if (training := keeper.evidence.training) is not None:
-                relabelled = replace(training, labels=subject.label_cells(training.indices))
-                keeper.evidence = replace(keeper.evidence, training=relabelled)
+            if (training := keeper.inputs.training) is not None:
+                relabelled = replace(training, labels=prepared.label_cells(training.indices))
+                keeper.inputs = replace(keeper.inputs, training=relabelled)
             keeper.add_note(fault.note)
 
 
 def _scan(
-    subject: Subject,
+    prepared: PreparedModel,
     keeper: Keeper,
     options: ScanOptions,
     backend: Backend,
     observer: Observer,
     dry_run: bool,
-) -> Outcome:
+) -> ScanResult:
     done = keeper.done
     if done.finished and not keeper.needs_recount and not dry_run:
         keeper.start(keeper.chunk)
-        return Outcome(keeper.evidence, done)
-    workload = labelling(subject, options, subject.grid.cells)
+        return ScanResult(keeper.inputs, done)
+    workload = labelling(prepared, options, prepared.grid.cells)
     with backend.executor(
         replace(workload, warm_up=Worker.measure, stores_labels=keeper.has_labels)
     ) as executor:
         if keeper.needs_recount:
             keeper.recount(executor)
             done = keeper.done
-        plan = make_plan(subject.grid, executor, done, keeper.chunk, keeper.has_labels, options)
-        observer.planned(plan, keeper.evidence.notes)
+        plan = make_plan(prepared.grid, executor, done, keeper.chunk, keeper.has_labels, options)
+        observer.planned(plan, keeper.inputs.notes)
         if dry_run:
-            return Outcome(keeper.evidence, done)
+            return ScanResult(keeper.inputs, done)
         keeper.start(plan.partition.chunk)
         began, schedule = time.perf_counter(), Schedule(plan, done)
         observer.advanced(done, schedule.share_done)
@@ -96,4 +96,4 @@ def _scan(
             for shard in filter(None, map(schedule.accept, results)):
                 keeper.record(shard)
                 observer.advanced(done, schedule.share_done)
-        return Outcome(keeper.evidence, done, time.perf_counter() - began, plan.compile_seconds)
+        return ScanResult(keeper.inputs, done, time.perf_counter() - began, plan.compile_seconds)

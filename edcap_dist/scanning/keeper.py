@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from edcap_dist.core.shards import FinishedShard
-from edcap_dist.store.inputs import Evidence, reduced
+from edcap_dist.store.inputs import ReportInputs, reduced
 from edcap_dist.store.locations import Location
 
 if TYPE_CHECKING:
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 class Keeper:
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
+    def __init__(self, inputs: ReportInputs) -> None:
+        self.inputs = inputs
         self._take([])
         self.path: Location | None = None
         self.chunk: tuple[int, ...] | None = None  # fixed by an earlier run
@@ -40,11 +40,11 @@ class Keeper:
         self._take([shard for shard in self.shards if shard.first not in gone])
 
     def add_note(self, text: str) -> None:
-        if text not in self.evidence.notes:
-            self.evidence = replace(self.evidence, notes=(*self.evidence.notes, text))
+        if text not in self.inputs.notes:
+            self.inputs = replace(self.inputs, notes=(*self.inputs.notes, text))
 
     def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
         """Keep the finished scan's columns of results."""
 
     def _take(self, shards: list[FinishedShard]) -> None:
-        self.shards, self.done = shards, reduced(self.evidence, shards)
+        self.shards, self.done = shards, reduced(self.inputs, shards)

@@ -10,7 +10,7 @@ from typing import Any
 from edcap_dist.core.errors import EdcapError, InputError
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.shards import FinishedShard
-from edcap_dist.lowering.subject import Subject
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.executor import Executor
 from edcap_dist.scanning import rechecking
 from edcap_dist.scanning.keeper import Keeper
@@ -18,7 +18,7 @@ from edcap_dist.scanning.plan import why_counts_alone
 from edcap_dist.store import integrity, manifest
 from edcap_dist.store.authorship import Author, Match
 from edcap_dist.store.folder import ComparisonFolder, DamagedRecords, ScanFolder
-from edcap_dist.store.inputs import Evidence, have_same_labels
+from edcap_dist.store.inputs import ReportInputs, have_same_labels
 from edcap_dist.store.labels import Labels, revoke_tokens
 from edcap_dist.store.ledger import Recorder
 from edcap_dist.store.locations import Location, lease
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def store_keepers(
     path: Location,
-    models: Mapping[str, tuple[Subject, Evidence]],
+    models: Mapping[str, tuple[PreparedModel, ReportInputs]],
     options: ScanOptions,
     subgroups: bool,
     read_only: bool,
@@ -51,17 +51,17 @@ def store_keepers(
             refused = error  # A finished scan can still be read, as on read-only storage.
         folders = root.subgroups(list(models)) if subgroups else dict.fromkeys(models, "")
         keepers: dict[str, Keeper] = {}
-        for name, (subject, evidence) in models.items():
+        for name, (prepared, inputs) in models.items():
             wanted = manifest.attributes_of(
                 name=name,
                 **common,
-                classes=evidence.classes,
-                reject_label=evidence.reject_label,
-                model_fingerprint=subject.source_fingerprint,
+                classes=inputs.classes,
+                reject_label=inputs.reject_label,
+                model_fingerprint=prepared.source_fingerprint,
                 in_comparison=subgroups,
             )
             keepers[name] = stack.enter_context(
-                StoreKeeper(path / folders[name], wanted, subject, evidence, options, confirm, read_only)
+                StoreKeeper(path / folders[name], wanted, prepared, inputs, options, confirm, read_only)
             )
         if refused and not all(keeper.done.finished for keeper in keepers.values()):
             raise refused
@@ -80,24 +80,24 @@ class StoreKeeper(Keeper):
         self,
         path: Location,
         wanted: manifest.Attributes,
-        subject: Subject,
-        evidence: Evidence,
+        prepared: PreparedModel,
+        inputs: ReportInputs,
         options: ScanOptions,
         confirm_lease: Callable[[], None] | None,
         dry_run: bool,
     ) -> None:
         """Without a lease to confirm, the keeper writes nothing."""
-        super().__init__(evidence)
-        self.path, self._wanted, self._subject, self._confirm_lease = path, wanted, subject, confirm_lease
+        super().__init__(inputs)
+        self.path, self._wanted, self._prepared, self._confirm_lease = path, wanted, prepared, confirm_lease
         self._keeps_details, self._dry_run = options.details, dry_run
-        self._author, self._match = Author(subject, evidence), Match.SAME
+        self._author, self._match = Author(prepared, inputs), Match.SAME
         self._blames_kernels = self._is_replaced = False
         self._folder: ScanFolder | None = None
         self._recorder: Recorder | None = None
         self._damaged: list[FinishedShard] = []  # to leave the ledger at the start
         self._started = False
         if (stored := manifest.checked(path, wanted)) is None:
-            reason = why_counts_alone(evidence.grid, len(evidence.classes), options)
+            reason = why_counts_alone(inputs.grid, len(inputs.classes), options)
             self.has_labels = reason is None
         else:
             self._folder = ScanFolder(path, stored)
@@ -141,14 +141,14 @@ class StoreKeeper(Keeper):
         self._confirm_lease()
         if self._folder is None:
             attributes = self._wanted | {"chunk": chunk, "has_labels": self.has_labels}
-            self._folder = ScanFolder.create(self.path, attributes, self._kept_evidence, self._author.record)
+            self._folder = ScanFolder.create(self.path, attributes, self._kept_inputs, self._author.record)
         else:
             revoke_tokens(self.path)
             if not self.done.finished:
                 self._folder.retract(self._damaged)
             if self._is_replaced or not self._keeps_details:
                 self._folder.delete_details()
-            self._folder.refresh(self._kept_evidence, self._author.record)
+            self._folder.refresh(self._kept_inputs, self._author.record)
         self._started, self._damaged, self.labels = True, [], None
         self._begin_recording()
 
@@ -176,7 +176,7 @@ class StoreKeeper(Keeper):
         if self._started:
             assert self._folder is not None and self._confirm_lease is not None
             self._confirm_lease()
-            self._folder.refresh(self._kept_evidence, self._author.record)
+            self._folder.refresh(self._kept_inputs, self._author.record)
 
     def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
         if self._folder is None or self._confirm_lease is None:
@@ -184,11 +184,11 @@ class StoreKeeper(Keeper):
         self._stop_recording()
         self._folder.write_results(results())
         if self._keeps_details:
-            self._folder.keep_details(self.evidence)
+            self._folder.keep_details(self.inputs)
 
     @property
-    def _kept_evidence(self) -> Evidence:
-        return self.evidence if self._keeps_details else self.evidence.without_rows()
+    def _kept_inputs(self) -> ReportInputs:
+        return self.inputs if self._keeps_details else self.inputs.without_rows()
 
     def _begin_recording(self) -> None:
         assert self._folder is not None and self._confirm_lease is not None
@@ -209,30 +209,30 @@ class StoreKeeper(Keeper):
         # Damaged records are written again at the start.
         with suppress(DamagedRecords):
             record = folder.model_record()
-            earlier = folder.evidence()
+            earlier = folder.inputs()
         stored_fingerprint = folder.attributes["model_fingerprint"]
         self._match = match = self._author.match(record, stored_fingerprint)
         if match is Match.OTHER:
-            raise self._refusal(labels_differ=self._subject.lowered is None)
-        is_same_source = record is None and stored_fingerprint == self._subject.source_fingerprint
+            raise self._refusal(labels_differ=self._prepared.lowered is None)
+        is_same_source = record is None and stored_fingerprint == self._prepared.source_fingerprint
         # The same graph has the same labels, so the kernels are to blame for any others.
-        self._blames_kernels = is_same_source and self._subject.lowered is not None
+        self._blames_kernels = is_same_source and self._prepared.lowered is not None
         # Test rows lie off the cells' centres, where models with the same labels may differ.
         self._is_replaced = match is Match.DOUBTFUL and not is_same_source
-        if earlier and self.evidence.held_out is None and not self._is_replaced:
-            self.evidence = replace(self.evidence, held_out=earlier.held_out)
+        if earlier and self.inputs.held_out is None and not self._is_replaced:
+            self.inputs = replace(self.inputs, held_out=earlier.held_out)
         self._take(folder.ledger.read())
-        if earlier and not have_same_labels(earlier.training, self.evidence.training):
+        if earlier and not have_same_labels(earlier.training, self.inputs.training):
             self._disown()
         elif folder.labels is not None:
             self._sample(folder.labels)
-        is_unseen = folder.labels is None and self._subject.lowered is None
+        is_unseen = folder.labels is None and self._prepared.lowered is None
         self.needs_recount = bool(self.shards) and (match is not Match.SAME or is_unseen)
 
     def _sample(self, labels: Labels) -> None:
         """Damaged shards are scanned again. Labels that are whole must be the model's."""
-        model = self._subject.labeller
-        if not integrity.shows_damage(labels, self.shards, self.evidence.grid.shape):
+        model = self._prepared.labeller
+        if not integrity.shows_damage(labels, self.shards, self.inputs.grid.shape):
             if (doubted := rechecking.first_doubted(self.shards, labels, model)) is None:
                 return
             if integrity.sort_out(labels, [doubted])[0]:

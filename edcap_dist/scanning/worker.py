@@ -17,7 +17,7 @@ from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.engines.pruning.survey import Survey, survey_seconds
 from edcap_dist.graph import members
-from edcap_dist.lowering.subject import Subject
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.executor import WorkerContext, Workload
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ class Speed:
 class Worker:
     """Holds one replica of the model. Several threads may run shards at once if `engine.thread_safe`."""
 
-    def __init__(self, subject: Subject, context: WorkerContext) -> None:
-        self.engine, self.context = subject.engine(context.on_gpu), context
+    def __init__(self, prepared: PreparedModel, context: WorkerContext) -> None:
+        self.engine, self.context = prepared.engine(context.on_gpu), context
         self.stopped, self._random = context.stopped, np.random.default_rng(0)
-        self._shape, self._classes = subject.grid.shape, subject.labeller.classes
+        self._shape, self._classes = prepared.grid.shape, prepared.labeller.classes
 
     def run(
         self, shard: Shard, labels: "Labels | None" = None, leaf_cells: int | None = None
@@ -119,17 +119,17 @@ class Worker:
         return PruningEngine(self.engine, len(self._shape), leaf_cells, self.stopped)
 
 
-def labelling(subject: Subject, options: ScanOptions, cells: int) -> Workload:
+def labelling(prepared: PreparedModel, options: ScanOptions, cells: int) -> Workload:
     """The workload of labelling so many cells."""
-    work = members.work(*subject.lowered.graph.nodes) if subject.lowered else math.inf
+    work = members.work(*prepared.lowered.graph.nodes) if prepared.lowered else math.inf
     return Workload(
-        load=partial(Worker, subject),
+        load=partial(Worker, prepared),
         device=options.device,
         threads=options.threads,
-        thread_safe=subject.lowered is not None or subject.labeller.thread_safe,
-        can_use_gpu=subject.can_use_gpu,
+        thread_safe=prepared.lowered is not None or prepared.labeller.thread_safe,
+        can_use_gpu=prepared.can_use_gpu,
         worth_a_gpu=cells * work >= _WORTH_A_GPU,
-        compiled=subject.lowered is not None,
+        compiled=prepared.lowered is not None,
         uses_blas=work > _WORK_FOR_BLAS,
     )
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from edcap_dist.graph import members, nodes
 from edcap_dist.graph.forests import Forest
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.lowering.state import State
-from edcap_dist.lowering.subject import Subject
-from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.inputs import ReportInputs
 
 _EXERCISING_CELLS, _MOST_CHANGING_PARTS = 64, 256
 _UNVERIFIED = (
@@ -40,26 +40,26 @@ class Match(Enum):
 class Author:
     """The model at hand, to compare with the one that a store records."""
 
-    def __init__(self, subject: Subject, evidence: Evidence) -> None:
-        self._subject, self._training = subject, evidence.training
+    def __init__(self, prepared: PreparedModel, inputs: ReportInputs) -> None:
+        self._prepared, self._training = prepared, inputs.training
 
     @cached_property
     def record(self) -> ModelRecord:
-        if self._subject.lowered is not None:
-            return ModelRecord(self._subject.fingerprint)
+        if self._prepared.lowered is not None:
+            return ModelRecord(self._prepared.fingerprint)
         state, changing = self._observed
-        return ModelRecord(self._subject.fingerprint, state.digest(changing), changing)
+        return ModelRecord(self._prepared.fingerprint, state.digest(changing), changing)
 
     def match(self, stored: ModelRecord | None, source_fingerprint: str) -> Match:
-        lowered = self._subject.lowered
+        lowered = self._prepared.lowered
         if stored is None:
-            is_same_graph = lowered and source_fingerprint == self._subject.source_fingerprint
+            is_same_graph = lowered and source_fingerprint == self._prepared.source_fingerprint
             return (
                 Match.LIKELY
                 if lowered and is_same_graph and not _was_misread(lowered.graph)
                 else Match.DOUBTFUL
             )
-        if stored.fingerprint != self._subject.fingerprint:
+        if stored.fingerprint != self._prepared.fingerprint:
             return Match.OTHER
         if lowered is not None:
             return Match.SAME
@@ -73,7 +73,7 @@ class Author:
     @cached_property
     def _observed(self) -> tuple[State, tuple[str, ...]]:
         """The model has run by now, so what it loads on first use is there. New cells show what it keeps changing."""
-        labeller, cells = self._subject.labeller, self._subject.grid.sample(_EXERCISING_CELLS, seed=1)
+        labeller, cells = self._prepared.labeller, self._prepared.grid.sample(_EXERCISING_CELLS, seed=1)
         before = State(labeller.predict)
         # A guard asks the model inside it only near the rows.
         labeller.label_cells(
@@ -91,11 +91,13 @@ def with_record(context: dict[str, Any], record: ModelRecord | None) -> dict[str
     return context | {"verified_model": msgspec.to_builtins(record)}
 
 
-def noted_if_unverified(evidence: Evidence, record: ModelRecord | None, engines: Iterable[str]) -> Evidence:
+def noted_if_unverified(
+    inputs: ReportInputs, record: ModelRecord | None, engines: Iterable[str]
+) -> ReportInputs:
     """For a report without the model. Only a note tells that a black box's gates were compiled."""
-    if record is None and any("compiled" in text for text in (*engines, *evidence.notes)):
-        return replace(evidence, notes=(*evidence.notes, _UNVERIFIED))
-    return evidence
+    if record is None and any("compiled" in text for text in (*engines, *inputs.notes)):
+        return replace(inputs, notes=(*inputs.notes, _UNVERIFIED))
+    return inputs
 
 
 def _was_misread(graph: nodes.Graph) -> bool:

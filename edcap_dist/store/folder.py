@@ -19,7 +19,7 @@ from edcap_dist.core.shards import FinishedShard
 from edcap_dist.store import arrays, integrity, manifest, schema
 from edcap_dist.store.authorship import ModelRecord, noted_if_unverified, record_in, with_record
 from edcap_dist.store.findings import Details
-from edcap_dist.store.inputs import Evidence, Outcome, reduced
+from edcap_dist.store.inputs import ReportInputs, ScanResult, reduced
 from edcap_dist.store.labels import RECORDS, Labels
 from edcap_dist.store.ledger import Ledger
 from edcap_dist.store.locations import Location, lease
@@ -69,26 +69,26 @@ class ScanFolder:
 
     @staticmethod
     def create(
-        path: Location, attributes: Attributes, evidence: Evidence, model: ModelRecord
+        path: Location, attributes: Attributes, inputs: ReportInputs, model: ModelRecord
     ) -> "ScanFolder":
         folder = ScanFolder(path, attributes | {"id": secrets.token_hex(8)})
-        files = folder._files(evidence)
+        files = folder._files(inputs)
         # The group's own metadata goes first, so that whatever a crash leaves is known to be ours.
         path.make_folder()
         if not (path / METADATA).create(files[METADATA]):
             raise RunError(f"Another scan has made a store at {path} meanwhile.")
         path.flush()
-        folder._write(files, evidence, model)
+        folder._write(files, inputs, model)
         return folder
 
-    def refresh(self, evidence: Evidence, model: ModelRecord | None) -> None:
+    def refresh(self, inputs: ReportInputs, model: ModelRecord | None) -> None:
         """Mend all but the labels, and take this run's test scores and notes."""
-        self._write(self._files(evidence), evidence, model)
+        self._write(self._files(inputs), inputs, model)
 
     def forget_rows(self) -> None:
         self.delete_details()
         try:
-            self.refresh(self.evidence().without_rows(), self.model_record())
+            self.refresh(self.inputs().without_rows(), self.model_record())
         except DamagedRecords:
             self._training.delete()
 
@@ -104,12 +104,12 @@ class ScanFolder:
     def write_results(self, columns: Mapping[str, Any]) -> None:
         self._results.update(_parquet(columns))
 
-    def keep_details(self, evidence: Evidence) -> None:
+    def keep_details(self, inputs: ReportInputs) -> None:
         """Unless they are here already, and whole."""
         with suppress(DamagedRecords):
             if self.details() is not None:
                 return
-        if (details := evidence.details_to_store()) is not None:
+        if (details := inputs.details_to_store()) is not None:
             self._details.write(json.dumps(manifest.sealed(details)).encode())
 
     def details(self) -> Details | None:
@@ -122,7 +122,7 @@ class ScanFolder:
         with self._reading():
             return record_in(self._read_context())
 
-    def evidence(self) -> Evidence:
+    def inputs(self) -> ReportInputs:
         with self._reading():
             context, training = self._read_context(), None
             if context["training"] is not None:
@@ -132,10 +132,10 @@ class ScanFolder:
                 table = pq.ParquetFile(pa.BufferReader(content)).read()
                 owners, labels, *cells = (column.to_numpy() for column in table.columns)
                 training = TrainingCells(np.column_stack(cells), owners, labels)
-            bare = _bare_evidence(self.attributes)
-            evidence = replace(bare, training=training, details=self.details).with_context(context)
-            schema.check_evidence(evidence)
-            return evidence
+            bare = _bare_inputs(self.attributes)
+            inputs = replace(bare, training=training, details=self.details).with_context(context)
+            schema.check_inputs(inputs)
+            return inputs
 
     def _read_context(self) -> Attributes:
         return manifest.unsealed(json.loads(self._context.read() or b""))
@@ -149,13 +149,13 @@ class ScanFolder:
                 f"The records in {self.path} are damaged. Run the scan again to mend them; its shards are kept."
             ) from error
 
-    def _files(self, evidence: Evidence) -> dict[str, bytes]:
-        return arrays.scan_files(manifest.sealed(self.attributes), evidence.grid)
+    def _files(self, inputs: ReportInputs) -> dict[str, bytes]:
+        return arrays.scan_files(manifest.sealed(self.attributes), inputs.grid)
 
-    def _write(self, files: dict[str, bytes], evidence: Evidence, model: ModelRecord | None) -> None:
+    def _write(self, files: dict[str, bytes], inputs: ReportInputs, model: ModelRecord | None) -> None:
         contents = {self.path / name: content for name, content in files.items() if name != METADATA}
-        context = with_record(evidence.context(), model) | {"training": None}
-        if (training := evidence.training) is not None:
+        context = with_record(inputs.context(), model) | {"training": None}
+        if (training := inputs.training) is not None:
             is_placed = training.indices.shape[1] == len(self.grid.axes)
             cells = {
                 f"cell_{axis}" if is_placed else "number": each
@@ -167,7 +167,7 @@ class ScanFolder:
         self._context.update(json.dumps(manifest.sealed(context)).encode())
 
 
-def stored_scans(path: Location, verify: bool = False) -> tuple[dict[str, Outcome], bool]:
+def stored_scans(path: Location, verify: bool = False) -> tuple[dict[str, ScanResult], bool]:
     """Each model's scan as far as it got, and whether the store is one of several models."""
     attributes = manifest.read_attributes(path)
     if attributes is None:
@@ -177,26 +177,26 @@ def stored_scans(path: Location, verify: bool = False) -> tuple[dict[str, Outcom
     for name, subgroup in attributes.get("models", {attributes.get("name"): ""}).items():
         own = manifest.read_attributes(path / subgroup) if subgroup else attributes
         if own is None:
-            evidence = _bare_evidence(attributes)
-            outcome = Outcome(evidence, reduced(evidence, []), damaged=() if verify else None)
+            inputs = _bare_inputs(attributes)
+            outcome = ScanResult(inputs, reduced(inputs, []), damaged=() if verify else None)
         else:
             outcome = _outcome(ScanFolder(path / subgroup, own), leased, verify)
         scans[name] = replace(outcome, running=running and not outcome.done.finished)
     return scans, "models" in attributes
 
 
-def _outcome(folder: ScanFolder, leased: Location, verify: bool) -> Outcome:
+def _outcome(folder: ScanFolder, leased: Location, verify: bool) -> ScanResult:
     shards = folder.ledger.read()
     try:
-        evidence = noted_if_unverified(
-            folder.evidence(), folder.model_record(), {shard.engine for shard in shards}
+        inputs = noted_if_unverified(
+            folder.inputs(), folder.model_record(), {shard.engine for shard in shards}
         )
     except DamagedRecords:
         if shards:
             raise
-        evidence = _bare_evidence(folder.attributes)  # The scan is being set up, or was stopped then.
+        inputs = _bare_inputs(folder.attributes)  # The scan is being set up, or was stopped then.
     if not verify:
-        return Outcome(evidence, reduced(evidence, shards))
+        return ScanResult(inputs, reduced(inputs, shards))
     sound, damaged = integrity.sort_out(folder.labels, shards) if folder.labels else (shards, [])
     if damaged:
         try:
@@ -210,18 +210,18 @@ def _outcome(folder: ScanFolder, leased: Location, verify: bool) -> Outcome:
         note = f"Verified the labels of {len(shards):,} shard{'s' * (len(shards) != 1)}."
     else:
         note = "Verified the ledger; the store has no labels."
-    return Outcome(
-        replace(evidence, notes=(*evidence.notes, note)),
-        reduced(evidence, sound),
+    return ScanResult(
+        replace(inputs, notes=(*inputs.notes, note)),
+        reduced(inputs, sound),
         damaged=tuple(shard.box for shard in damaged),
     )
 
 
-def _bare_evidence(attributes: Attributes) -> Evidence:
+def _bare_inputs(attributes: Attributes) -> ReportInputs:
     """What the attributes alone say. A model that is still waiting for its turn has only its parent's."""
     grid, classes = Grid.from_records(attributes["grid"]), tuple(attributes.get("classes", ()))
     reject_label, rows = attributes.get("reject_label"), attributes["data_fingerprint"]
-    return Evidence(grid, classes, reject_label, None, None, (), data_fingerprint=rows)
+    return ReportInputs(grid, classes, reject_label, None, None, (), data_fingerprint=rows)
 
 
 def _parquet(columns: Mapping[str, Any]) -> bytes:

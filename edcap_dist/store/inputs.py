@@ -17,7 +17,7 @@ from edcap_dist.core.criterion import TrainingCells
 from edcap_dist.core.errors import EdcapError, RunError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.shards import FinishedShard, Reducer
-from edcap_dist.lowering.subject import Subject
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.store.findings import Checks, Details
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class _Context(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ReportInputs:
     grid: Grid
     classes: tuple[Any, ...]
     reject_label: Any
@@ -74,12 +74,12 @@ class Evidence:
 
 
 def training_cells(
-    subject: Subject, located: np.ndarray, owners: np.ndarray, chosen: np.ndarray
+    prepared: PreparedModel, located: np.ndarray, owners: np.ndarray, chosen: np.ndarray
 ) -> TrainingCells:
     """Those of the chosen rows."""
     pairs = np.column_stack([located, owners])[chosen]
     pairs = pairs[criterion.distinct_rows(pairs)[0]]
-    return TrainingCells(pairs[:, :-1], pairs[:, -1], subject.label_cells(pairs[:, :-1]))
+    return TrainingCells(pairs[:, :-1], pairs[:, -1], prepared.label_cells(pairs[:, :-1]))
 
 
 def have_same_labels(stored: TrainingCells | None, found: TrainingCells | None) -> bool:
@@ -114,8 +114,8 @@ def data_fingerprint(X: pd.DataFrame, y: pd.Series | None) -> str:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    evidence: Evidence
+class ScanResult:
+    inputs: ReportInputs
     done: Reducer
     seconds: float | None = None  # that this run's shards took
     compile_seconds: float | None = None
@@ -123,11 +123,11 @@ class Outcome:
     damaged: tuple[Box, ...] | None = None  # shards whose labels failed verification; None if not verified
 
     def __post_init__(self) -> None:
-        training, counts = self.evidence.training, self.done.counts
+        training, counts = self.inputs.training, self.done.counts
         if training is None or not self.done.finished:
             return
         known = np.bincount(training.labels[training.distinct[0]], minlength=len(counts)).tolist()
-        for name, found, least in zip((*self.evidence.classes, "rejected"), counts, known, strict=True):
+        for name, found, least in zip((*self.inputs.classes, "rejected"), counts, known, strict=True):
             if found < least:
                 raise RunError(
                     f"The scan's totals are impossible: {found:,} cells have the label {name!r}, but so have "
@@ -135,8 +135,8 @@ class Outcome:
                 )
 
 
-def reduced(evidence: Evidence, shards: Sequence[FinishedShard]) -> Reducer:
-    done = Reducer(evidence.grid.shape, len(evidence.classes))
+def reduced(inputs: ReportInputs, shards: Sequence[FinishedShard]) -> Reducer:
+    done = Reducer(inputs.grid.shape, len(inputs.classes))
     for shard in shards:
         done.add(shard)
     return done

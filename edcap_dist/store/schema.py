@@ -12,7 +12,7 @@ from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import Count
 from edcap_dist.engines.base import MOST_CLASSES
 from edcap_dist.store.findings import Details
-from edcap_dist.store.inputs import Evidence
+from edcap_dist.store.inputs import ReportInputs
 
 # What reading a malformed record can raise.
 FAULTS = (ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
@@ -58,9 +58,9 @@ def check_attributes(attributes: dict[str, Any]) -> None:
         require(len(msgspec.convert(attributes, _Scan).chunk) == len(grid.axes))
 
 
-def check_evidence(evidence: Evidence) -> None:
-    classes, checks = len(evidence.classes), evidence.checks
-    if held_out := evidence.held_out:
+def check_inputs(inputs: ReportInputs) -> None:
+    classes, checks = len(inputs.classes), inputs.checks
+    if held_out := inputs.held_out:
         require(
             held_out.counts.keys() == _TEST_COUNTS and 0 <= held_out.outside <= held_out.rows <= _MOST_ROWS
         )
@@ -71,8 +71,8 @@ def check_evidence(evidence: Evidence) -> None:
     if checks.deficit_causes:
         for counts in msgspec.structs.astuple(checks.deficit_causes):
             require(len(counts) == classes and 0 <= min(counts) <= max(counts) <= _MOST_ROWS)
-    if training := evidence.training:
-        require(training.indices.shape[1] in (1, len(evidence.grid.axes)))
+    if training := inputs.training:
+        require(training.indices.shape[1] in (1, len(inputs.grid.axes)))
         require(training.owners.max() < classes and training.labels.max() <= classes)
 
 

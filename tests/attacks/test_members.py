@@ -14,7 +14,7 @@ from edcap_dist.attacks.gradients import Differentiable
 from edcap_dist.attacks.members import Members
 from edcap_dist.classifiers.members.inference import module_of
 from edcap_dist.classifiers.members.networks import build
-from edcap_dist.classifiers.members.plan import FittedMember, Network
+from edcap_dist.classifiers.members.plan import Architecture, FittedMember
 
 
 def strided(shape, outputs):
@@ -33,7 +33,7 @@ def mixing(shape, outputs):
 
 
 def untrained(kind, shape, count):
-    network, members = Network(kind, shape, 3), []
+    network, members = Architecture(kind, shape, 3), []
     for seed in range(count):
         state = build(network, seed).state_dict()
         weights = {
@@ -70,7 +70,7 @@ def test_modules_keep_their_outputs_and_gradients(kind, shape, merges):
 
 @pytest.mark.parametrize("outputs", [1, 3])
 def test_dense_members_keep_their_outputs_and_gradients(outputs):
-    network, random = Network("dense", (300,), outputs, (64,), "tanh"), np.random.default_rng(0)
+    network, random = Architecture("dense", (300,), outputs, (64,), "tanh"), np.random.default_rng(0)
     shapes = network.weight_shapes.items()
     weights = [
         {name: random.normal(0, 0.1, shape).astype("float32") for name, shape in shapes} for _ in range(4)

@@ -9,7 +9,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import LocalOutlierFactor
 
 import edcap_dist as ed
-from edcap_dist.classifiers.gates.bending import Bend
+from edcap_dist.classifiers.gates.log_transform import LogTransform
 from edcap_dist.graph import reference
 from edcap_dist.lowering import guarded
 
@@ -69,7 +69,7 @@ def test_a_power_law_is_followed_on_a_logarithmic_scale():
 
 
 def test_the_bend_is_the_logarithm_near_its_middle_and_rises_everywhere():
-    bend, values = Bend(np.zeros(1), np.ones(1)), np.linspace(-50, 50, 10_001)[:, None]
+    bend, values = LogTransform(np.zeros(1), np.ones(1)), np.linspace(-50, 50, 10_001)[:, None]
     bent, near = bend.apply(values)[:, 0], abs(values[:, 0] - 1) < 0.3
     assert np.ptp(bent[near] - np.log(values[near, 0])) < 1e-3
     np.testing.assert_allclose(

@@ -5,7 +5,7 @@ import torch
 
 import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 from edcap_dist.runtime.cluster.placement import Allocator, ClusterNode, Placement, Resources
 from edcap_dist.scanning.worker import labelling
 
@@ -15,8 +15,8 @@ BLACK_BOX = {"engine": "black-box"}
 
 def place(nodes, most_gpus=0, storing=True, workers=None, can_grow=True, **options):
     options = ScanOptions(**options)
-    subject, _ = prepare(torch.nn.Linear(3, 3), ed.Grid([(0, 1)] * 3, 4), None, None, options)
-    return Allocator(replace(labelling(subject, options, 64), stores_labels=storing), workers).allocate(
+    prepared, _ = prepare(torch.nn.Linear(3, 3), ed.Grid([(0, 1)] * 3, 4), None, None, options)
+    return Allocator(replace(labelling(prepared, options, 64), stores_labels=storing), workers).allocate(
         Resources(nodes, can_grow, most_gpus)
     )
 

@@ -43,8 +43,8 @@ def test_no_sum_overflows_and_the_error_is_within_its_bound_at_the_worst_corners
 
 @pytest.fixture
 def always_quantised(monkeypatch):
-    monkeypatch.setattr(tally.Tally, "invites_quantising", True)
-    monkeypatch.setattr(tally.Tally, "beats", lambda *_: True)
+    monkeypatch.setattr(tally.WeightSums, "invites_quantising", True)
+    monkeypatch.setattr(tally.WeightSums, "beats", lambda *_: True)
 
 
 @needs_vnni
@@ -84,7 +84,7 @@ def test_quantising_starts_after_a_while_and_stops_if_it_doubts_too_much():
 
 
 def test_float32_is_passed_over_for_ever_longer_while_it_fails():
-    detour, lengths = tally.Detour(launch_cells=1000), []
+    detour, lengths = tally.Float64Fallback(launch_cells=1000), []
     for _ in range(2):
         detour.record(1000, 900, in_float64=False)
         lengths.append(0)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edcap_dist.engines.compiled.executable import Executable
-from edcap_dist.engines.compiled.operands import Layout, Operands
+from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
 from edcap_dist.engines.compiled.program import I64, Program
 from edcap_dist.engines.compiled.specification import specify
 from edcap_dist.engines.compiled.vectors import Vector
@@ -24,7 +24,7 @@ ARGUMENTS = {"clip": (-0.4, 0.7), "leaky_relu": (-0.3,)}
 
 def forms_of(specification, centres, radii, weights):
     """For each box: each score's centre, slopes and error, and the traced error of the weighted sum of the scores."""
-    dialect, layout = CPU.bounds_dialect(specification.precision.bits, specification.graph), Layout()
+    dialect, layout = CPU.bounds_dialect(specification.precision.bits, specification.graph), MemoryLayout()
     symbols, width, lanes = centres.shape[1], specification.graph.scores.width, dialect.lanes
     with Program.kernel("forms", dialect, [dialect.real, I64, dialect.real, dialect.real], 1) as (
         program,

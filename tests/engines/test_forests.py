@@ -13,7 +13,7 @@ from edcap_dist.engines.compiled.forests import layout, painter, sweep
 from edcap_dist.engines.compiled.forests.indexed import fixed_point
 from edcap_dist.engines.compiled.forests.painter import Painter
 from edcap_dist.engines.compiled.forests.walk import emit_walk
-from edcap_dist.engines.compiled.operands import Layout, Operands
+from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
 from edcap_dist.engines.compiled.program import I64, Dialect, Program
 from edcap_dist.engines.compiled.vectors import Buffer, Vector
 from edcap_dist.engines.pruning.trees import emit_forest_bounds
@@ -103,7 +103,7 @@ def walking(forest, dialect, emit):
     """A kernel from `(2, features, lanes)` ends to `(2, width, lanes)` results, and what it needs on the device."""
     with Program.kernel("walk", dialect, [dialect.real] * 3 + [I64], 1) as (program, arguments, _):
         ends, results = (program.builder.bitcast(each, program.vector.as_pointer()) for each in arguments[:2])
-        operands = Operands(program, Layout(), *arguments[2:4])
+        operands = Operands(program, MemoryLayout(), *arguments[2:4])
         low, high = (Buffer(program, width := forest.source.width), Buffer(program, width))
         for feature in range(width):
             low[feature], high[feature] = (
@@ -135,10 +135,10 @@ def test_the_walks_agree_with_a_literal_one_in_each_lane(most_cuts, bits, lanes)
             kernel.launch((ends, results, kernel.pool, kernel.directory({}), 1))
         for lane in range(lanes):
             low, high = ends[:, :, lane].astype(float)
-            (least, greatest), (sums, doubts) = literal_bounds(forest, low, high), walked[..., lane]
+            (least, greatest), (sums, near_ties) = literal_bounds(forest, low, high), walked[..., lane]
             assert np.all(abs(limits[..., lane] - (least, greatest)) <= slack)
-            assert doubts.all() or np.all(abs(sums - least) <= slack)
-            assert doubts.all() == (least != greatest).any()
+            assert near_ties.all() or np.all(abs(sums - least) <= slack)
+            assert near_ties.all() == (least != greatest).any()
 
 
 @pytest.mark.parametrize(("kernel", "bits", "lanes"), [("sweep", 32, 1), ("walk", 32, 4), ("walk", 64, 1)])

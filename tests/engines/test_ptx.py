@@ -14,7 +14,7 @@ from edcap_dist.engines.pruning import branching, painting
 from edcap_dist.engines.pruning.prover import sensitivities
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 from tests.random_graphs import KINDS, VISITED_KINDS, build
 
 pytestmark = pytest.mark.skipif(shutil.which("ptxas") is None, reason="NVIDIA's ptxas is not installed")

@@ -13,7 +13,7 @@ import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.estimation.ellipsoid import Ellipsoid
 from edcap_dist.estimation.enclosure import enclosure_of
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 
 X, Y = load_iris(return_X_y=True)
 WITH_TEXT = pd.DataFrame(X[:, 1:], columns=list("abc")).assign(d=np.array(list("pqr"))[np.arange(150) % 3])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from edcap_dist.estimation.halo import Halo
+from edcap_dist.estimation.kernel_density import KernelDensityProposal
 from edcap_dist.estimation.mixture import Mixture, Uniform
 from edcap_dist.estimation.patch import Patch
 from edcap_dist.estimation.splitting import split
@@ -28,9 +28,9 @@ PROPOSALS = {
     "sheared patch": lambda: patch(ON_A_SLOPE),
     "flattened patch": lambda: patch(ON_A_SLOPE).flattened(0.3),
     "patch of one cell": lambda: patch(CORNERS[:, 1:2]).flattened(0.1),
-    "narrow halo": lambda: Halo(CORNERS, np.full((4, 1), 0.1), SHAPE),
-    "halo over blocks": lambda: Halo(CORNERS, np.array([[900.0], [30], [1], [1]]), SHAPE),
-    "mixture": lambda: Mixture([(1, patch(ON_A_SLOPE)), (3, Halo(CORNERS, SHAPE, SHAPE))]),
+    "narrow halo": lambda: KernelDensityProposal(CORNERS, np.full((4, 1), 0.1), SHAPE),
+    "halo over blocks": lambda: KernelDensityProposal(CORNERS, np.array([[900.0], [30], [1], [1]]), SHAPE),
+    "mixture": lambda: Mixture([(1, patch(ON_A_SLOPE)), (3, KernelDensityProposal(CORNERS, SHAPE, SHAPE))]),
 }
 
 

@@ -13,12 +13,12 @@ from sklearn.linear_model import RidgeClassifier
 
 import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.subject import Subject, prepare
+from edcap_dist.lowering.prepared import PreparedModel, prepare
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.worker import labelling
 
 
-class WithoutCuda(Subject):
+class WithoutCuda(PreparedModel):
     def engine(self, on_gpu):
         return super().engine(False)
 
@@ -36,7 +36,7 @@ class Task:
 
 if __name__ == "__main__":
     model, options = RidgeClassifier().fit(np.eye(3), [0, 1, 2]), ScanOptions()
-    subject = WithoutCuda(**vars(prepare(model, ed.Grid([(0, 1)] * 3, 4), None, None, options)[0]))
+    prepared = WithoutCuda(**vars(prepare(model, ed.Grid([(0, 1)] * 3, 4), None, None, options)[0]))
     tasks, done = map(Task, itertools.count()), []
 
     def take():
@@ -44,7 +44,7 @@ if __name__ == "__main__":
 
     with (
         Backend(ed.Cluster(sys.argv[1])) as backend,
-        backend.executor(labelling(subject, options, 1)) as executor,
+        backend.executor(labelling(prepared, options, 1)) as executor,
     ):
         description = executor.start()[0].description
         for result in executor.run(take):

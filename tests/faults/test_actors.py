@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info
 
 import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.runtime.cluster import dispatch
 from edcap_dist.runtime.cluster.pool import ActorPool
@@ -164,8 +164,8 @@ def test_the_models_of_one_call_share_their_actors_and_then_free_them(cluster):
     answers, options = [], ScanOptions(classes=[0, 1, 2])
     with Backend(ed.Cluster("local", 1)) as backend:
         for label in range(3):
-            subject, _ = prepare(lambda x, label=label: np.full(len(x), label), GRID, None, None, options)
-            with backend.executor(labelling(subject, options, 1)) as executor:
+            prepared, _ = prepare(lambda x, label=label: np.full(len(x), label), GRID, None, None, options)
+            with backend.executor(labelling(prepared, options, 1)) as executor:
                 answers += executor.map([ask])
     process = answers[0][0]
     assert answers == [(process, label) for label in range(3)]
@@ -177,10 +177,10 @@ def test_an_actors_threads_start_no_more_in_a_black_boxs_libraries(cluster):
         return {(pool["user_api"], pool["num_threads"]) for pool in threadpool_info()}
 
     options = ScanOptions(engine="black-box", threads=2)
-    subject, _ = prepare(KNeighborsClassifier(1).fit(np.eye(3), [0, 1, 2]), GRID, None, None, options)
+    prepared, _ = prepare(KNeighborsClassifier(1).fit(np.eye(3), [0, 1, 2]), GRID, None, None, options)
     with (
         Backend(ed.Cluster("local", 1)) as backend,
-        backend.executor(labelling(subject, options, 1)) as executor,
+        backend.executor(labelling(prepared, options, 1)) as executor,
     ):
         assert set().union(*executor.map([ask] * 20)) == {("blas", 1), ("openmp", 1)}
 

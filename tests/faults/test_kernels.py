@@ -145,7 +145,7 @@ def test_a_wrong_kernel_in_whole_numbers_gives_way_to_float32(monkeypatch):
     if not device_named("cpu").quantises:
         pytest.skip("this processor has no AVX-512 VNNI")
     monkeypatch.setattr(tally, "_SECONDS_TO_COMPILE", 0.0)
-    monkeypatch.setattr(tally.Tally, "beats", lambda *_: True)
+    monkeypatch.setattr(tally.WeightSums, "beats", lambda *_: True)
     build = kernel.build
 
     def build_wrongly(specification, *others):
@@ -238,11 +238,11 @@ def load_on_bad_hardware(pickled):
 
 def test_a_fault_on_rays_actors_reaches_the_report(monkeypatch, cluster, tmp_path):
     class Parcel:
-        def __init__(self, subject):
-            self.__reduce_ex__ = lambda _: (load_on_bad_hardware, (cloudpickle.dumps(subject),))
+        def __init__(self, prepared):
+            self.__reduce_ex__ = lambda _: (load_on_bad_hardware, (cloudpickle.dumps(prepared),))
 
     class Pickler:
-        dumps = staticmethod(lambda subject: cloudpickle.dumps(Parcel(subject)))
+        dumps = staticmethod(lambda prepared: cloudpickle.dumps(Parcel(prepared)))
 
     monkeypatch.setattr(pool, "cloudpickle", Pickler)
     report = ed.scan(MODEL, X, Y, cells=CELLS, cluster=cluster, store=tmp_path / "s")

@@ -67,7 +67,7 @@ def test_verifying_finds_every_kind_of_damage_and_the_next_run_scans_just_that(s
     (chunks / "c.12.0.0").write((chunks / "c.13.0.0").read())  # Only its counts give this one away.
     found = verified(store)
     assert [box.start[0] for box in found.damaged] == [0, 4, 8, 12, 16, 24]
-    assert "damaged or missing labels: 6" in found.evidence.notes[-1] and not found.done.finished
+    assert "damaged or missing labels: 6" in found.inputs.notes[-1] and not found.done.finished
     assert ed.open_scan(store).scanned_cells == 60_000 - 6 * 4000
     assert not (store_path(store) / "records/results.parquet").exists()
     pages = store_path(store) / "records/ledger"

@@ -38,7 +38,7 @@ def _descriptions(name, arguments):
     """The kernel's name, and such words for its form and precision as "tables", "tables 32" and "16-bit labels"."""
     yield name
     if name == "branch":
-        yield f"branch {8 * branching.Arguments(*arguments).pool.itemsize}"
+        yield f"branch {8 * branching.BranchArguments(*arguments).pool.itemsize}"
     if name == "label_cells":
         given = kernel.Arguments(*arguments)
         form = (

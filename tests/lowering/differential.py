@@ -34,10 +34,10 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES
 from edcap_dist.engines.compiled.kernel import Form
-from edcap_dist.engines.compiled.tally import Tally
+from edcap_dist.engines.compiled.tally import KernelCosts
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph.rounding import FLOAT64
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 from tests import oracles
 from tests.forced_pruning import force_pruning
 from tests.lowering.compositions import Composition
@@ -57,14 +57,14 @@ def check(seed):
         except Exception as error:
             return "unusable", f"{type(error).__name__}: {error}"
     with warnings.catch_warnings(action="ignore"), _without_fallbacks():
-        subject, own = prepare(model, case.grid, None, None, ScanOptions(**case.options))
+        prepared, own = prepare(model, case.grid, None, None, ScanOptions(**case.options))
         ways, names = {}, np.array([*own.decoder.classes, _REJECTED])
-        if subject.lowered is None:
-            ending, remark = "black box", _why_a_black_box(subject.notes, model, case)
-            if any("gates are compiled" in note for note in subject.notes):
+        if prepared.lowered is None:
+            ending, remark = "black box", _why_a_black_box(prepared.notes, model, case)
+            if any("gates are compiled" in note for note in prepared.notes):
                 ways["stored"] = _stored(model, case, "black box")
         else:
-            dense, leaf_cells = subject.engine(on_gpu=False), int(case.random.choice([2, 8, 40]))
+            dense, leaf_cells = prepared.engine(on_gpu=False), int(case.random.choice([2, 8, 40]))
             prunes = can_prune(dense, cells.shape[1])
             ending, remark = COMPARED[not prunes], "it has one label" * (len(set(expected)) == 1)
             ways["dense"] = _whole(dense, case)
@@ -147,7 +147,7 @@ def _whole(engine, case):
 def _listed(engine, cells, order):
     # So short a list goes to the model itself, unless the kernel is there already.
     fits = len(engine.kernels.features.axes) <= MOST_BOXED_FEATURES
-    tally = engine.kernels.stage(Form.LIST, cells.shape[1], FLOAT64).tally if fits else Tally()
+    tally = engine.kernels.stage(Form.LIST, cells.shape[1], FLOAT64).tally if fits else KernelCosts()
     before, labels = tally.cells, np.empty(len(cells), np.int64)
     labels[order] = engine.label_cells(cells[order])
     assert tally.cells - before >= fits * len(cells), "the list did not go to the kernel"

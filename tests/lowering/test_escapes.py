@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 from tests import oracles
 from tests.lowering.test_pytorch import BOUNDS, CELLS, GRID, Custom
 
@@ -70,11 +70,11 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 def test_a_module_whose_values_leave_the_trace_is_a_black_box(name):
     module = seeded(lambda m, x: plain(m, x) + rare(READERS[name](x)) * torch.tensor([0, 0, 50]))
-    subject = subject_of(module)
-    assert subject.lowered is None
+    prepared = subject_of(module)
+    assert prepared.lowered is None
     with torch.no_grad():
         expected, without = module(POINTS).argmax(1), plain(module, POINTS).argmax(1)
-    np.testing.assert_array_equal(subject.label_cells(np.indices(CELLS).reshape(3, -1).T), expected)
+    np.testing.assert_array_equal(prepared.label_cells(np.indices(CELLS).reshape(3, -1).T), expected)
     assert (expected != without).any()
 
 
@@ -160,5 +160,5 @@ def checked(m, x):
     ],
 )
 def test_sizes_that_only_shape_tensors_still_compile(forward):
-    subject = subject_of(seeded(forward))
-    assert subject.lowered is not None, subject.notes
+    prepared = subject_of(seeded(forward))
+    assert prepared.lowered is not None, prepared.notes

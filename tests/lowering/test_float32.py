@@ -13,7 +13,7 @@ from torch import nn
 
 import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 from tests import oracles
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_prune")]

@@ -7,7 +7,7 @@ from sklearn.datasets import make_classification
 
 import edcap_dist as ed
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.columns import Columns, Survey
+from edcap_dist.lowering.columns import AxisTracer, Columns
 from edcap_dist.lowering.heads import Heads
 from edcap_dist.lowering.inputs import feed_for
 from edcap_dist.lowering.scikit.estimators import heads_of
@@ -42,7 +42,7 @@ def rows(classes, dtype):
 def evaluator(model, X):
     """The model's heads, a function that evaluates one at some cells, and the model's input at those cells."""
     grid = ed.Grid.from_data(X, [7, 11, 5, 9])
-    survey, feed, cells = Survey(grid), feed_for(model, grid, None), grid.sample(200, seed=1)
+    survey, feed, cells = AxisTracer(grid), feed_for(model, grid, None), grid.sample(200, seed=1)
 
     def values(node):
         graph, features = survey.joined(nodes.Graph(node, 0))

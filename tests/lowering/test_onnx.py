@@ -16,7 +16,7 @@ from torch import nn
 import edcap_dist as ed
 from edcap_dist.core.box import Box
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.subject import prepare
+from edcap_dist.lowering.prepared import prepare
 from tests import oracles
 
 onnx, onnxruntime, skl2onnx = map(pytest.importorskip, ("onnx", "onnxruntime", "skl2onnx"))

@@ -12,8 +12,8 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.networks import wrapped
+from edcap_dist.lowering.prepared import prepare
 from edcap_dist.lowering.protocol import NotLowered
-from edcap_dist.lowering.subject import prepare
 from tests import oracles
 
 BOUNDS, CELLS = [(-4, 4)] * 3, [11, 12, 13]

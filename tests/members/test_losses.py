@@ -5,7 +5,7 @@ from torch import nn
 
 from edcap_dist.classifiers.members import losses
 from edcap_dist.classifiers.members.networks import seeded
-from edcap_dist.classifiers.members.plan import Adversary, Network
+from edcap_dist.classifiers.members.plan import Adversary, Architecture
 from edcap_dist.classifiers.members.stacks import DenseStack
 
 
@@ -16,7 +16,9 @@ def batch():
 
 
 def network(outputs, hidden=()):
-    return DenseStack(Network("dense", (5,), outputs, hidden, "tanh"), [torch.Generator().manual_seed(0)])
+    return DenseStack(
+        Architecture("dense", (5,), outputs, hidden, "tanh"), [torch.Generator().manual_seed(0)]
+    )
 
 
 def test_the_attack_finds_the_best_corner_for_a_linear_model(batch):

@@ -4,7 +4,7 @@ from torch import nn
 
 from edcap_dist.classifiers.members import networks
 from edcap_dist.classifiers.members.augmentation import flip_and_turn
-from edcap_dist.classifiers.members.plan import Network
+from edcap_dist.classifiers.members.plan import Architecture
 from edcap_dist.core.errors import InputError
 
 
@@ -13,17 +13,20 @@ def weights_in(module):
 
 
 def test_the_mnist_network_has_the_papers_layers():
-    module = networks.build(Network("mnist", (1, 28, 28), 10), seed=0)
+    module = networks.build(Architecture("mnist", (1, 28, 28), 10), seed=0)
     assert weights_in(module) == (25 + 1) * 32 + (25 * 32 + 1) * 64 + (7 * 7 * 64 + 1) * 1024 + 1025 * 10
 
 
 def test_resnet18_differs_from_the_published_one_only_in_its_first_kernel():
-    module = networks.build(Network("resnet18", (3, 32, 32), 1000), seed=0)
+    module = networks.build(Architecture("resnet18", (3, 32, 32), 1000), seed=0)
     assert weights_in(module) == 11_689_512 - 3 * 64 * (7 * 7 - 5 * 5)
 
 
 def test_the_cifar_network_drops_units_only_in_training():
-    module, images = networks.build(Network("cifar10", (3, 32, 32), 10), seed=0), torch.rand(4, 3, 32, 32)
+    module, images = (
+        networks.build(Architecture("cifar10", (3, 32, 32), 10), seed=0),
+        torch.rand(4, 3, 32, 32),
+    )
     assert [layer.p for layer in module.modules() if isinstance(layer, nn.Dropout)] == [
         0.4,
         0.5,
@@ -36,7 +39,7 @@ def test_the_cifar_network_drops_units_only_in_training():
 
 
 def test_the_half_precision_first_layer_is_the_same_convolution():
-    layer = networks.build(Network("mnist", (1, 12, 20), 1), seed=0)[0]
+    layer = networks.build(Architecture("mnist", (1, 12, 20), 1), seed=0)[0]
     images = torch.rand(3, 1, 12, 20, generator=torch.Generator().manual_seed(0))
     exact = nn.functional.conv2d(images, layer.weight, layer.bias, padding=2)
     with torch.autocast("cpu", torch.bfloat16):
@@ -48,7 +51,7 @@ def test_the_half_precision_first_layer_is_the_same_convolution():
 
 def test_copies_of_a_module_get_fresh_weights_except_where_frozen():
     template = nn.Sequential(nn.Linear(4, 5).requires_grad_(False), nn.Linear(5, 2))
-    first, again, second = (networks.build(Network(template, (4,), 2), seed) for seed in (1, 1, 2))
+    first, again, second = (networks.build(Architecture(template, (4,), 2), seed) for seed in (1, 1, 2))
     assert torch.equal(first[0].weight, template[0].weight)
     assert torch.equal(first[1].weight, again[1].weight)
     assert not torch.equal(first[1].weight, second[1].weight)
@@ -66,7 +69,7 @@ def test_copies_of_a_module_get_fresh_weights_except_where_frozen():
 )
 def test_an_unsuitable_module_is_refused(kind, message):
     with pytest.raises(InputError, match=message):
-        networks.build(Network(kind, (4,), 2), seed=0)
+        networks.build(Architecture(kind, (4,), 2), seed=0)
 
 
 def test_augmentation_mirrors_half_and_turns_by_up_to_ten_degrees():

@@ -10,13 +10,13 @@ from torch import nn
 from edcap_dist.classifiers.members import trainer
 from edcap_dist.classifiers.members.batches import Batches
 from edcap_dist.classifiers.members.checkpoints import CheckpointStore, folder_for
-from edcap_dist.classifiers.members.plan import Adversary, Member, Network, Training
+from edcap_dist.classifiers.members.plan import Adversary, Architecture, Member, Training
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.store.locations import store_path
 
 X, Y = load_wine(return_X_y=True)
 INPUTS = ((X - X.min(0)) / np.ptp(X, axis=0)).astype(np.float32)
-DENSE = Network("dense", (13,), 3, (6,), "tanh")
+DENSE = Architecture("dense", (13,), 3, (6,), "tanh")
 
 
 def module(shape, outputs):
@@ -46,7 +46,7 @@ def assert_same(first, second):
 PLANS = {
     "dense": plan(),
     "dropout-validated": plan(replace(DENSE, dropout=0.3), held_out=np.arange(len(Y)) % 5 == 0),
-    "module": plan(Network(module, (13,), 3), members=2),
+    "module": plan(Architecture(module, (13,), 3), members=2),
     "contrast": plan(
         members=tuple(Member(replace(DENSE, outputs=13), None, n % 3, blur=n / 9) for n in range(4)),
         loss="contrast",
@@ -144,10 +144,12 @@ def test_any_change_of_data_or_settings_gets_other_checkpoints(tmp_path):
         {"members": 5},
     ]
     changes += [{"network": replace(DENSE, activation="relu")}, {"adversary": Adversary(1, 1, 1)}, {}]
-    changes += [{"network": Network(kind, (13,), 3)} for kind in (module, nn.Linear(13, 3), Doubled(13, 3))]
+    changes += [
+        {"network": Architecture(kind, (13,), 3)} for kind in (module, nn.Linear(13, 3), Doubled(13, 3))
+    ]
     folders = [folder_for(plan(**change), tmp_path) for change in changes]
     assert len(set(folders)) == len(changes)
-    assert folder_for(plan(Network(nn.Linear(13, 3), (13,), 3)), tmp_path) == folders[-2]
+    assert folder_for(plan(Architecture(nn.Linear(13, 3), (13,), 3)), tmp_path) == folders[-2]
 
 
 def test_the_checkpoint_with_the_lowest_validation_loss_is_kept():

@@ -8,8 +8,8 @@ import numpy as np
 
 from edcap_dist.classifiers.gates.detectors import fit_detectors
 from edcap_dist.classifiers.gates.fitted import Body
-from edcap_dist.classifiers.members.plan import ActivationName, Member, Network
-from edcap_dist.classifiers.schedule import Schedule, Venue
+from edcap_dist.classifiers.members.plan import ActivationName, Architecture, Member
+from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.lowering.detectors import detector_labels
 
@@ -35,8 +35,8 @@ class GateType:
 class Autoencoders:
     """Each learns to reconstruct its rows, and not the negatives that are scattered around them."""
 
-    schedule: Schedule
-    venue: Venue
+    schedule: TrainingSettings
+    context: FitContext
     # The hidden widths for each class, or none for the default.
     layers: Sequence[tuple[int, ...]] = ()
     activation: ActivationName = "tanh"
@@ -49,7 +49,9 @@ class Autoencoders:
         blurs = np.geomspace(*_BLURS, 2 * starts + 1)[1::2] if starts < 3 else np.geomspace(*_BLURS, starts)
         usual = (int(np.clip(2 * width, 12, 32)),)
         networks = [
-            Network("dense", (width,), width, self.layers[owner] if self.layers else usual, self.activation)
+            Architecture(
+                "dense", (width,), width, self.layers[owner] if self.layers else usual, self.activation
+            )
             for owner in owners
         ]
         members = [
@@ -59,9 +61,9 @@ class Autoencoders:
         ]
         inputs, labels = np.vstack(sets, dtype=np.float32), np.arange(len(sets)).repeat([*map(len, sets)])
         training = self.schedule.plan(
-            inputs, labels, members, "contrast", self.venue.seed, _STEPS, _LEARNING_RATE
+            inputs, labels, members, "contrast", self.context.seed, _STEPS, _LEARNING_RATE
         )
-        fitted: list[Body] = [*self.venue.train(training, self.schedule.device)]
+        fitted: list[Body] = [*self.context.train(training, self.schedule.device)]
         return [fitted[start : start + len(sets)] for start in range(0, len(fitted), len(sets))]
 
 
@@ -84,7 +86,7 @@ def gate_type(wanted: Any, autoencoders: Autoencoders) -> GateType:
     if wanted == "autoencoder":
         return GateType(autoencoders, folds=4, sees_rest=False)
     templates = _machines() if wanted == "svm" else [wanted]
-    seed = autoencoders.venue.seed
+    seed = autoencoders.context.seed
     return GateType(lambda sets, _: [[*fit_detectors(t, sets, seed)] for t in templates], folds=5)
 
 

@@ -7,9 +7,9 @@ from math import ceil, log
 import numpy as np
 
 from edcap_dist.classifiers.base import dense_node
-from edcap_dist.classifiers.gates.bending import Bend
 from edcap_dist.classifiers.gates.detectors import Detector
-from edcap_dist.classifiers.gates.frames import Frame
+from edcap_dist.classifiers.gates.log_transform import LogTransform
+from edcap_dist.classifiers.gates.whitening import Whitening
 from edcap_dist.classifiers.members.plan import FittedMember
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.heads import affine, scaled
@@ -23,7 +23,7 @@ Body = FittedMember | Detector | None
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    frame: Frame | None  # None for the paper's plain auto-encoder
+    frame: Whitening | None  # None for the paper's plain auto-encoder
     body: Body
     spread: float = 1.0  # the error at which the strangeness is 1
 
@@ -60,7 +60,7 @@ class Gate:
 class Gates:
     """They read unit inputs, and all accept up to one level of strangeness."""
 
-    bend: Bend
+    bend: LogTransform
     each: tuple[Gate, ...]
     # The sorted strangeness of rows under gates that were fitted without them. Without any, the level is 1.
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))

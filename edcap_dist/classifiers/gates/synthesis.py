@@ -10,11 +10,11 @@ from math import ceil
 import numpy as np
 from scipy.special import ndtri
 
-from edcap_dist.classifiers.gates.bending import choose_bend, straight
 from edcap_dist.classifiers.gates.bodies import FEWEST_ROWS, GateType
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
-from edcap_dist.classifiers.gates.frames import Frame, fit_frames, grain_of
-from edcap_dist.classifiers.gates.volume import Sample
+from edcap_dist.classifiers.gates.log_transform import choose_bend, straight
+from edcap_dist.classifiers.gates.volume import RadialSample
+from edcap_dist.classifiers.gates.whitening import Whitening, fit_frames, grain_of
 from edcap_dist.classifiers.members.plan import FittedMember, rows_by_class
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
@@ -35,7 +35,7 @@ class _Fold:
 
     kept: list[np.ndarray]
     held_out: list[np.ndarray]
-    frames: list[Frame]
+    frames: list[Whitening]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Synthesis:
             unseen = np.hstack([[twin.strangeness(rows) for twin in twins] for twins, rows in tried])
             start = 0
             if min(unseen.shape) > 1:
-                sample = Sample(whole.frames[index], whole.kept[index], box, random)
+                sample = RadialSample(whole.frames[index], whole.kept[index], box, random)
                 start = self._tightest(starts, unseen, sample)
             chosen.append(start)
             own.append(unseen[start])
@@ -115,7 +115,7 @@ class Synthesis:
             gates[number][index] = [_in_distances(Gate(frame, body), seen) for body in starts]
         return gates
 
-    def _tightest(self, starts: Sequence[Gate], unseen: np.ndarray, sample: Sample) -> int:
+    def _tightest(self, starts: Sequence[Gate], unseen: np.ndarray, sample: RadialSample) -> int:
         """The start that accepts the least volume once it is widened to reach the recall."""
         # The quantile of a few dozen rows would pick the luckiest start, so it is taken from their moments.
         levels = unseen.mean(axis=1) + ndtri(self.recall) * unseen.std(axis=1)

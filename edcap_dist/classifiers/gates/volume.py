@@ -3,20 +3,22 @@
 import numpy as np
 from scipy.special import logsumexp
 
-from edcap_dist.classifiers.gates.frames import Frame
+from edcap_dist.classifiers.gates.whitening import Whitening
 
 _POINTS, _FEWEST_INSIDE = 2048, 256
 # The sample reaches this many times as far from the mean as nearly all of the rows.
 _REACH = 1.5
 
 
-class Sample:
+class RadialSample:
     """Points at even distances from a class's mean in random directions, and the volume that each stands for.
 
     In many dimensions a grid, or points drawn evenly from the box, would all miss a tight gate.
     """
 
-    def __init__(self, frame: Frame, rows: np.ndarray, box: np.ndarray, random: np.random.Generator) -> None:
+    def __init__(
+        self, frame: Whitening, rows: np.ndarray, box: np.ndarray, random: np.random.Generator
+    ) -> None:
         axes = frame.axes.shape[1]
         directions = random.normal(size=(_POINTS, axes))
         radii = (np.arange(_POINTS) + 0.5) / _POINTS

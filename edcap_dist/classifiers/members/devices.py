@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from edcap_dist.classifiers.members.cohort import Cohort
+from edcap_dist.classifiers.members.member_batch import MemberBatch
 from edcap_dist.classifiers.members.plan import Device, Training
 from edcap_dist.core.errors import InputError
 
@@ -40,15 +40,15 @@ def torch_settings(training: Training, device: torch.device) -> Iterator[None]:
 class Lane:
     """Runs a cohort's steps one call at a time."""
 
-    def __init__(self, cohort: Cohort) -> None:
-        self.cohort = cohort
+    def __init__(self, member_batch: MemberBatch) -> None:
+        self.member_batch = member_batch
 
     def active(self) -> AbstractContextManager[object]:
         """Whatever touches the cohort does so inside this."""
         return nullcontext()
 
     def step(self) -> None:
-        self.cohort.step()
+        self.member_batch.step()
 
     def leaves_room(self, lanes: int) -> bool:
         """Whether another lane should run beside this one and those before it."""
@@ -61,22 +61,22 @@ class StreamLane(Lane):
     So each cohort records its step once as a CUDA graph, and replays it on a stream of its own.
     """
 
-    def __init__(self, cohort: Cohort) -> None:
-        super().__init__(cohort)
+    def __init__(self, member_batch: MemberBatch) -> None:
+        super().__init__(member_batch)
         self._stream = torch.cuda.Stream()
         self._stream.wait_stream(torch.cuda.current_stream())
         self.active = partial(torch.cuda.stream, self._stream)  # type: ignore[method-assign]
-        self._run = cohort.step
+        self._run = member_batch.step
         with self.active():
-            cohort.rehearse()
+            member_batch.rehearse()
             # A recording would silently freeze any Python logic in a user's module.
-            if cohort.network.is_built_in:
+            if member_batch.network.is_built_in:
                 graph = torch.cuda.CUDAGraph()
                 self._stream.synchronize()
                 # Not `torch.cuda.graph`, which empties the allocator's cache for every member.
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
-                    cohort.step()
+                    member_batch.step()
                 finally:
                     graph.capture_end()
                 self._run = graph.replay

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from edcap_dist.classifiers.members.plan import Network
+from edcap_dist.classifiers.members.plan import Architecture
 from edcap_dist.classifiers.members.tensor_file import checksum
 from edcap_dist.core.errors import InputError
 
@@ -99,7 +99,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def build(network: Network, seed: int) -> nn.Module:
+def build(network: Architecture, seed: int) -> nn.Module:
     """A float32 module on the CPU with fresh weights. A copied module keeps its frozen layers."""
     with seeded(seed):
         if isinstance(network.kind, nn.Module):
@@ -121,7 +121,7 @@ def build(network: Network, seed: int) -> nn.Module:
     return module
 
 
-def _check_shapes(module: nn.Module, network: Network) -> None:
+def _check_shapes(module: nn.Module, network: Architecture) -> None:
     try:
         with torch.no_grad():
             result = module(torch.zeros(2, *network.input_shape, dtype=torch.float32))
@@ -136,7 +136,7 @@ def _check_shapes(module: nn.Module, network: Network) -> None:
         raise InputError("The network has no weights to train.")
 
 
-def behaviour_of(network: Network, rows: np.ndarray) -> str:
+def behaviour_of(network: Architecture, rows: np.ndarray) -> str:
     """A hash of a user's module that is the same in every process, which its pickle is not."""
     module = build(network, 0)
     arrays = {name: tensor.numpy().copy() for name, tensor in module.state_dict().items()}

@@ -19,7 +19,7 @@ _STAND_IN_ROWS = 512
 
 
 @dataclass(frozen=True)
-class Network:
+class Architecture:
     # A `NetworkName`, a torch module to copy, or a function from (input_shape, outputs) to a module.
     kind: Any
     input_shape: tuple[int, ...]
@@ -53,7 +53,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Member:
-    network: Network
+    network: Architecture
     # What the member should answer for each class: a bit, or the index of an output. None for an auto-encoder.
     targets: tuple[int, ...] | None = None
     # The one class whose rows it sees, if not all.
@@ -146,7 +146,7 @@ class Snapshot:
 
 @dataclass(frozen=True, eq=False)
 class FittedMember:
-    network: Network
+    network: Architecture
     weights: Arrays
     # The epoch after which the weights were kept, and the mean loss of its validation rows then.
     epoch: int

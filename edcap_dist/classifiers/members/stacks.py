@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edcap_dist.classifiers.members.networks import build
-from edcap_dist.classifiers.members.plan import ACTIVATION_ARGUMENTS, Network
+from edcap_dist.classifiers.members.plan import ACTIVATION_ARGUMENTS, Architecture
 
 # Scales of the first weights that keep a signal's size from layer to layer.
 _GAINS = {"tanh": 1.0, "sigmoid": 4.0}
@@ -19,7 +19,7 @@ class DenseStack(nn.Module):
     """Dense members of one shape. A layer of all of them is one batched product."""
 
     def __init__(
-        self, network: Network, generators: Sequence[torch.Generator], last_gain: float = 1.0
+        self, network: Architecture, generators: Sequence[torch.Generator], last_gain: float = 1.0
     ) -> None:
         super().__init__()
         self.network, self.generators = network, generators
@@ -60,7 +60,7 @@ class DenseStack(nn.Module):
 class Single(nn.Module):
     """One member that is a module of its own."""
 
-    def __init__(self, network: Network, seed: int, bfloat16: bool) -> None:
+    def __init__(self, network: Architecture, seed: int, bfloat16: bool) -> None:
         super().__init__()
         self.module = build(network, seed)
         # A user's module may view its tensors in ways that only the usual layout and precision allow.

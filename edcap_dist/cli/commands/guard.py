@@ -3,15 +3,21 @@
 from argparse import Namespace
 
 from edcap_dist.audit.curve import RECALLS, curve_table, opened
-from edcap_dist.audit.layout import layout_of
+from edcap_dist.audit.grid_choice import choose_grid
 from edcap_dist.audit.run import Audit
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import read_both
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import ClusterOptions, ScanOptions
-from edcap_dist.job.guarding import build_guard
-from edcap_dist.job.steps import check_model_file, cluster_from, open_model, output_at, train_into
+from edcap_dist.job.steps import (
+    build_guard,
+    check_model_file,
+    cluster_from,
+    open_model,
+    output_at,
+    train_into,
+)
 from edcap_dist.report.progress import say
 
 _PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
@@ -28,7 +34,7 @@ def perform(arguments: Namespace) -> Ending:
     check_model_file(file, arguments.overwrite)
     rows, test = read_both(arguments, {arguments.model: model})
     size = ScanOptions(cells=getattr(arguments, "cells", None), step=getattr(arguments, "step", None))
-    layout = layout_of(rows, None, size) if arguments.curve else None
+    layout = choose_grid(rows, None, size) if arguments.curve else None
     train_into(file, guarded, rows, cluster, arguments.overwrite)
     say(f"Saved {arguments.output}, with gates that accept {guarded.recall:.1%} of rows like these.")
     if layout is None:

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from edcap_dist.audit.layout import layout_of
+from edcap_dist.audit.grid_choice import choose_grid
 from edcap_dist.audit.run import Audit
 from edcap_dist.cli.delivery import Delivery, Ending
 from edcap_dist.cli.flags import options_from
@@ -22,7 +22,7 @@ def perform(arguments: Namespace) -> Ending:
     audit = Audit(
         table=table,
         test=test,
-        layout=layout_of(table, load_grid(arguments.grid) if arguments.grid else None, options),
+        layout=choose_grid(table, load_grid(arguments.grid) if arguments.grid else None, options),
         store=output_at(arguments.output) if arguments.output else None,
         cluster=cluster_from(options_from(arguments, ClusterOptions)),
         progress=True,

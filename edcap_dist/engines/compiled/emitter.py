@@ -6,10 +6,10 @@ from functools import reduce
 
 from edcap_dist.engines.compiled import settled as bits
 from edcap_dist.engines.compiled.cells import Cells, TabledCells
-from edcap_dist.engines.compiled.doubts import Doubts
 from edcap_dist.engines.compiled.elementary import SATURATED, logistic_inverse
 from edcap_dist.engines.compiled.forests.sums import emit_forest
 from edcap_dist.engines.compiled.layers import emit_layer, emit_sparse_layer, is_often_zero, is_sparse
+from edcap_dist.engines.compiled.near_ties import NearTies
 from edcap_dist.engines.compiled.neighbours import emit_length, emit_nearest
 from edcap_dist.engines.compiled.operands import Operands, Tabled
 from edcap_dist.engines.compiled.probabilities import emit_coupling, emit_softmax
@@ -33,33 +33,33 @@ _LEAST_EXPONENT = -52
 def emit_labels(specification: Specification, operands: Operands, cells: Cells) -> tuple[Vector, Vector]:
     """Each lane's label, and its slack, which is negative where rounding could have changed the label."""
     graph, program, settled = specification.graph, operands.program, cells.settled
-    doubts, label = Doubts(program), Buffer(program, 1)
+    near_ties, label = NearTies(program), Buffer(program, 1)
     walk = _Numbers(
-        program=program, specification=specification, operands=operands, cells=cells, doubts=doubts
+        program=program, specification=specification, operands=operands, cells=cells, near_ties=near_ties
     )
     if graph.gate is None:
-        return doubts.argmax(walk, (graph.scores,)), doubts.slack
+        return near_ties.argmax(walk, (graph.scores,)), near_ties.slack
     if settled is None or bits.gate_goes_first(graph):
-        passes = doubts.signed(walk, (graph.gate,))(0).compare("<=", 0.0)
-        label[0], slack_at_gate = graph.classes, doubts.slack
+        passes = near_ties.signed(walk, (graph.gate,))(0).compare("<=", 0.0)
+        label[0], slack_at_gate = graph.classes, near_ties.slack
         with program.builder.if_then(passes.any()):
-            label[0] = passes.choose(doubts.argmax(walk, (graph.scores,)), graph.classes)
-            doubts.slack = passes.choose(doubts.slack, slack_at_gate)
-        return label[0], doubts.slack
+            label[0] = passes.choose(near_ties.argmax(walk, (graph.scores,)), graph.classes)
+            near_ties.slack = passes.choose(near_ties.slack, slack_at_gate)
+        return label[0], near_ties.slack
     # What a gate rejects plainly is gone before cells come in boxes, and few of the scores are left to compute.
-    label[0], slack_of_scores = doubts.argmax(walk, (graph.scores,)), doubts.slack
+    label[0], slack_of_scores = near_ties.argmax(walk, (graph.scores,)), near_ties.slack
     stands = label[0].compare("<", graph.classes) | slack_of_scores.compare("<", 0.0)
     with program.builder.if_then((stands & bits.is_open(settled, bits.GATE)).any()):
-        label[0] = doubts.signed(walk, (graph.gate,))(0).compare(">", 0.0).choose(graph.classes, label[0])
+        label[0] = near_ties.signed(walk, (graph.gate,))(0).compare(">", 0.0).choose(graph.classes, label[0])
         # The scores' doubts stay even where the gate rejects, since they may be about nodes that it shares.
-        doubts.slack = stands.choose(doubts.slack, slack_of_scores)
-    return label[0], doubts.slack
+        near_ties.slack = stands.choose(near_ties.slack, slack_of_scores)
+    return label[0], near_ties.slack
 
 
 @dataclass(kw_only=True)
 class _Numbers(Walk[Units]):
     cells: Cells
-    doubts: Doubts
+    near_ties: NearTies
 
     def emit(self, bundle: Bundle) -> Units:
         units, node = self._emit(bundle), bundle[0]
@@ -76,7 +76,7 @@ class _Numbers(Walk[Units]):
             case nodes.Input():
                 return self.cells.features()
             case Forest():
-                return emit_forest(self, self.cells, self.doubts, node)
+                return emit_forest(self, self.cells, self.near_ties, node)
             case _ if node in tabled:
                 return self._tables([Tabled(each) for each in bundle], Vector.__add__)
             case nodes.Activation(function="logistic2"):
@@ -120,19 +120,19 @@ class _Numbers(Walk[Units]):
             case nodes.Nearest():
                 x = self.held(self.value(sources(source)), node.source.sources[0].width)
                 votes, slack = emit_nearest(self, node, x)
-                self.doubts.limit(slack)
+                self.near_ties.limit(slack)
                 return votes
             case nodes.Step():
-                x = self.doubts.signed(self, source)
+                x = self.near_ties.signed(self, source)
                 return lambda index: x(index).compare(">", 0.0).choose(1.0, 0.0)
             case nodes.Vote():
-                winner = self.doubts.argmax(self, source)
+                winner = self.near_ties.argmax(self, source)
                 return lambda index: winner.compare("==", Vector.count(self.program, index)).choose(1.0, 0.0)
             case nodes.Softmax():
                 return emit_softmax(self, self.held(self.value(source), node.width), node.width)
             case nodes.Coupling():
                 return emit_coupling(
-                    self, self.doubts, bundle, self.held(self.value(source), node.source.width)
+                    self, self.near_ties, bundle, self.held(self.value(source), node.source.width)
                 )
             case nodes.Norm():
                 norm = emit_length(self, self.value(source), node.source.width, 2).sqrt()

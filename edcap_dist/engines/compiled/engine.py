@@ -13,7 +13,7 @@ from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.kernels import kernels_of
 from edcap_dist.engines.compiled.neighbours import close_together
-from edcap_dist.engines.compiled.stage import Outcome
+from edcap_dist.engines.compiled.stage import LaunchResult
 from edcap_dist.engines.compiled.verifier import Verifier
 from edcap_dist.engines.faults import KernelId, checking_time
 from edcap_dist.graph import members, nodes, rounding
@@ -139,7 +139,7 @@ class CompiledEngine(Engine):
         self._referred += cells
         return self._referred * (self._work + 1000) > _WORK_OF_COMPILING or self.kernels.has(Form.LIST, axes)
 
-    def _first_pass(self, labels: Any, box: Box) -> Outcome:
+    def _first_pass(self, labels: Any, box: Box) -> LaunchResult:
         stage = self.kernels.stage(Form.TABLES, len(box.shape))
         split = stage.tables.split(box) if box.cells <= stage.most_cells else None
         if split is not None:
@@ -155,7 +155,7 @@ class CompiledEngine(Engine):
             counts.append(outcome.counts)
             unsure.append(outcome.unsure + at.start)
         places = self._device.arrays.concatenate(unsure)
-        return Outcome(np.sum(counts, axis=0), places, len(places))
+        return LaunchResult(np.sum(counts, axis=0), places, len(places))
 
 
 def obstacle(graph: nodes.Graph, features: Features) -> str | None:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.engines.compiled.device import Device
-from edcap_dist.engines.compiled.operands import Layout
+from edcap_dist.engines.compiled.operands import MemoryLayout
 from edcap_dist.engines.compiled.program import Program
 from edcap_dist.graph.forests import Forest
 
 
 class Executable:
-    def __init__(self, program: Program, layout: Layout, device: Device) -> None:
+    def __init__(self, program: Program, layout: MemoryLayout, device: Device) -> None:
         self.launch, self._device = device.compile(program.module), device
         self.pool = device.upload(
             np.concatenate([*layout.pool, [0.0]]).astype(f"float{program.dialect.bits}")

@@ -11,7 +11,7 @@ from llvmlite import ir
 from edcap_dist.engines.base import label_type
 from edcap_dist.engines.compiled.cells import BoxedCells, Boxes, Cells, TabledCells
 from edcap_dist.engines.compiled.emitter import emit_labels
-from edcap_dist.engines.compiled.operands import Layout, Operands
+from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
 from edcap_dist.engines.compiled.program import I32, I64, Dialect, Index, Integer, Program, as_value
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import Buffer, Mask, Vector
@@ -58,9 +58,11 @@ def possible_labels(graph: Graph) -> int:
     return graph.scores.width if graph.gate is None else graph.classes + 1
 
 
-def build(specification: Specification, dialect: Dialect, form: Form, axes: int) -> tuple[Program, Layout]:
+def build(
+    specification: Specification, dialect: Dialect, form: Form, axes: int
+) -> tuple[Program, MemoryLayout]:
     real, label = dialect.real, ir.IntType(8 * label_type(specification.graph.classes).itemsize)
-    arrays, layout = (real, real, real, I64, I32, I32, label, I64, I32), Layout()
+    arrays, layout = (real, real, real, I64, I32, I32, label, I64, I32), MemoryLayout()
     integers = len(Arguments._fields) - len(arrays)
     with Program.kernel("label_cells", dialect, arrays, integers) as (program, given, task):
         for table in given[:3]:

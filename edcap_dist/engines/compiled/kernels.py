@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from edcap_dist.engines.compiled.device import Device
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.compiled.specification import Specification, specify
-from edcap_dist.engines.compiled.stage import Outcome, Stage
-from edcap_dist.engines.compiled.tally import Detour
+from edcap_dist.engines.compiled.stage import LaunchResult, Stage
+from edcap_dist.engines.compiled.tally import Float64Fallback
 from edcap_dist.engines.faults import KernelId, SpotCheck
 from edcap_dist.graph import members
 from edcap_dist.graph.features import Features
@@ -33,16 +33,16 @@ class Kernels:
         self._lock = threading.Lock()
         self._specify = cache(lambda precision, tables: specify(graph, features, precision, tables))
         launch_cells = min(device.most_cells, device.most_work // members.work(*graph.nodes))
-        self._detours = {form: Detour(launch_cells) for form in Form}
+        self._fallbacks = {form: Float64Fallback(launch_cells) for form in Form}
 
     @property
     def needs_float64(self) -> bool:
         """Whether float32 doubted too many cells when it was last tried."""
-        return self._detours[Form.TABLES].failures > 0
+        return self._fallbacks[Form.TABLES].failures > 0
 
     def specification(self, form: Form, precision: Precision | None = None) -> Specification:
         """By default at float32, unless that could overflow, has lately doubted too many cells, or is faulty."""
-        avoids_float32 = self._detours[form].cells > 0 or self.is_faulty(form.value, "float32")
+        avoids_float32 = self._fallbacks[form].cells > 0 or self.is_faulty(form.value, "float32")
         precision = precision or (FLOAT64 if avoids_float32 else FLOAT32)
         found = self._specify(precision, form is Form.TABLES)
         found = found or self._specify(FLOAT64, form is Form.TABLES)
@@ -94,12 +94,12 @@ class Kernels:
                     self.first_compile_seconds = self.first_compile_seconds or time.thread_time() - worked
         return self._built[key]
 
-    def record(self, stage: Stage, form: Form, outcome: Outcome) -> None:
+    def record(self, stage: Stage, form: Form, outcome: LaunchResult) -> None:
         if not stage.quantised:
             cells = int(outcome.counts.sum()) + outcome.doubted
             # A launch whose doubts could not be listed is lost whole.
             doubted = cells if outcome.unsure is None else outcome.doubted
-            self._detours[form].record(cells, doubted, in_float64=stage.precision is FLOAT64)
+            self._fallbacks[form].record(cells, doubted, in_float64=stage.precision is FLOAT64)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Tabled:
 
 
 @dataclass
-class Layout:
+class MemoryLayout:
     """What the emitter asked to have on the device, in order."""
 
     pool: list[np.ndarray] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Operands:
     """In a loop over members, a method that takes a sequence takes an item for each member, or one for them all."""
 
     program: Program
-    layout: Layout
+    layout: MemoryLayout
     pool: ir.Value
     directory: ir.Value
     # The loop's variable is private, so that `_member_start` alone turns it into an address.

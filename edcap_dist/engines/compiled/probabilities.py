@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from edcap_dist.engines.compiled.doubts import Doubts
+from edcap_dist.engines.compiled.near_ties import NearTies
 from edcap_dist.engines.compiled.vectors import Buffer, Vector
 from edcap_dist.engines.compiled.walk import Bundle, Units, Walk
 from edcap_dist.graph import coupling
@@ -16,7 +16,7 @@ def emit_softmax(walk: Walk, x: Units, width: int) -> Units:
     return lambda index: powers(index) * share
 
 
-def emit_coupling(walk: Walk, doubts: Doubts, bundle: Bundle, pairs: Units) -> Units:
+def emit_coupling(walk: Walk, near_ties: NearTies, bundle: Bundle, pairs: Units) -> Units:
     """Each lane stops sweeping when libsvm would. One that is near stopping, or never stops, is in doubt."""
     program, classes = walk.program, bundle[0].classes
     q = coupling.matrix([pairs(index) for index in range(bundle[0].source.width)], classes)
@@ -31,11 +31,11 @@ def emit_coupling(walk: Walk, doubts: Doubts, bundle: Bundle, pairs: Units) -> U
         p = [shares[index] for index in range(classes)]
         qp, pqp = coupling.slopes(q, p)
         excess[0] = reduce(Vector.maximum, (abs(slope - pqp) for slope in qp)) - coupling.tolerance(classes)
-        doubts.require(abs(excess[0]), margin)
+        near_ties.require(abs(excess[0]), margin)
         going = excess[0].compare(">=", 0.0)
         with program.builder.if_then(going.any()):
             for index, share in enumerate(coupling.sweep(q, p, qp, pqp)):
                 shares[index] = going.choose(share, p[index])
         sweeps.set(sweeps.get() + 1)
-    doubts.require(0 - excess[0], margin)
+    near_ties.require(0 - excess[0], margin)
     return shares.__getitem__

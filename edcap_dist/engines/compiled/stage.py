@@ -13,12 +13,12 @@ from edcap_dist.engines.compiled.executable import Executable
 from edcap_dist.engines.compiled.forests.painter import Painter
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.tables import Tables
-from edcap_dist.engines.compiled.tally import Tally
+from edcap_dist.engines.compiled.tally import KernelCosts
 from edcap_dist.engines.faults import SpotCheck
 from edcap_dist.graph import members
 
 
-class Outcome(NamedTuple):
+class LaunchResult(NamedTuple):
     counts: np.ndarray  # by label, of the cells that the kernel was sure of
     unsure: Any  # the places of the others, on the device; None if there were too many to list
     doubted: int  # how many others there were
@@ -35,14 +35,14 @@ class Stage:
         self._dialect = device.dialect(specification.precision.bits, self._graph)
         program, layout = kernel.build(specification, self._dialect, form, axes)
         self.tables = Tables(layout.tabled, features, self._dialect, device, members.work(*self._graph.nodes))
-        self.quantised, self.tally = bool(specification.quantised), Tally()
+        self.quantised, self.tally = bool(specification.quantised), KernelCosts()
         self._executable = Executable(program, layout, device)
         self._painters = {forest: Painter(forest, features, device) for forest in self._executable.forests}
         # Several forests share the memory that one would take.
         shares = (max(1, each.batch_cells // len(self._painters)) for each in self._painters.values())
         self.most_cells = min([device.most_cells, *shares])
 
-    def run_tables(self, box: Box, split: int, labels: Any) -> Outcome:
+    def run_tables(self, box: Box, split: int, labels: Any) -> LaunchResult:
         rows, (row_table, column_table) = math.prod(box.shape[:split]), self.tables.of(box, split)
         painted = {forest: painter.paint(box) for forest, painter in self._painters.items()}
         columns = box.cells // rows
@@ -51,12 +51,12 @@ class Stage:
             box.cells, rows, columns, segment, labels, painted, row_table=row_table, column_table=column_table
         )
 
-    def run_boxes(self, boxes: Any, columns: int, labels: Any) -> Outcome:
+    def run_boxes(self, boxes: Any, columns: int, labels: Any) -> LaunchResult:
         """The boxes have at most `columns` cells each."""
         count, cells = boxes.shape[1], int(boxes[len(boxes) // 2 : -1].prod(0).sum())
         return self._run(cells, count, columns, columns, labels, {}, boxes=boxes, box_stride=count)
 
-    def run_list(self, boxes: Any, columns: int, places: Any, labels: Any) -> Outcome:
+    def run_list(self, boxes: Any, columns: int, places: Any, labels: Any) -> LaunchResult:
         """The cells at these places of boxes. The outcome's places, and the labels', are positions in the list."""
         given = {"boxes": boxes, "box_stride": boxes.shape[1], "box_columns": columns, "listed": places}
         return self._run(len(places), 1, len(places), self._segment(1, len(places)), labels, {}, **given)
@@ -68,7 +68,7 @@ class Stage:
 
     def _run(
         self, cells: int, rows: int, columns: int, segment: int, labels: Any, painted: Any, **given: Any
-    ) -> Outcome:
+    ) -> LaunchResult:
         device, last = self._device, kernel.possible_labels(self._graph) - 1
         counters = device.zeros((last + 2, self._dialect.stripes), "int64")
         unsure = device.empty(min(cells, device.most_unsure), "int32")
@@ -95,4 +95,4 @@ class Stage:
         counts[:last], counts[last] = totals[:last], cells - totals[:-1].sum()
         is_possible = visited == cells and min(doubted, counts.min()) >= 0
         self.check.require(is_possible, "its counts do not add up to its cells")
-        return Outcome(counts, unsure[:doubted] if doubted <= len(unsure) else None, doubted)
+        return LaunchResult(counts, unsure[:doubted] if doubted <= len(unsure) else None, doubted)

@@ -18,7 +18,7 @@ _LAUNCHES_A_DETOUR = 8
 
 
 @dataclass
-class Detour:
+class Float64Fallback:
     """Sends cells straight to float64 for a while, after float32 has doubted too many."""
 
     launch_cells: int  # in a full launch
@@ -40,7 +40,7 @@ class Detour:
 
 
 @dataclass
-class Tally:
+class KernelCosts:
     cells: int = 0
     doubted: int = 0
     seconds: float = 0.0
@@ -56,7 +56,7 @@ class Tally:
     def invites_quantising(self) -> bool:
         return self.seconds > _SECONDS_TO_COMPILE and self.doubted < _MOST_DOUBTED_SHARE * self.cells
 
-    def beats(self, plain: "Tally") -> bool:
+    def beats(self, plain: "KernelCosts") -> bool:
         """Whether this kernel is the cheaper, or has yet to have a fair trial. `plain` may pass over zeros."""
         cell_seconds = plain.seconds / plain.cells
         spent = self.seconds + self.doubted * _SETTLING_COST * cell_seconds

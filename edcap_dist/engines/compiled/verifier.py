@@ -10,7 +10,7 @@ from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Labeller, device_label_type
 from edcap_dist.engines.compiled.cells import box_of, cells_at
 from edcap_dist.engines.compiled.kernels import Kernels
-from edcap_dist.engines.compiled.stage import Outcome, Stage
+from edcap_dist.engines.compiled.stage import LaunchResult, Stage
 from edcap_dist.engines.faults import SpotCheck
 from edcap_dist.graph import members
 
@@ -24,7 +24,7 @@ _WINDOW = 1 << 22
 
 
 class _Launch(NamedTuple):
-    run: Callable[[Any], Outcome]  # takes the array for the labels, or None
+    run: Callable[[Any], LaunchResult]  # takes the array for the labels, or None
     places: int  # the length of that array
     columns: int  # from the first place of one box to that of the next
     cells_at: Callable[[np.ndarray], np.ndarray]  # from places to `(n, axes)` indices
@@ -41,7 +41,7 @@ class Verifier:
         # Not seeded by chance, so that a kernel which fails its first check does so in every process.
         self.random = np.random.default_rng(0)
 
-    def run_tables(self, stage: Stage, box: Box, split: int, labels: Any) -> Outcome:
+    def run_tables(self, stage: Stage, box: Box, split: int, labels: Any) -> LaunchResult:
         def launch(box: Box, split: int) -> _Launch:
             return _Launch(partial(stage.run_tables, box, split), box.cells, box.cells, box.indices)
 
@@ -55,7 +55,7 @@ class Verifier:
 
         return self._run(stage.check, launch(box, split), labels, tests)
 
-    def run_boxes(self, stage: Stage, boxes: Any, columns: int, labels: Any) -> Outcome:
+    def run_boxes(self, stage: Stage, boxes: Any, columns: int, labels: Any) -> LaunchResult:
         def launch(boxes: Any, columns: int) -> _Launch:
             locate = partial(self._cells_at, boxes, columns)
             return _Launch(
@@ -68,7 +68,7 @@ class Verifier:
 
         return self._run(stage.check, launch(boxes, columns), labels, tests)
 
-    def run_list(self, stage: Stage, boxes: Any, columns: int, places: Any, labels: Any) -> Outcome:
+    def run_list(self, stage: Stage, boxes: Any, columns: int, places: Any, labels: Any) -> LaunchResult:
         device = self._device
 
         def launch(boxes: Any, columns: int, places: Any) -> _Launch:
@@ -109,7 +109,7 @@ class Verifier:
 
     def _run(
         self, check: SpotCheck, launch: _Launch, labels: Any, tests: Callable[[], list[_Launch]]
-    ) -> Outcome:
+    ) -> LaunchResult:
         def check_tests() -> set[int]:
             launches = tests()
             size = self.sample_size // len(launches) + 1
@@ -126,7 +126,7 @@ class Verifier:
         )
 
     def _sample(
-        self, check: SpotCheck, launch: _Launch, outcome: Outcome, labels: Any, size: int
+        self, check: SpotCheck, launch: _Launch, outcome: LaunchResult, labels: Any, size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Some cells that the launch was sure of, and their labels. It runs again, to show what it counted."""
         device, unset = self._device, self._classes + 1

@@ -11,7 +11,7 @@ from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import Buffer, Mask, Operand, Vector
 from edcap_dist.engines.compiled.walk import Bundle, Units, sources
 from edcap_dist.engines.pruning import curved, linear
-from edcap_dist.engines.pruning.contest import Blame, contest, signs
+from edcap_dist.engines.pruning.comparisons import Blame, argmax_bounds, signs
 from edcap_dist.engines.pruning.forms import Forms, FormWalk
 from edcap_dist.engines.pruning.trees import emit_forest_bounds
 from edcap_dist.graph import nodes
@@ -94,7 +94,7 @@ class Bounds(FormWalk):
     def winner(self) -> Vector:
         graph = self.specification.graph
         unit_bits = self.parameter([bits.of_units(graph)])
-        leader, wins = contest(
+        leader, wins = argmax_bounds(
             self,
             (graph.scores,),
             self.blame,
@@ -160,14 +160,17 @@ class Bounds(FormWalk):
     def _vote(self, source: Bundle, x: Forms) -> Forms:
         possible = Buffer(self.program, x.width)
         note = lambda unit, beaten: possible.__setitem__(unit, beaten.choose(0.0, 1.0))  # noqa: E731
-        leader, wins = contest(self, source, self.blame, note)
+        leader, wins = argmax_bounds(self, source, self.blame, note)
         ends = lambda unit: ((wins & leader.is_unit(unit)).choose(1.0, 0.0), possible[unit])  # noqa: E731
         return self.intervals(x.width, ends, 1.0, lambda _: self.vector(0.0))
 
     def _forest(self, node: Forest, x: Forms) -> Forms:
-        specification, dust = self.specification, self.dust(x.size) * (not is_first_layer(node.source))
+        specification, rounding_error = (
+            self.specification,
+            self.rounding_error(x.size) * (not is_first_layer(node.source)),
+        )
         margin = self.parameter([specification.reach(node.source)])
-        radius = self.held(lambda unit: self.radius(x, unit) + dust + margin(unit), x.width)
+        radius = self.held(lambda unit: self.radius(x, unit) + rounding_error + margin(unit), x.width)
         low = self.held(lambda unit: x.centre(unit) - radius(unit), x.width)
         high = self.held(lambda unit: x.centre(unit) + radius(unit), x.width)
         straddled = Buffer(self.program, x.width)

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from edcap_dist.engines.compiled.cells import Boxes, feature_at, look_up
-from edcap_dist.engines.compiled.operands import Layout, Operands
+from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
 from edcap_dist.engines.compiled.program import I32, I64, Dialect, Integer, Program, as_value
 from edcap_dist.engines.compiled.specification import Specification
 from edcap_dist.engines.compiled.vectors import Buffer, Mask, Vector
@@ -19,7 +19,7 @@ CHILDREN, LEAVES, PROVED = range(3)
 _LEAST_BLAME = 1e-3
 
 
-class Arguments(NamedTuple):
+class BranchArguments(NamedTuple):
     """Lists of boxes are as `cells.Boxes` describes them."""
 
     pool: Any
@@ -39,16 +39,16 @@ class Arguments(NamedTuple):
 
 def build(
     specification: Specification, dialect: Dialect, axes: int, sensitivities: np.ndarray
-) -> tuple[Program, Layout]:
+) -> tuple[Program, MemoryLayout]:
     """`sensitivities`: how much each feature matters for each unit that it changes."""
-    arrays, layout = (dialect.real, I64, I32, I32, I32, I32, I64, I64), Layout()
-    with Program.kernel("branch", dialect, arrays, len(Arguments._fields) - len(arrays)) as (
+    arrays, layout = (dialect.real, I64, I32, I32, I32, I32, I64, I64), MemoryLayout()
+    with Program.kernel("branch", dialect, arrays, len(BranchArguments._fields) - len(arrays)) as (
         program,
         given,
         task,
     ):
         given[0].attributes.align = 16
-        arguments = Arguments(*given)
+        arguments = BranchArguments(*given)
         operands = Operands(program, layout, arguments.pool, arguments.directory)
         _Kernel(program, specification, arguments, operands, axes, sensitivities).emit_task(task)
     return program, layout
@@ -58,7 +58,7 @@ def build(
 class _Kernel:
     program: Program
     specification: Specification
-    arguments: Arguments
+    arguments: BranchArguments
     operands: Operands
     axes: int
     sensitivities: np.ndarray

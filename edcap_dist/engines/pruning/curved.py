@@ -5,7 +5,7 @@ from edcap_dist.engines.compiled.neighbours import emit_length
 from edcap_dist.engines.compiled.program import Index
 from edcap_dist.engines.compiled.vectors import Buffer, Vector
 from edcap_dist.engines.compiled.walk import Units
-from edcap_dist.engines.pruning.contest import leader_of
+from edcap_dist.engines.pruning.comparisons import leader_of
 from edcap_dist.engines.pruning.forms import Forms, FormWalk
 from edcap_dist.engines.pruning.relaxations import relax, rounding_terms
 from edcap_dist.graph import nodes
@@ -17,12 +17,15 @@ _RELAXATION_WORK = 64
 def elementwise(walk: FormWalk, node: nodes.Activation | nodes.Decay, x: Forms) -> Forms:
     program, result = walk.program, walk.buffer(x.width)
     gains, own_errors = Buffer(program, x.width), Buffer(program, x.width)
-    widening, dust = walk.dust(x.size), walk.dust(x.size.multiply_add(*rounding_terms(node)) * (1 / 8))
+    widening, rounding_error = (
+        walk.rounding_error(x.size),
+        walk.rounding_error(x.size.multiply_add(*rounding_terms(node)) * (1 / 8)),
+    )
 
     def step(size: Vector, unit: Index) -> Vector:
         radius = walk.radius(x, unit) + widening
         band = relax(node, x.centre(unit), radius)
-        gains[unit], own_errors[unit] = band.slope, (own := band.error + dust)
+        gains[unit], own_errors[unit] = band.slope, (own := band.error + rounding_error)
         result.centres[unit], result.errors[unit] = (
             band.centre,
             abs(band.slope).multiply_add(x.error(unit), own),
@@ -40,7 +43,7 @@ def elementwise(walk: FormWalk, node: nodes.Activation | nodes.Decay, x: Forms) 
 def norm(walk: FormWalk, x: Forms) -> Forms:
     """A norm is at least the part along the centre's direction, and passes it only through the part across."""
     length = emit_length(walk, x.centre, x.width, 2).sqrt()
-    inverse = 1 / (length + (dust := walk.dust(x.size * x.width, x.width)))
+    inverse = 1 / (length + (rounding_error := walk.rounding_error(x.size * x.width, x.width)))
     direction = walk.held(lambda unit: x.centre(unit) * inverse, x.width)
     slopes = Buffer(walk.program, walk.symbols)
     walk.each_symbol(
@@ -63,7 +66,7 @@ def norm(walk: FormWalk, x: Forms) -> Forms:
             with walk.program.loop(x.width) as unit:
                 errors[unit] = walk.final_error(x, walk.held(walk.only(unit), x.width))
             write_gap(errors.__getitem__)
-    centre, error = length + half_gap[0], error + half_gap[0] + dust * 8
+    centre, error = length + half_gap[0], error + half_gap[0] + rounding_error * 8
     return Forms(
         1, lambda _: centre, lambda symbol, _: slopes[symbol], lambda _: error, centre + spread + error
     )
@@ -71,20 +74,22 @@ def norm(walk: FormWalk, x: Forms) -> Forms:
 
 def product(walk: FormWalk, a: Forms, b: Forms) -> Forms:
     result, size = walk.buffer(a.width), a.size * b.size
-    dust, square = walk.dust(size * 2), a is b
+    rounding_error, square = walk.rounding_error(size * 2), a is b
 
     def write(unit: Index) -> None:
         left, right = a.centre(unit), b.centre(unit)
         # A square's second-order term has one sign.
         second_order = walk.radius(a, unit) * walk.radius(b, unit) * (0.5 if square else 1)
         result.centres[unit] = left.multiply_add(right, second_order if square else 0.0)
-        result.errors[unit] = abs(left) * b.error(unit) + abs(right) * a.error(unit) + second_order + dust
+        result.errors[unit] = (
+            abs(left) * b.error(unit) + abs(right) * a.error(unit) + second_order + rounding_error
+        )
         walk.each_symbol(
             lambda f: result.set_slope(f, unit, left * b.slope(f, unit) + right * a.slope(f, unit))
         )
 
     walk.each_unit(a.width, write, _RELAXATION_WORK)
-    return result.forms(size + dust)
+    return result.forms(size + rounding_error)
 
 
 def squared_distances(walk: FormWalk, node: nodes.Distances, x: Forms) -> Forms:
@@ -100,7 +105,7 @@ def squared_distances(walk: FormWalk, node: nodes.Distances, x: Forms) -> Forms:
         emit_length(walk, lambda i: walk.radius(x, i), x.width, 2) * 0.5,
     )
     source_error = walk.fold(x.width, 0.0, lambda total, unit: total + x.error(unit))
-    own = (source_error * 2).multiply_add(reach, walk.dust(size * 4, x.width))
+    own = (source_error * 2).multiply_add(reach, walk.rounding_error(size * 4, x.width))
 
     def carry(symbol: Index) -> None:
         slopes = walk.held(lambda unit: x.slope(symbol, unit) * 2, x.width)
@@ -128,12 +133,12 @@ def squared_distances(walk: FormWalk, node: nodes.Distances, x: Forms) -> Forms:
 
 def softmax(walk: FormWalk, x: Forms) -> Forms:
     """Scores are taken relative to the leader, so what they have in common does not count as doubt."""
-    leader, dust = leader_of(walk, x), walk.dust(x.size * 4)
+    leader, rounding_error = leader_of(walk, x), walk.rounding_error(x.size * 4)
     least, most = Buffer(walk.program, x.width), Buffer(walk.program, x.width)
 
     def add(unit: Index, totals: list[Vector]) -> list[Vector]:
         spread = walk.spread(lambda symbol: x.slope(symbol, unit) - leader.slopes(symbol))
-        radius = leader.is_unit(unit).choose(0.0, spread + x.error(unit) + leader.error + dust)
+        radius = leader.is_unit(unit).choose(0.0, spread + x.error(unit) + leader.error + rounding_error)
         least[unit], most[unit] = (
             ((x.centre(unit) - leader.centre + radius * side) * LOG2_E).exp2() for side in (-1, 1)
         )
@@ -144,9 +149,9 @@ def softmax(walk: FormWalk, x: Forms) -> Forms:
     all_least, all_most = walk.program.reduce(x.width, [walk.vector(0.0)] * 2, add, _RELAXATION_WORK)
 
     def ends(unit: Index) -> tuple[Vector, Vector]:
-        others_most = all_most - most[unit] + walk.dust(all_most, x.width)
-        others_least = (all_least - least[unit] - walk.dust(all_least, x.width)).maximum(0)
+        others_most = all_most - most[unit] + walk.rounding_error(all_most, x.width)
+        others_least = (all_least - least[unit] - walk.rounding_error(all_least, x.width)).maximum(0)
         return least[unit] / (least[unit] + others_most), most[unit] / (most[unit] + others_least)
 
-    slack = walk.dust(walk.vector(8.0))
+    slack = walk.rounding_error(walk.vector(8.0))
     return walk.intervals(x.width, ends, 2.0, lambda _: slack)

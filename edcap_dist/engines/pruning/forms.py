@@ -50,7 +50,7 @@ class FormWalk(Walk[Forms]):
     def symbols(self) -> int:
         return len(self.specification.features.axes)
 
-    def dust(self, size: Vector, roundings: float = 0) -> Vector:
+    def rounding_error(self, size: Vector, roundings: float = 0) -> Vector:
         """What so many roundings at this size, and those of adding up a form, can amount to."""
         precision = self.specification.precision
         return size.multiply_add(

@@ -38,7 +38,7 @@ def layer(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
         [np.array([abs(n.weights).sum(axis=0).max(), abs(n.bias).max()]) for n in bundle]
     )
     size, sparse = x.size.multiply_add(largest(0), largest(1)), is_often_zero(bundle[0].source)
-    dust, result = walk.dust(size, x.width), walk.buffer(width)
+    rounding_error, result = walk.rounding_error(size, x.width), walk.buffer(width)
 
     def carry(symbol: Index) -> None:
         slopes = emit_layer(walk, weights, lambda unit: x.slope(symbol, unit), sparse=sparse)
@@ -46,12 +46,19 @@ def layer(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
 
     def traced_error(outer: Units) -> Vector:
         inner = emit_layer(walk, [matrix.T for matrix in weights], outer)
-        return _total(walk, outer, width).multiply_add(dust, walk.error_of_sum(x, inner))
+        return _total(walk, outer, width).multiply_add(rounding_error, walk.error_of_sum(x, inner))
 
     centres = emit_layer(walk, weights, x.centre, biases, sparse)
     errors = emit_layer(walk, [abs(matrix) for matrix in weights], x.error)
     walk.each_symbol(carry, work=max(128, weights[0].size))
-    return Forms(width, centres, result.slope, lambda unit: errors(unit) + dust, size + dust, traced_error)
+    return Forms(
+        width,
+        centres,
+        result.slope,
+        lambda unit: errors(unit) + rounding_error,
+        size + rounding_error,
+        traced_error,
+    )
 
 
 def rescale(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
@@ -61,18 +68,18 @@ def rescale(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
     )
     largest = walk.parameter([np.array([abs(n.scale).max(), abs(n.shift * n.scale).max()]) for n in bundle])
     size = x.size.multiply_add(largest(0), largest(1))
-    dust = walk.dust(size)
+    rounding_error = walk.rounding_error(size)
 
     def traced_error(outer: Units) -> Vector:
         inner = walk.held(lambda unit: outer(unit) * scale(unit), x.width)
-        return _total(walk, outer, x.width).multiply_add(dust, walk.error_of_sum(x, inner))
+        return _total(walk, outer, x.width).multiply_add(rounding_error, walk.error_of_sum(x, inner))
 
     return Forms(
         x.width,
         lambda unit: x.centre(unit).multiply_add(scale(unit), offset(unit)),
         lambda symbol, unit: x.slope(symbol, unit) * scale(unit),
-        lambda unit: abs(x.error(unit) * scale(unit)) + dust,
-        size + dust,
+        lambda unit: abs(x.error(unit) * scale(unit)) + rounding_error,
+        size + rounding_error,
         traced_error,
     )
 
@@ -109,14 +116,16 @@ def combine(walk: FormWalk, bundle: Bundle, may_win: Callable[[Index], Mask] | N
         zero, blank = walk.vector(0.0), walk.vector(0.0 if adding else -walk.specification.precision.largest)
         walk.each_unit(node.width, lambda unit: write(unit, blank, lambda _: zero, zero, add=False), 32)
     walk.each_part(bundle, place_unless_lost if may_win else place, work=4)
-    dust = walk.dust(size[0], len(node.parts)) if adding else walk.vector(0.0)
+    rounding_error = walk.rounding_error(size[0], len(node.parts)) if adding else walk.vector(0.0)
 
     def traced_error(outer: Units) -> Vector:
         errors = (walk.error_of_sum(x, _from(outer, first)) for x, first in traceable)
-        return _total(walk, outer, node.width).multiply_add(dust, reduce(Vector.__add__, errors))
+        return _total(walk, outer, node.width).multiply_add(rounding_error, reduce(Vector.__add__, errors))
 
-    forms = result.forms(size[0] + dust, traced_error if len(traceable) == len(node.parts) else None)
-    return replace(forms, error=lambda unit: result.errors[unit] + dust)
+    forms = result.forms(
+        size[0] + rounding_error, traced_error if len(traceable) == len(node.parts) else None
+    )
+    return replace(forms, error=lambda unit: result.errors[unit] + rounding_error)
 
 
 def _from(units: Units, first: Index) -> Units:

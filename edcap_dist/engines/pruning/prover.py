@@ -47,7 +47,7 @@ class Prover:
         lists = [device.empty((rows, count * room), "int32") for room in (2, 1, keep_proved)]
         totals = device.zeros(3 + (self._classes + 1) * self._dialect.stripes, "int64")
         self._executable.launch(
-            branching.Arguments(
+            branching.BranchArguments(
                 pool=self._executable.pool,
                 directory=self._executable.directory({}),
                 boxes=padded,

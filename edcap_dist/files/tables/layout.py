@@ -79,7 +79,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     shape: Shape
     header: Row | None
     # Index in the sample of the first row of data.
@@ -109,7 +109,7 @@ class _Evidence:
         return self.familiar >= max(self.novel + self.words, 1)
 
 
-def find_layout(sample: Sequence[Row]) -> Layout:
+def find_layout(sample: Sequence[Row]) -> TableLayout:
     if not sample:
         raise InputError("the table is empty")
     shape = Shape.of(sample)
@@ -137,7 +137,7 @@ def find_layout(sample: Sequence[Row]) -> Layout:
         start += 1
     if start == len(sample):
         raise InputError("the table has no rows of data below its header")
-    return Layout(shape, None if header is None else sample[header], start)
+    return TableLayout(shape, None if header is None else sample[header], start)
 
 
 def _is_row(row: _Evidence) -> bool:

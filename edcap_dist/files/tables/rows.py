@@ -12,7 +12,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import counted, listed, quoted
 from edcap_dist.files import limits
 from edcap_dist.files.tables.columns import from_cells, unique_names
-from edcap_dist.files.tables.layout import Layout, Row, find_layout, first_rows, header_titles
+from edcap_dist.files.tables.layout import Row, TableLayout, find_layout, first_rows, header_titles
 from edcap_dist.files.tables.numbers import decimal_marks, is_number, matches
 from edcap_dist.files.tables.splitting import Block
 from edcap_dist.files.tables.table import Sheet
@@ -78,7 +78,7 @@ def _presumed_marks(data: list[Row], separator: str | None) -> str:
     return ""
 
 
-def _titles(layout: Layout, data: list[Row], separator: str | None) -> tuple[list[str], list[str]]:
+def _titles(layout: TableLayout, data: list[Row], separator: str | None) -> tuple[list[str], list[str]]:
     """One title for each column up to the last one named, or none; and notes."""
     if layout.header is None:
         return [], []
@@ -102,7 +102,7 @@ def _titles(layout: Layout, data: list[Row], separator: str | None) -> tuple[lis
 
 
 def _blocks(
-    rows: Iterable[Row | Block], layout: Layout, width: int, long_rows: list[Row], squeeze: bool
+    rows: Iterable[Row | Block], layout: TableLayout, width: int, long_rows: list[Row], squeeze: bool
 ) -> Iterator[Block]:
     """Short rows are padded; long ones are cut, and kept in `long_rows`."""
     shape = layout.shape
@@ -147,7 +147,7 @@ def _gaps(cells: list[str], length: int) -> bool:
 
 
 def _check_long_rows(
-    long_rows: list[Row], last_column: pa.Array, layout: Layout, width: int, separator: str | None
+    long_rows: list[Row], last_column: pa.Array, layout: TableLayout, width: int, separator: str | None
 ) -> list[str]:
     """Extra cells are a remark, unless they look like the end of a row that a stray separator has shifted."""
     end = layout.shape.end
@@ -172,7 +172,7 @@ def _check_long_rows(
     return [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."]
 
 
-def _rows_without_data(cells: list[pa.Array], layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def _rows_without_data(cells: list[pa.Array], layout: TableLayout) -> tuple[np.ndarray, np.ndarray]:
     """Masks of the empty rows, and of comments and of the totals and footnotes at the end."""
     shape = layout.shape
     blank = np.ones(len(cells[0]), bool)

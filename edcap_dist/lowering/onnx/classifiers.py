@@ -11,7 +11,7 @@ from edcap_dist.lowering import tensors
 from edcap_dist.lowering.onnx.rules import linear_scores
 from edcap_dist.lowering.scikit.kernels import support_vectors
 from edcap_dist.lowering.tensors import Tensor, numbers, require
-from edcap_dist.lowering.trees.thicket import Thicket, at_most_in_float32, below_in_float32
+from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, below_in_float32
 
 Settings = dict[str, Any]
 
@@ -55,7 +55,7 @@ def _forest(x: Tensor, settings: Settings) -> Tensor:
     require((np.diff(trees) >= 0).all())
     keys = np.column_stack([trees, settings["nodes_nodeids"]]).tolist()
     places = {(tree, node): place for place, (tree, node) in enumerate(keys)}
-    thicket = _thicket(settings, places, np.array([unit.index for unit in x.flat]))
+    arrays = _thicket(settings, places, np.array([unit.index for unit in x.flat]))
 
     classes = len(settings.get("classlabels_strings") or settings["classlabels_int64s"])
     owners, weights = np.array(settings["class_ids"]), numbers(settings["class_weights"])
@@ -68,23 +68,21 @@ def _forest(x: Tensor, settings: Settings) -> Tensor:
         # onnxruntime reads the one sum as a probability if no weight is negative, and else as a logit.
         (owner,) = set(owners)
         require(len(bias) == 0 or (len(bias) == 1 and owner == 0))
-        lead = thicket.forest(source, values[:, [owner]], [bias.sum()], **rounding)
+        lead = arrays.forest(source, values[:, [owner]], [bias.sum()], **rounding)
         limit = nodes.Constant(np.array([0.5 if weights.min() >= 0 else 0.0]))
         return tensors.units(nodes.Concat((limit, lead)))
     # onnxruntime passes over a class that no leaf has spoken for, which matters only if its 0 could win.
-    speakers = thicket.starts[:-1]
-    always_stated = np.minimum.reduceat(stated + thicket.is_split[:, None], speakers).any(axis=0).all()
-    require(
-        len(bias) or always_stated or (weights.min() >= 0 and values[~thicket.is_split].any(axis=1).all())
-    )
+    speakers = arrays.starts[:-1]
+    always_stated = np.minimum.reduceat(stated + arrays.is_split[:, None], speakers).any(axis=0).all()
+    require(len(bias) or always_stated or (weights.min() >= 0 and values[~arrays.is_split].any(axis=1).all()))
     bias, spoken_for = bias if len(bias) else np.zeros(classes), np.maximum.reduceat(stated, speakers)
     if (spoken_for.sum(axis=1) == 1).all():
         one_each = values.sum(axis=1, keepdims=True)
-        return tensors.units(thicket.forest(source, one_each, bias, spoken_for.argmax(axis=1), **rounding))
-    return tensors.units(thicket.forest(source, values, bias, **rounding))
+        return tensors.units(arrays.forest(source, one_each, bias, spoken_for.argmax(axis=1), **rounding))
+    return tensors.units(arrays.forest(source, values, bias, **rounding))
 
 
-def _thicket(settings: Settings, places: dict[tuple[int, int], int], features: np.ndarray) -> Thicket:
+def _thicket(settings: Settings, places: dict[tuple[int, int], int], features: np.ndarray) -> TreeArrays:
     modes, trees = np.array(settings["nodes_modes"]), settings["nodes_treeids"]
     require(set(modes) <= {"LEAF", "BRANCH_LEQ", "BRANCH_LT"})
     _, starts, sizes = np.unique(trees, return_index=True, return_counts=True)
@@ -93,11 +91,11 @@ def _thicket(settings: Settings, places: dict[tuple[int, int], int], features: n
     for side, name in ((left, "nodes_truenodeids"), (right, "nodes_falsenodeids")):
         side[splits] = [places[trees[split], settings[name][split]] for split in splits]
         side[splits] -= starts.repeat(sizes)[splits]
-    thicket = Thicket(sizes.tolist(), left, right, features[np.maximum(settings["nodes_featureids"], 0)])
+    arrays = TreeArrays(sizes.tolist(), left, right, features[np.maximum(settings["nodes_featureids"], 0)])
     limits = numbers(settings["nodes_values"])[splits]
     at_most = modes[splits] == "BRANCH_LEQ"
-    thicket.cut(splits, np.where(at_most, at_most_in_float32(limits), below_in_float32(limits)))
-    return thicket
+    arrays.cut(splits, np.where(at_most, at_most_in_float32(limits), below_in_float32(limits)))
+    return arrays
 
 
 CHOOSERS: dict[str, Callable[[Tensor, Settings], Tensor]] = {

@@ -18,7 +18,7 @@ from edcap_dist.lowering.inputs import Feed
 from edcap_dist.lowering.labellers import call
 from edcap_dist.lowering.networks import Network, NetworkLabeller, check_trace
 from edcap_dist.lowering.onnx import rewriting, signature
-from edcap_dist.lowering.onnx.runtime import Runtime, has_cuda
+from edcap_dist.lowering.onnx.runtime import OnnxSession, has_cuda
 from edcap_dist.lowering.onnx.tracing import trace
 from edcap_dist.lowering.outputs import Decoder
 from edcap_dist.lowering.protocol import NotLowered
@@ -99,9 +99,9 @@ class OnnxNetwork(Network):
     def digest(self) -> bytes:
         return hashlib.sha256(self.model.graph.SerializeToString(deterministic=True)).digest()
 
-    def _runtime_for(self, output: str, free: bool = False) -> Runtime:
+    def _runtime_for(self, output: str, free: bool = False) -> OnnxSession:
         model = rewriting.giving(self.model, [output])
-        return Runtime.of(rewriting.with_free_batch(model) if free else model)
+        return OnnxSession.of(rewriting.with_free_batch(model) if free else model)
 
     def _batches_alike(self, feed: Feed) -> bool:
         """Whether the model answers as before once its batch is free."""
@@ -137,7 +137,7 @@ def _narrowed_to(node: onnx.NodeProto) -> np.dtype:
 
 @dataclass
 class OnnxLabeller(NetworkLabeller):
-    predict: Runtime
+    predict: OnnxSession
 
     def on(self, device: str) -> Self:
         if device == "cpu":

@@ -55,7 +55,7 @@ def run_node(node: onnx.NodeProto, model: onnx.ModelProto, inputs: Sequence[Any]
 
 
 @dataclass(frozen=True)
-class Runtime:
+class OnnxSession:
     """Several threads may call it at once. It pickles without its session."""
 
     model: bytes
@@ -64,8 +64,8 @@ class Runtime:
     most_rows: int | None = None  # in one run of the session
 
     @staticmethod
-    def of(model: onnx.ModelProto) -> "Runtime":
-        return Runtime(model.SerializeToString(), ports(model.graph))
+    def of(model: onnx.ModelProto) -> "OnnxSession":
+        return OnnxSession(model.SerializeToString(), ports(model.graph))
 
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:

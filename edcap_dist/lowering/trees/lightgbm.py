@@ -9,8 +9,8 @@ from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.columns import Source
 from edcap_dist.lowering.heads import Heads, picked
 from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.trees.arrays import TreeArrays, before, boosted, members
 from edcap_dist.lowering.trees.tables import coded
-from edcap_dist.lowering.trees.thicket import Thicket, before, boosted, members
 
 # Values no larger than this are 0.
 _TINY = float(np.float32(1e-35))
@@ -78,24 +78,24 @@ def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[An
     left, right = (
         np.where(c < 0, splits + ~c, c) for c in (spread("left_child", int), spread("right_child", int))
     )
-    thicket = Thicket(sizes.tolist(), np.where(is_split, left, -1), right, spread("split_feature", int))
+    arrays = TreeArrays(sizes.tolist(), np.where(is_split, left, -1), right, spread("split_feature", int))
     kinds, thresholds = spread("decision_type", int), spread("threshold", float)
 
     plain = np.flatnonzero(is_split & (kinds & _BY_CATEGORY == 0))
-    thicket.cut(plain, thresholds[plain])
+    arrays.cut(plain, thresholds[plain])
     zero_left = np.where(kinds & _ZERO_IS_MISSING, kinds & _MISSING_LEFT > 0, thresholds >= 0)
-    thicket.divert(plain, float(before(-_TINY)), _TINY, thresholds[plain], zero_left[plain])
+    arrays.divert(plain, float(before(-_TINY)), _TINY, thresholds[plain], zero_left[plain])
 
     for node in np.flatnonzero(kinds & _BY_CATEGORY):
-        codes = _categories(trees[thicket.trees[node]], int(thresholds[node]))
+        codes = _categories(trees[arrays.trees[node]], int(thresholds[node]))
         # These go to the left. A value is cut down to a whole number, so all above -1 are 0.
-        thicket.cut(np.array([node]), -np.inf)
-        thicket.cut(np.full(len(codes), node), np.where(codes, before(codes), -1.0), before(codes + 1))
+        arrays.cut(np.array([node]), -np.inf)
+        arrays.cut(np.full(len(codes), node), np.where(codes, before(codes), -1.0), before(codes + 1))
 
     width = int(header["num_tree_per_iteration"])
     averaged_rounds = len(trees) // width if "average_output" in header else 1
     values = spread("leaf_value", float, ~is_split) / averaged_rounds
-    return thicket.forest(coded(x, levels), values[:, None], np.zeros(width), np.arange(len(trees)) % width)
+    return arrays.forest(coded(x, levels), values[:, None], np.zeros(width), np.arange(len(trees)) % width)
 
 
 def _categories(tree: Fields, number: int) -> np.ndarray:

@@ -10,8 +10,8 @@ from edcap_dist.lowering.columns import Columns, Source
 from edcap_dist.lowering.heads import Heads, against_zero, scaled
 from edcap_dist.lowering.protocol import NotLowered
 from edcap_dist.lowering.scikit.library import library_name
+from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, before, boosted, members
 from edcap_dist.lowering.trees.tables import numbers
-from edcap_dist.lowering.trees.thicket import Thicket, at_most_in_float32, before, boosted, members
 
 # The histogram booster takes a negative code for a missing category.
 _MISSING = -1.0
@@ -42,9 +42,9 @@ def gradient_boosting(model: Any, x: Source) -> Heads:
     if start != "zero" and (library_name(start) != "DummyClassifier" or start.strategy == "stratified"):
         raise NotLowered("its boosting starts from another model")
     trees, (rounds, width) = model.estimators_.ravel(), model.estimators_.shape
-    thicket, bias = _thicket(trees), model._raw_predict_init(np.zeros((1, model.n_features_in_)))[0]
+    arrays, bias = _thicket(trees), model._raw_predict_init(np.zeros((1, model.n_features_in_)))[0]
     units = np.tile(np.arange(width), rounds)
-    forest = thicket.forest(numbers(x), model.learning_rate * _values(trees), bias, units)
+    forest = arrays.forest(numbers(x), model.learning_rate * _values(trees), bias, units)
     return boosted(forest, 2 if model.loss == "exponential" else 1)
 
 
@@ -56,20 +56,18 @@ def histogram_boosting(model: Any, x: Source) -> Heads:
     trees = [tree for one_round in model._predictors for tree in one_round]
     rows = np.concatenate([tree.nodes for tree in trees])
     left = np.where(rows["is_leaf"], -1, rows["left"].astype(np.int64))
-    thicket = Thicket([len(tree.nodes) for tree in trees], left, rows["right"], rows["feature_idx"])
-    by_category = thicket.is_split & (rows["is_categorical"] > 0)
-    plain, owners = np.flatnonzero(thicket.is_split & ~by_category), np.flatnonzero(by_category)
-    thicket.cut(plain, rows["num_threshold"][plain])
+    arrays = TreeArrays([len(tree.nodes) for tree in trees], left, rows["right"], rows["feature_idx"])
+    by_category = arrays.is_split & (rows["is_categorical"] > 0)
+    plain, owners = np.flatnonzero(arrays.is_split & ~by_category), np.flatnonzero(by_category)
+    arrays.cut(plain, rows["num_threshold"][plain])
     if len(owners):
-        sets = zip(thicket.trees[owners], rows["bitset_idx"][owners], strict=True)
+        sets = zip(arrays.trees[owners], rows["bitset_idx"][owners], strict=True)
         goes_left = members(np.array([trees[tree].raw_left_cat_bitsets[index] for tree, index in sets]))
         holders, codes = np.nonzero(goes_left)
-        thicket.cut(owners, np.where(rows["missing_go_to_left"][owners], before(0), -np.inf))
-        thicket.cut(owners[holders], before(codes), before(codes + 1))
+        arrays.cut(owners, np.where(rows["missing_go_to_left"][owners], before(0), -np.inf))
+        arrays.cut(owners[holders], before(codes), before(codes + 1))
     bias = model._baseline_prediction.ravel()
-    return boosted(
-        thicket.forest(numbers(x), rows["value"][:, None], bias, np.arange(len(trees)) % len(bias))
-    )
+    return boosted(arrays.forest(numbers(x), rows["value"][:, None], bias, np.arange(len(trees)) % len(bias)))
 
 
 def adaptive_boosting(model: Any, x: Source) -> Heads:
@@ -80,9 +78,9 @@ def adaptive_boosting(model: Any, x: Source) -> Heads:
         raise NotLowered("one of its trees has other classes")
     # A tree adds its weight to one class, and takes as much from the others together.
     ballots = np.array([[-2.0], [2.0]]) if classes == 2 else (classes * np.eye(classes) - 1) / (classes - 1)
-    thicket, weights = _thicket(trees), model.estimator_weights_ / model.estimator_weights_.sum()
-    values = ballots[_values(trees).argmax(axis=1)] * weights[thicket.trees, None]
-    forest = thicket.forest(numbers(x), values, np.zeros(values.shape[1]), blur=(len(trees) + 8) * 2.0**-51)
+    arrays, weights = _thicket(trees), model.estimator_weights_ / model.estimator_weights_.sum()
+    values = ballots[_values(trees).argmax(axis=1)] * weights[arrays.trees, None]
+    forest = arrays.forest(numbers(x), values, np.zeros(values.shape[1]), blur=(len(trees) + 8) * 2.0**-51)
     return boosted(forest, 1 / (classes - 1))
 
 
@@ -94,24 +92,24 @@ def isolation_forest(model: Any, x: Source) -> Heads:
     if not usual:
         raise NotLowered("it was fitted to one row")
     some_features = model._max_features != model.n_features_in_
-    thicket = _thicket(model.estimators_, model.estimators_features_ if some_features else None)
+    arrays = _thicket(model.estimators_, model.estimators_features_ if some_features else None)
     depths = np.concatenate(model._decision_path_lengths) + np.concatenate(
         model._average_path_length_per_tree
     )
     bias = [usual * np.log2(-model.offset_)]
-    lead = thicket.forest(numbers(x), depths[:, None] - 1.0, bias, blur=usual * 2.0**-48)
+    lead = arrays.forest(numbers(x), depths[:, None] - 1.0, bias, blur=usual * 2.0**-48)
     return Heads(against_zero(lead, first=True))
 
 
-def _averaged(thicket: Thicket, shares: np.ndarray, x: Source) -> Heads:
+def _averaged(arrays: TreeArrays, shares: np.ndarray, x: Source) -> Heads:
     """Comparing the sums undivided keeps their ties exact."""
-    forest = thicket.forest(numbers(x), shares, np.zeros(shares.shape[1]))
+    forest = arrays.forest(numbers(x), shares, np.zeros(shares.shape[1]))
     trees = len(forest.roots)
     denominator = round(trees / forest.grain) if forest.grain else None
     return Heads(forest, scaled(forest, 1 / trees), denominator=denominator)
 
 
-def _thicket(models: Sequence[Any], columns: Sequence[np.ndarray] | None = None) -> Thicket:
+def _thicket(models: Sequence[Any], columns: Sequence[np.ndarray] | None = None) -> TreeArrays:
     """`columns`: for each tree, the features that it was given."""
     trees = [model.tree_ for model in models]
     left, right, features, thresholds = (
@@ -121,10 +119,10 @@ def _thicket(models: Sequence[Any], columns: Sequence[np.ndarray] | None = None)
     if columns is not None:
         pairs = zip(columns, trees, strict=True)
         features = np.concatenate([given[np.maximum(tree.feature, 0)] for given, tree in pairs])
-    thicket = Thicket([tree.node_count for tree in trees], left, right, features)
-    splits = np.flatnonzero(thicket.is_split)
-    thicket.cut(splits, at_most_in_float32(thresholds[splits]))
-    return thicket
+    arrays = TreeArrays([tree.node_count for tree in trees], left, right, features)
+    splits = np.flatnonzero(arrays.is_split)
+    arrays.cut(splits, at_most_in_float32(thresholds[splits]))
+    return arrays
 
 
 def _values(models: Sequence[Any]) -> np.ndarray:

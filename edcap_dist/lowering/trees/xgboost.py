@@ -12,8 +12,8 @@ from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.columns import Columns, Source
 from edcap_dist.lowering.heads import Heads, floats
 from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, before, below_in_float32, boosted
 from edcap_dist.lowering.trees.tables import category_columns, coded
-from edcap_dist.lowering.trees.thicket import Thicket, at_most_in_float32, before, below_in_float32, boosted
 
 _ROUNDOFF = 2.0**-24
 # Dart adds the base to each leaf, takes it away again and multiplies, before it adds the leaf.
@@ -54,48 +54,48 @@ def _forest(model: Any, booster: dict[str, Any], x: Source, bias: np.ndarray) ->
 
     sizes = [len(tree["left_children"]) for tree in trees]
     columns = (_joined(trees, name) for name in ("left_children", "right_children", "split_indices"))
-    thicket = Thicket(sizes, *columns)
-    _cut(thicket, trees, _missing_range(model, x))
+    arrays = TreeArrays(sizes, *columns)
+    _cut(arrays, trees, _missing_range(model, x))
     weights = np.array(booster.get("weight_drop", [1.0] * len(trees)), np.float32)
-    values = _values(thicket, trees) * weights[thicket.trees, None]
+    values = _values(arrays, trees) * weights[arrays.trees, None]
     roundoff = _ROUNDOFF * (_DART_ROUNDINGS if "weight_drop" in booster else 1)
     units = stored["tree_info"][: len(trees)]
-    return thicket.forest(coded(x, _levels(stored, x)), values, bias, units, roundoff=roundoff)
+    return arrays.forest(coded(x, _levels(stored, x)), values, bias, units, roundoff=roundoff)
 
 
 def _joined(trees: Trees, name: str, kind: type = np.int64) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(tree[name] for tree in trees), kind)
 
 
-def _cut(thicket: Thicket, trees: Trees, missing: tuple[float, float] | None) -> None:
-    by_category = thicket.is_split & (_joined(trees, "split_type") > 0)
-    plain = np.flatnonzero(thicket.is_split & ~by_category)
+def _cut(arrays: TreeArrays, trees: Trees, missing: tuple[float, float] | None) -> None:
+    by_category = arrays.is_split & (_joined(trees, "split_type") > 0)
+    plain = np.flatnonzero(arrays.is_split & ~by_category)
     thresholds = below_in_float32(_joined(trees, "split_conditions", np.float32)[plain])
-    thicket.cut(plain, thresholds)
+    arrays.cut(plain, thresholds)
 
     # The categories that a node lists go to the right. Pruning can leave a list at a leaf.
-    roots = np.repeat(thicket.starts[:-1], [len(tree["categories_nodes"]) for tree in trees])
+    roots = np.repeat(arrays.starts[:-1], [len(tree["categories_nodes"]) for tree in trees])
     owners = np.repeat(roots + _joined(trees, "categories_nodes"), _joined(trees, "categories_sizes"))
     owners, codes = owners[by_category[owners]], _joined(trees, "categories")[by_category[owners]]
     low, high = below_in_float32(codes), below_in_float32(codes + 1)
-    thicket.cut(owners, low, high)
+    arrays.cut(owners, low, high)
 
     if missing:
         goes_left = _joined(trees, "default_left") > 0
-        thicket.divert(plain, *missing, thresholds, goes_left[plain])
+        arrays.divert(plain, *missing, thresholds, goes_left[plain])
         listed = np.isin(np.arange(len(goes_left)), owners[(low < missing[1]) & (missing[1] <= high)])
-        thicket.cut(np.flatnonzero(by_category & (listed == goes_left)), *missing)
+        arrays.cut(np.flatnonzero(by_category & (listed == goes_left)), *missing)
 
 
-def _values(thicket: Thicket, trees: Trees) -> np.ndarray:
+def _values(arrays: TreeArrays, trees: Trees) -> np.ndarray:
     """A leaf has its value in place of a threshold or, if that is a vector, its number in place of a child."""
     span = int(trees[0]["tree_param"]["size_leaf_vector"])
     if span <= 1:
         return floats(_joined(trees, "split_conditions", np.float32))[:, None]
     if "leaf_weights" not in trees[0]:
         raise NotLowered("this version of XGBoost keeps its leaves' vectors in another way")
-    values, leaves = np.zeros((len(thicket.trees), span)), np.flatnonzero(~thicket.is_split)
-    order = np.lexsort((_joined(trees, "right_children")[leaves], thicket.trees[leaves]))
+    values, leaves = np.zeros((len(arrays.trees), span)), np.flatnonzero(~arrays.is_split)
+    order = np.lexsort((_joined(trees, "right_children")[leaves], arrays.trees[leaves]))
     values[leaves[order]] = _joined(trees, "leaf_weights", np.float32).reshape(-1, span)
     return values
 

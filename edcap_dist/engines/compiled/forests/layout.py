@@ -41,7 +41,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PaintingPlan:
     """What the kernels of `corners` and `sweep` take."""
 
     levels: np.ndarray  # the rows of `Packing.axes` for the leading axes that are longer than one
@@ -77,7 +77,7 @@ def cheapest_split(shape: tuple[int, ...], units: int, patches: int, costs: Cost
     return min((split for split in range(len(shape) + 1) if _bits(shape[split:]) <= _COLUMN_BITS), key=cost)
 
 
-def layout(shape: tuple[int, ...], split: int, lanes: int) -> Layout:
+def layout(shape: tuple[int, ...], split: int, lanes: int) -> PaintingPlan:
     axes, length = packing(shape).axes, math.prod(shape[split:])
     columns, guards = np.zeros(1, np.int64), 0
     for _, mask, step, size, _ in axes[split:].tolist():
@@ -94,7 +94,7 @@ def layout(shape: tuple[int, ...], split: int, lanes: int) -> Layout:
         links[:, level, 1] = np.where(index == size - 1, DISCARDED, kept)
         first += int(stride)
     padded = np.pad(columns, (0, -length % lanes)).astype(np.int32)
-    return Layout(levels, links, first, padded, length, (1 << _bits(shape[split:])) - 1, guards)
+    return PaintingPlan(levels, links, first, padded, length, (1 << _bits(shape[split:])) - 1, guards)
 
 
 def _bits(shape: tuple[int, ...]) -> int:

@@ -85,7 +85,7 @@ class Painter:
         self._cut((*arrays, packing.last_cell, self._capacity, len(forest.roots)))
         return found[: count[0]] if count[0] <= self._capacity else None
 
-    def _corners(self, found: np.ndarray, plan: layout.Layout) -> tuple[np.ndarray, np.ndarray] | None:
+    def _corners(self, found: np.ndarray, plan: layout.PaintingPlan) -> tuple[np.ndarray, np.ndarray] | None:
         """Where those of each unit and row start, and all of them; None if there are too many."""
         (rows, levels), count = plan.links.shape[:2], np.empty(1, np.int64)
         starts, offsets = np.zeros(self._width * rows + 2, np.int32), np.empty(rows, np.int32)
@@ -99,7 +99,7 @@ class Painter:
         return _SCRATCH.array(name, (self._capacity + 1) * fields, _HOST, dtype).reshape(-1, fields)
 
     def _sweep_rows(
-        self, plan: layout.Layout, starts: Any, corners: Any, field: Any, first_cell: int
+        self, plan: layout.PaintingPlan, starts: Any, corners: Any, field: Any, first_cell: int
     ) -> None:
         (rows, levels), pitch = plan.links.shape[:2], len(plan.columns)
         sums, vectors = plan.running_rows * pitch, pitch // self._costs.lanes
@@ -119,7 +119,7 @@ class Painter:
 
 
 @lru_cache(16)
-def _layout(shape: tuple[int, ...], split: int, device: Device) -> layout.Layout:
+def _layout(shape: tuple[int, ...], split: int, device: Device) -> layout.PaintingPlan:
     plan = layout.layout(shape, split, layout.COSTS[device.name].lanes)
     links, columns = (device.finished(device.upload(array)) for array in (plan.links, plan.columns))
     return replace(plan, links=links, columns=columns)

@@ -10,7 +10,7 @@ from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Bundle, Units, Wa
 from edcap_dist.graph.rounding import FLOAT64
 
 
-class Doubts:
+class NearTies:
     """Each lane's slack, which is negative once rounding could have changed its label."""
 
     def __init__(self, program: Program) -> None:

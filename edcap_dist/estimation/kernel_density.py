@@ -16,7 +16,7 @@ _LEAST_VARIANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class Halo(Derived):
+class KernelDensityProposal(Derived):
     anchors: np.ndarray  # (axes, anchors)
     variances: np.ndarray  # (axes, 1), in cells
     shape: np.ndarray

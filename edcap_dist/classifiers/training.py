@@ -20,7 +20,7 @@ _FEWEST_DEFAULT_EPOCHS = 10
 
 
 @dataclass(frozen=True)
-class Venue:
+class FitContext:
     """What one call of `fit` was given besides the rows."""
 
     seed: int
@@ -35,7 +35,7 @@ class Venue:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Schedule:
+class TrainingSettings:
     """epochs: by default, as many as give the classifier's usual number of steps.
     batch_size: None takes all rows at once.
     learning_rate: Adam's; by default, one that suits the networks.

@@ -10,8 +10,8 @@ from edcap_dist.core.advice import Advice, advise
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Cells, Grid, default_names
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.files.image_table import ImageTable
 from edcap_dist.files.tables import Table
+from edcap_dist.files.tables.images import ImageTable
 from edcap_dist.lowering.inputs import difference
 from edcap_dist.scanning.plan import refuse_the_impossible
 
@@ -20,26 +20,26 @@ MOST_UNASKED_CELLS = 10**8
 
 
 @dataclass(frozen=True)
-class Layout:
+class GridChoice:
     grid: Grid
     options: ScanOptions
     notes: tuple[str, ...] = ()
 
 
-def layout_of(table: Table | None, given: Grid | None, options: ScanOptions) -> Layout:
+def choose_grid(table: Table | None, given: Grid | None, options: ScanOptions) -> GridChoice:
     """For these rows and options, unless the grid is too large for them."""
     is_sized = options.cells is not None or options.step is not None
     if given is not None:
         if not isinstance(given, Grid) or is_sized:
             raise InputError("grid takes an ed.Grid, in place of cells and step.")
-        layout = Layout(_named_like(given, table), options)
+        layout = GridChoice(_named_like(given, table), options)
     elif table is None:
         raise InputError("Without data, a scan needs grid=ed.Grid(bounds, cells).")
     elif is_sized:
-        layout = Layout(grid_over(table, options.cells, options.step), options)
+        layout = GridChoice(grid_over(table, options.cells, options.step), options)
     else:
         advice = advice_for(table)
-        layout = sampled_if_large(Layout(advice.grid, options, (repr(advice),)))
+        layout = sampled_if_large(GridChoice(advice.grid, options, (repr(advice),)))
     if not layout.options.estimate:
         if options.samples != ScanOptions().samples:
             raise InputError("samples is for an estimate: use ed.estimate, or --estimate.")
@@ -47,11 +47,11 @@ def layout_of(table: Table | None, given: Grid | None, options: ScanOptions) -> 
     return layout
 
 
-def sampled_if_large(layout: Layout) -> Layout:
+def sampled_if_large(layout: GridChoice) -> GridChoice:
     if layout.options.estimate or layout.grid.cells <= MOST_UNASKED_CELLS:
         return layout
     note = f"A grid of over {MOST_UNASKED_CELLS:,} cells is scanned exactly only if its size is given."
-    return Layout(layout.grid, structs.replace(layout.options, estimate=True), (*layout.notes, note))
+    return GridChoice(layout.grid, structs.replace(layout.options, estimate=True), (*layout.notes, note))
 
 
 def advice_for(table: Table) -> Advice:

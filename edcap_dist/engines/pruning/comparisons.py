@@ -29,7 +29,7 @@ class Blame:
 
 def signs(walk: FormWalk, x: Forms, unit: Index, margin: Operand, blame: Blame) -> tuple[Mask, Mask]:
     """Where the unit is above the margin at every cell, and where it is below minus the margin."""
-    rest = walk.spread(lambda symbol: x.slope(symbol, unit)) + walk.dust(x.size) + margin
+    rest = walk.spread(lambda symbol: x.slope(symbol, unit)) + walk.rounding_error(x.size) + margin
     room = abs(x.centre(unit)) - rest
     error = _refined(walk, x, walk.only(unit), x.error(unit), room)
     decided, positive = room.compare(">", error), x.centre(unit).compare(">", 0.0)
@@ -68,7 +68,7 @@ def leader_of(walk: FormWalk, x: Forms) -> Leader:
     return Leader(index, centre, slopes.__getitem__, error)
 
 
-def contest(
+def argmax_bounds(
     walk: FormWalk, bundle: Bundle, blame: Blame, on_rival: Callable[[Index, Mask], object]
 ) -> tuple[Leader, Mask]:
     """The leader, and where it wins at every cell. `on_rival` is told where each unit loses at every cell."""
@@ -78,10 +78,10 @@ def contest(
     # Scores that are whole steps apart tie where they differ by less than a step, and the first wins a tie.
     tie = 0.75 * min(specification.grains[node] for node in bundle)
     program, leader, rivals = walk.program, leader_of(walk, x), Buffer(walk.program, 1)
-    rivals[0], dust = 0.0, walk.dust(x.size * 2) + margin
+    rivals[0], rounding_error = 0.0, walk.rounding_error(x.size * 2) + margin
     with program.loop(x.width) as unit:
         slopes = walk.held(lambda symbol: leader.slopes(symbol) - x.slope(symbol, unit), walk.symbols)
-        rest, itself = walk.spread(slopes) + dust, leader.is_unit(unit)
+        rest, itself = walk.spread(slopes) + rounding_error, leader.is_unit(unit)
         room, rival = itself.choose(-1.0, leader.centre - x.centre(unit) - rest), Vector.count(program, unit)
         room = rival.compare(">", leader.index).choose(room + tie, room)
 

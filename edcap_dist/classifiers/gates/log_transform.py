@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp
 
-from edcap_dist.classifiers.gates.frames import MOST_FULL_FEATURES, fit_frames, grain_of
+from edcap_dist.classifiers.gates.whitening import MOST_FULL_FEATURES, fit_frames, grain_of
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.heads import scaled
 
@@ -26,7 +26,7 @@ _TRIED_GROUPS, _TRIED_ROWS, _MOST_TRIED_ALONE = 8, 256, 24
 
 
 @dataclass(frozen=True, eq=False)
-class Bend:
+class LogTransform:
     """Of unit inputs. Each array has an entry for each."""
 
     zeros: np.ndarray  # where the user's 0 lies
@@ -52,11 +52,11 @@ class Bend:
         return np.log(_STRAIGHT + 2 * _CURVED / (1 + 2 * abs(ratios)) ** 2).sum(axis=1)
 
 
-def straight(width: int) -> Bend:
-    return Bend(np.zeros(width), np.zeros(width))
+def straight(width: int) -> LogTransform:
+    return LogTransform(np.zeros(width), np.zeros(width))
 
 
-def choose_bend(groups: Sequence[np.ndarray], zeros: np.ndarray) -> Bend:
+def choose_bend(groups: Sequence[np.ndarray], zeros: np.ndarray) -> LogTransform:
     """The one with the smallest Gaussians: all inputs bent or none, and then each one changed alone."""
     groups = [rows[:_TRIED_ROWS] for rows in sorted(groups, key=len)[-_TRIED_GROUPS:]]
     rows = np.vstack(groups)
@@ -66,8 +66,8 @@ def choose_bend(groups: Sequence[np.ndarray], zeros: np.ndarray) -> Bend:
     if not possible.any() or len(zeros) > MOST_FULL_FEATURES or len(rows) < 3 * len(zeros):
         return straight(len(zeros))
 
-    def bend_of(chosen: np.ndarray) -> Bend:
-        return Bend(np.where(chosen, zeros, 0), np.where(chosen, middles, 0))
+    def bend_of(chosen: np.ndarray) -> LogTransform:
+        return LogTransform(np.where(chosen, zeros, 0), np.where(chosen, middles, 0))
 
     def merit(chosen: np.ndarray) -> float:
         bend = bend_of(chosen)

@@ -12,7 +12,7 @@ from edcap_dist.graph.forests import Forest, odd_ones, rounded_down
 from edcap_dist.lowering.heads import Heads, against_zero, floats, scaled
 
 
-class Thicket:
+class TreeArrays:
     """The nodes of several trees, numbered one tree after another, each root first.
 
     A node sends every point to the left until it is given cuts. Each cut swaps the sides of all the

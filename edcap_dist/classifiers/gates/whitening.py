@@ -20,7 +20,7 @@ _RIDGE_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class Whitening:
     mean: np.ndarray  # (features,)
     axes: np.ndarray  # (features, axes), orthonormal or zero in a frame that has a rest
     spreads: np.ndarray  # (coordinates,): along each axis and, if there is one more, away from them all
@@ -40,7 +40,7 @@ class Frame:
         return reference.evaluate(rows, self.node(nodes.Input(len(self.mean))))[0]
 
 
-def fit_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[Frame]:
+def fit_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[Whitening]:
     """A frame for each group of rows. A small group borrows its shape from all of them.
 
     grain: the variance that each feature has from being rounded.
@@ -54,7 +54,7 @@ def fit_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[Frame]:
     covariances = np.array([(r.T @ r + borrowed * shared) / (len(r) - 1 + borrowed) for r in residuals])
     variances, axes = np.linalg.eigh(covariances + np.diag(grain))
     spreads = np.sqrt(np.maximum(variances, _THINNEST**2) * len(grain))
-    return [Frame(*parts) for parts in zip(means, axes, spreads, strict=True)]
+    return [Whitening(*parts) for parts in zip(means, axes, spreads, strict=True)]
 
 
 def grain_of(rows: np.ndarray, zeros: np.ndarray) -> np.ndarray:
@@ -82,7 +82,7 @@ def _shared_covariance(residuals: np.ndarray, groups: int, grain: np.ndarray) ->
     return (scatter + ridge * np.diag(sizes**2)) / (freedom + ridge)
 
 
-def _principal_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[Frame]:
+def _principal_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[Whitening]:
     from sklearn.utils.extmath import randomized_svd
 
     freedom = max(1, sum(len(rows) - 1 for rows in groups))
@@ -97,5 +97,5 @@ def _principal_frames(groups: Sequence[np.ndarray], grain: np.ndarray) -> list[F
         left_over = max(0, np.square(residuals).sum() - variances.sum() * len(rows))
         rest = (left_over + shared) / (len(rows) - count) + grain.sum()
         along = (variances + rest / len(grain)) * max(1, count)
-        frames.append(Frame(mean, axes, np.sqrt(np.append(along, rest / _WEIGHT_OF_REST))))
+        frames.append(Whitening(mean, axes, np.sqrt(np.append(along, rest / _WEIGHT_OF_REST))))
     return frames

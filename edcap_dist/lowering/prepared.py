@@ -32,7 +32,7 @@ _CHECKED_ROWS = 512
 
 
 @dataclass(frozen=True)
-class Subject:
+class PreparedModel:
     """Everything a worker needs, and all that travels to one."""
 
     grid: Grid
@@ -55,17 +55,17 @@ class Subject:
             graph, features, self.labeller, device_named(device), self.row_cells, self.faulty
         )
 
-    def without(self, fault: KernelFault) -> "Subject":
+    def without(self, fault: KernelFault) -> "PreparedModel":
         """The subject for another try, by the next slower way. Past the last dense kernel, that is another engine."""
         if (kernel := fault.kernel) in self.faulty:
             raise fault
         logging.getLogger(__name__).warning("%s", fault.note)
-        subject = replace(self, faulty=self.faulty | {kernel})
+        prepared = replace(self, faulty=self.faulty | {kernel})
         if isinstance(self.labeller, guarded.GatedLabeller) and self.lowered is None:
-            return replace(subject, labeller=replace(self.labeller, compiled=None))
+            return replace(prepared, labeller=replace(self.labeller, compiled=None))
         if kernel[:2] != (Form.TABLES.value, "float64"):
-            return subject
-        return replace(subject, can_use_gpu=False, lowered=self.lowered if kernel.device == "cuda" else None)
+            return prepared
+        return replace(prepared, can_use_gpu=False, lowered=self.lowered if kernel.device == "cuda" else None)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
         """The `(n,)` labels at the `(n, axes)` indices, in this process. Many cells get a kernel."""
@@ -77,7 +77,7 @@ class Subject:
 
 def prepare(
     model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions
-) -> tuple[Subject, ModelLabeller]:
+) -> tuple[PreparedModel, ModelLabeller]:
     """The subject, and a labeller that speaks in the user's labels and takes the user's rows."""
     try:
         return _prepare(wrapped(model, options.input_shape), grid, table, y, options)
@@ -88,7 +88,7 @@ def prepare(
 
 def _prepare(
     model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions
-) -> tuple[Subject, ModelLabeller]:
+) -> tuple[PreparedModel, ModelLabeller]:
     probes, network = grid.sample(PROBE_CELLS), isinstance(model, Network)
     own = own_labeller(model, feed_for(model, grid, table), probes, y, options)
     notes = _notes_on(own.decoder)
@@ -101,8 +101,10 @@ def _prepare(
             own = guarded.screened(model, own, grid, cells, notes)
         else:
             identity = _identity(lowered.graph.fingerprint + lowered.features.fingerprint, options)
-            subject = Subject(grid, reference, lowered, identity, True, tuple(notes), identity, row_cells)
-            return subject, reference if network else own
+            prepared = PreparedModel(
+                grid, reference, lowered, identity, True, tuple(notes), identity, row_cells
+            )
+            return prepared, reference if network else own
     labels = checks.steady_labels(own, probes)
     shown = fingerprint(model, np.append(labels, own.label_cells(row_cells)), with_source=False)
     identity = _identity(shown + guarded.hidden_identity(model, own, probes, with_source=False), options)
@@ -115,7 +117,9 @@ def _prepare(
         notes.append(
             "The model rounds to less than float64, so a cell near a tie may differ on other hardware."
         )
-    return Subject(grid, own, None, identity, network and model.can_use_gpu, tuple(notes), by_source), own
+    return PreparedModel(
+        grid, own, None, identity, network and model.can_use_gpu, tuple(notes), by_source
+    ), own
 
 
 def _cells_of(table: pd.DataFrame | None, grid: Grid) -> np.ndarray:

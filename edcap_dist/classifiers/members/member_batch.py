@@ -23,7 +23,7 @@ _adam = partial(
 _QUIET = 0.05
 
 
-class Cohort:
+class MemberBatch:
     """Dense members of one shape, or one member of any other kind."""
 
     def __init__(self, training: Training, indices: Sequence[int], inputs: Tensor) -> None:
