@@ -16,7 +16,7 @@ class FinishedShard:
     box: Box
     counts: tuple[int, ...]  # by label; the last is "rejected"
     engine: str
-    first: int  # as in `partition.Shard`
+    first: int  # as in `Shard`
 
 
 class Reducer:

@@ -26,7 +26,7 @@ GATHER_SECONDS = 30.0
 # A shorter scan would be over before a new node had booted.
 GROW_AFTER_SECONDS = 30.0
 IDLE_SECONDS = 10.0
-# An actor has hung if it is silent for this long, and for this many times the slowest reply so far.
+# An actor has hung if it is silent for this long, and for this many times the slowest answer so far.
 SILENT_SECONDS, SILENT_FACTOR = 300.0, 20
 
 
