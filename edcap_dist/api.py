@@ -8,14 +8,14 @@ import pandas as pd
 
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.audit.curve import RECALLS, curve_table, opened
-from edcap_dist.audit.grid_choice import advice_for, choose_grid
-from edcap_dist.audit.run import Audit
+from edcap_dist.audit.request import ScanRequest, advice_for, scan_request
+from edcap_dist.audit.run import run_scans
 from edcap_dist.audit.sweep import run_sweep
 from edcap_dist.core.advice import Advice
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions, checked
-from edcap_dist.files.grid_file import grid_as_json, load_grid
+from edcap_dist.files.grid_file import grid_as_json
 from edcap_dist.files.tables import Table, as_table
 from edcap_dist.files.tables.images import are_images, image_table
 from edcap_dist.report import outputs
@@ -46,7 +46,7 @@ def scan(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Report:
     confidence, input_shape, device, threads, engine, prune, details, disk_budget_gb and shard_cells.
     """
     models = {_name(model): _loaded(model)}
-    return _audit(X, y, **arguments).run(models, subgroups=False)[0]
+    return run_scans(_request(X, y, **arguments), models, subgroups=False)[0]
 
 
 def estimate(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> EstimateReport:
@@ -65,7 +65,7 @@ def estimate(model: Any, X: Any = None, y: Any = None, **arguments: Any) -> Esti
 def compare(models: Mapping[str, Any], X: Any = None, y: Any = None, **arguments: Any) -> Comparison:
     """Scan several models on one grid. Takes the arguments of `scan`; a store gets a subgroup for each model."""
     loaded = _all_loaded(models, "compare")
-    return Comparison(_audit(X, y, **arguments).run(loaded, subgroups=True))
+    return Comparison(run_scans(_request(X, y, **arguments), loaded, subgroups=True))
 
 
 def sweep(
@@ -172,7 +172,7 @@ def open_scan(store: PathLike, verify: bool = False) -> Report | Comparison:
     return Comparison(reports) if several else reports[0]
 
 
-def _audit(
+def _request(
     X: Any,
     y: Any,
     *,
@@ -183,16 +183,16 @@ def _audit(
     progress: bool = False,
     drop_missing: bool = False,
     **options: Any,
-) -> Audit:
+) -> ScanRequest:
     if X is None and y is not None:
         raise InputError("y was given without X.")
     _check_kinds(test, "test", cluster)
     table = None if X is None else _table(X, y, drop_missing)
-    given = load_grid(grid) if isinstance(grid, str | os.PathLike) else grid
-    return Audit(
-        table=table,
-        test=None if test is None else _table(*test, drop_missing),
-        layout=choose_grid(table, given, checked(ScanOptions, options)),
+    return scan_request(
+        table,
+        None if test is None else _table(*test, drop_missing),
+        checked(ScanOptions, options),
+        grid,
         store=None if store is None else store_path(store),
         cluster=cluster,
         progress=progress,

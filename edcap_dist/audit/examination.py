@@ -13,7 +13,7 @@ from edcap_dist.audit.diagnostics import checks
 from edcap_dist.audit.diagnostics.copies import copied_rows
 from edcap_dist.audit.diagnostics.details import details
 from edcap_dist.audit.diagnostics.probe import Probe, Rows
-from edcap_dist.audit.grid_choice import GridChoice, on_axes
+from edcap_dist.audit.request import ScanRequest, on_axes
 from edcap_dist.core import criterion
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.space import Space
@@ -26,27 +26,26 @@ from edcap_dist.store.findings import Checks, Details, Outlier
 from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, training_cells
 
 
-@dataclass
 class Examination:
     """What depends on the rows alone is worked out once for all models."""
 
-    table: Table | None
-    test: Table | None
-    layout: GridChoice
-    # Once the call has returned, its models are the user's to change.
-    has_returned: bool = False
+    def __init__(self, request: ScanRequest) -> None:
+        self.table, self.test, self.grid = request.table, request.test, request.grid
+        self._options, self._notes = request.options, request.notes
+        # Once the call has returned, its models are the user's to change.
+        self.has_returned = False
 
     @cached_property
     def X(self) -> pd.DataFrame | None:
-        return None if self.table is None else on_axes(self.table, self.layout.grid, "X")
+        return None if self.table is None else on_axes(self.table, self.grid, "X")
 
     @cached_property
     def located(self) -> np.ndarray | None:
-        return None if self.X is None else self.layout.grid.locate(self.X)
+        return None if self.X is None else self.grid.locate(self.X)
 
     def of(self, model: Any) -> tuple[PreparedModel, ReportInputs]:
         prepared, probe = self._prepared(model)
-        notes = [*(() if self.table is None else self.table.notes), *self.layout.notes]
+        notes = [*(() if self.table is None else self.table.notes), *self._notes]
         rows = self._rows(self.table, "y", model, probe, notes)
         test = self._rows(self.test, "the test labels", model, probe, [])
         if self.test and not test:
@@ -76,10 +75,10 @@ class Examination:
     @cached_property
     def _outliers(self) -> tuple[Outlier, ...]:
         is_table = self.X is not None and not isinstance(self.table, ImageTable)
-        return checks.outliers(self.X, self.layout.grid) if is_table else ()
+        return checks.outliers(self.X, self.grid) if is_table else ()
 
     def _prepared(self, model: Any) -> tuple[PreparedModel, Probe]:
-        grid, options = self.layout.grid, self.layout.options
+        grid, options = self.grid, self._options
         tables = [table for table in (self.table, self.test) if table is not None]
         if options.input_shape is None and tables and isinstance(tables[0], ImageTable):
             options = structs.replace(options, input_shape=list(tables[0].shape))
@@ -92,7 +91,7 @@ class Examination:
     ) -> Rows | None:
         if table is None:
             return None
-        X, one_class = on_axes(table, self.layout.grid, "The table"), np.zeros(len(table.X), np.int64)
+        X, one_class = on_axes(table, self.grid, "The table"), np.zeros(len(table.X), np.int64)
         if table.y is None:
             if probe.classes == 1:
                 return Rows(X, one_class)
@@ -119,8 +118,8 @@ class Examination:
     def _outside_and_fingerprint(self) -> tuple[int, str]:
         """Of the test rows."""
         assert self.test is not None
-        X = on_axes(self.test, self.layout.grid, "The table")
-        return int((self.layout.grid.locate(X) < 0).any(axis=1).sum()), data_fingerprint(X, self.test.y)
+        X = on_axes(self.test, self.grid, "The table")
+        return int((self.grid.locate(X) < 0).any(axis=1).sum()), data_fingerprint(X, self.test.y)
 
     def _details(self, model: Any, fingerprint: str, probe: Probe, rows: Rows | None) -> Details:
         if self.has_returned:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from msgspec import structs
 
-from edcap_dist.audit.grid_choice import GridChoice, advice_for, choose_grid, grid_over, sampled_if_large
-from edcap_dist.audit.run import Audit
+from edcap_dist.audit.request import ScanRequest, advice_for, grid_over, sampled_if_large, scan_request
+from edcap_dist.audit.run import run_scans
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import cells_at
 from edcap_dist.core.options import ScanOptions
@@ -30,28 +31,30 @@ def run_sweep(
     progress: bool,
 ) -> Sweep:
     """`options.cells` lists the sizes. Every grid is checked before the first is scanned."""
-    layouts = _layouts(table, options, steps)
+    requests = _requests(table, test, options, steps)
+    comparisons = {}
     with cluster or nullcontext():
-        return Sweep(
-            {
-                cells: Comparison(
-                    Audit(table, test, layout, None, cluster, progress).run(models, subgroups=True)
-                )
-                for cells, layout in layouts.items()
-            }
-        )
+        for cells, request in requests.items():
+            reports = run_scans(replace(request, cluster=cluster, progress=progress), models, subgroups=True)
+            comparisons[cells] = Comparison(reports)
+    return Sweep(comparisons)
 
 
-def _layouts(table: Table, options: ScanOptions, steps: Sequence[float] | None) -> dict[int, GridChoice]:
+def _requests(
+    table: Table, test: Table | None, options: ScanOptions, steps: Sequence[float] | None
+) -> dict[int, ScanRequest]:
     if options.step is not None or (options.cells is not None and steps is not None):
         raise InputError("A sweep takes a list of either cells (an axis) or steps.")
     if options.cells is None and steps is None:
         advised = advice_for(table).cells
         sizes = [round(advised * factor) for factor in _TIMES_THE_ADVISED]
-        return {cells: sampled_if_large(GridChoice(grid_over(table, cells), options)) for cells in sizes}
+        return {
+            cells: sampled_if_large(ScanRequest(table, test, options, grid_over(table, cells)))
+            for cells in sizes
+        }
     sizes = sorted(
         set(np.ravel(options.cells or []).tolist() if steps is None else map(cells_at, np.ravel(steps)))
     )
     if len(sizes) < 2:
         raise InputError(f"A sweep needs two or more sizes of grid, not {sizes}.")
-    return {cells: choose_grid(table, None, structs.replace(options, cells=cells)) for cells in sizes}
+    return {cells: scan_request(table, test, structs.replace(options, cells=cells)) for cells in sizes}

@@ -1,17 +1,16 @@
 """Runs a job: split the rows, train what is not trained yet, scan every model on one grid, and attack them."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.audit.grid_choice import GridChoice, choose_grid
-from edcap_dist.audit.run import Audit
+from edcap_dist.audit.request import ScanRequest, scan_request
+from edcap_dist.audit.run import run_scans
 from edcap_dist.core.errors import InputError
-from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import Attacks
 from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job
@@ -92,15 +91,19 @@ class _Experiment:
             say(f"Split {split + 1} of {job.splits}")
         # A wrong grid should not wait for hours of training to be found.
         options = structs.replace(job.scan, details=job.scan.details and not split)
-        layout = (
-            choose_grid(training, load_grid(job.grid) if job.grid else None, options) if job.scans else None
+        request = (
+            scan_request(
+                training, test, options, job.grid or None, progress=True, dry_run=self.dry_run, gate=self.gate
+            )
+            if job.scans
+            else None
         )
         models, files = self.models.of_split(split, folder, training, self._connected, self.dry_run)
         if self.dry_run:
-            then = f"scanned on {layout.grid.describe()}" if layout else "attacked"
+            then = f"scanned on {request.grid.describe()}" if request else "attacked"
             for name in [name for name in job.models if name not in models]:
                 say(f"{name} is not trained yet. It would be, and then {then}.")
-        reports = self._scan(folder, layout, models, training, test) if models and layout else []
+        reports = self._scan(folder, request, models) if models and request else []
         if self.dry_run:
             return Results(reports, {})
         tables = {SCAN_TABLE: scan_table(reports)} if reports else {}
@@ -110,22 +113,12 @@ class _Experiment:
             tables |= Attacks(job, folder, figures, models, files, training, self._connected()).run(rows)
         return Results(reports, tables)
 
-    def _scan(
-        self,
-        folder: Location,
-        layout: GridChoice,
-        models: dict[str, Any],
-        training: Table,
-        test: Table | None,
-    ) -> list[Report]:
-        store = folder / ("estimate" if layout.options.estimate else "scan.zarr")
+    def _scan(self, folder: Location, request: ScanRequest, models: dict[str, Any]) -> list[Report]:
+        store = folder / ("estimate" if request.options.estimate else "scan.zarr")
         # A lone scan connects for itself, and not at all if it is finished.
         more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
         cluster = self._connected() if more_follows else cluster_from(self.job.cluster)
-        audit = Audit(
-            training, test, layout, store, cluster, progress=True, dry_run=self.dry_run, gate=self.gate
-        )
-        return audit.run(models, subgroups=True)
+        return run_scans(replace(request, store=store, cluster=cluster), models, subgroups=True)
 
     def _rows_for(self, attack: AttackEntry, training: Table, test: Table | None) -> Table:
         if attack.data:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from edcap_dist.api import save_grid
-from edcap_dist.audit.grid_choice import advice_for, grid_over
+from edcap_dist.audit.request import advice_for, grid_over
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.core.options import ScanOptions, TableOptions

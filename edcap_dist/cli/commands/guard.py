@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from edcap_dist.audit.curve import RECALLS, curve_table, opened
-from edcap_dist.audit.grid_choice import choose_grid
-from edcap_dist.audit.run import Audit
+from edcap_dist.audit.request import scan_request
+from edcap_dist.audit.run import run_scans
 from edcap_dist.cli.delivery import Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import read_both
@@ -34,11 +34,10 @@ def perform(arguments: Namespace) -> Ending:
     check_model_file(file, arguments.overwrite)
     rows, test = read_both(arguments, {arguments.model: model})
     size = ScanOptions(cells=getattr(arguments, "cells", None), step=getattr(arguments, "step", None))
-    layout = choose_grid(rows, None, size) if arguments.curve else None
+    request = scan_request(rows, test, size, cluster=cluster) if arguments.curve else None
     train_into(file, guarded, rows, cluster, arguments.overwrite)
     say(f"Saved {arguments.output}, with gates that accept {guarded.recall:.1%} of rows like these.")
-    if layout is None:
+    if request is None:
         return Ending()
-    audit = Audit(rows, test, layout, store=None, cluster=cluster, progress=False)
-    reports = audit.run(opened(guarded, {*RECALLS, guarded.recall}), subgroups=True)
+    reports = run_scans(request, opened(guarded, {*RECALLS, guarded.recall}), subgroups=True)
     return Ending(curve_table(reports).reset_index().to_string(index=False, float_format="{:.4g}".format))

@@ -2,13 +2,12 @@
 
 from argparse import Namespace
 
-from edcap_dist.audit.grid_choice import choose_grid
-from edcap_dist.audit.run import Audit
+from edcap_dist.audit.request import scan_request
+from edcap_dist.audit.run import run_scans
 from edcap_dist.cli.delivery import Delivery, Ending
 from edcap_dist.cli.flags import options_from
 from edcap_dist.cli.inputs import open_models, read_both
 from edcap_dist.core.options import ClusterOptions, ScanOptions
-from edcap_dist.files.grid_file import load_grid
 from edcap_dist.job.steps import cluster_from, output_at
 
 
@@ -19,15 +18,16 @@ def perform(arguments: Namespace) -> Ending:
         open_models(arguments),
     )
     table, test = read_both(arguments, models)
-    audit = Audit(
-        table=table,
-        test=test,
-        layout=choose_grid(table, load_grid(arguments.grid) if arguments.grid else None, options),
+    request = scan_request(
+        table,
+        test,
+        options,
+        arguments.grid or None,
         store=output_at(arguments.output) if arguments.output else None,
         cluster=cluster_from(options_from(arguments, ClusterOptions)),
         progress=True,
         dry_run=arguments.dry_run,
         gate=delivery.gate,
     )
-    reports = audit.run(models, subgroups=len(models) > 1)
+    reports = run_scans(request, models, subgroups=len(models) > 1)
     return Ending() if arguments.dry_run else delivery.deliver(reports)

@@ -1,5 +1,6 @@
-"""Settles the grid of a call and whether it is scanned or sampled, and lines tables up with its axes."""
+"""The request for a scan or an estimate, as the functions, the commands and jobs all make it."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,48 +11,85 @@ from edcap_dist.core.advice import Advice, advise
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Cells, Grid, default_names
 from edcap_dist.core.options import ScanOptions
+from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import Table
 from edcap_dist.files.tables.images import ImageTable
 from edcap_dist.lowering.inputs import difference
+from edcap_dist.report.gate import QualityGate
+from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.scanning.plan import refuse_the_impossible
+from edcap_dist.store.locations import Location
 
 # A grid that the user did not choose is sampled past this size, since a black box could take hours over it.
 MOST_UNASKED_CELLS = 10**8
 
 
 @dataclass(frozen=True)
-class GridChoice:
-    grid: Grid
+class ScanRequest:
+    """Everything that a scan or an estimate needs but the models. `scan_request` makes and checks one."""
+
+    table: Table | None
+    test: Table | None
     options: ScanOptions
-    notes: tuple[str, ...] = ()
+    grid: Grid
+    notes: tuple[str, ...] = ()  # on how the grid was chosen
+    store: Location | None = None
+    cluster: Cluster | None = None
+    progress: bool = False
+    dry_run: bool = False
+    gate: QualityGate | None = None  # that the reports will go to
 
 
-def choose_grid(table: Table | None, given: Grid | None, options: ScanOptions) -> GridChoice:
-    """For these rows and options, unless the grid is too large for them."""
+def scan_request(
+    table: Table | None,
+    test: Table | None,
+    options: ScanOptions,
+    grid: Grid | str | os.PathLike[str] | None = None,
+    *,
+    store: Location | None = None,
+    cluster: Cluster | None = None,
+    progress: bool = False,
+    dry_run: bool = False,
+    gate: QualityGate | None = None,
+) -> ScanRequest:
+    """A request on the given grid, on one of the size in the options, or else on the advised one."""
+    on = partial(
+        ScanRequest,
+        table,
+        test,
+        options,
+        store=store,
+        cluster=cluster,
+        progress=progress,
+        dry_run=dry_run,
+        gate=gate,
+    )
     is_sized = options.cells is not None or options.step is not None
-    if given is not None:
-        if not isinstance(given, Grid) or is_sized:
+    if grid is not None:
+        grid = load_grid(grid) if isinstance(grid, str | os.PathLike) else grid
+        if not isinstance(grid, Grid) or is_sized:
             raise InputError("grid takes an ed.Grid, in place of cells and step.")
-        layout = GridChoice(_named_like(given, table), options)
+        request = on(_named_like(grid, table))
     elif table is None:
         raise InputError("Without data, a scan needs grid=ed.Grid(bounds, cells).")
     elif is_sized:
-        layout = GridChoice(grid_over(table, options.cells, options.step), options)
+        request = on(grid_over(table, options.cells, options.step))
     else:
         advice = advice_for(table)
-        layout = sampled_if_large(GridChoice(advice.grid, options, (repr(advice),)))
-    if not layout.options.estimate:
+        request = sampled_if_large(on(advice.grid, (repr(advice),)))
+    if not request.options.estimate:
         if options.samples != ScanOptions().samples:
             raise InputError("samples is for an estimate: use ed.estimate, or --estimate.")
-        refuse_the_impossible(layout.grid)
-    return layout
+        refuse_the_impossible(request.grid)
+    return request
 
 
-def sampled_if_large(layout: GridChoice) -> GridChoice:
-    if layout.options.estimate or layout.grid.cells <= MOST_UNASKED_CELLS:
-        return layout
+def sampled_if_large(request: ScanRequest) -> ScanRequest:
+    if request.options.estimate or request.grid.cells <= MOST_UNASKED_CELLS:
+        return request
     note = f"A grid of over {MOST_UNASKED_CELLS:,} cells is scanned exactly only if its size is given."
-    return GridChoice(layout.grid, structs.replace(layout.options, estimate=True), (*layout.notes, note))
+    options = structs.replace(request.options, estimate=True)
+    return replace(request, options=options, notes=(*request.notes, note))
 
 
 def advice_for(table: Table) -> Advice:
