@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import edcap_dist as ed
-from edcap_dist.attacks.rules import learned_decoder
-from edcap_dist.classifiers.members.inference import module_of
+from edcap_dist.attacks.gradients import learned_decoder
+from edcap_dist.classifiers.members.networks import module_of
 
 ATTACKS = {
     "linf-pgd": (foolbox.attacks.LinfPGD(rel_stepsize=1 / 30, steps=40), [0.05, 0.1, 0.3]),

@@ -10,9 +10,8 @@ from typing import Self
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from edcap_dist.attacks.distances import lengths
-from edcap_dist.attacks.search import Batch, Search, Trials
-from edcap_dist.classifiers.thresholded import ThresholdedClassifier
+from edcap_dist.attacks.search import Batch, Search, Trials, lengths
+from edcap_dist.classifiers.neural import ThresholdedClassifier
 
 _STEPS = {"aware": 2_000, "paper": 25_000}
 _NEIGHBOURS, _NOISE_TRIES, _HALVINGS = 4, 50, 12

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edcap_dist.attacks.space import AttackSpace
+from edcap_dist.attacks.victim import AttackSpace
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.features import Features

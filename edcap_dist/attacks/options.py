@@ -20,10 +20,10 @@ METHODS = {
     "linf-pgd": Method("pgd.ProjectedGradient", "linf", (0.05, 0.1, 0.3)),
     "l2-pgd": Method("pgd.ProjectedGradient", "l2", (0.3, 1.0, 3.0)),
     "boundary": Method("boundary.Boundary", "l2", (0.3, 1.0, 3.0)),
-    "one-feature": Method("probe.OneFeature", "linf", (0.05,), probes=True),
-    "noise": Method("outside.Noise"),
-    "shuffled": Method("outside.Shuffled"),
-    "clean": Method("outside.Clean"),
+    "one-feature": Method("search.OneFeature", "linf", (0.05,), probes=True),
+    "noise": Method("search.Noise"),
+    "shuffled": Method("search.Shuffled"),
+    "clean": Method("search.Clean"),
 }
 
 # Those of `ScanOptions` that say how to run a model and read its answers.

@@ -3,17 +3,88 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from edcap_dist.attacks.distances import DISTANCES
 from edcap_dist.attacks.options import METHODS, AttackOptions
 from edcap_dist.attacks.victim import Victim
 from edcap_dist.core.errors import InputError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+Changes = TypeVar("Changes", np.ndarray, "Tensor")
+_TINY = 1e-30
+
 # A method refuses those of these that it does not name in `settings`.
 _SETTINGS = ("epsilons", "steps", "step_size", "restarts")
+
+_OFFSETS = 10
+_VALUES_AT_ONCE = 1 << 22
+
+
+class Distance(ABC):
+    name: str
+
+    @abstractmethod
+    def size(self, changes: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def within(self, changes: Changes, epsilon: float) -> Changes:
+        """The nearest changes whose size is at most epsilon."""
+
+    @abstractmethod
+    def steepest(self, gradients: "Tensor") -> "Tensor":
+        """The changes of size 1 that gain most along the gradients."""
+
+    @abstractmethod
+    def draw(self, random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """Changes spread evenly over the ball of size 1."""
+
+
+class Largest(Distance):
+    name = "linf"
+
+    def size(self, changes: np.ndarray) -> np.ndarray:
+        return abs(changes).max(axis=1)
+
+    def within(self, changes: Changes, epsilon: float) -> Changes:
+        return changes.clip(-epsilon, epsilon)
+
+    def steepest(self, gradients: "Tensor") -> "Tensor":
+        return gradients.sign()
+
+    def draw(self, random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return 2 * random.random(shape, np.float32) - 1
+
+
+class Euclidean(Distance):
+    name = "l2"
+
+    def size(self, changes: np.ndarray) -> np.ndarray:
+        return lengths(changes)[:, 0]
+
+    def within(self, changes: Changes, epsilon: float) -> Changes:
+        return changes * (epsilon / lengths(changes)).clip(max=1)
+
+    def steepest(self, gradients: "Tensor") -> "Tensor":
+        # The squares of a saturated model's gradients would underflow.
+        scaled = gradients / gradients.abs().amax(1, keepdim=True).clip(min=_TINY)
+        return scaled / lengths(scaled)
+
+    def draw(self, random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        directions = random.standard_normal(shape, np.float32)
+        return directions / lengths(directions) * random.random((shape[0], 1), np.float32) ** (1 / shape[1])
+
+
+def lengths(changes: Changes) -> Changes:
+    """`(rows, 1)`, and never 0."""
+    return ((changes * changes).sum(1)[:, None] ** 0.5).clip(min=_TINY)
+
+
+DISTANCES = {each.name: each for each in (Largest(), Euclidean())}
 
 
 @dataclass(frozen=True)
@@ -76,3 +147,51 @@ class Search(ABC):
 
     @abstractmethod
     def run(self, batch: Batch) -> Iterator[Trials]: ...
+
+
+class Clean(Search):
+    def run(self, batch: Batch) -> Iterator[Trials]:
+        yield Trials(0, batch.points, np.arange(len(batch.points)))
+
+
+class Noise(Search):
+    keeps_labels = False
+
+    def run(self, batch: Batch) -> Iterator[Trials]:
+        yield Trials(0, self.space.draw(batch.random, len(batch.points)), np.arange(len(batch.points)))
+
+
+class Shuffled(Search):
+    """Each feature comes from another row, so every value is plausible and their combination is not."""
+
+    keeps_labels = False
+
+    def run(self, batch: Batch) -> Iterator[Trials]:
+        donors = batch.random.integers(len(self.others), size=batch.points.shape)
+        yield Trials(0, np.take_along_axis(self.others, donors, axis=0), np.arange(len(donors)))
+
+
+class OneFeature(Search):
+    settings = ("epsilons", "steps")
+
+    def prepare(self) -> None:
+        if self.options.steps == 1:
+            raise InputError("The probe's offsets run from -epsilon to epsilon, so steps must be at least 2.")
+
+    @property
+    def points_a_row(self) -> int:
+        return len(self.epsilons) * int(self.space.free.sum()) * (self.options.steps or _OFFSETS)
+
+    def run(self, batch: Batch) -> Iterator[Trials]:
+        space, (rows, width) = self.space, batch.points.shape
+        features, offsets = np.flatnonzero(space.free), np.linspace(-1, 1, self.options.steps or _OFFSETS)
+        total, at_once = rows * len(features) * len(offsets), max(1, _VALUES_AT_ONCE // width)
+        for position, epsilon in enumerate(self.epsilons):
+            for first in range(0, total, at_once):
+                numbers = np.arange(first, min(total, first + at_once))
+                sources, feature, offset = np.unravel_index(numbers, (rows, len(features), len(offsets)))
+                points, column = batch.points[sources], features[feature]
+                points[np.arange(len(points)), column] += epsilon * offsets[offset] * space.span[column]
+                yield Trials(
+                    position, points.clip(space.low, space.high) if space.is_closed else points, sources
+                )

@@ -15,8 +15,7 @@ from edcap_dist.attacks.campaign import Campaign
 from edcap_dist.attacks.options import METHODS, AttackOptions
 from edcap_dist.attacks.results import AttackCounts, AttackResult
 from edcap_dist.attacks.search import Search
-from edcap_dist.attacks.space import AttackSpace
-from edcap_dist.attacks.victim import Victim
+from edcap_dist.attacks.victim import AttackSpace, Victim
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.tables import Table

@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from edcap_dist.classifiers.members.plan import Adversary, LossName, Member, Training
+from edcap_dist.classifiers.neural import ThresholdedClassifier
 from edcap_dist.classifiers.parameters import Count, Positive, Share
-from edcap_dist.classifiers.thresholded import ThresholdedClassifier
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 

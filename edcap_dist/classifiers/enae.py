@@ -7,13 +7,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils import Tags
 
-from edcap_dist.classifiers import features
 from edcap_dist.classifiers.gated import GatedClassifier
-from edcap_dist.classifiers.gates.bodies import Autoencoders, check_gate_type, gate_type
+from edcap_dist.classifiers.gates.coordinates import straight
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
-from edcap_dist.classifiers.gates.log_transform import straight
-from edcap_dist.classifiers.gates.synthesis import Synthesis
-from edcap_dist.classifiers.labels import reject_label_for
+from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
 from edcap_dist.classifiers.members.plan import (
     ActivationName,
     Architecture,
@@ -22,6 +19,7 @@ from edcap_dist.classifiers.members.plan import (
     rows_by_class,
 )
 from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
+from edcap_dist.classifiers.rows import reject_label_for, unit_inputs, unit_map
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
@@ -108,7 +106,7 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
         model, width = cls(synthesis=False, layers=layers, activation=activation), len(bounds)
         model.classes_ = np.array(classes)
         model.reject_label_ = reject_label_for(model.classes_, None)
-        model.shift_, model.scale_ = features.unit_map(np.array(bounds, np.float64).T, pixels=False)
+        model.shift_, model.scale_ = unit_map(np.array(bounds, np.float64).T, pixels=False)
         model.n_features_in_, model.input_shape_, model.feature_levels_ = width, (width,), {}
         model.check_parameters()
         gates = []
@@ -163,7 +161,7 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
         members = [
             Member(each, None, only) for each, only in zip(self._plain_networks(), classes, strict=True)
         ]
-        inputs = features.unit_inputs(points, unit)
+        inputs = unit_inputs(points, unit)
         training = self.plan(
             inputs, labels, members, "reconstruction", context.seed, _PLAIN_STEPS, _PLAIN_LEARNING_RATE
         )

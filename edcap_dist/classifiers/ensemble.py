@@ -6,8 +6,8 @@ from math import ceil
 from typing import ClassVar
 
 from edcap_dist.classifiers.members.plan import LossName, Member
+from edcap_dist.classifiers.neural import ThresholdedClassifier
 from edcap_dist.classifiers.parameters import Count, Share
-from edcap_dist.classifiers.thresholded import ThresholdedClassifier
 from edcap_dist.graph import nodes
 
 

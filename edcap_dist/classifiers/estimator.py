@@ -14,9 +14,18 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from edcap_dist.classifiers import features
-from edcap_dist.classifiers.labels import check_labels, reject_label_for, with_reject_label
 from edcap_dist.classifiers.parameters import Label, Whole, check_parameters, checked, plain
+from edcap_dist.classifiers.rows import (
+    as_input_errors,
+    check_finite,
+    check_labels,
+    find_levels,
+    index_levels,
+    reject_label_for,
+    unit_map,
+    unit_node,
+    with_reject_label,
+)
 from edcap_dist.classifiers.training import FitContext
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
@@ -42,9 +51,9 @@ class RowReader(BaseEstimator):
 
     def _read_training_rows(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         check_labels(y)
-        self.feature_levels_ = features.find_levels(X)
-        with features.as_input_errors():
-            rows, y = validate_data(self, features.index_levels(X, self.feature_levels_), y, **_ROWS)
+        self.feature_levels_ = find_levels(X)
+        with as_input_errors():
+            rows, y = validate_data(self, index_levels(X, self.feature_levels_), y, **_ROWS)
             check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < self._fewest_classes:
@@ -52,10 +61,10 @@ class RowReader(BaseEstimator):
                 f"{type(self).__name__} needs two classes or more, and y has one class. EnAE takes one."
             )
         points = rows.reshape(len(rows), -1)
-        features.check_finite(points, getattr(self, "feature_names_in_", None))
+        check_finite(points, getattr(self, "feature_names_in_", None))
         self.input_shape_ = self._input_shape(rows.shape[1:])
         self.n_features_in_ = points.shape[1]
-        self.shift_, self.scale_ = features.unit_map(points, pixels=len(self.input_shape_) > 1)
+        self.shift_, self.scale_ = unit_map(points, pixels=len(self.input_shape_) > 1)
         return points, labels
 
     def _input_shape(self, row_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -64,7 +73,7 @@ class RowReader(BaseEstimator):
 
     def _points(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        with features.as_input_errors():
+        with as_input_errors():
             if len(self.input_shape_) > 1 and np.ndim(X) > 2:
                 if np.shape(X)[1:] not in (self.input_shape_, self.input_shape_[1:]):
                     raise InputError(
@@ -74,14 +83,14 @@ class RowReader(BaseEstimator):
             if self.feature_levels_ and isinstance(X, pd.DataFrame):
                 # The names are checked first, since levels go by position.
                 validate_data(self, X, reset=False, skip_check_array=True)
-            X = features.index_levels(X, self.feature_levels_, self._refuses_unseen_levels)
+            X = index_levels(X, self.feature_levels_, self._refuses_unseen_levels)
             points = validate_data(self, X, reset=False, **_ROWS | {"allow_nd": False})
-        features.check_finite(points, getattr(self, "feature_names_in_", None))
+        check_finite(points, getattr(self, "feature_names_in_", None))
         return points
 
     def _unit_node(self, point: nodes.Node | None = None) -> nodes.Node:
         point = point or nodes.Input(len(self.shift_))
-        return features.unit_node(point, self.shift_, self.scale_, self.feature_levels_)
+        return unit_node(point, self.shift_, self.scale_, self.feature_levels_)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

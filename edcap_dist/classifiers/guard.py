@@ -10,12 +10,10 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from edcap_dist.classifiers import features
 from edcap_dist.classifiers.gated import GatedClassifier
-from edcap_dist.classifiers.gates.bodies import Autoencoders, check_gate_type, gate_type
-from edcap_dist.classifiers.gates.synthesis import Synthesis
-from edcap_dist.classifiers.labels import reject_label_for
+from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
 from edcap_dist.classifiers.parameters import plain
+from edcap_dist.classifiers.rows import as_input_errors, reject_label_for
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.grid import Axis, Grid, default_names
@@ -105,7 +103,7 @@ class Guard(GatedClassifier, Guarded):
 
     def _fit(self, X: Any, y: Any, context: FitContext) -> None:
         points, labels = self._read_training_rows(X, y)
-        with features.as_input_errors():
+        with as_input_errors():
             model = clone(self.estimator).fit(X, y) if _is_unfitted(self.estimator) else self.estimator
         self.connect(model, np.shape(X)[1:] if len(self.input_shape_) > 1 else (), self.classes_)
         decoder, seen = self._labeller.decoder, self.classes_

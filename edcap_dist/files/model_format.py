@@ -8,13 +8,13 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from edcap_dist.classifiers.base import MemberClassifier
 from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.guard import Guard
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.classifiers.members.plan import Arrays
 from edcap_dist.classifiers.members.tensor_file import by_prefix, decode_tensors, encode_tensors
+from edcap_dist.classifiers.neural import MemberClassifier
 from edcap_dist.classifiers.parameters import Label, Widths, plain
 from edcap_dist.core.errors import InputError
 from edcap_dist.files import embedded, model_parts

@@ -4,10 +4,9 @@ from typing import Any
 
 import msgspec
 
+from edcap_dist.classifiers.gates.coordinates import LogTransform, Whitening
 from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.gates.fitted import Body, Gate, Gates
-from edcap_dist.classifiers.gates.log_transform import LogTransform
-from edcap_dist.classifiers.gates.whitening import Whitening
 from edcap_dist.classifiers.members.plan import (
     ActivationName,
     Architecture,

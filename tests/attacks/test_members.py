@@ -8,12 +8,10 @@ import torch
 from torch import nn
 
 import edcap_dist as ed
-from edcap_dist.attacks import layers
 from edcap_dist.attacks.goals import Confident
 from edcap_dist.attacks.gradients import Differentiable
-from edcap_dist.attacks.members import Members
-from edcap_dist.classifiers.members.inference import module_of
-from edcap_dist.classifiers.members.networks import build
+from edcap_dist.attacks.members import Convolution, Members
+from edcap_dist.classifiers.members.networks import build, module_of
 from edcap_dist.classifiers.members.plan import Architecture, FittedMember
 
 
@@ -87,7 +85,7 @@ def test_dense_members_keep_their_outputs_and_gradients(outputs):
 def test_the_way_back_to_few_channels_is_the_convolutions_own(size, stride, padding):
     plain, images = nn.Conv2d(2, 3, size, stride, padding), torch.rand(2, 2, 14, 17, requires_grad=True)
     with torch.no_grad():
-        ours = layers.Convolution([plain])
+        ours = Convolution([plain])
     slopes = [torch.autograd.grad(each(images).square().sum(), images)[0] for each in (ours, plain)]
     assert torch.allclose(*slopes, atol=1e-4)
 

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import edcap_dist as ed
-from edcap_dist.attacks.distances import Largest
+from edcap_dist.attacks.search import Largest
 
 SHARES = ["correct", "rejected", "incorrect"]
 X, Y = load_iris(return_X_y=True)

@@ -9,7 +9,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import LocalOutlierFactor
 
 import edcap_dist as ed
-from edcap_dist.classifiers.gates.log_transform import LogTransform
+from edcap_dist.classifiers.gates.coordinates import LogTransform
 from edcap_dist.graph import reference
 from edcap_dist.lowering import guarded
 

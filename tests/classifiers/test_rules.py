@@ -4,7 +4,7 @@ import torch
 from sklearn.datasets import load_digits, load_wine
 
 import edcap_dist as ed
-from edcap_dist.classifiers.members.stacks import DenseStack
+from edcap_dist.classifiers.members.networks import DenseStack
 from edcap_dist.graph import reference
 from tests.classifiers import literal_rules as literal
 

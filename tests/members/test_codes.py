@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edcap_dist.classifiers.members.codes import ReedMuller
+from edcap_dist.classifiers.rmaggnet import ReedMuller
 from edcap_dist.core.errors import InputError
 
 

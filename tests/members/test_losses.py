@@ -4,9 +4,8 @@ import torch
 from torch import nn
 
 from edcap_dist.classifiers.members import losses
-from edcap_dist.classifiers.members.networks import seeded
+from edcap_dist.classifiers.members.networks import DenseStack, seeded
 from edcap_dist.classifiers.members.plan import Adversary, Architecture
-from edcap_dist.classifiers.members.stacks import DenseStack
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from edcap_dist.classifiers.members import networks
-from edcap_dist.classifiers.members.augmentation import flip_and_turn
+from edcap_dist.classifiers.members.member_batch import flip_and_turn
 from edcap_dist.classifiers.members.plan import Architecture
 from edcap_dist.core.errors import InputError
 

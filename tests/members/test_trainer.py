@@ -8,8 +8,8 @@ from sklearn.datasets import load_wine
 from torch import nn
 
 from edcap_dist.classifiers.members import trainer
-from edcap_dist.classifiers.members.batches import Batches
 from edcap_dist.classifiers.members.checkpoints import CheckpointStore, folder_for
+from edcap_dist.classifiers.members.member_batch import Batches
 from edcap_dist.classifiers.members.plan import Adversary, Architecture, Member, Training
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.store.locations import store_path

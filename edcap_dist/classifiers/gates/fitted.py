@@ -6,11 +6,10 @@ from math import ceil, log
 
 import numpy as np
 
-from edcap_dist.classifiers.base import dense_node
+from edcap_dist.classifiers.gates.coordinates import LogTransform, Whitening
 from edcap_dist.classifiers.gates.detectors import Detector
-from edcap_dist.classifiers.gates.log_transform import LogTransform
-from edcap_dist.classifiers.gates.whitening import Whitening
 from edcap_dist.classifiers.members.plan import FittedMember
+from edcap_dist.classifiers.neural import dense_node
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.heads import affine, scaled
 

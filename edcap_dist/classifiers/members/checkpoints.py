@@ -77,7 +77,9 @@ def folder_for(training: Training, checkpoints: str | Path | Location) -> Locati
 
         described = replace(network, kind=behaviour_of(network, training.inputs[:4]))
         settings["members"] = [replace(member, network=described) for member in training.members]
-    folder = store_path(checkpoints) / checksum(repr((_TRAINER_VERSION, settings)), arrays)[:24]
+    # Existing folders are named by the text that these classes have, and `Architecture` was `Network` there.
+    text = repr((_TRAINER_VERSION, settings)).replace("Architecture(", "Network(")
+    folder = store_path(checkpoints) / checksum(text, arrays)[:24]
     # Both fail now, and not at the first checkpoint, where there is no such disk or bucket.
     try:
         folder.make_folder()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from edcap_dist.classifiers.members.networks import Stack
 from edcap_dist.classifiers.members.plan import Adversary, Training
-from edcap_dist.classifiers.members.stacks import Stack
 
 Loss = Callable[[Stack, Tensor, Tensor], Tensor]
 

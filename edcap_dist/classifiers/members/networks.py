@@ -1,20 +1,33 @@
-"""The members that are torch modules: the papers' image networks, and the user's own."""
+"""Members as torch modules: the papers' image networks, the user's own, and stacks of dense ones."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import sqrt
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
-from edcap_dist.classifiers.members.plan import Architecture
+from edcap_dist.classifiers.members.plan import (
+    ACTIVATION_ARGUMENTS,
+    Architecture,
+    Device,
+    FittedMember,
+)
 from edcap_dist.classifiers.members.tensor_file import checksum
 from edcap_dist.core.errors import InputError
 
 Shape = tuple[int, ...]
 _ALIGNMENT = 8
+
+# Scales of the first weights that keep a signal's size from layer to layer.
+_GAINS = {"tanh": 1.0, "sigmoid": 4.0}
+_RECTIFIER_GAIN = sqrt(2)
+
+_BATCH_ROWS = 500
 
 
 class _FirstConvolution(nn.Conv2d):
@@ -145,3 +158,102 @@ def behaviour_of(network: Architecture, rows: np.ndarray) -> str:
         arrays["outputs"] = module.train()(torch.tensor(rows)).half().numpy()
     frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     return checksum(f"{module} {frozen}", arrays)
+
+
+class DenseStack(nn.Module):
+    """Dense members of one shape. A layer of all of them is one batched product."""
+
+    def __init__(
+        self, network: Architecture, generators: Sequence[torch.Generator], last_gain: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.network, self.generators = network, generators
+        self.activation = getattr(functional, network.activation)
+        self.arguments = ACTIVATION_ARGUMENTS.get(network.activation, ())
+        # Stored as (members, outputs, inputs), so that the long axis of rows is the contiguous one.
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        for depth, (inputs, outputs) in enumerate(network.layer_shapes):
+            limit = _GAINS.get(network.activation, _RECTIFIER_GAIN) * sqrt(6 / (inputs + outputs))
+            limit *= last_gain if depth == len(network.hidden) else 1
+            weights = (2 * self._uniform(outputs, inputs) - 1) * limit
+            # Inputs that lie around a half start every unit on its slope, not flat or dead.
+            centre = 0.5 if depth == 0 or network.activation == "sigmoid" else 0.0
+            layer = nn.Parameter(weights), nn.Parameter(-centre * weights.sum(2, keepdim=True))
+            self.register_parameter(f"weights{depth}", layer[0])
+            self.register_parameter(f"bias{depth}", layer[1])
+            self.layers.append(layer)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        signal = inputs.mT
+        for weights, bias in self.layers[:-1]:
+            signal = self.activation(torch.baddbmm(bias, weights, signal), *self.arguments)
+            if self.training and self.network.dropout:
+                noise = torch.rand_like(signal) if signal.is_cuda else self._uniform(*signal.shape[1:])
+                signal = signal * ((noise >= self.network.dropout) / (1 - self.network.dropout)).float()
+        weights, bias = self.layers[-1]
+        return torch.baddbmm(bias, weights, signal).mT
+
+    def by_member(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.stack(
+            [torch.rand(shape, generator=each, dtype=torch.float32) for each in self.generators]
+        )
+
+
+class Single(nn.Module):
+    """One member that is a module of its own."""
+
+    def __init__(self, network: Architecture, seed: int, bfloat16: bool) -> None:
+        super().__init__()
+        self.module = build(network, seed)
+        # A user's module may view its tensors in ways that only the usual layout and precision allow.
+        self.layout = torch.channels_last if network.is_built_in else torch.contiguous_format
+        self.mixed_precision = network.is_built_in and bfloat16
+        if network.is_built_in:
+            self.module.to(memory_format=self.layout)  # type: ignore[call-overload]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.squeeze(0).contiguous(memory_format=self.layout)
+        with torch.autocast(rows.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False):
+            return self.module(rows).float().reshape(1, len(rows), -1)
+
+    def by_member(self, tensor: Tensor) -> Tensor:
+        """A view of one of the stack's tensors with a first axis of members."""
+        return tensor[None]
+
+
+Stack = DenseStack | Single
+
+
+def choose_device(wanted: Device, worthwhile: bool) -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is 'cuda', but torch finds no CUDA device. Use 'cpu' or 'auto'.")
+    on_gpu = wanted == "cuda" or (wanted == "auto" and worthwhile and torch.cuda.is_available())
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+# Modules stay on their device between calls. Held here, they are not pickled with the classifier.
+_LOADED: WeakKeyDictionary[FittedMember, Single] = WeakKeyDictionary()
+
+
+@torch.no_grad()
+def module_outputs(members: list[FittedMember], inputs: np.ndarray, wanted: Device) -> np.ndarray:
+    """The `(rows, members, outputs)` results for `(rows, features)` float32 inputs."""
+    # A model trained on a GPU must still predict on a machine without one.
+    device = choose_device("cpu" if wanted == "cpu" else "auto", worthwhile=True)
+    modules = [module_of(member).to(device) for member in members]
+    results = []
+    for rows in torch.from_numpy(inputs).split(_BATCH_ROWS):
+        batch = rows.to(device).reshape(1, -1, *members[0].network.input_shape)
+        results.append(torch.stack([module(batch)[0] for module in modules], 1).cpu())
+    return torch.cat(results).double().numpy()
+
+
+def module_of(member: FittedMember) -> Single:
+    if member not in _LOADED:
+        module = Single(member.network, 0, bfloat16=False)
+        module.load_state_dict({name: torch.tensor(array) for name, array in member.weights.items()})
+        _LOADED[member] = module.eval()
+    return _LOADED[member]

@@ -2,14 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from math import ceil
 
 import torch
 
 from edcap_dist.classifiers.members.checkpoints import Checkpoints
-from edcap_dist.classifiers.members.devices import Lane, StreamLane, choose_device, torch_settings
 from edcap_dist.classifiers.members.member_batch import MemberBatch
+from edcap_dist.classifiers.members.networks import choose_device
 from edcap_dist.classifiers.members.plan import Architecture, Device, Training
 from edcap_dist.core.errors import RunError
 
@@ -19,6 +21,61 @@ _SECONDS_BETWEEN_SAVES = 2.0
 _LARGEST_SHARE_OF_TIME_SAVING = 0.03
 # On the CPU, a stack is cut where a layer of it would outgrow the cache.
 _CACHED_VALUES, _FEWEST_STACKED = 1 << 17, 16
+
+_MOST_STREAMS = 16
+
+
+class Lane:
+    """Runs a cohort's steps one call at a time."""
+
+    def __init__(self, member_batch: MemberBatch) -> None:
+        self.member_batch = member_batch
+
+    def active(self) -> AbstractContextManager[object]:
+        """Whatever touches the cohort does so inside this."""
+        return nullcontext()
+
+    def step(self) -> None:
+        self.member_batch.step()
+
+    def leaves_room(self, lanes: int) -> bool:
+        """Whether another lane should run beside this one and those before it."""
+        return False
+
+
+class StreamLane(Lane):
+    """On a GPU a small step is nearly all launch overhead and fills little of the device.
+
+    So each cohort records its step once as a CUDA graph, and replays it on a stream of its own.
+    """
+
+    def __init__(self, member_batch: MemberBatch) -> None:
+        super().__init__(member_batch)
+        self._stream = torch.cuda.Stream()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        self.active = partial(torch.cuda.stream, self._stream)  # type: ignore[method-assign]
+        self._run = member_batch.step
+        with self.active():
+            member_batch.rehearse()
+            # A recording would silently freeze any Python logic in a user's module.
+            if member_batch.network.is_built_in:
+                graph = torch.cuda.CUDAGraph()
+                self._stream.synchronize()
+                # Not `torch.cuda.graph`, which empties the allocator's cache for every member.
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    member_batch.step()
+                finally:
+                    graph.capture_end()
+                self._run = graph.replay
+
+    def step(self) -> None:
+        with self.active():
+            self._run()
+
+    def leaves_room(self, lanes: int) -> bool:
+        free, total = torch.cuda.mem_get_info()
+        return lanes < _MOST_STREAMS and free > total / 2
 
 
 def train_members(
@@ -116,3 +173,20 @@ def _save(member_batch: MemberBatch, store: Checkpoints) -> float:
     for position, index in enumerate(member_batch.indices):
         store.save(index, member_batch.snapshot(position))
     return time.monotonic() - start
+
+
+@contextmanager
+def torch_settings(training: Training, device: torch.device) -> Iterator[None]:
+    """Sets torch up for training, and gives the caller's settings and random state back afterwards."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        if device.type == "cuda":
+            torch.cuda.manual_seed(training.seed)
+            stack.callback(torch.cuda.synchronize)
+        if device.type == "cuda" or not training.suits_a_gpu():
+            # Operations this small lose more in waking threads than they gain, above all on a busy machine.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield

@@ -1,4 +1,4 @@
-"""From the user's rows to points (numbers, with text as level indices), and from points to the unit cube."""
+"""The user's rows and labels: checking them, and turning rows into points and points into the unit cube."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import pandas as pd
 from sklearn.exceptions import NotFittedError
 
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.values import unused_label
 from edcap_dist.graph import nodes, reference
 
 Levels = dict[int, list[Any]]
@@ -108,3 +109,40 @@ def unit_inputs(points: np.ndarray, unit: nodes.Node) -> np.ndarray:
     for start in range(0, len(points), rows):
         inputs[start : start + rows] = reference.evaluate(points[start : start + rows], unit)[0]
     return inputs
+
+
+def check_labels(y: Any) -> None:
+    """Refuses labels that cannot be sorted, which scikit-learn reports as a failed comparison."""
+    labels = np.asarray(y)
+    if labels.dtype == object and labels.ndim:
+        for row in np.argwhere(pd.isna(labels))[:, 0]:
+            raise InputError(f"The label of row {row} is missing.")
+        if len({isinstance(label, str) for label in labels.flat}) > 1:
+            raise InputError("The labels are a mix of text and other values.")
+
+
+def reject_label_for(classes: np.ndarray, wanted: Any) -> Any:
+    """The wanted label; by default -1 among numbers and "rejected" among text, or the like if taken."""
+    taken = classes.tolist()
+    if wanted is None:
+        return unused_label(taken)
+    if wanted in taken:
+        raise InputError(f"reject_label {wanted!r} is one of the classes.")
+    return wanted
+
+
+def with_reject_label(classes: np.ndarray, reject_label: Any) -> np.ndarray:
+    """The classes and then the reject label, in a type that holds them all unchanged."""
+    labels = [*classes.tolist(), reject_label]
+    if classes.dtype != object:
+        narrowest = (
+            np.min_scalar_type(reject_label)
+            if isinstance(reject_label, int)
+            else np.array(reject_label).dtype
+        )
+        if (narrowest.kind == "U") == (classes.dtype.kind == "U"):
+            common = np.int64 if classes.dtype == np.uint64 and classes.max() < 1 << 63 else classes.dtype
+            candidate = np.array(labels, np.result_type(common, narrowest))
+            if candidate.tolist() == labels:
+                return candidate
+    return np.array(labels, object)
