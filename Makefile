@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS := scan peak trees models networks pruning width estimates store cluster training gates tables interfaces
 
-.PHONY: demo test bench
+# Another torch is a download of gigabytes, so it stays as pinned unless you say, as in TORCH=torch==2.11.
+TORCH ?= $(shell grep '^torch==' constraints.txt)
+TESTS ?= --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-lowest bench
 
 demo: .venv/installed-onnx
 	$(BIN)/edcap-dist run jobs/wine.toml
@@ -16,6 +20,9 @@ test: .venv/installed-test
 	$(BIN)/python -m compileall -q edcap_dist
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest $(TESTS)
+
 bench: .venv/installed-bench
 	@missed=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
@@ -24,4 +31,11 @@ bench: .venv/installed-bench
 	$(PYTHON) -c 'import sys; sys.version_info[:2] in ((3, 11), (3, 12)) or sys.exit("Needs Python 3.11 or 3.12: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# Every "name>=version" of pyproject.toml at exactly that version.
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '"[a-z][^" ]*>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/; s/^torch==.*/$(TORCH)/' > .venv-lowest/lowest.txt
+	.venv-lowest/bin/python -m pip install --quiet --requirement .venv-lowest/lowest.txt --editable '.[test]'
 	touch $@

@@ -13,7 +13,7 @@ COPY pyproject.toml constraints.txt README.md /opt/edcap-dist/
 COPY edcap_dist /opt/edcap-dist/edcap_dist
 # Add the libraries that your models need with --build-arg PACKAGES="xgboost onnx onnxruntime".
 ARG PACKAGES=""
-RUN pip install --no-cache-dir --constraint /opt/edcap-dist/constraints.txt /opt/edcap-dist ${PACKAGES}
+RUN pip install --no-cache-dir --constraint /opt/edcap-dist/constraints.txt "/opt/edcap-dist[gpu]" ${PACKAGES}
 
 # Ray posts one usage report even when they are off, so that one goes nowhere.
 ENV RAY_USAGE_STATS_ENABLED=0 \
