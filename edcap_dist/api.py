@@ -16,8 +16,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions, checked
 from edcap_dist.files.grid_file import grid_as_json
-from edcap_dist.files.tables import Table, as_table
-from edcap_dist.files.tables.images import are_images, image_table
+from edcap_dist.files.tables import Table, are_images, as_table, image_table
 from edcap_dist.report import outputs
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.estimate import EstimateReport

@@ -18,8 +18,7 @@ from edcap_dist.core import criterion
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
-from edcap_dist.files.tables import Table
-from edcap_dist.files.tables.images import ImageTable
+from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.adapters import is_outlier_detector
 from edcap_dist.lowering.prepared import PreparedModel, prepare
 from edcap_dist.store.findings import Checks, Details, Outlier

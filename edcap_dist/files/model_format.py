@@ -10,19 +10,46 @@ from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.gated import GatedClassifier
+from edcap_dist.classifiers.gates.coordinates import LogTransform, Whitening
+from edcap_dist.classifiers.gates.detectors import Detector
+from edcap_dist.classifiers.gates.fitted import Body, Gate, Gates
 from edcap_dist.classifiers.guard import Guard
 from edcap_dist.classifiers.kinds import KINDS
-from edcap_dist.classifiers.members.plan import Arrays
-from edcap_dist.classifiers.members.tensor_file import by_prefix, decode_tensors, encode_tensors
+from edcap_dist.classifiers.members.plan import (
+    ActivationName,
+    Architecture,
+    Arrays,
+    FittedMember,
+    NetworkName,
+)
+from edcap_dist.classifiers.members.tensor_file import by_prefix, decode_tensors, encode_tensors, prefixed
 from edcap_dist.classifiers.neural import MemberClassifier
-from edcap_dist.classifiers.parameters import Label, Widths, plain
+from edcap_dist.classifiers.parameters import Count, Label, Positive, Widths, plain
 from edcap_dist.core.errors import InputError
-from edcap_dist.files import embedded, model_parts
+from edcap_dist.files import embedded
 
 VERSION = 2
 _KINDS: dict[str, type[Classifier]] = KINDS | {Guard.kind: Guard}
 _OURS, _DETECTORS = ".safetensors", "detectors_"
 _WIDEST_LABEL = 2**16
+
+
+class _MemberEntry(msgspec.Struct, forbid_unknown_fields=True):
+    kind: NetworkName | None  # None stands for the user's own network.
+    input_shape: Widths
+    outputs: Count
+    hidden: Widths
+    activation: ActivationName
+    dropout: float
+    epoch: int
+    loss: float
+
+
+class _GateEntry(msgspec.Struct, forbid_unknown_fields=True):
+    spread: Positive
+    framed: bool
+    autoencoder: _MemberEntry | None = None
+    detector: tuple[bool, float, float, float] | None = None  # its fields after the model
 
 
 class _Header(msgspec.Struct, forbid_unknown_fields=True):
@@ -37,8 +64,8 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     feature_names: list[str] | None
     feature_levels: dict[int, list[Label | bool]]
     input_shape: Widths
-    members: list[model_parts.MemberEntry] = []
-    gates: list[model_parts.GateEntry] = []
+    members: list[_MemberEntry] = []
+    gates: list[_GateEntry] = []
     # How a Guard calls its model: the shape of a row that is not flat, and the label of each score.
     row_shape: Widths = ()
     outputs: list[Label | bool] = []
@@ -111,12 +138,12 @@ def decode(fields: dict[str, Any], arrays: Arrays, path: Path, trust: bool) -> C
 def _fitted_parts(model: Classifier) -> tuple[dict[str, Any], Arrays, dict[str, Any]]:
     """Fields of the header, arrays, and the models to embed."""
     if isinstance(model, MemberClassifier):
-        entries, arrays = model_parts.encode_members(model.members_)
+        entries, arrays = _encode_members(model.members_)
         arrays |= {name: getattr(model, name) for name in model.fitted_arrays}
         network = model.members_[0].network
         return {"members": entries}, arrays, {} if network.is_built_in else {"network": network.kind}
     assert isinstance(model, GatedClassifier)
-    entries, arrays, detectors = model_parts.encode_gates(model.gates_)
+    entries, arrays, detectors = _encode_gates(model.gates_)
     header: dict[str, Any] = {"gates": entries}
     inside = {_DETECTORS: detectors} if detectors else {}
     if isinstance(model, Guard):
@@ -157,10 +184,10 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         "n_features_in_": features,
     }
     if isinstance(model, MemberClassifier):
-        fitted["members_"] = model_parts.decode_members(header.members, arrays, inside.get("network"))
+        fitted["members_"] = _decode_members(header.members, arrays, inside.get("network"))
         fitted |= {name: arrays[name] for name in model.fitted_arrays}
     else:
-        fitted["gates_"] = model_parts.decode_gates(header.gates, arrays, detectors)
+        fitted["gates_"] = _decode_gates(header.gates, arrays, detectors)
     model.__dict__.update({name: value for name, value in fitted.items() if value is not None})
     if isinstance(model, Guard):
         model.connect(model.estimator, header.row_shape, header.outputs)
@@ -185,3 +212,71 @@ def _unpack(suffix: str, content: bytes, path: Path, trust: bool) -> Any:
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _encode_members(members: list[FittedMember]) -> tuple[list[dict[str, Any]], Arrays]:
+    arrays: Arrays = {}
+    for index, member in enumerate(members):
+        arrays |= prefixed(f"member{index}", member.weights)
+    return [_entry(member) for member in members], arrays
+
+
+def _decode_members(entries: list[_MemberEntry], arrays: Arrays, own_network: Any) -> list[FittedMember]:
+    groups = by_prefix(arrays)
+    return [_member(entry, groups[f"member{index}"], own_network) for index, entry in enumerate(entries)]
+
+
+def _encode_gates(gates: Gates) -> tuple[list[dict[str, Any]], Arrays, list[Any]]:
+    """Also gives the detectors' scikit-learn models, in order."""
+    entries, detectors = [], []
+    arrays = prefixed("bend", vars(gates.bend)) | {"held_out": gates.held_out}
+    for index, gate in enumerate(gates.each):
+        entry: dict[str, Any] = {"spread": gate.spread, "framed": gate.frame is not None}
+        if gate.frame is not None:
+            arrays |= prefixed(f"frame{index}", vars(gate.frame))
+        if isinstance(gate.body, FittedMember):
+            entry["autoencoder"] = _entry(gate.body)
+            arrays |= prefixed(f"member{index}", gate.body.weights)
+        elif isinstance(gate.body, Detector):
+            entry["detector"] = gate.body.lowers, gate.body.slope, gate.body.offset, gate.body.reach
+            detectors.append(gate.body.model)
+        entries.append(entry)
+    return entries, arrays, detectors
+
+
+def _decode_gates(entries: list[_GateEntry], arrays: Arrays, detectors: list[Any]) -> Gates:
+    groups, models, each = by_prefix(arrays), list(detectors), []
+    for index, entry in enumerate(entries):
+        body: Body = None
+        if entry.autoencoder is not None:
+            body = _member(entry.autoencoder, groups[f"member{index}"], None)
+        elif entry.detector is not None:
+            body = Detector(models.pop(0), *entry.detector)
+        each.append(
+            Gate(Whitening(**_flat(groups[f"frame{index}"])) if entry.framed else None, body, entry.spread)
+        )
+    return Gates(
+        LogTransform(**_flat(groups["bend"])), tuple(each), **_flat({"held_out": arrays["held_out"]})
+    )
+
+
+def _flat(arrays: Arrays) -> Arrays:
+    """numpy would broadcast an array with a spare axis, which a kernel cannot."""
+    if any(array.ndim != 1 + (name == "axes") for name, array in arrays.items()):
+        raise InputError("its gates do not fit its features")
+    return arrays
+
+
+def _entry(member: FittedMember) -> dict[str, Any]:
+    kind = member.network.kind if member.network.is_built_in else None
+    return vars(member.network) | {"kind": kind, "epoch": member.epoch, "loss": member.loss}
+
+
+def _member(entry: _MemberEntry, weights: Arrays, own_network: Any) -> FittedMember:
+    kind = entry.kind or own_network
+    network = Architecture(
+        kind, entry.input_shape, entry.outputs, entry.hidden, entry.activation, entry.dropout
+    )
+    if network.is_dense and {name: array.shape for name, array in weights.items()} != network.weight_shapes:
+        raise InputError("its weights do not have the shapes of its layers")
+    return FittedMember(network, weights, entry.epoch, entry.loss)

@@ -8,8 +8,7 @@ from sklearn.model_selection import train_test_split
 from edcap_dist.audit.attack import first_rows
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import TableOptions
-from edcap_dist.files.tables import Table
-from edcap_dist.files.tables.images import ImageTable
+from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.job.definition import Job
 from edcap_dist.job.steps import read_rows
 

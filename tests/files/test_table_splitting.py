@@ -10,9 +10,10 @@ import pyarrow as pa
 import pytest
 
 import edcap_dist as ed
-from edcap_dist.files.tables import splitting
-from edcap_dist.files.tables.numbers import parse_numbers
-from edcap_dist.files.tables.splitting import Block, TextRows
+from edcap_dist.files.tables import text as text_files
+from edcap_dist.files.tables.cells import parse_numbers
+from edcap_dist.files.tables.rows import Block
+from edcap_dist.files.tables.text import TextRows
 
 USUAL = ["1.5", "oak", '"elm"', "é"]
 ODD = [
@@ -51,7 +52,7 @@ def trimmed_rows(items):
 
 @pytest.mark.parametrize("separator", ",;\t| ")
 def test_blocks_hold_the_rows_of_the_csv_module(separator, monkeypatch):
-    monkeypatch.setattr(splitting, "_BLOCK_BYTES", 20)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 20)
     generator, blocks = random.Random(0), 0
     for _ in range(30):
         cells = [generator.choices(ODD if generator.random() < 0.15 else USUAL, k=3) for _ in range(12)]
@@ -64,7 +65,7 @@ def test_blocks_hold_the_rows_of_the_csv_module(separator, monkeypatch):
 
 
 def test_a_long_table_reads_back_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(splitting, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 2000)
     generator = np.random.default_rng(0)
     frame = pd.DataFrame({"length": generator.normal(size=3000), "mass": generator.integers(9999, size=3000)})
     labels = generator.choice(["oak", "elm", 'ash, "white"'], 3000, p=[0.5, 0.497, 0.003])

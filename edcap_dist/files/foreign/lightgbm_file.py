@@ -8,8 +8,14 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import decode, naming, read_contents
-from edcap_dist.files.foreign.indices import is_tree, require_size, require_sound, within
-from edcap_dist.files.foreign.trust import UNCHECKED, require_trust
+from edcap_dist.files.foreign.checks import (
+    UNCHECKED,
+    is_tree,
+    require_size,
+    require_sound,
+    require_trust,
+    within,
+)
 from edcap_dist.files.limits import MODEL_BYTES
 
 _END = "end of trees\n"

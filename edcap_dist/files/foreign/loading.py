@@ -7,7 +7,7 @@ from typing import Any
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.files.foreign import lightgbm_file, xgboost_file
-from edcap_dist.files.foreign.trust import require_trust
+from edcap_dist.files.foreign.checks import require_trust
 
 
 def load(path: Path, trust: bool) -> Any:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,21 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.files.contents import decode, naming, read_contents
-from edcap_dist.files.foreign import ubjson
-from edcap_dist.files.foreign.indices import is_tree, require_size, require_sound, within
-from edcap_dist.files.foreign.trust import UNCHECKED, require_trust
+from edcap_dist.files.foreign.checks import (
+    UNCHECKED,
+    is_tree,
+    require_size,
+    require_sound,
+    require_trust,
+    within,
+)
 from edcap_dist.files.limits import MODEL_BYTES
 
 # A brace, and then the type of the first key's length.
 _UBJSON = re.compile(rb"\{[iUIlL]")
+
+_NUMBERS = {b"i": ">i1", b"U": ">u1", b"I": ">i2", b"l": ">i4", b"L": ">i8", b"d": ">f4", b"D": ">f8"}
+_WORDS = {b"T": True, b"F": False, b"Z": None}
 
 
 def load(path: Path, trust: bool) -> Any:
@@ -38,7 +47,7 @@ def load(path: Path, trust: bool) -> Any:
 
 
 def parsed(contents: bytes) -> Any:
-    return ubjson.read(io.BytesIO(contents)) if _UBJSON.match(contents) else json.loads(contents)
+    return _read_ubjson(io.BytesIO(contents)) if _UBJSON.match(contents) else json.loads(contents)
 
 
 def check(document: Any, path: Path, trust: bool) -> str:
@@ -90,3 +99,31 @@ def _is_sound(tree: dict[str, Any], features: int) -> bool:
         and within(np.r_[starts, sizes, starts + sizes], len(categories) + 1)
         and within(categories, 2**24)
     )
+
+
+def _read_ubjson(stream: BytesIO, marker: bytes | None = None) -> Any:
+    """The next value. An array of one type of number comes as a numpy array."""
+    marker = marker or stream.read(1)
+    if marker in _WORDS:
+        return _WORDS[marker]
+    if marker in _NUMBERS:
+        return _numbers(stream, marker, 1).item()
+    if marker == b"S":
+        return stream.read(_read_ubjson(stream)).decode()
+    if marker == b"{":
+        entries = {}
+        while (marker := stream.read(1)) != b"}":
+            key = stream.read(_read_ubjson(stream, marker)).decode()
+            entries[key] = _read_ubjson(stream)
+        return entries
+    if marker == b"[":
+        kind = stream.read(1) if (marker := stream.read(1)) == b"$" else None
+        if (stream.read(1) if kind else marker) == b"#":
+            count = _read_ubjson(stream)
+            return _numbers(stream, kind, count) if kind else [_read_ubjson(stream) for _ in range(count)]
+    raise ValueError(f"byte {stream.tell()} does not start a value")
+
+
+def _numbers(stream: BytesIO, marker: bytes, count: int) -> np.ndarray:
+    kind = np.dtype(_NUMBERS[marker])
+    return np.frombuffer(stream.read(count * kind.itemsize), kind, count)

@@ -1,11 +1,11 @@
 """Users' tables, from files or from memory, as features and labels. docs/data.md gives the rules.
 
-A file passes through `sources` (`text`, `workbooks` or `parquet`), `layout`, `rows`, `columns`, `roles` and `target`;
-`reading` joins them.
+`reading` opens a file with `text`, `workbooks` or `parquet`. It then passes through `layout` (the header), `rows`,
+`columns` (their types) and `target` (the labels). `arrays` checks data that is already in memory.
 """
 
-from edcap_dist.files.tables.arrays import as_table
+from edcap_dist.files.tables.arrays import ImageTable, are_images, as_table, image_table
 from edcap_dist.files.tables.reading import read_table
 from edcap_dist.files.tables.table import Table
 
-__all__ = ["Table", "as_table", "read_table"]
+__all__ = ["ImageTable", "Table", "are_images", "as_table", "image_table", "read_table"]

@@ -1,6 +1,6 @@
-"""`as_table`: check the data that a model was fitted on, and change as little as possible."""
+"""Arrays, DataFrames and images in memory as a table, checked but changed as little as possible."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import pandas as pd
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import counted, quoted
+from edcap_dist.files import limits
 from edcap_dist.files.limits import check_shape
-from edcap_dist.files.tables.columns import FEW_LEVELS, from_series
-from edcap_dist.files.tables.numbers import are_whole
-from edcap_dist.files.tables.roles import doubt, why_not_a_feature, why_unscannable
+from edcap_dist.files.tables.cells import are_whole
+from edcap_dist.files.tables.columns import FEW_LEVELS, doubt, from_series, why_not_a_feature, why_unscannable
 from edcap_dist.files.tables.table import (
     Column,
     RowNamer,
@@ -172,3 +172,26 @@ def _label_column(labels: pd.Series, row_name: RowNamer) -> Column:
         raise InputError(f"{row_name(row)}, y: {quoted(labels[row])} is not text, as the other labels are")
     refuse_measurements(column)
     return column
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImageTable(Table):
+    shape: tuple[int, ...]  # of one image
+
+
+def are_images(X: Any) -> bool:
+    return len(getattr(X, "shape", ())) > 2
+
+
+def image_table(images: Any, labels: Any = None) -> ImageTable:
+    """`images` is an array or tensor of shape (n, ...). The pixels are not copied."""
+    images = np.asarray(images.detach().cpu() if hasattr(images, "detach") else images)
+    if images.dtype.kind not in "biuf" or not images.size:
+        raise InputError(f"X holds no images: it has the shape {images.shape} and the type {images.dtype}.")
+    limits.check_pixels(images.size)
+    limits.check_shape(1, images[0].size)
+    pixels = images.reshape(len(images), -1)
+    if not (finite := np.isfinite(pixels).all(axis=1)).all():
+        raise InputError(f"Image {finite.argmin()} (counting from 0) has a missing or infinite pixel.")
+    y = as_table(pixels[:, :1], labels).y
+    return ImageTable(pd.DataFrame(pixels, copy=False), y, named=False, shape=images.shape[1:])

@@ -10,14 +10,14 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.files.limits import check_shape
-from edcap_dist.files.tables.numbers import is_number
-from edcap_dist.files.tables.words import (
+from edcap_dist.files.tables.cells import (
     ID_TITLE,
     LABEL_TITLE,
     LIKELY_LABEL_TITLE,
     MISSING,
     MISSING_NUMBER,
     UNIT,
+    is_number,
     is_titled,
     tidy,
 )

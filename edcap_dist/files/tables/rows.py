@@ -1,6 +1,7 @@
 """From the rows of a text file or a worksheet to typed columns, setting aside the rows that are not data."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from typing import cast
 
@@ -11,15 +12,22 @@ import pyarrow.compute as pc
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import counted, listed, quoted
 from edcap_dist.files import limits
+from edcap_dist.files.tables.cells import ID_TITLE, SUMMARY, decimal_marks, is_number, is_titled, matches
 from edcap_dist.files.tables.columns import from_cells, unique_names
 from edcap_dist.files.tables.layout import Row, TableLayout, find_layout, first_rows, header_titles
-from edcap_dist.files.tables.numbers import decimal_marks, is_number, matches
-from edcap_dist.files.tables.splitting import Block
 from edcap_dist.files.tables.table import Sheet
-from edcap_dist.files.tables.words import ID_TITLE, SUMMARY, is_titled
 
 _BATCH_CELLS = 10_000
 _FOOTER_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of one length."""
+
+    lines: np.ndarray
+    # Row after row.
+    cells: pa.Array
 
 
 def sheet_from_rows(

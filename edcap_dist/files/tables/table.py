@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import counted, listed, quoted
-from edcap_dist.files.tables.words import MISSING
+from edcap_dist.files.tables.cells import MISSING
 
 Kind = Literal["number", "boolean", "text", "time", "empty", "other"]
 # Names a row, given its position in the table, in the terms of its source: "line 12".

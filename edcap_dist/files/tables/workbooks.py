@@ -11,11 +11,10 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import listed, quoted
 from edcap_dist.files import limits
 from edcap_dist.files.contents import open_archive
+from edcap_dist.files.tables.cells import cell_text, find_by_name, is_number
 from edcap_dist.files.tables.layout import Row, first_rows
-from edcap_dist.files.tables.numbers import cell_text, is_number
 from edcap_dist.files.tables.rows import sheet_from_rows
 from edcap_dist.files.tables.table import Sheet
-from edcap_dist.files.tables.words import find_by_name
 
 
 def read_workbook(data: bytes, wanted: str | None) -> tuple[Sheet, str]:

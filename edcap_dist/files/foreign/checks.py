@@ -1,4 +1,4 @@
-"""The checks of sizes and indices that the formats of models share."""
+"""The checks that the loaders of model files share: trust, sizes and the indices of trees."""
 
 from pathlib import Path
 
@@ -7,6 +7,16 @@ import numpy as np
 from edcap_dist.core.errors import InputError
 from edcap_dist.engines.base import MOST_CLASSES
 from edcap_dist.files.limits import MOST_COLUMNS
+
+UNCHECKED = "has {}, whose indices are not checked"
+
+
+def require_trust(path: Path, trust: bool, reason: str) -> None:
+    if not trust:
+        raise InputError(
+            f"{path} {reason}, so loading it can run any code."
+            " If you trust its source, pass --trust (trust=True)."
+        )
 
 
 def require_sound(path: Path, indices_hold: bool) -> None:
