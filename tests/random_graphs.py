@@ -14,8 +14,8 @@ from edcap_dist.engines.pruning.engine import PruningEngine
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT64
-from edcap_dist.lowering.inputs import Feed
-from edcap_dist.lowering.labellers import graph_labeller
+from edcap_dist.lowering.calling.inputs import Feed
+from edcap_dist.lowering.calling.labellers import graph_labeller
 from tests.random_forests import random_forest
 
 FUNCTIONS = [("relu", ()), ("tanh", ()), ("sigmoid", ()), ("elu", ()), ("silu", ()), ("leaky_relu", (-0.3,))]

@@ -22,12 +22,12 @@ from edcap_dist.classifiers.rmaggnet import RMAggNet
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
-from edcap_dist.lowering.columns import AxisTracer, Columns
-from edcap_dist.lowering.labellers import call
-from edcap_dist.lowering.lower import lower
-from edcap_dist.lowering.networks import ranking
-from edcap_dist.lowering.protocol import Guarded, NotLowered
-from edcap_dist.lowering.replica import Replica
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.blocks.columns import AxisTracer, Columns
+from edcap_dist.lowering.calling.labellers import call
+from edcap_dist.lowering.lower import lower, ranking
+from edcap_dist.lowering.protocol import Guarded
+from edcap_dist.lowering.pytorch.network import TorchNetwork
 from edcap_dist.lowering.scikit.transformers import transformed
 
 # A lowered model holds about this many numbers at once.
@@ -170,7 +170,7 @@ def _of_members(victim: Victim, objective: str) -> Differentiable:
 
 def _of_scores(victim: Victim, objective: str) -> Differentiable:
     classes, own = len(victim.classes), victim.labeller
-    if isinstance(victim.model, Replica):
+    if isinstance(victim.model, TorchNetwork):
         axes = own.feed.order
         features = Features(tuple(axes), tuple(victim.space.grid.axes[axis].centres for axis in axes))
         scores: nn.Module = ModuleScores(victim)

@@ -11,7 +11,7 @@ from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.blocks.basics import NotLowered
 
 _WITHOUT_GRADIENTS = {Forest: "trees", nodes.Nearest: "neighbours", nodes.Coupling: "an SVM's probabilities"}
 _NUDGE = 1e-5

@@ -16,12 +16,12 @@ from edcap_dist.core import space
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import FEW_VALUES, Axis, Grid, default_names
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.lowering.adapters import own_labeller
+from edcap_dist.lowering.calling.adapters import own_labeller
+from edcap_dist.lowering.calling.inputs import feed_for
+from edcap_dist.lowering.calling.labellers import call
+from edcap_dist.lowering.calling.library import stages
 from edcap_dist.lowering.guarded import behind_gates
-from edcap_dist.lowering.inputs import feed_for
-from edcap_dist.lowering.labellers import call
-from edcap_dist.lowering.networks import wrapped
-from edcap_dist.lowering.scikit.library import stages
+from edcap_dist.lowering.lower import wrapped
 
 # Gradients through a pipeline's column-by-column steps follow them in so many straight pieces.
 _CELLS = 32

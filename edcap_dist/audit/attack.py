@@ -19,7 +19,7 @@ from edcap_dist.attacks.victim import AttackSpace, Victim
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.tables import ImageTable, Table
-from edcap_dist.lowering.inputs import difference
+from edcap_dist.lowering.calling.inputs import difference
 from edcap_dist.report.progress import Meter
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.runtime.cluster.connection import Cluster

@@ -19,7 +19,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
 from edcap_dist.files.tables import ImageTable, Table
-from edcap_dist.lowering.adapters import is_outlier_detector
+from edcap_dist.lowering.calling.adapters import is_outlier_detector
 from edcap_dist.lowering.prepared import PreparedModel, prepare
 from edcap_dist.store.findings import Checks, Details, Outlier
 from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, training_cells

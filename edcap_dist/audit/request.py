@@ -13,7 +13,7 @@ from edcap_dist.core.grid import Cells, Grid, default_names
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import ImageTable, Table
-from edcap_dist.lowering.inputs import difference
+from edcap_dist.lowering.calling.inputs import difference
 from edcap_dist.report.gate import QualityGate
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.scanning.plan import refuse_the_impossible

@@ -23,7 +23,8 @@ from edcap_dist.classifiers.rows import reject_label_for, unit_inputs, unit_map
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.protocol import GraphClassifier
 
 _PLAIN_STEPS, _PLAIN_LEARNING_RATE = 6000, 0.01
 # A plain member's worst training row lies on its threshold, and must stay inside however sums are rounded.

@@ -19,11 +19,11 @@ from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.grid import Axis, Grid, default_names
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.adapters import own_labeller
-from edcap_dist.lowering.heads import affine, scaled
-from edcap_dist.lowering.inputs import Feed, feed_for
-from edcap_dist.lowering.labellers import ModelLabeller
-from edcap_dist.lowering.networks import wrapped
+from edcap_dist.lowering.blocks.basics import affine, scaled
+from edcap_dist.lowering.calling.adapters import own_labeller
+from edcap_dist.lowering.calling.inputs import Feed, feed_for
+from edcap_dist.lowering.calling.labellers import ModelLabeller
+from edcap_dist.lowering.lower import wrapped
 from edcap_dist.lowering.protocol import Guarded
 
 _TRIED_ROWS = 16

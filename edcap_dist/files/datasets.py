@@ -9,7 +9,7 @@ import pandas as pd
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import TableOptions
 from edcap_dist.files.tables import Table, read_table
-from edcap_dist.lowering.inputs import as_named_in
+from edcap_dist.lowering.calling.inputs import as_named_in
 
 BUILT_IN = "sklearn:"
 _BUILT_IN_NAMES = ("iris", "wine", "breast_cancer", "digits")

@@ -11,7 +11,7 @@ import cloudpickle
 from edcap_dist.core.errors import InputError
 from edcap_dist.files.foreign import loading
 from edcap_dist.files.foreign.checks import require_trust
-from edcap_dist.lowering.networks import Network
+from edcap_dist.lowering.calling.labellers import Network
 
 _PICKLE = ".pkl"
 

@@ -11,7 +11,7 @@ from sklearn.base import clone
 from edcap_dist.core.errors import InputError
 from edcap_dist.files import embedded
 from edcap_dist.files.tables import Table
-from edcap_dist.lowering.state import State
+from edcap_dist.lowering.calling.state import State
 from edcap_dist.report.progress import say
 from edcap_dist.store.inputs import data_fingerprint
 from edcap_dist.store.locations import Location

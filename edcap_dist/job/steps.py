@@ -15,7 +15,7 @@ from edcap_dist.files.datasets import load_table
 from edcap_dist.files.images import is_image_source, load_images
 from edcap_dist.files.models import check_destination, load_model, save_model
 from edcap_dist.files.tables import ImageTable, Table, image_table
-from edcap_dist.lowering.adapters import stated_classes
+from edcap_dist.lowering.calling.adapters import stated_classes
 from edcap_dist.report.progress import Meter, say
 from edcap_dist.runtime.cluster.connection import Cluster, is_in_job_folder
 from edcap_dist.store.locations import Location, is_url, store_path

@@ -16,13 +16,13 @@ from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering import checks
-from edcap_dist.lowering.columns import AxisTracer, Columns
-from edcap_dist.lowering.fingerprint import fingerprint
-from edcap_dist.lowering.heads import against_zero
-from edcap_dist.lowering.labellers import ModelLabeller, call
-from edcap_dist.lowering.outputs import Decoder
-from edcap_dist.lowering.protocol import Guarded, NotLowered
-from edcap_dist.lowering.scikit.library import library_name, stages
+from edcap_dist.lowering.blocks.basics import NotLowered, against_zero
+from edcap_dist.lowering.blocks.columns import AxisTracer, Columns
+from edcap_dist.lowering.calling.black_box import fingerprint, steady_labels
+from edcap_dist.lowering.calling.labellers import ModelLabeller, call
+from edcap_dist.lowering.calling.library import library_name, stages
+from edcap_dist.lowering.calling.outputs import Decoder
+from edcap_dist.lowering.protocol import Guarded
 from edcap_dist.lowering.scikit.transformers import transformed
 
 _SCREENED_BATCH_CELLS = 1 << 22
@@ -148,7 +148,7 @@ def hidden_identity(model: Any, own: ModelLabeller, probes: np.ndarray, with_sou
     if not is_guarded(model):
         return ""
     inner, labeller = behind_gates(model, own)
-    labels = checks.steady_labels(labeller, probes) if with_source else labeller.label_cells(probes)
+    labels = steady_labels(labeller, probes) if with_source else labeller.label_cells(probes)
     return f"{stages(model)[-1].level!r} {fingerprint(inner, labels, with_source)}"
 
 

@@ -1,5 +1,7 @@
 """Lowers a model of any kind, and checks the graph against the model before it is trusted."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,17 +14,29 @@ from edcap_dist.engines.compiled.engine import obstacle
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
-from edcap_dist.lowering import guarded, networks
-from edcap_dist.lowering.checks import check_graph, is_near_a_flip
-from edcap_dist.lowering.columns import AxisTracer, Columns, as_node
-from edcap_dist.lowering.confidence import doubt, probabilities_of
-from edcap_dist.lowering.heads import affine, rewired
-from edcap_dist.lowering.inputs import Feed
-from edcap_dist.lowering.labellers import ModelLabeller, graph_labeller, graph_scores, one_at_a_time
-from edcap_dist.lowering.precision import float64_suffices
-from edcap_dist.lowering.protocol import GraphClassifier, NotLowered
+from edcap_dist.lowering import guarded
+from edcap_dist.lowering.blocks.basics import (
+    NotLowered,
+    affine,
+    against_zero,
+    scaled,
+    with_complement,
+    with_input,
+)
+from edcap_dist.lowering.blocks.columns import AxisTracer, Columns, as_node
+from edcap_dist.lowering.calling import labellers
+from edcap_dist.lowering.calling.inputs import Feed
+from edcap_dist.lowering.calling.labellers import (
+    ModelLabeller,
+    graph_labeller,
+    graph_scores,
+    one_at_a_time,
+)
+from edcap_dist.lowering.calling.library import library_name, stages
+from edcap_dist.lowering.calling.outputs import Decoder
+from edcap_dist.lowering.checks import check_graph, float64_suffices, is_near_a_flip
+from edcap_dist.lowering.protocol import GraphClassifier
 from edcap_dist.lowering.scikit.estimators import heads_of
-from edcap_dist.lowering.scikit.library import library_name, stages
 from edcap_dist.lowering.scikit.transformers import transformed
 
 # Past this share of cells left to a network's runtime, a kernel saves no time.
@@ -37,7 +51,7 @@ class Lowered:
 
 def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
     """The graph, checked at these cells, and the labeller that settles its near-ties. `own` calls the model."""
-    if isinstance(model, networks.Network):
+    if isinstance(model, labellers.Network):
         return _network(model, own, grid, cells)
     if not hasattr(model, "predict"):
         raise NotLowered("it is a function")
@@ -63,30 +77,25 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
     return lowered, labeller
 
 
-def reading(graph: nodes.Graph, x: nodes.Node) -> nodes.Graph:
-    """The graph with `x` in place of its input."""
-    return rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})
-
-
 def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
     behind, its_own = guarded.behind_gates(model, own)
     inner, labeller = lower(behind, its_own, grid, cells)
     survey = AxisTracer(grid)
     gate, point = guarded.gate_of(model, own, survey), survey.input_for(inner.features.at(survey.cells))
-    graph = reading(inner.graph, point)
+    graph = with_input(inner.graph, point)
     if graph.gate is not None:
         gate = affine(nodes.Step(nodes.Concat((gate, graph.gate))), [[1], [1]], -0.5)
     lowered = _compilable(*survey.joined(replace(graph, gate=gate)))
     labeller = guarded.gated_labeller(model, own, labeller)
     # Where a network's weights in float64 stand for it, its runtime may differ near a tie.
     check_graph(
-        lowered.graph, lowered.features, labeller if isinstance(behind, networks.Network) else own, cells
+        lowered.graph, lowered.features, labeller if isinstance(behind, labellers.Network) else own, cells
     )
     return lowered, labeller
 
 
 def _network(
-    network: networks.Network, own: ModelLabeller, grid: Grid, cells: np.ndarray
+    network: labellers.Network, own: ModelLabeller, grid: Grid, cells: np.ndarray
 ) -> tuple[Lowered, ModelLabeller]:
     if network.bits < 32:
         raise NotLowered(f"it rounds to {network.bits} bits, which can change the label of any cell")
@@ -94,10 +103,10 @@ def _network(
     traced, confidence = network.trace(feed.at(cells)), own.decoder.confidence
     if confidence is not None and (scoring := network.scoring()) is not network:
         traced = scoring.trace(feed.at(cells))
-    scores = networks.ranking(traced)
+    scores = ranking(traced)
     decoder = own.decoder if scores is traced else replace(own.decoder, logits=True)
     decoder.check_width(scores.width)
-    graph = decoder.graph(scores)
+    graph = _decoding(decoder, scores)
     if confidence is not None:
         graph = replace(graph, gate=doubt(probabilities_of(scores, decoder.logits), confidence))
     lowered = _compilable(graph, features)
@@ -122,7 +131,7 @@ def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
     # An outlier detector has a second score, for "reject".
     if own.decoder.threshold is None and heads.scores.width != max(2, len(own.decoder.outputs)):
         raise NotLowered("it does not have a score for each class")
-    graph, confidence = own.decoder.graph(heads.scores), own.decoder.confidence
+    graph, confidence = _decoding(own.decoder, heads.scores), own.decoder.confidence
     if confidence is None:
         return graph
     return replace(graph, gate=doubt(heads.method("predict_proba"), heads.cut(confidence)))
@@ -132,11 +141,21 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
     graph = estimator.to_graph()
     if graph is None:
         raise NotLowered("its members are not dense networks")
-    graph = reading(graph, x)
+    graph = with_input(graph, x)
     # Only `MLP` has probabilities, and its scores are their logits.
     return (
         graph if confidence is None else replace(graph, gate=doubt(nodes.Softmax(graph.scores), confidence))
     )
+
+
+def _decoding(decoder: Decoder, scores: nodes.Node) -> nodes.Graph:
+    """The graph that picks among these scores as the decoder does."""
+    if decoder.threshold is not None:
+        scores = nodes.Concat((nodes.Constant(np.array([decoder.threshold], np.float64)), scores))
+    if np.any(np.diff(decoder.score_labels) < 0):
+        # Choosing before "reject" moves last leaves exact ties as the model breaks them.
+        scores = affine(nodes.Vote(scores), np.eye(scores.width)[decoder.score_labels])
+    return nodes.Graph(scores, len(decoder.classes))
 
 
 def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
@@ -162,3 +181,39 @@ def _numbers(axis: Axis, known_levels: list[Any] | None) -> np.ndarray:
         if level not in known_levels:
             raise InputError(f"{axis.name} has the level {level!r}, which the model was not trained on.")
     return np.array([known_levels.index(level) for level in axis.levels or axis.centres], np.float64)
+
+
+def wrapped(model: Any, input_shape: Sequence[int] | None = None) -> Any:
+    """A torch or ONNX model as a `Network`, and any other as it is. A module gets rows of that shape."""
+    torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
+    if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        from edcap_dist.lowering.pytorch.network import TorchNetwork
+
+        if hasattr(model, "predict"):
+            raise InputError(
+                "The module has a predict of its own, which need not follow its scores. "
+                "Give a function that calls it, or torch.nn.Sequential(module) to use the scores."
+            )
+        return TorchNetwork(model, input_shape)
+    if onnx and isinstance(model, onnx.ModelProto):
+        from edcap_dist.lowering.onnx.network import OnnxNetwork
+
+        return OnnxNetwork(model)
+    return model
+
+
+def ranking(scores: nodes.Node) -> nodes.Node:
+    """The scores without a last softmax, which never changes which is largest."""
+    return scores.source if isinstance(scores, nodes.Softmax) and scores.width > 1 else scores
+
+
+def probabilities_of(scores: nodes.Node, logits: bool) -> nodes.Node:
+    if scores.width == 1:
+        return nodes.Softmax(against_zero(scores)) if logits else with_complement(scores)
+    return nodes.Softmax(scores) if logits else scores
+
+
+def doubt(probabilities: nodes.Node, confidence: float) -> nodes.Node:
+    """A gate: above 0 where every probability is below the confidence."""
+    below = nodes.Step(scaled(probabilities, -1, confidence))
+    return affine(below, np.ones((below.width, 1)), 0.5 - below.width)

@@ -16,16 +16,15 @@ from edcap_dist.engines.base import BlackBoxEngine, Engine
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.engines.compiled.kernel import Form
 from edcap_dist.engines.faults import KernelFault, KernelId
-from edcap_dist.lowering import checks, guarded
-from edcap_dist.lowering.adapters import own_labeller
-from edcap_dist.lowering.fingerprint import fingerprint
-from edcap_dist.lowering.inputs import feed_for
-from edcap_dist.lowering.labellers import ModelLabeller
-from edcap_dist.lowering.lower import Lowered, lower
-from edcap_dist.lowering.networks import Network, wrapped
-from edcap_dist.lowering.outputs import Decoder
-from edcap_dist.lowering.protocol import NotLowered
-from edcap_dist.lowering.scikit.library import is_all_library_code
+from edcap_dist.lowering import guarded
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.calling.adapters import own_labeller
+from edcap_dist.lowering.calling.black_box import fingerprint, refuse_hidden_nan, steady_labels
+from edcap_dist.lowering.calling.inputs import feed_for
+from edcap_dist.lowering.calling.labellers import ModelLabeller, Network
+from edcap_dist.lowering.calling.library import is_all_library_code
+from edcap_dist.lowering.calling.outputs import Decoder
+from edcap_dist.lowering.lower import Lowered, lower, wrapped
 
 PROBE_CELLS = 1024
 _CHECKED_ROWS = 512
@@ -105,12 +104,12 @@ def _prepare(
                 grid, reference, lowered, identity, True, tuple(notes), identity, row_cells
             )
             return prepared, reference if network else own
-    labels = checks.steady_labels(own, probes)
+    labels = steady_labels(own, probes)
     shown = fingerprint(model, np.append(labels, own.label_cells(row_cells)), with_source=False)
     identity = _identity(shown + guarded.hidden_identity(model, own, probes, with_source=False), options)
     by_source = _identity(fingerprint(model, labels) + guarded.hidden_identity(model, own, probes), options)
     if is_all_library_code(model):
-        checks.refuse_hidden_nan(model, own.feed.at(probes))
+        refuse_hidden_nan(model, own.feed.at(probes))
     if not network:
         own.fit_batch_to_call(probes)
     if network and model.rounds:

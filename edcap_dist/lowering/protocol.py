@@ -8,8 +8,8 @@ import numpy as np
 from edcap_dist.graph.nodes import Graph, Node
 
 if TYPE_CHECKING:
-    from edcap_dist.lowering.inputs import Feed
-    from edcap_dist.lowering.labellers import ModelLabeller
+    from edcap_dist.lowering.calling.inputs import Feed
+    from edcap_dist.lowering.calling.labellers import ModelLabeller
 
 
 class GraphClassifier(ABC):
@@ -55,7 +55,3 @@ class Guarded(ABC):
     @abstractmethod
     def level(self) -> float:
         """How far the gates are open."""
-
-
-class NotLowered(Exception):
-    """Why a model has no graph. The message completes "runs as a black box, because ..."."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from edcap_dist.graph import members, nodes
 from edcap_dist.graph.forests import Forest
+from edcap_dist.lowering.calling.state import State
 from edcap_dist.lowering.prepared import PreparedModel
-from edcap_dist.lowering.state import State
 from edcap_dist.store.inputs import ReportInputs
 
 _EXERCISING_CELLS, _MOST_CHANGING_PARTS = 64, 256

@@ -9,7 +9,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import SVC, OneClassSVM
 
 import edcap_dist as ed
-from edcap_dist.lowering.labellers import ModelLabeller
+from edcap_dist.lowering.calling.labellers import ModelLabeller
 from tests.lowering import zoo
 from tests.lowering.cell_by_cell import GRID, X, Y, assert_labels
 

@@ -7,7 +7,8 @@ import pytest
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.engines.compiled.engine import CompiledEngine
 from edcap_dist.lowering import trees
-from edcap_dist.lowering.scikit import ensembles, kernels, library, linear, transformers
+from edcap_dist.lowering.calling import library
+from edcap_dist.lowering.scikit import estimators, transformers
 from tests.lowering import differential
 from tests.lowering.compositions import Composition
 
@@ -28,7 +29,8 @@ def test_random_compositions_get_their_own_labels():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_every_class_with_a_rule_is_drawn():
     missing = {"FrozenEstimator", "FunctionTransformer", "Guard"}.union(
-        *(module.RULES for module in (ensembles, kernels, linear)),
+        estimators.ENSEMBLE_RULES,
+        estimators._RULES,
         *trees._RULES.values(),
         transformers._RULES,
         transformers._PER_COLUMN,

@@ -7,9 +7,9 @@ from sklearn.datasets import make_classification
 
 import edcap_dist as ed
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.columns import AxisTracer, Columns
-from edcap_dist.lowering.heads import Heads
-from edcap_dist.lowering.inputs import feed_for
+from edcap_dist.lowering.blocks.basics import Heads
+from edcap_dist.lowering.blocks.columns import AxisTracer, Columns
+from edcap_dist.lowering.calling.inputs import feed_for
 from edcap_dist.lowering.scikit.estimators import heads_of
 from tests.lowering import zoo
 

@@ -11,9 +11,9 @@ import edcap_dist as ed
 from edcap_dist.core.box import Box
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.networks import wrapped
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.lower import wrapped
 from edcap_dist.lowering.prepared import prepare
-from edcap_dist.lowering.protocol import NotLowered
 from tests import oracles
 
 BOUNDS, CELLS = [(-4, 4)] * 3, [11, 12, 13]

@@ -23,7 +23,7 @@ from sklearn.preprocessing import (
 from sklearn.svm import SVC, LinearSVC
 
 import edcap_dist as ed
-from edcap_dist.lowering.heads import scaled
+from edcap_dist.lowering.blocks.basics import scaled
 from edcap_dist.lowering.scikit import estimators, linear
 from tests import oracles
 

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
 from edcap_dist.core.grid import Axis
-from edcap_dist.lowering.labellers import ModelLabeller
+from edcap_dist.lowering.calling.labellers import ModelLabeller
 from tests import oracles
 from tests.lowering.cell_by_cell import assert_labels, assert_own_labels
 from tests.lowering.tree_zoo import MODELS, ONLY, around, data, fitted, lgbm, thresholds, xgb

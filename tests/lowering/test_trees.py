@@ -6,7 +6,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering import trees
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.blocks.basics import NotLowered
 from tests.lowering.tree_zoo import CASES, around, data, fitted, lgbm, thresholds, xgb
 
 # Zero, what LightGBM takes for zero, and the edges of the categories.

@@ -17,8 +17,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import edcap_dist as ed
-from edcap_dist.lowering import state
-from edcap_dist.lowering.state import State
+from edcap_dist.lowering.calling import state
+from edcap_dist.lowering.calling.state import State
 from edcap_dist.scanning import rechecking
 from tests import oracles
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.core.space import Space
-from edcap_dist.lowering.labellers import ModelLabeller
+from edcap_dist.lowering.calling.labellers import ModelLabeller
 
 # A model has the points in batches of this many numbers, so that wide rows take no more memory than narrow ones.
 BATCH_VALUES = 1 << 20

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.heads import affine, scaled
+from edcap_dist.lowering.blocks.basics import affine, scaled
 
 # With more features, a frame has a class's principal axes, and one more coordinate for the distance from them.
 MOST_FULL_FEATURES, _PRINCIPAL_AXES = 64, 32

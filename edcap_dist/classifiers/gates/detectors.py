@@ -11,10 +11,8 @@ from sklearn.base import clone
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.detectors import depends_on_batch, is_pyod, row_by_row
-from edcap_dist.lowering.heads import affine, scaled
-from edcap_dist.lowering.lower import reading
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.blocks.basics import NotLowered, affine, scaled, with_input
+from edcap_dist.lowering.calling.adapters import depends_on_batch, is_pyod, row_by_row
 from edcap_dist.lowering.scikit.estimators import heads_of
 
 # A detector is tried at points so many times as far out as its farthest row.
@@ -42,7 +40,7 @@ class Detector:
             raise NotLowered(f"its {type(self.model).__name__} gates have no compiled form")
         beyond = nodes.Activation(scaled(nodes.Norm(coordinates), 1, self.reach), "relu")
         return nodes.Sum(
-            (affine(reading(self._graph, coordinates).scores, [[self.slope]], self.offset), beyond)
+            (affine(with_input(self._graph, coordinates).scores, [[self.slope]], self.offset), beyond)
         )
 
     def errors(self, coordinates: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.members.plan import FittedMember
 from edcap_dist.classifiers.neural import dense_node
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.heads import affine, scaled
+from edcap_dist.lowering.blocks.basics import affine, scaled
 
 _BATCH_VALUES = 1 << 22
 _TAIL_SHARE = 0.1

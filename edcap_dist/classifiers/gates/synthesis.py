@@ -24,7 +24,7 @@ from edcap_dist.classifiers.members.plan import (
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.detectors import detector_labels
+from edcap_dist.lowering.calling.adapters import detector_labels
 
 GateName = Literal["gaussian", "autoencoder", "svm"]
 # How far the first and the last start shake their rows, as a share of the cloud's radius. Less fits finer shapes.

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 # This comes first, since it says what to install.
-from edcap_dist.lowering.onnx import signature  # isort: skip
+from edcap_dist.lowering.onnx import protos  # isort: skip
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -22,7 +22,7 @@ def load(path: Path) -> OnnxNetwork:
             check_bytes(path.stat().st_size + _external_bytes(model, path.parent), MODEL_BYTES)
             onnx.load_external_data_for_model(model, str(path.parent))
         # onnxruntime passes over a tensor that nothing reads, but tracing does not.
-        for tensor in signature.constants(model.graph).values():
+        for tensor in protos.constants(model.graph).values():
             onnx.numpy_helper.to_array(tensor)
         return OnnxNetwork(model)
 
@@ -35,7 +35,7 @@ def read(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
         model = onnx.load_model_from_string(contents)
     except DecodeError as error:
         raise InputError(f"Cannot read {path} as an ONNX model: {error}") from error
-    files = sorted({path.parent / name for name in signature.external_locations(model)})
+    files = sorted({path.parent / name for name in protos.external_locations(model)})
     for file in files:
         if not file.resolve().is_relative_to(path.parent.resolve()):
             raise InputError(f"{path} takes weights from {file}, which is outside its folder.")
@@ -44,6 +44,6 @@ def read(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
 
 def _external_bytes(model: onnx.ModelProto, folder: Path) -> int:
     """A tensor that states no length takes the rest of its file."""
-    tensors = filter(uses_external_data, signature.messages(model, onnx.TensorProto))
+    tensors = filter(uses_external_data, protos.messages(model, onnx.TensorProto))
     places = map(ExternalDataInfo, tensors)
     return sum(each.length or (folder / each.location).stat().st_size - (each.offset or 0) for each in places)

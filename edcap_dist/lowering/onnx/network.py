@@ -14,14 +14,14 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.errors import EdcapError, InputError
 from edcap_dist.engines.base import Labelled
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.inputs import Feed
-from edcap_dist.lowering.labellers import call
-from edcap_dist.lowering.networks import Network, NetworkLabeller, check_trace
-from edcap_dist.lowering.onnx import rewriting, signature
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.blocks.layers import check_trace
+from edcap_dist.lowering.calling.inputs import Feed
+from edcap_dist.lowering.calling.labellers import Network, NetworkLabeller, call
+from edcap_dist.lowering.calling.outputs import Decoder
+from edcap_dist.lowering.onnx import protos
 from edcap_dist.lowering.onnx.runtime import OnnxSession, has_cuda
 from edcap_dist.lowering.onnx.tracing import trace
-from edcap_dist.lowering.outputs import Decoder
-from edcap_dist.lowering.protocol import NotLowered
 
 # A prime, so that no layer is as wide by chance.
 _COMPARED_CELLS = 251
@@ -34,15 +34,15 @@ class OnnxNetwork(Network):
     """It gives the model's first output of labels if there is one, and else its first of scores."""
 
     def __init__(self, model: onnx.ModelProto, scoring: bool = False) -> None:
-        if signature.external_locations(model):
+        if protos.external_locations(model):
             raise InputError(
                 "The ONNX model's weights are in other files. Give the path of the model itself."
             )
         try:
-            self.model = rewriting.with_real_inputs(model)
-            labels, self._scores = signature.outputs(model.graph)
+            self.model = protos.with_real_inputs(model)
+            labels, self._scores = protos.outputs(model.graph)
             self._labels = "" if scoring else labels
-            if classes := signature.stated_classes(model.graph):
+            if classes := protos.stated_classes(model.graph):
                 self.classes_ = np.array(classes, object)
             self._output = self._labels or self._scores
             self._runtime = self._runtime_for(self._output)
@@ -72,7 +72,7 @@ class OnnxNetwork(Network):
     def trace(self, points: np.ndarray) -> nodes.Node:
         model = self.model
         if self._runtime.ports[0].rows not in ((), (1,), (-1,)):
-            model = rewriting.with_free_batch(model)
+            model = protos.with_free_batch(model)
         scores = trace(model, self._output, points.shape[1], labels=bool(self._labels))
         # The graph is compared at the points that the runtime really sees.
         with np.errstate(over="ignore"):
@@ -100,8 +100,8 @@ class OnnxNetwork(Network):
         return hashlib.sha256(self.model.graph.SerializeToString(deterministic=True)).digest()
 
     def _runtime_for(self, output: str, free: bool = False) -> OnnxSession:
-        model = rewriting.giving(self.model, [output])
-        return OnnxSession.of(rewriting.with_free_batch(model) if free else model)
+        model = protos.giving(self.model, [output])
+        return OnnxSession.of(protos.with_free_batch(model) if free else model)
 
     def _batches_alike(self, feed: Feed) -> bool:
         """Whether the model answers as before once its batch is free."""
@@ -127,7 +127,7 @@ def _close(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _narrowed_to(node: onnx.NodeProto) -> np.dtype:
     """The operators of the ML domain give float32 whatever they are given."""
-    cast = signature.attributes(node).get("to") if node.op_type == "Cast" else onnx.TensorProto.DOUBLE
+    cast = protos.attributes(node).get("to") if node.op_type == "Cast" else onnx.TensorProto.DOUBLE
     if cast in (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16):
         return np.dtype(np.float16)
     return np.dtype(

@@ -12,7 +12,7 @@ import pandas as pd
 from onnx import helper
 
 from edcap_dist.core.errors import InputError, RunError
-from edcap_dist.lowering.onnx.signature import Port, ports
+from edcap_dist.lowering.onnx.protos import Port, ports
 
 _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4

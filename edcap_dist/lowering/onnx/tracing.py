@@ -7,12 +7,12 @@ import onnx
 from onnx import inliner, numpy_helper
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering import tensors
-from edcap_dist.lowering.onnx import rewriting, rules, signature
-from edcap_dist.lowering.onnx.classifiers import CHOOSERS
+from edcap_dist.lowering.blocks import tensors
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.blocks.tensors import Tensor, is_traced, require
+from edcap_dist.lowering.onnx import protos, rules
+from edcap_dist.lowering.onnx.rules import CHOOSERS
 from edcap_dist.lowering.onnx.runtime import run_node
-from edcap_dist.lowering.protocol import NotLowered
-from edcap_dist.lowering.tensors import Tensor, is_traced, require
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -24,7 +24,7 @@ def trace(model: onnx.ModelProto, output: str, features: int, labels: bool) -> n
     """The node of an output of scores or, for one of `labels`, of the scores that they are chosen by."""
     model = inliner.inline_local_functions(model) if model.functions else model
     chooser = _chooser(model.graph, output) if labels else None
-    values = _values(rewriting.giving(model, chooser.input if chooser else [output]), features)
+    values = _values(protos.giving(model, chooser.input if chooser else [output]), features)
     if chooser and chooser.op_type == "TreeEnsembleClassifier" and not _takes_float32(model):
         raise NotLowered("its trees do not take float32")
     scores = values[chooser.input[0] if chooser else output]
@@ -36,31 +36,31 @@ def trace(model: onnx.ModelProto, output: str, features: int, labels: bool) -> n
 
 
 def _takes_float32(model: onnx.ModelProto) -> bool:
-    casts = [signature.attributes(node)["to"] for node in model.graph.node if node.op_type == "Cast"]
+    casts = [protos.attributes(node)["to"] for node in model.graph.node if node.op_type == "Cast"]
     narrowed = onnx.TensorProto.FLOAT16 in casts
-    return all(port.dtype == np.float32 for port in signature.ports(model.graph)) and not narrowed
+    return all(port.dtype == np.float32 for port in protos.ports(model.graph)) and not narrowed
 
 
 def _chooser(graph: onnx.GraphProto, output: str) -> onnx.NodeProto:
     """The node that picks the label. What follows it only looks the label up and reshapes it."""
-    made_by = signature.producers(graph)
-    *_, node = None, *signature.chain(made_by, output)
-    if node and signature.is_lookup(node, made_by):
-        *_, node = signature.chain(made_by, node.input[1])
+    made_by = protos.producers(graph)
+    *_, node = None, *protos.chain(made_by, output)
+    if node and protos.is_lookup(node, made_by):
+        *_, node = protos.chain(made_by, node.input[1])
     if not node or node.op_type not in CHOOSERS:
         raise NotLowered(f"ONNX's {node.op_type if node else 'output'} has no compiled form")
     return node
 
 
 def _compared(chooser: onnx.NodeProto, x: Tensor) -> Tensor:
-    return CHOOSERS[chooser.op_type](x, signature.attributes(chooser))
+    return CHOOSERS[chooser.op_type](x, protos.attributes(chooser))
 
 
 def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
     """Every tensor of the graph, by name."""
     values: dict[str, Any] = {"": None}
-    values |= {name: numpy_helper.to_array(each) for name, each in signature.constants(model.graph).items()}
-    point, ports = tensors.units(nodes.Input(features)), signature.ports(model.graph)
+    values |= {name: numpy_helper.to_array(each) for name, each in protos.constants(model.graph).items()}
+    point, ports = tensors.units(nodes.Input(features)), protos.ports(model.graph)
     for port, columns in zip(
         ports, np.split(point, np.cumsum([p.width for p in ports[:-1]], dtype=int)), strict=True
     ):
@@ -80,7 +80,7 @@ def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
     return values
 
 
-def _refuse_branches_on_size(graph: onnx.GraphProto, ports: list[signature.Port]) -> None:
+def _refuse_branches_on_size(graph: onnx.GraphProto, ports: list[protos.Port]) -> None:
     """A trace of one point holds for a batch only if no test of a shape reaches the values."""
     varying, sizes, tests = {port.name for port in ports}, set[str](), set[str]()
     for node in graph.node if ports[0].rows == (-1,) else ():
@@ -112,7 +112,7 @@ def _results(node: onnx.NodeProto, model: onnx.ModelProto, inputs: list[Any]) ->
             )
         if kind == "LinearClassifier":
             scores = _compared(node, inputs[0]).reshape(1, -1)
-            return [None, rules.transformed(scores, signature.attributes(node).get("post_transform", "NONE"))]
+            return [None, rules.transformed(scores, protos.attributes(node).get("post_transform", "NONE"))]
         if rule := rules.RULES.get(kind.lower()):
-            return [rule(*inputs, **signature.attributes(node))]
+            return [rule(*inputs, **protos.attributes(node))]
     raise NotLowered(f"ONNX's {kind} has no compiled form")

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.heads import Heads, affine, against_zero, counted, floats, scaled
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.blocks.basics import Heads, NotLowered, affine, against_zero, counted, floats, scaled
 
 # libsvm keeps the probability of a pair this far from 0 and 1.
 _LEAST_PROBABILITY = 1e-7

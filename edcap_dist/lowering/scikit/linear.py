@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.heads import Heads, affine, against_zero, floats, scaled, with_complement
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.blocks.basics import (
+    Heads,
+    NotLowered,
+    affine,
+    against_zero,
+    floats,
+    scaled,
+    with_complement,
+)
 
 # Below the first, scipy's logistic function gives 0; above the second, 1.
 _LEAST_LOGIT, _MOST_LOGIT = -float(np.log(np.finfo(np.float64).max)), 40.0

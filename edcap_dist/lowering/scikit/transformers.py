@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.columns import Columns, Source, as_node
-from edcap_dist.lowering.heads import affine, floats, picked, scaled
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.blocks.basics import NotLowered, affine, floats, picked, scaled
+from edcap_dist.lowering.blocks.columns import Columns, Source, as_node
+from edcap_dist.lowering.calling.library import described, library_name, stages
 from edcap_dist.lowering.scikit import kernels
-from edcap_dist.lowering.scikit.library import described, library_name, stages
 
 
 def transformed(x: Source, steps: list[Any]) -> Source:

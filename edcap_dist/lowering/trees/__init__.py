@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from edcap_dist.lowering.columns import Source
-from edcap_dist.lowering.heads import Heads
-from edcap_dist.lowering.scikit.alterations import package
+from edcap_dist.lowering.blocks.basics import Heads
+from edcap_dist.lowering.blocks.columns import Source
+from edcap_dist.lowering.calling.library import package
 from edcap_dist.lowering.trees import lightgbm, scikit, xgboost
 
 Rule = Callable[[Any, Source], Heads]

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph.forests import Forest
-from edcap_dist.lowering.columns import Source
-from edcap_dist.lowering.heads import Heads, picked
-from edcap_dist.lowering.protocol import NotLowered
-from edcap_dist.lowering.trees.arrays import TreeArrays, before, boosted, members
-from edcap_dist.lowering.trees.tables import coded
+from edcap_dist.lowering.blocks.basics import Heads, NotLowered, picked
+from edcap_dist.lowering.blocks.columns import Source
+from edcap_dist.lowering.trees.arrays import TreeArrays, before, boosted, coded, members
 
 # Values no larger than this are 0.
 _TINY = float(np.float32(1e-35))

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.lowering.columns import Columns, Source
-from edcap_dist.lowering.heads import Heads, against_zero, scaled
-from edcap_dist.lowering.protocol import NotLowered
-from edcap_dist.lowering.scikit.library import library_name
-from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, before, boosted, members
-from edcap_dist.lowering.trees.tables import numbers
+from edcap_dist.lowering.blocks.basics import Heads, NotLowered, against_zero, scaled
+from edcap_dist.lowering.blocks.columns import Columns, Source
+from edcap_dist.lowering.calling.library import library_name
+from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, before, boosted, members, numbers
 
 # The histogram booster takes a negative code for a missing category.
 _MISSING = -1.0

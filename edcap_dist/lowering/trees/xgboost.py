@@ -9,11 +9,17 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph.forests import Forest
-from edcap_dist.lowering.columns import Columns, Source
-from edcap_dist.lowering.heads import Heads, floats
-from edcap_dist.lowering.protocol import NotLowered
-from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, before, below_in_float32, boosted
-from edcap_dist.lowering.trees.tables import category_columns, coded
+from edcap_dist.lowering.blocks.basics import Heads, NotLowered, floats
+from edcap_dist.lowering.blocks.columns import Columns, Source
+from edcap_dist.lowering.trees.arrays import (
+    TreeArrays,
+    at_most_in_float32,
+    before,
+    below_in_float32,
+    boosted,
+    category_columns,
+    coded,
+)
 
 _ROUNDOFF = 2.0**-24
 # Dart adds the base to each leaf, takes it away again and multiplies, before it adds the leaf.

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering import layers, tensors
-from edcap_dist.lowering.calls import KINDS, SIZES, Conduct, DispatchMode, Log, name_of
-from edcap_dist.lowering.networks import check_trace
-from edcap_dist.lowering.protocol import NotLowered
-from edcap_dist.lowering.tensors import Tensor, multiply, require
+from edcap_dist.lowering.blocks import layers, tensors
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.blocks.layers import check_trace
+from edcap_dist.lowering.blocks.tensors import Tensor, multiply, require
+from edcap_dist.lowering.pytorch.calls import KINDS, SIZES, Conduct, DispatchMode, Log, name_of
 
 _ESCAPED = "it takes values out of torch"
 # These read a tensor's shape or type, and nothing of its values.

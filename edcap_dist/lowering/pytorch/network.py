@@ -17,15 +17,14 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.errors import InputError
 from edcap_dist.engines.base import Labelled, label_type
 from edcap_dist.graph import nodes
-from edcap_dist.lowering import pytorch
-from edcap_dist.lowering.calls import Conduct
-from edcap_dist.lowering.inputs import Feed
-from edcap_dist.lowering.labellers import call
-from edcap_dist.lowering.networks import Network, NetworkLabeller
-from edcap_dist.lowering.outputs import Decoder
+from edcap_dist.lowering.calling.inputs import Feed
+from edcap_dist.lowering.calling.labellers import Network, NetworkLabeller, call
+from edcap_dist.lowering.calling.outputs import Decoder
+from edcap_dist.lowering.pytorch.calls import Conduct
+from edcap_dist.lowering.pytorch.tracing import measure, trace
 
 
-class Replica(Network):
+class TorchNetwork(Network):
     """The copy is in evaluation mode, and the user's module is left as it is."""
 
     can_use_gpu = True
@@ -81,15 +80,15 @@ class Replica(Network):
 
     def trace(self, points: np.ndarray) -> nodes.Node:
         shaped = points.reshape(len(points), *self.row_shape)
-        return pytorch.trace(self.module, shaped, self.conduct(points))
+        return trace(self.module, shaped, self.conduct(points))
 
-    def labeller(self, feed: Feed, decoder: Decoder) -> "ReplicaLabeller":
+    def labeller(self, feed: Feed, decoder: Decoder) -> "TorchLabeller":
         if any(axis.dtype == object for axis in feed.values):
             raise InputError("A torch module takes numbers, but a feature holds text.")
         pair = self._tensor(feed.at(np.zeros((2, len(feed.values)), int)))
-        widest, self.bits = call(partial(pytorch.measure, self.scores), pair)
+        widest, self.bits = call(partial(measure, self.scores), pair)
         feed = replace(feed, dtype="float32") if self.dtype == torch.float32 else feed
-        return ReplicaLabeller(self, feed, decoder, thread_safe=False, widest=widest // 2)
+        return TorchLabeller(self, feed, decoder, thread_safe=False, widest=widest // 2)
 
     @property
     def digest(self) -> bytes:
@@ -124,8 +123,8 @@ class Replica(Network):
 
 
 @dataclass
-class ReplicaLabeller(NetworkLabeller):
-    predict: Replica
+class TorchLabeller(NetworkLabeller):
+    predict: TorchNetwork
 
     def __post_init__(self) -> None:
         super().__post_init__()

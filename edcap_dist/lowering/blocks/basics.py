@@ -2,12 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.protocol import NotLowered
+
+if TYPE_CHECKING:
+    pass
+
+
+class NotLowered(Exception):
+    """Why a model has no graph. The message completes "runs as a black box, because ..."."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +83,8 @@ def rewired(graph: nodes.Graph, inputs: dict[nodes.Node, nodes.Node]) -> nodes.G
         if node not in copies:
             copies[node] = node.with_sources([copies[source] for source in node.sources])
     return replace(graph, scores=copies[graph.scores], gate=graph.gate and copies[graph.gate])
+
+
+def with_input(graph: nodes.Graph, x: nodes.Node) -> nodes.Graph:
+    """The graph with `x` in place of its input."""
+    return rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})

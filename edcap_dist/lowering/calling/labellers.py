@@ -1,6 +1,7 @@
 """A model joined to a grid: the definition of each cell's label."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,14 +15,18 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.errors import EdcapError, RunError
 from edcap_dist.engines.base import Labelled, Labeller, label_type
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.inputs import Feed
-from edcap_dist.lowering.outputs import Decoder
+from edcap_dist.lowering.calling.inputs import Feed
+from edcap_dist.lowering.calling.outputs import Decoder
 
 # A batch is large enough to hide the cost of a call, and small enough that the model's arrays stay small.
 _BATCH_VALUES, _MOST_BATCH_CELLS, _FEWEST_BATCH_CELLS = 1 << 22, 1 << 15, 1 << 9
 # A call that takes this long whatever it is given, as a large forest's does, is worth larger batches.
 _COSTLY_CALL_SECONDS, _MOST_COSTLY_BATCH_CELLS = 1e-3, 1 << 18
 _TURN = threading.RLock()
+
+# A GPU batch holds a few tensors of the widest layer at once, and shares the card with other workers.
+_SHARE_OF_FREE_MEMORY = 1 / 16
+_LEAST_WIDTH, _MOST_GPU_BATCH_CELLS = 64, 1 << 22
 
 
 def call(model: Callable[[Any], Any], points: Any) -> Any:
@@ -103,3 +108,71 @@ def graph_scores(scores: nodes.Node, points: np.ndarray) -> np.ndarray:
 def graph_labeller(graph: nodes.Graph, feed: Feed) -> ModelLabeller:
     indices = Decoder(tuple(range(graph.classes)), reject_label=graph.classes)
     return ModelLabeller(partial(reference.labels, graph), feed, indices, thread_safe=True)
+
+
+class Network(ABC):
+    """A model that is weights and a runtime.
+
+    It has `classes_`, `n_features_in_` and `feature_names_in_` where its file states them.
+    """
+
+    bits: int  # of the narrowest floats that its runtime computes in, once it has a labeller
+    can_use_gpu: bool
+
+    @property
+    def rounds(self) -> bool:
+        return self.bits < 64
+
+    @abstractmethod
+    def __call__(self, points: Any) -> np.ndarray:
+        """The runtime's `(n, outputs)` scores, or its `(n,)` labels."""
+
+    @abstractmethod
+    def trace(self, points: np.ndarray) -> nodes.Node:
+        """The scores as a node, checked against the runtime at the `(n, features)` points."""
+
+    @abstractmethod
+    def labeller(self, feed: Feed, decoder: Decoder) -> ModelLabeller:
+        """The network as a black box."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> bytes:
+        """A hash of the weights."""
+
+    def scoring(self) -> "Network":
+        """The same network, giving scores even where it has labels too."""
+        return self
+
+
+@dataclass
+class NetworkLabeller(ModelLabeller):
+    """A black box whose batches follow the device's free memory."""
+
+    def fit_batch_to(self, device: str, item_bytes: int) -> None:
+        import torch
+
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        row_bytes = max(_LEAST_WIDTH, self.widest) * item_bytes
+        self.batch_cells = int(
+            np.clip(free_bytes * _SHARE_OF_FREE_MEMORY / row_bytes, 1, _MOST_GPU_BATCH_CELLS)
+        )
+
+    @abstractmethod
+    def is_out_of_memory(self, error: BaseException | None) -> bool: ...
+
+    def within_memory(self, label: Callable[[Box, bool], Labelled], box: Box, keep_labels: bool) -> Labelled:
+        """Labels the box in batches, which halve for good whenever memory runs out."""
+        while True:
+            try:
+                parts = [label(batch, keep_labels) for batch, _ in box.slabs(self.batch_cells)]
+            except Exception as error:
+                if not (self.is_out_of_memory(error) or self.is_out_of_memory(error.__cause__)):
+                    raise
+                if min(self.batch_cells, box.cells) == 1:
+                    raise RunError("The model runs out of memory on a single cell.") from error
+                self.batch_cells = min(self.batch_cells, box.cells) // 2
+            else:
+                kept = [part.labels for part in parts if part.labels is not None]
+                counts = np.sum([part.counts for part in parts], axis=0)
+                return Labelled(counts, np.concatenate(kept) if kept else None)

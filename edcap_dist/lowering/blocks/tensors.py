@@ -7,18 +7,25 @@ and reshaping. A function raises ValueError where the result has no node.
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import sqrt
 from typing import Any
 
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering import heads
-from edcap_dist.lowering.networks import LogSoftmax
-from edcap_dist.lowering.products import product
+from edcap_dist.lowering.blocks import basics
+from edcap_dist.lowering.blocks.basics import scaled
 
 Tensor = np.ndarray
 Axes = int | Sequence[int] | None
 _HIGHEST_POWER = 8
+
+# Rescalings that are the same on paper differ by less than this.
+_SAME = 1e-15
+
+
+class LogSoftmax(nodes.Softmax):
+    """Evaluates to the probabilities, not their logarithms, so it only ever stands last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +62,7 @@ def node_of(x: Tensor, last: bool = False) -> nodes.Node:
         picked = [unit.index for unit in run]
         whole = picked == list(range(source.width))
         require(not isinstance(source, LogSoftmax) or (last and whole and x.size == source.width))
-        parts.append(source if whole else heads.picked(source, picked))
+        parts.append(source if whole else basics.picked(source, picked))
     return parts[0] if len(parts) == 1 else nodes.Concat(tuple(parts))
 
 
@@ -146,7 +153,7 @@ def matmul(a: Any, b: Any) -> Tensor:
     require(b.ndim <= 2)
     weights = numbers(b).reshape(a.shape[-1], -1)
     rows = a.reshape(-1, a.shape[-1])
-    results = [units(heads.affine(node_of(row), weights)) for row in rows]
+    results = [units(basics.affine(node_of(row), weights)) for row in rows]
     return np.array(results).reshape(a.shape[:-1] + b.shape[1:])
 
 
@@ -155,8 +162,39 @@ def reduced(kind: str, x: Tensor, axes: Axes, keep: bool) -> Tensor:
 
     def build(row: nodes.Node) -> nodes.Node:
         weights = np.full((row.width, 1), 1 / row.width if kind == "mean" else 1.0)
-        return nodes.Norm(row) if kind == "norm" else heads.affine(row, weights)
+        return nodes.Norm(row) if kind == "norm" else basics.affine(row, weights)
 
     chosen = tuple(range(x.ndim) if axes is None or np.size(axes) == 0 else np.ravel(axes).tolist())
     result = along(x, chosen, build, reduces=True)
     return result if keep else result.squeeze(chosen)
+
+
+def product(a: nodes.Node, b: nodes.Node) -> nodes.Node:
+    return _gated(a, b) or _gated(b, a) or nodes.Product((a, b))
+
+
+def _gated(x: nodes.Node, gate: nodes.Node) -> nodes.Node | None:
+    """The product as one activation, if `gate` is the right function of a multiple of `x`."""
+    function, height, offset = _unscaled(gate)
+    match function:
+        case nodes.Activation(z, "sigmoid") if not offset.any():
+            whole = nodes.Activation(z, "silu")
+        case nodes.Activation(nodes.Activation(z, "softplus"), "tanh") if not offset.any():
+            whole = nodes.Activation(z, "mish")
+        case nodes.Activation(z, "erf") if np.array_equal(offset, height):
+            whole, height = nodes.Activation(scaled(z, sqrt(2)), "gelu"), height * sqrt(2)
+        case _:
+            return None
+    (x_base, x_scale, x_offset), (z_base, z_scale, z_offset) = _unscaled(x), _unscaled(z)
+    if x_base is z_base and z_scale.all() and np.allclose(x_offset * z_scale, z_offset * x_scale, _SAME, 0):
+        return scaled(whole, height * x_scale / z_scale)
+    return None
+
+
+def _unscaled(node: nodes.Node) -> tuple[nodes.Node, np.ndarray, np.ndarray]:
+    """The base, scale and offset that make the node `base * scale + offset`."""
+    scale, offset = np.ones(node.width), np.zeros(node.width)
+    while isinstance(node, nodes.Rescale):
+        scale = scale * node.scale
+        offset, node = offset - node.shift * scale, node.source
+    return node, scale, offset

@@ -13,9 +13,8 @@ import pandas as pd
 from edcap_dist.core.grid import Grid
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
-from edcap_dist.lowering.heads import floats, rewired
-from edcap_dist.lowering.labellers import call
-from edcap_dist.lowering.protocol import NotLowered
+from edcap_dist.lowering.blocks.basics import NotLowered, floats, rewired
+from edcap_dist.lowering.calling.labellers import call
 
 _CHECKED_CELLS = 64
 

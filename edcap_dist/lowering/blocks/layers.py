@@ -6,15 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.graph import nodes
+from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.activations import ACTIVATIONS
-from edcap_dist.lowering import heads, tensors
-from edcap_dist.lowering.networks import LogSoftmax
-from edcap_dist.lowering.tensors import Axes, Tensor, add, apply, multiply, negative, numbers, power, rescale
+from edcap_dist.graph.forests import Forest
+from edcap_dist.lowering.blocks import basics, tensors
+from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.blocks.tensors import (
+    Axes,
+    LogSoftmax,
+    Tensor,
+    add,
+    apply,
+    multiply,
+    negative,
+    numbers,
+    power,
+    rescale,
+)
 
 # Exporters write the largest float32 for a missing limit.
 _NO_LIMIT = 1e38
 _ROUNDOFF = 1e-15
+
+_LEAST_SHARE_OF_SAME_LABELS = 0.99
 
 
 def dense(x: Any, weights: Any, bias: Any, product_factor: float = 1, bias_factor: float = 1) -> Tensor:
@@ -31,8 +45,8 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, epsi
 def layer_norm(x: Tensor, axes: Axes, weight: Any, bias: Any, epsilon: float) -> Tensor:
     def normalise(row: nodes.Node) -> nodes.Node:
         # As a matrix, the centring folds into the layer before it.
-        centred = heads.affine(row, np.eye(row.width) - 1 / row.width)
-        return heads.scaled(nodes.Normalise(centred, row.width * epsilon), np.sqrt(row.width))
+        centred = basics.affine(row, np.eye(row.width) - 1 / row.width)
+        return basics.scaled(nodes.Normalise(centred, row.width * epsilon), np.sqrt(row.width))
 
     return _weighted(tensors.along(x, axes, normalise), weight, bias)
 
@@ -96,3 +110,22 @@ COMMON: dict[str, Callable[..., Tensor]] = {
     "mul": multiply,
     "div": tensors.divide,
 }
+
+
+def check_trace(scores: nodes.Node, points: np.ndarray, own: np.ndarray, precision: np.dtype) -> None:
+    """`own` holds the runtime's `(n, outputs)` scores, or the `(n,)` position of the score that it chose."""
+    with np.errstate(all="ignore"):
+        traced = reference.evaluate(points, scores)[0]
+        if own.ndim == 1:
+            gap = traced.max(axis=1) - traced[np.arange(len(own)), own]
+        elif own.shape == traced.shape:
+            gap = abs(traced - (np.exp(own) if isinstance(scores, LogSoftmax) else own)).max(axis=1)
+        else:
+            raise NotLowered("it does not give one row of scores for each point")
+        agree = gap <= 4 * np.sqrt(np.finfo(precision).eps) * abs(traced).max()
+    # Rounding excuses only a few labels, but for a forest's, whose ties the runtime itself will settle.
+    if own.ndim == 1 and not any(isinstance(node, Forest) for node in nodes.walk(scores)):
+        same = traced.argmax(axis=1) == own
+        agree &= same | (same.mean() >= _LEAST_SHARE_OF_SAME_LABELS)
+    if not agree.all():
+        raise NotLowered(f"its graph disagreed with it at {points[~agree][0].tolist()}")

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist.lowering.networks import Network
+from edcap_dist.lowering.calling.labellers import Network
 
 # Their code is known by name alone, since it changes with their version while their models stay the same.
 _LIBRARIES = sys.stdlib_module_names | {

@@ -1,9 +1,9 @@
 """Turns what a model returns, labels or scores, into label indices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,11 +11,11 @@ import pandas as pd
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import in_order, listed, plain
 from edcap_dist.engines.base import MOST_CLASSES
-from edcap_dist.graph import nodes
-from edcap_dist.lowering.confidence import Answers, is_doubtful
-from edcap_dist.lowering.heads import affine
 
 _FEW_SCORES = 8
+
+# Probabilities in half precision sum to 1 within this.
+_ROUNDING = 5e-3
 
 
 @dataclass(frozen=True)
@@ -123,15 +123,6 @@ class Decoder:
                 "Give classes, with a label for each score."
             )
 
-    def graph(self, scores: nodes.Node) -> nodes.Graph:
-        """The graph that picks among these scores."""
-        if self.threshold is not None:
-            scores = nodes.Concat((nodes.Constant(np.array([self.threshold], np.float64)), scores))
-        if np.any(np.diff(self.score_labels) < 0):
-            # Choosing before "reject" moves last leaves exact ties as the model breaks them.
-            scores = affine(nodes.Vote(scores), np.eye(scores.width)[self.score_labels])
-        return nodes.Graph(scores, len(self.classes))
-
 
 def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The value and the length of each run of equal values."""
@@ -179,3 +170,49 @@ def guess_outputs(
     ):
         return list(range(max([0, *(label for label in seen if label != reject_label)]) + 1))
     return seen
+
+
+class Answers(NamedTuple):
+    """From a model whose label need not be its likeliest class, such as an SVC."""
+
+    labels: Any
+    scores: Any
+
+
+def answers(predict: Callable[[Any], Any], score: Callable[[Any], Any], points: Any) -> Answers:
+    # A step with copy=False writes into what it is given.
+    return Answers(predict(points.copy()), score(points))
+
+
+def are_logits(scores: np.ndarray, threshold: float | None) -> bool:
+    """Whether a sample of `(n, outputs)` scores needs a softmax. Logarithms of probabilities do."""
+    if threshold is not None:
+        return not (0 < threshold < 1 and _are_probabilities(scores))
+    if scores.shape[1] == 1:
+        raise InputError("confidence needs probabilities or logits, but the model gives labels alone.")
+    if _in_unit_range(scores) and not _are_probabilities(scores):
+        raise InputError(
+            "The model's scores lie between 0 and 1 but do not sum to 1, so confidence cannot tell whether "
+            "they are probabilities or logits. End the model with a softmax, or divide them by their sum."
+        )
+    return not _in_unit_range(scores)
+
+
+def is_doubtful(scores: np.ndarray, logits: bool, confidence: float) -> np.ndarray:
+    """Which rows of the `(n, outputs)` scores are rejected. One output stands for the second of two classes."""
+    if logits:
+        from scipy.special import expit, softmax  # It takes a tenth of a second to import.
+
+        finite = np.nan_to_num(scores.astype(np.float64), posinf=1e300, neginf=-1e300)
+        scores = expit(finite) if scores.shape[1] == 1 else softmax(finite, axis=1)
+    elif not _are_probabilities(scores):
+        raise InputError("The model's scores were probabilities at the first cells, but are not at others.")
+    return (np.maximum(scores, 1 - scores) if scores.shape[1] == 1 else scores).max(axis=1) < confidence
+
+
+def _in_unit_range(scores: np.ndarray) -> bool:
+    return bool(scores.min() >= -_ROUNDING and scores.max() <= 1 + _ROUNDING)
+
+
+def _are_probabilities(scores: np.ndarray) -> bool:
+    return _in_unit_range(scores) and (scores.shape[1] == 1 or abs(scores.sum(axis=1) - 1).max() <= _ROUNDING)

@@ -5,36 +5,38 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.values import plain, unused_label
-from edcap_dist.lowering import confidence, detectors
-from edcap_dist.lowering.fingerprint import widest_matrix
-from edcap_dist.lowering.inputs import Feed
-from edcap_dist.lowering.labellers import ModelLabeller, call
-from edcap_dist.lowering.networks import Network
-from edcap_dist.lowering.outputs import Decoder, guess_outputs
-from edcap_dist.lowering.scikit.library import is_all_library_code, library_name, stages
+from edcap_dist.lowering.calling.black_box import widest_matrix
+from edcap_dist.lowering.calling.inputs import Feed
+from edcap_dist.lowering.calling.labellers import ModelLabeller, Network, call
+from edcap_dist.lowering.calling.library import is_all_library_code, library_name, stages
+from edcap_dist.lowering.calling.outputs import Decoder, answers, are_logits, guess_outputs
+
+_TRIED_ROWS, _ROWS_ALONE = 32, 3
+# As a share of the scores' size. Float32 rounds differently in another batch.
+_ROUNDING = 1e-4
 
 
 def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions) -> ModelLabeller:
     """The labeller that calls the model itself."""
     predict = _method(model, "predict", feed, options)
-    if detectors.is_pyod(model):
+    if is_pyod(model):
         scores = partial(call, _method(model, "decision_function", feed, options))
-        if not len(probes) or detectors.depends_on_batch(scores, feed.at(probes)):
-            predict = partial(detectors.row_by_row, predict)
+        if not len(probes) or depends_on_batch(scores, feed.at(probes)):
+            predict = partial(row_by_row, predict)
     if len(probes) and hasattr(model, "fit") and _has_several_targets(model, predict, feed, probes):
         raise InputError("The model predicts several targets; a scan takes one.")
     decoder = _decoder(model, lambda: call(predict, feed.at(probes)), y, options)
     if options.confidence is not None:
         score = _scorer(model, feed, options)
         decoder = _rejecting(decoder, call(score or predict, feed.at(probes)), options.confidence)
-        predict = predict if score is None else partial(confidence.answers, predict, score)
+        predict = predict if score is None else partial(answers, predict, score)
     if isinstance(predict, Network):
         return predict.labeller(feed, decoder)
     # Nothing says that anyone else's code may be called from several threads.
@@ -42,7 +44,7 @@ def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: Sc
 
 
 def is_outlier_detector(model: Any) -> bool:
-    return detectors.detector_labels(model) is not None
+    return detector_labels(model) is not None
 
 
 def stated_classes(model: Any) -> list[Any] | None:
@@ -98,14 +100,14 @@ def _rejecting(decoder: Decoder, sample: Any, level: float) -> Decoder:
     scores = np.asarray(sample)
     if scores.dtype.kind != "f":
         raise InputError("confidence needs probabilities or logits, but the model gives labels alone.")
-    logits = confidence.are_logits(scores.reshape(len(scores), -1), decoder.threshold)
+    logits = are_logits(scores.reshape(len(scores), -1), decoder.threshold)
     reject_label = unused_label(decoder.outputs) if decoder.reject_label is None else decoder.reject_label
     return replace(decoder, reject_label=reject_label, confidence=level, logits=logits)
 
 
 def _decoder(model: Any, sample: Callable[[], Any], y: Any, options: ScanOptions) -> Decoder:
     stated, own_reject = stated_classes(model), plain(getattr(stages(model)[-1], "reject_label_", None))
-    if labels := detectors.detector_labels(model):
+    if labels := detector_labels(model):
         stated, own_reject = [labels.inlier], labels.outlier
     if stated and options.threshold is not None and hasattr(model, "predict"):
         raise InputError("threshold is for a model that gives a single score, but this one predicts labels.")
@@ -124,3 +126,42 @@ def _decoder(model: Any, sample: Callable[[], Any], y: Any, options: ScanOptions
         raise InputError(f"reject_label is {given!r}, but the model's own is {own_reject!r}.")
     reject_label = own_reject if own_reject is not None or options.reject_label is None else given
     return Decoder(tuple(outputs), reject_label, options.threshold)
+
+
+class DetectorLabels(NamedTuple):
+    inlier: int
+    outlier: int
+
+
+def is_pyod(model: Any) -> bool:
+    base = sys.modules.get("pyod.models.base")
+    return base is not None and isinstance(stages(model)[-1], base.BaseDetector)
+
+
+def detector_labels(model: Any) -> DetectorLabels | None:
+    """None for a model that is no outlier detector. PyOD's carry scikit-learn's tag, but not its labels."""
+    if is_pyod(model):
+        return DetectorLabels(0, 1)
+    estimator = stages(model)[-1]
+    tagged = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
+    return (
+        DetectorLabels(1, -1)
+        if tagged and estimator.__sklearn_tags__().estimator_type == "outlier_detector"
+        else None
+    )
+
+
+def depends_on_batch(score: Callable[[Any], Any], points: Any) -> bool:
+    """Whether a row's score changes with the other rows, as where a detector adds them to its training rows."""
+    together = score(points[:_TRIED_ROWS])
+    try:
+        alone = row_by_row(score, points[:_ROWS_ALONE])
+    except Exception as error:
+        raise InputError(
+            "The detector cannot score each row alone, so it has no regions. Choose one that scores new rows."
+        ) from error
+    return not np.allclose(together[:_ROWS_ALONE], alone, _ROUNDING, _ROUNDING * np.median(abs(together)))
+
+
+def row_by_row(method: Callable[[Any], Any], points: Any) -> np.ndarray:
+    return np.array([np.asarray(method(points[row : row + 1])).item() for row in range(len(points))])

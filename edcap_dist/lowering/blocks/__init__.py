@@ -1,0 +1,1 @@
+"""The building blocks of graphs, which the front ends share."""

@@ -1,0 +1,1 @@
+"""Calling a model of any kind as it is, with no graph."""
