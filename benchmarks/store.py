@@ -23,7 +23,7 @@ from edcap_dist.core.shards import Reducer
 from edcap_dist.store import manifest
 from edcap_dist.store.folder import ScanFolder
 from edcap_dist.store.labels import LABELS, Labels
-from edcap_dist.store.ledger import Ledger, Recorder
+from edcap_dist.store.ledger import Ledger, LedgerWriter
 from edcap_dist.store.locations import store_path
 
 MOST_SECONDS, MOST_MB = 5, 1000
@@ -77,7 +77,7 @@ def taking_up(folder, shards):
 
 def shard_costs(scratch, folder, shards):
     done = Reducer(folder.grid.shape, folder.labels.classes)
-    recorder = Recorder(
+    recorder = LedgerWriter(
         Ledger(scratch / "ledger", "benchmark", folder.grid.shape, folder.labels.classes), lambda: None
     )
 

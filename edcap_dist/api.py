@@ -9,7 +9,7 @@ import pandas as pd
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.audit.curve import RECALLS, curve_table, opened
 from edcap_dist.audit.request import ScanRequest, advice_for, scan_request
-from edcap_dist.audit.run import run_scans
+from edcap_dist.audit.run import run_scans, stored_reports
 from edcap_dist.audit.sweep import run_sweep
 from edcap_dist.core.advice import Advice
 from edcap_dist.core.errors import InputError
@@ -159,15 +159,7 @@ def open_scan(store: PathLike, verify: bool = False) -> Report | Comparison:
 
     verify: read every stored label, and report the shards that are damaged.
     """
-    from edcap_dist.estimation.store import stored_estimates
-    from edcap_dist.store.folder import stored_scans
-
-    folder = store_path(store)
-    estimates, several = stored_estimates(folder)
-    reports: list[Report] = [EstimateReport(name, *each) for name, each in estimates.items()]
-    if not reports:
-        scans, several = stored_scans(folder, verify)
-        reports = [Report(name, outcome) for name, outcome in scans.items()]
+    reports, several = stored_reports(store_path(store), verify)
     return Comparison(reports) if several else reports[0]
 
 

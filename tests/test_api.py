@@ -12,7 +12,8 @@ import edcap_dist as ed
 from edcap_dist.core.box import Box
 from edcap_dist.core.shards import FinishedShard, Reducer
 from edcap_dist.report.report import Report
-from edcap_dist.store.inputs import ReportInputs, ScanResult
+from edcap_dist.store.inputs import ReportInputs
+from edcap_dist.store.results import ScanResult
 
 X, Y = load_iris(return_X_y=True)
 RIDGE = RidgeClassifier().fit(X, Y)

@@ -1,8 +1,7 @@
 """Scans or estimates each model of a call, with its store, its cluster and its progress."""
 
-import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +17,16 @@ from edcap_dist.report.progress import ShownEstimate, ShownScan, say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.driver import Observer, drive
-from edcap_dist.scanning.keeper import Keeper
+from edcap_dist.store.base import Store
 from edcap_dist.store.inputs import ReportInputs
+from edcap_dist.store.locations import Location
+from edcap_dist.store.results import ScanResult
 
 Examined = Mapping[str, tuple[PreparedModel, ReportInputs]]
 
 
 def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) -> list[Report]:
-    """Every model and store is checked before the first cell is scanned."""
+    """The report on each model. Every model and store is checked before the first cell is scanned."""
     examination, examined = Examination(request), {}
     located = examination.located
     for name, model in models.items():
@@ -36,60 +37,60 @@ def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) 
                 request.gate.baseline_for(name, inputs, alone=len(models) == 1)
         except InputError as error:
             raise InputError(f"{name}: {error}" if len(models) > 1 else str(error)) from error.__cause__
-    if request.options.estimate:
-        reports = _estimate_all(request, examined, located, subgroups)
-    else:
-        reports = _scan_all(request, examined, subgroups)
+    reports = []
+    backend = Backend(None if request.dry_run else request.cluster)
+    with _stores(request, examined, subgroups) as stores, backend:
+        if request.cluster and request.dry_run and not request.options.estimate:
+            say("A dry run does not start Ray, so its plan and time are those of this process.")
+        for name, (prepared, _) in examined.items():
+            if (result := _run(request, name, prepared, stores[name], located, backend)) is not None:
+                reports.append(report := _report(name, result))
+                if not request.dry_run:
+                    stores[name].conclude(result, report.columns)
     examination.has_returned = True
     return reports
 
 
-def _scan_all(request: ScanRequest, examined: Examined, subgroups: bool) -> list[Report]:
-    with ExitStack() as stack:
-        if request.store is None:
-            keepers = {name: Keeper(inputs) for name, (_, inputs) in examined.items()}
-        else:
-            # Imported here, so that a scan without a store does not wait for Zarr to load.
-            from edcap_dist.scanning.resume import store_keepers
+def stored_reports(path: Location, verify: bool) -> tuple[list[Report], bool]:
+    """The report on each model of a store, and whether it is a store of several models."""
+    from edcap_dist.store.opening import read_store
 
-            opened = store_keepers(request.store, examined, request.options, subgroups, request.dry_run)
-            keepers = stack.enter_context(opened)
-        if request.cluster and request.dry_run:
-            say("A dry run does not start Ray, so its plan and time are those of this process.")
-        backend = stack.enter_context(Backend(None if request.dry_run else request.cluster))
-        return [_scan(request, name, examined[name][0], keeper, backend) for name, keeper in keepers.items()]
+    results, several = read_store(path, verify)
+    return [_report(name, result) for name, result in results.items()], several
 
 
-def _scan(
-    request: ScanRequest, name: str, prepared: PreparedModel, keeper: Keeper, backend: Backend
-) -> Report:
-    observer = ShownScan(name, keeper.path) if request.progress else Observer()
-    report = Report(name, drive(prepared, keeper, request.options, backend, observer, request.dry_run))
-    if not request.dry_run:
-        keeper.conclude(report.columns)
-    return report
+def _stores(
+    request: ScanRequest, examined: Examined, several: bool
+) -> AbstractContextManager[Mapping[str, Store]]:
+    if request.store is None:
+        return nullcontext({name: Store(inputs) for name, (_, inputs) in examined.items()})
+    # Imported here, so that a scan without a store does not load the store's libraries.
+    from edcap_dist.store.opening import open_stores
+
+    return open_stores(request.store, examined, request.options, several, request.dry_run)
 
 
-def _estimate_all(
-    request: ScanRequest, examined: Examined, located: np.ndarray | None, several: bool
-) -> list[Report]:
-    reports: list[Report] = []
-    with ExitStack() as stack:
-        store = None
-        if request.store is not None:
-            from edcap_dist.estimation.store import estimate_store
+def _run(
+    request: ScanRequest,
+    name: str,
+    prepared: PreparedModel,
+    store: Store,
+    located: np.ndarray | None,
+    backend: Backend,
+) -> ScanResult | None:
+    """One model's scan or estimate. The dry run of an estimate has no result."""
+    options = request.options
+    if not options.estimate:
+        observer = ShownScan(name, store.path) if request.progress else Observer()
+        return drive(prepared, store, options, backend, observer, request.dry_run)
+    with closing(ShownEstimate(name, options.samples, request.progress)) as shown:
+        shown.planned(store.inputs, store.path)
+        return (
+            None if request.dry_run else estimate(prepared, store, located, options, backend, shown.advanced)
+        )
 
-            opened = estimate_store(request.store, examined, request.options, several, request.dry_run)
-            store = stack.enter_context(opened)
-        backend = stack.enter_context(Backend(request.cluster))
-        for name, (prepared, inputs) in examined.items():
-            began = time.perf_counter()
-            with closing(ShownEstimate(name, request.options.samples, request.progress)) as shown:
-                shown.planned(inputs, request.store)
-                if request.dry_run:
-                    continue
-                inputs, result = estimate(prepared, inputs, located, request.options, backend, shown.advanced)
-            if store is not None:
-                store.keep(name, inputs, result)
-            reports.append(EstimateReport(name, inputs, result, time.perf_counter() - began))
-    return reports
+
+def _report(name: str, result: ScanResult) -> Report:
+    if result.estimate is None:
+        return Report(name, result)
+    return EstimateReport(name, result.inputs, result.estimate, result.seconds)

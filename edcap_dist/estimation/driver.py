@@ -1,6 +1,7 @@
-"""One estimate from start to end."""
+"""One estimate from start to end: a count of every cell if the samples allow it, and importance sampling otherwise."""
 
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -9,39 +10,40 @@ from threadpoolctl import threadpool_limits
 
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.estimation.enclosure import enclosure_of
-from edcap_dist.estimation.known import Known
-from edcap_dist.estimation.result import Estimate, Sizer, census
+from edcap_dist.estimation.intervals import Sizer, census
+from edcap_dist.estimation.labelling import Known
 from edcap_dist.estimation.sampler import Sampler
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.driver import Observer, drive, with_fallback
-from edcap_dist.scanning.keeper import Keeper
 from edcap_dist.scanning.worker import labelling
+from edcap_dist.store.base import Store
 from edcap_dist.store.inputs import ReportInputs, training_cells
+from edcap_dist.store.results import Estimate, ScanResult
 
 
 def estimate(
     prepared: PreparedModel,
-    inputs: ReportInputs,
+    store: Store,
     located: np.ndarray | None,
     options: ScanOptions,
     backend: Backend,
     advanced: Callable[[int], None],
-) -> tuple[ReportInputs, Estimate]:
-    """`located` has the cell of each row. `advanced` is told the draws so far. The evidence may gain notes."""
-    keeper, cells = Keeper(inputs), prepared.grid.cells
+) -> ScanResult:
+    """Estimate the regions' sizes. `located` has the cell of each row, and `advanced` is told the draws so far."""
+    began, cells = time.perf_counter(), prepared.grid.cells
     seed = secrets.randbits(32) if options.random_state is None else options.random_state
     if cells <= options.samples:
-        done = drive(prepared, keeper, options, backend, Observer(), dry_run=False).done
-        figures = census(done.counts, keeper.inputs.training)
-        result = Estimate(figures, options.samples, seed, cells, ", ".join(done.engines))
+        done = drive(prepared, store, options, backend, Observer(), dry_run=False).done
+        figures = census(done.counts, store.inputs.training)
+        found = Estimate(figures, options.samples, seed, cells, ", ".join(done.engines))
     else:
-        result = with_fallback(
+        found = with_fallback(
             prepared,
-            keeper,
-            lambda prepared: _sampled(prepared, keeper.inputs, located, options, backend, advanced, seed),
+            store,
+            lambda model: _sampled(model, store.inputs, located, options, backend, advanced, seed),
         )
-    return keeper.inputs, result
+    return ScanResult(store.inputs, store.done, time.perf_counter() - began, estimate=found)
 
 
 def _sampled(
@@ -66,7 +68,6 @@ def _sampled(
             stack.enter_context(threadpool_limits(1, "blas"))
         sampler = Sampler(executor, grid, classes, known, seed, advanced)
         sample = sampler.sample(options.samples, enclosure_of(prepared))
-    figures = Sizer(sample, [known.count(label) for label in range(classes + 1)], grid.cells).figures(
-        inputs.training
-    )
+    counted = [known.count(label) for label in range(classes + 1)]
+    figures = Sizer(sample, counted, grid.cells).figures(inputs.training)
     return Estimate(figures, options.samples, seed, sampler.evaluations, ", ".join(sorted(sampler.engines)))

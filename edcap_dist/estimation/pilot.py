@@ -7,12 +7,17 @@ from functools import partial
 
 import numpy as np
 
-from edcap_dist.estimation.exploring import neglected_cells
-from edcap_dist.estimation.kernel_density import KernelDensityProposal
-from edcap_dist.estimation.mixture import Mixture, Proposal, Uniform, effective_size, log_sum, relative
-from edcap_dist.estimation.patch import MOST_CORRELATED_AXES, Patch
-from edcap_dist.estimation.probing import DrawLabeller
-from edcap_dist.estimation.splitting import split
+from edcap_dist.estimation.autoregressive import MOST_CORRELATED_AXES, Patch, split
+from edcap_dist.estimation.labelling import DrawLabeller
+from edcap_dist.estimation.proposals import (
+    KernelDensityProposal,
+    Mixture,
+    Proposal,
+    Uniform,
+    effective_size,
+    log_sum,
+    relative,
+)
 
 _MOST_ROUNDS, _REMEMBERED_ROUNDS = 16, 4
 _LEAST_ROUND, _MOST_ROUND = 400, 12_000
@@ -37,6 +42,12 @@ _LEAST_EXPLORING_BUDGET, _FEWEST_STEPS, _MOST_STEPS, _MOST_EXPLORATIONS = 8000, 
 _NEGLECT = math.log(100)
 # Neglected cells get a part if they are this share of the rest: beside a good fit, and beside a poor one.
 _NEGLIGIBLE, _FRINGE = math.log(3e-4), math.log(0.03)
+
+# Walks end early once all the leaders have been neglected cells for so many generations.
+_GENERATIONS, _SPREADING = 64, 12
+# This share of the steps starts from the leaders, the cells least likely to be drawn. Each takes so many.
+_LEADING_SHARE, _STEPS_A_LEADER = 0.3, 3
+_MOST_STARTS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -245,3 +256,41 @@ def _earned_share(
         share = float(np.average(share * odds / (share * odds + 1 - share), weights=weights))
     gain = np.average(np.log(share * odds + 1 - share), weights=weights)
     return min(share, _MOST_HALO) if gain > _LEAST_GAIN + _GAIN_AN_ANCHOR * halo.anchors.shape[1] else 0
+
+
+def neglected_cells(
+    probe: DrawLabeller, label: int, proposal: Proposal, hits: np.ndarray, least: float, draws: int
+) -> np.ndarray:
+    """Cells of the region whose log probability is below `least`, from walks that start at the hits."""
+    rng, steps = probe.rng, draws // _GENERATIONS
+    led, spread = int(_LEADING_SHARE * steps), 0
+    leaders = hits[:, rng.permutation(hits.shape[1])[:_MOST_STARTS]]
+    hits = _some(hits, _MOST_STARTS, rng)
+    logs = proposal.log_probability(leaders)
+    for _ in range(_GENERATIONS):
+        starts = np.hstack([_some(hits, steps - led, rng), _some(leaders, led, rng)])
+        # The way from one leader to another follows a part that is tilted.
+        jumps = _some(leaders, led // 2, rng) - _some(leaders, led // 2, rng)
+        probe.draws += steps
+        starts += np.hstack([_steps(steps - led // 2, probe.shape[:, 0], rng), jumps])
+        cells, labels = probe.label(starts - np.floor(starts / probe.shape) * probe.shape)
+        reached = cells[:, labels == label]
+        hits[:, rng.integers(hits.shape[1], size=reached.shape[1])] = reached
+        leaders, logs = np.hstack([reached, leaders]), np.append(proposal.log_probability(reached), logs)
+        # Neglected cells all rank alike, so the leaders spread where there is most room.
+        kept = np.lexsort([rng.random(len(logs)), np.maximum(logs, least)])[: led // _STEPS_A_LEADER]
+        leaders, logs = leaders[:, kept], logs[kept]
+        if (spread := spread + (logs.max() < least)) == _SPREADING:
+            break
+    return leaders[:, logs < least]
+
+
+def _some(cells: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return cells[:, rng.integers(cells.shape[1], size=count)]
+
+
+def _steps(count: int, sides: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each is along one axis, and anything from a cell to the whole side long."""
+    steps, axes = np.zeros((len(sides), count)), rng.choice(np.flatnonzero(sides > 1), count)
+    steps[axes, np.arange(count)] = np.floor(sides[axes] ** rng.random(count)) * rng.choice([-1, 1], count)
+    return steps

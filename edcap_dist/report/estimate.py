@@ -7,11 +7,12 @@ from typing import Any
 
 from edcap_dist.core.criterion import Counts, as_float, log10, ratio
 from edcap_dist.core.values import listed, strict
-from edcap_dist.estimation.result import Estimate, Size
+from edcap_dist.estimation.intervals import excess_bound
 from edcap_dist.report import numbers
 from edcap_dist.report.measures import Figure
 from edcap_dist.report.report import Report
 from edcap_dist.store.inputs import ReportInputs
+from edcap_dist.store.results import Estimate, Size
 
 ENDS = ("excess_low", "excess_high", "approx_low", "approx_high")
 
@@ -48,7 +49,7 @@ class EstimateReport(Report):
 
     @cached_property
     def excess_bound(self) -> Fraction | None:
-        return self._estimated.excess_bound
+        return excess_bound(self._estimated)
 
     def to_dict(self) -> dict[str, Any]:
         names = (*ENDS, *(f"log10_{name}" for name in ENDS), "rejected_low", "rejected_high")

@@ -19,7 +19,7 @@ from edcap_dist.report.reach import Reach, reach_of
 from edcap_dist.report.recall import recall_flaw
 from edcap_dist.report.verdict import Verdict, named, verdict_on
 from edcap_dist.store.findings import Details
-from edcap_dist.store.inputs import ScanResult
+from edcap_dist.store.results import ScanResult
 
 if TYPE_CHECKING:
     from edcap_dist.report.page import Attacks

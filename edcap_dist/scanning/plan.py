@@ -2,24 +2,22 @@
 
 from dataclasses import dataclass, replace
 
-from edcap_dist.core.box import slab_shape
+from edcap_dist.core.box import Box, slab_shape
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.core.shards import Partition, Reducer, Shard
+from edcap_dist.core.shards import FinishedShard, Partition, Reducer, Shard
 from edcap_dist.engines.base import label_type
 from edcap_dist.engines.pruning.engine import MOST_BOX_CELLS
 from edcap_dist.engines.pruning.survey import Forecast
-from edcap_dist.runtime.executor import Capacity, Executor
-from edcap_dist.scanning.worker import Speed, Worker
+from edcap_dist.runtime.executor import Capacity, Executor, Task
+from edcap_dist.scanning.worker import ScanShard, Speed, Worker
 
 # One more sample may fall where the model is this much faster than on average.
 _SECOND_LOOK_SECONDS, _LUCK = 0.05, 1.5
 
 MOST_DAYS = 90
 MOST_CELLS = 10**24
-# Zarr cannot write an array of more.
-MOST_STORED_AXES = 32
 _CHUNK_BYTES = {False: 1 << 22, True: 1 << 24}  # on a GPU, a chunk must also be worth a launch
 # A shard outweighs the cost of handing it out and recording it, yet an interrupt loses little.
 _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.002
@@ -31,6 +29,9 @@ SAMPLES_A_SHARD = 4
 # Finding out whether pruning pays may cost this share of a scan that visits every cell.
 _SURVEY_SHARE = 0.14
 _WAYS_ON = "Use fewer cells or features, or estimate the regions: ed.estimate, or --estimate."
+
+# The share of the work that is put down to the cells themselves, so that every shard moves the progress on.
+_EVEN_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -124,14 +125,6 @@ def refuse_the_impossible(grid: Grid) -> None:
         )
 
 
-def why_counts_alone(grid: Grid, classes: int, options: ScanOptions) -> str | None:
-    """Why a store of this scan would hold no labels, if so."""
-    gigabytes = grid.cells * label_type(classes).itemsize / 1e9
-    if gigabytes > options.disk_budget_gb:
-        return f"{gigabytes:,.3g} GB of labels would pass the disk budget of {options.disk_budget_gb:g} GB"
-    return f"labels can have at most {MOST_STORED_AXES} axes" if len(grid.axes) > MOST_STORED_AXES else None
-
-
 def make_plan(
     grid: Grid,
     executor: Executor,
@@ -210,3 +203,40 @@ def _count(plan: Plan, shard: Shard, forecast: Forecast | None) -> int:
     if within and within.seconds > plan.shard_seconds and (halves := plan.halves(shard, within)):
         return sum(_count(plan, half, within) for half in halves)
     return plan.partition.count(shard, plan.shard_cells)
+
+
+class Schedule:
+    def __init__(self, plan: Plan, done: Reducer) -> None:
+        self._plan, forecast = plan, plan.pruning.forecast if plan.pruning else None
+        untouched = list(plan.partition.untouched(done))
+        # The last is the next.
+        self._pending = [(shard, forecast and forecast.within(shard.box)) for shard in reversed(untouched)]
+        self._forecast = forecast
+        self.share_done = 1 - sum(self._share(shard.box) for shard in untouched)
+
+    def take(self) -> Task | None:
+        plan = self._plan
+        while self._pending:
+            shard, forecast = self._pending.pop()
+            if halves := plan.halves(shard, forecast):
+                self._pending += [(half, forecast and forecast.within(half.box)) for half in reversed(halves)]
+            elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
+                return ForecastShard(shard, forecast.leaf_cells, plan.speed.cells_per_second)
+            else:
+                return ScanShard(shard, plan.pruning.leaf_cells if plan.pruning else None)
+        return None
+
+    def accept(self, result: FinishedShard | tuple[Shard, Forecast]) -> FinishedShard | None:
+        """A task's result, if it is a finished shard."""
+        if isinstance(result, tuple):
+            self._pending.append(result)
+            return None
+        self.share_done += self._share(result.box)
+        return result
+
+    def _share(self, box: Box) -> float:
+        even = box.cells / self._plan.grid.cells
+        if self._forecast is None:
+            return even
+        uneven = len(self._forecast.within(box).samples) / len(self._forecast.samples)
+        return _EVEN_SHARE * even + (1 - _EVEN_SHARE) * uneven

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from edcap_dist.core.advice import Fit
+from edcap_dist.core.grid import Grid
 
 MOST_EXAMPLES, _FEWEST, _MOST_VALUES = 100, 10, 20_000
 OTHER, REJECTED = 254, 255
@@ -19,6 +21,8 @@ class DeficitCauses(Struct, frozen=True):
 
 
 class Outlier(Struct, frozen=True):
+    """A feature whose range a few far values stretch."""
+
     feature: str
     rows: int
     value: float  # the furthest
@@ -26,6 +30,8 @@ class Outlier(Struct, frozen=True):
 
 
 class Checks(Struct, frozen=True):
+    """What the verdict needs to know of the model and the rows, besides the counts of cells."""
+
     # Random points of the box by label. None for a model that cannot reject.
     off_centre: list[int] | None = None
     deficit_causes: DeficitCauses | None = None
@@ -35,6 +41,8 @@ class Checks(Struct, frozen=True):
 
 
 class Example(Struct, frozen=True):
+    """A counter-example: an accepted point far from the rows, with the row nearest to it."""
+
     label: int
     island: int | None  # its place among the islands
     distance: float
@@ -54,6 +62,8 @@ class Slices(Struct, frozen=True):
 
 
 class Volume(Struct, frozen=True):
+    """A class's region, as a cloud of points to draw."""
+
     label: int
     points: bytes  # spread evenly over the class's region, as `pictures.places` gives them
     rows: bytes  # some of its rows
@@ -66,6 +76,8 @@ class Island(Struct, frozen=True):
 
 
 class Details(Struct, frozen=True):
+    """The counter-examples and pictures of a report's page."""
+
     features: list[int]  # those that are drawn
     steps: list[int]  # of a slice, along each of them
     volumes: list[Volume]
@@ -74,3 +86,19 @@ class Details(Struct, frozen=True):
     examples: list[Example]
     spacing: float | None  # the distance within which nearly every row has another; None without rows
     image_shape: list[int] | None
+
+
+def checked_details(stored: Any, grid: Grid, classes: int) -> Details | None:
+    """The details in this JSON. Raises ValueError if they do not fit the grid and the classes."""
+    if (details := msgspec.convert(stored, Details | None)) is not None:
+        labels = [each.label for each in (*details.examples, *details.volumes, *details.islands)]
+        labels += [each.nearest_label or 0 for each in details.examples]
+        require(all(0 <= label < classes for label in labels))
+        require(all(0 <= feature < len(grid.axes) for feature in details.features))
+        require(all(len(each.values) == len(each.nearest) == len(grid.axes) for each in details.examples))
+    return details
+
+
+def require(holds: bool) -> None:
+    if not holds:
+        raise ValueError("the record does not fit the store")

@@ -1,30 +1,30 @@
-"""What a report needs besides the counts of regions, so that it can be made without the model or the table."""
+"""Report inputs, with which a report can be made without the model or the table."""
 
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 import pandas as pd
 
 from edcap_dist.core import criterion
-from edcap_dist.core.box import Box
 from edcap_dist.core.criterion import TrainingCells
-from edcap_dist.core.errors import EdcapError, RunError
+from edcap_dist.core.errors import EdcapError
 from edcap_dist.core.grid import Grid
-from edcap_dist.core.shards import FinishedShard, Reducer
 from edcap_dist.lowering.prepared import PreparedModel
-from edcap_dist.store.findings import Checks, Details
+from edcap_dist.store.findings import Checks, Details, require
 
-if TYPE_CHECKING:
-    pass
+_MOST_ROWS = 2**32
+_TEST_COUNTS = {"test_rows", "predicted_rows", "correct_rows"}
 
 
 class HeldOut(msgspec.Struct, frozen=True):
+    """The model's results on the test rows."""
+
     counts: dict[str, list[int]]
     rows: int
     outside: int  # rows that lie outside the grid
@@ -33,14 +33,10 @@ class HeldOut(msgspec.Struct, frozen=True):
     copies: int | None = None
 
 
-class _Context(msgspec.Struct):
-    held_out: HeldOut | None
-    notes: tuple[str, ...]
-    checks: Checks
-
-
 @dataclass(frozen=True)
 class ReportInputs:
+    """All that a report on one model needs besides the sizes of its regions."""
+
     grid: Grid
     classes: tuple[Any, ...]
     reject_label: Any
@@ -53,19 +49,29 @@ class ReportInputs:
     details: Callable[[], Details | None] | None = None
     may_quote_rows: bool = True  # in a store or on a page
 
-    def context(self) -> dict[str, Any]:
-        """The small part that is not a store's identity, as JSON."""
-        return msgspec.to_builtins(_Context(self.held_out, self.notes, self.checks))
-
-    def with_context(self, stored: dict[str, Any]) -> Self:
-        return replace(self, **msgspec.structs.asdict(msgspec.convert(stored, _Context)))
+    def check(self) -> None:
+        """Raises ValueError if stored inputs do not fit their grid and classes."""
+        classes, checks = len(self.classes), self.checks
+        if held_out := self.held_out:
+            require(held_out.counts.keys() == _TEST_COUNTS)
+            require(0 <= held_out.outside <= held_out.rows <= _MOST_ROWS)
+            for counts in held_out.counts.values():
+                require(len(counts) == classes and 0 <= min(counts) <= max(counts) <= held_out.rows)
+        if checks.off_centre is not None:
+            require(len(checks.off_centre) == classes + 1 and min(checks.off_centre) >= 0)
+        if checks.deficit_causes:
+            for counts in msgspec.structs.astuple(checks.deficit_causes):
+                require(len(counts) == classes and 0 <= min(counts) <= max(counts) <= _MOST_ROWS)
+        if training := self.training:
+            require(training.indices.shape[1] in (1, len(self.grid.axes)))
+            require(training.owners.max() < classes and training.labels.max() <= classes)
 
     def without_rows(self) -> Self:
         """The same figures, with nothing that says where a row lies."""
-        return replace(self, training=self.training and _unplaced(self.training), details=None)
+        return replace(self, training=self.training and _anonymised(self.training), details=None)
 
     def details_to_store(self) -> dict[str, Any] | None:
-        """As JSON. A model that fails away from the cells' centres must not cost a finished scan its report."""
+        """The details as JSON. A model that fails off the cells' centres must not cost a finished scan its report."""
         try:
             return msgspec.to_builtins(self.details and self.details())
         except EdcapError as error:
@@ -76,7 +82,7 @@ class ReportInputs:
 def training_cells(
     prepared: PreparedModel, located: np.ndarray, owners: np.ndarray, chosen: np.ndarray
 ) -> TrainingCells:
-    """Those of the chosen rows."""
+    """The cells of the chosen rows, with the model's labels."""
     pairs = np.column_stack([located, owners])[chosen]
     pairs = pairs[criterion.distinct_rows(pairs)[0]]
     return TrainingCells(pairs[:, :-1], pairs[:, -1], prepared.label_cells(pairs[:, :-1]))
@@ -86,11 +92,11 @@ def have_same_labels(stored: TrainingCells | None, found: TrainingCells | None) 
     """Whether two models agree at the cells of the same rows. The stored cells may have lost their places."""
     if stored is None or found is None:
         return True
-    forms = (found, _unplaced(found))
+    forms = (found, _anonymised(found))
     return any(all(map(np.array_equal, astuple(stored), astuple(form))) for form in forms)
 
 
-def _unplaced(training: TrainingCells) -> TrainingCells:
+def _anonymised(training: TrainingCells) -> TrainingCells:
     """Each cell has a number in place of its indices. The numbers follow only the labels and the classes."""
     first, cell, _ = training.distinct
     # A sum of random weights stands for each cell's set of classes.
@@ -111,32 +117,3 @@ def data_fingerprint(X: pd.DataFrame, y: pd.Series | None) -> str:
             values.astype("<f8").tobytes() if numeric else json.dumps(values.tolist(), default=str).encode()
         )
     return digest.hexdigest()
-
-
-@dataclass(frozen=True)
-class ScanResult:
-    inputs: ReportInputs
-    done: Reducer
-    seconds: float | None = None  # that this run's shards took
-    compile_seconds: float | None = None
-    running: bool = False  # a driver is writing to the store
-    damaged: tuple[Box, ...] | None = None  # shards whose labels failed verification; None if not verified
-
-    def __post_init__(self) -> None:
-        training, counts = self.inputs.training, self.done.counts
-        if training is None or not self.done.finished:
-            return
-        known = np.bincount(training.labels[training.distinct[0]], minlength=len(counts)).tolist()
-        for name, found, least in zip((*self.inputs.classes, "rejected"), counts, known, strict=True):
-            if found < least:
-                raise RunError(
-                    f"The scan's totals are impossible: {found:,} cells have the label {name!r}, but so have "
-                    f"{least:,} of the cells that hold a row. Scan again, into a new store if there was one."
-                )
-
-
-def reduced(inputs: ReportInputs, shards: Sequence[FinishedShard]) -> Reducer:
-    done = Reducer(inputs.grid.shape, len(inputs.classes))
-    for shard in shards:
-        done.add(shard)
-    return done

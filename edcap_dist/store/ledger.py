@@ -100,7 +100,7 @@ class Ledger:
         return self.folder.each(lambda page: (page, (page.read() or b"").splitlines(keepends=True)), pages)
 
 
-class Recorder:
+class LedgerWriter:
     """Commits shards to the ledger in groups from a thread of its own, so that the driver never waits for storage."""
 
     def __init__(self, ledger: Ledger, may_write: Callable[[], None]) -> None:

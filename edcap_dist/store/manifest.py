@@ -1,19 +1,59 @@
-"""Whose store is this? Reads a folder's attributes, and refuses one made for anything else."""
+"""A store's manifest: the attributes that say what it was made of, with their checksum.
+
+A scan keeps them in its Zarr group's metadata, and estimates in their one file.
+"""
 
 import json
 import zlib
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid, grid_difference
-from edcap_dist.store import schema
+from edcap_dist.core.options import Count
+from edcap_dist.engines.base import MOST_CLASSES
+from edcap_dist.store.findings import require
 from edcap_dist.store.locations.location import TRANSIENT, Location
 
-METADATA = "zarr.json"
+METADATA, ESTIMATES = "zarr.json", "estimate.json"
 FORMAT, FORMAT_VERSION = "edcap-dist", 1
 Attributes = dict[str, Any]
 _CHECKSUM, _CHECKED = "checksum", "checksum_of"
+# What reading a malformed record can raise.
+_MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
+
+
+class _Store(Struct):
+    grid: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    data_fingerprint: str | None
+
+
+class _Model(Struct):
+    classes: Annotated[list[Any], Meta(max_length=MOST_CLASSES)]
+    reject_label: Any
+    model_fingerprint: str
+
+
+class _Scan(_Model):
+    id: str
+    name: str
+    in_comparison: bool
+    chunk: list[Count]
+    has_labels: bool
+
+
+class _Comparison(Struct):
+    # A subgroup lies directly in the store.
+    models: Annotated[dict[str, Annotated[str, Meta(pattern=r"\A[^./\0][^/\0]*\Z")]], Meta(min_length=1)]
+
+
+class _Estimates(Struct):
+    several: bool
+    estimates: Annotated[dict[str, _Model], Meta(min_length=1)]
 
 
 def attributes_of(**fields: Any) -> Attributes:
@@ -29,49 +69,77 @@ def sealed(fields: Attributes) -> Attributes:
 
 
 def unsealed(stored: Attributes) -> Attributes:
-    """Raises one of `schema.FAULTS` if they are not as `sealed` left them."""
+    """Raises an error that `reading` catches if they are not as `sealed` left them."""
     fields = {name: stored[name] for name in stored[_CHECKED]}
     if sealed(fields)[_CHECKSUM] != stored[_CHECKSUM]:
         raise ValueError("the checksum does not match")
     return fields
 
 
-def is_vacant(folder: Location) -> bool:
-    # Listed first: a scan that is starting writes the metadata before all else.
-    return all(name.startswith(TRANSIENT) for name in folder.names()) and not folder.exists()
+def as_json(fields: Attributes) -> bytes:
+    """The content of a file of these fields, sealed."""
+    return json.dumps(sealed(fields)).encode()
+
+
+def from_json(content: bytes | None) -> Attributes:
+    return unsealed(json.loads(content or b""))
+
+
+@contextmanager
+def reading(damaged: InputError) -> Iterator[None]:
+    """Raises this error in place of whatever a malformed record causes."""
+    try:
+        yield
+    except _MALFORMED:
+        raise damaged from None
+
+
+def reading_estimates(folder: Location) -> AbstractContextManager[None]:
+    return reading(
+        InputError(f"{folder / ESTIMATES} is damaged or was edited. Delete it and estimate again.")
+    )
 
 
 def read_attributes(folder: Location) -> Attributes | None:
-    """None where there is nothing yet. Anything that is not ours is an error."""
-    if is_vacant(folder):
+    """Those of a scan or of several; None where there is nothing yet. Anything else is an error."""
+    if _is_vacant(folder):
         return None
     try:
         attributes = json.loads((folder / METADATA).read() or b"")["attributes"]
         version = attributes["format_version"] if attributes["format"] == FORMAT else None
-    except schema.FAULTS:
+    except _MALFORMED:
         version = None
     if not isinstance(version, int):
-        if (folder / "estimate.json").exists():
+        if (folder / ESTIMATES).exists():
             raise InputError(f"{folder} holds an estimate, not an exact scan. Choose another path.")
         raise InputError(f"{folder} exists and is not an edcap-dist store. Choose another path.")
-    refuse_newer(folder, version)
-    try:
-        fields = unsealed(attributes)
-        schema.check_attributes(fields)
-    except schema.FAULTS:
+    _refuse_newer(folder, version)
+    damaged = InputError(
+        f"{folder / METADATA} is damaged or was edited, so it is not known what the store is a scan of."
+        " Restore that file, or choose another path."
+    )
+    with reading(damaged):
+        return _validated(unsealed(attributes))
+
+
+def read_estimates(folder: Location) -> Attributes | None:
+    """The contents of a file of estimates; None where there is nothing yet. Anything else is an error."""
+    if _is_vacant(folder):
+        return None
+    if not (folder / ESTIMATES).exists():
+        read_attributes(folder)
         raise InputError(
-            f"{folder / METADATA} is damaged or was edited, so it is not known what the store is a scan of."
-            " Restore that file, or choose another path."
-        ) from None
-    return fields
+            f"{folder} holds an exact scan, which an estimate never replaces. Choose another path."
+        )
+    content = (folder / ESTIMATES).read()
+    with reading_estimates(folder):
+        stored = from_json(content)
+    _refuse_newer(folder, stored.get("format_version"))
+    with reading_estimates(folder):
+        return _validated(stored)
 
 
-def refuse_newer(folder: Location, version: object) -> None:
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}, which needs a newer edcap-dist.")
-
-
-def checked(folder: Location, wanted: Attributes) -> Attributes | None:
+def matching_attributes(folder: Location, wanted: Attributes) -> Attributes | None:
     """The attributes of the store here, which must be the wanted one; None if there is none yet."""
     stored = read_attributes(folder)
     if stored is not None:
@@ -80,7 +148,7 @@ def checked(folder: Location, wanted: Attributes) -> Attributes | None:
 
 
 def require_same(folder: Location, stored: Attributes, wanted: Attributes) -> None:
-    """In all but the model, which authorship.py compares."""
+    """Refuses a store that differs in anything but the model, which identity.py compares."""
     if ("models" in stored) != ("models" in wanted):
         held = "several models" if "models" in stored else "a single model"
         raise InputError(f"{folder} holds the scan of {held}. Choose another path.")
@@ -110,3 +178,23 @@ def leased_folder(path: Location, attributes: Attributes | None) -> Location:
         if attributes and attributes.get("in_comparison") and (parent := read_attributes(path.parent)):
             return path.parent if path.name in parent.get("models", {}).values() else path
     return path
+
+
+def _is_vacant(folder: Location) -> bool:
+    # Listed first: a scan that is starting writes the metadata before all else.
+    return all(name.startswith(TRANSIENT) for name in folder.names()) and not folder.exists()
+
+
+def _refuse_newer(folder: Location, version: object) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version}, which needs a newer edcap-dist.")
+
+
+def _validated(attributes: Attributes) -> Attributes:
+    """A checksum catches damage. This catches what another program wrote wrongly."""
+    grid = Grid.from_records(msgspec.convert(attributes, _Store).grid)
+    if "estimates" in attributes or "models" in attributes:
+        msgspec.convert(attributes, _Estimates if "estimates" in attributes else _Comparison)
+    else:
+        require(len(msgspec.convert(attributes, _Scan).chunk) == len(grid.axes))
+    return attributes

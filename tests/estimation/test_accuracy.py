@@ -73,7 +73,7 @@ def test_a_region_beyond_the_proposals_is_called_rough_and_still_covered():
 
 
 def test_more_islands_than_anchors_do_not_pass_for_a_precise_result(monkeypatch):
-    monkeypatch.setattr("edcap_dist.estimation.known._MOST_ANCHORS", 20)
+    monkeypatch.setattr("edcap_dist.estimation.labelling._MOST_ANCHORS", 20)
     region = regions.scattered()
     row = region.estimate(samples=50_000).per_class.iloc[0]
     assert row["effective_hits"] > 1000 and row["region_cells"] < region.size / 2

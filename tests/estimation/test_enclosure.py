@@ -11,8 +11,7 @@ from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.estimation.ellipsoid import Ellipsoid
-from edcap_dist.estimation.enclosure import enclosure_of
+from edcap_dist.estimation.enclosure import Ellipsoid, enclosure_of
 from edcap_dist.lowering.prepared import prepare
 
 X, Y = load_iris(return_X_y=True)

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from edcap_dist.estimation.kernel_density import KernelDensityProposal
-from edcap_dist.estimation.mixture import Mixture, Uniform
-from edcap_dist.estimation.patch import Patch
-from edcap_dist.estimation.splitting import split
+from edcap_dist.estimation.autoregressive import Patch, split
+from edcap_dist.estimation.proposals import KernelDensityProposal, Mixture, Uniform
 
 DRAWS = 200_000
 # One axis is longer than a table has bins, one has two levels, and one is constant.

@@ -14,10 +14,11 @@ import edcap_dist as ed
 from edcap_dist.core.box import Box
 from edcap_dist.store import integrity as verification
 from edcap_dist.store import manifest
-from edcap_dist.store.folder import ScanFolder, stored_scans
-from edcap_dist.store.ledger import Recorder
+from edcap_dist.store.folder import ScanFolder
+from edcap_dist.store.ledger import LedgerWriter
 from edcap_dist.store.locations import bucket as bucket_module
 from edcap_dist.store.locations import lease, store_path
+from edcap_dist.store.opening import read_store
 from tests import s3
 from tests.stores import (
     CELLS,
@@ -40,7 +41,7 @@ def folder_of(store):
 
 
 def verified(store):
-    return next(iter(stored_scans(store_path(store), verify=True)[0].values()))
+    return next(iter(read_store(store_path(store), verify=True)[0].values()))
 
 
 def flip_a_bit(file, place=None):
@@ -321,7 +322,7 @@ def test_late_lines_in_the_ledger_count_nothing_twice(tmp_path):
     shards = folder.ledger.read()
     half = Box((0, 0, 0), (16, 40, 50))
     counts = (*np.bincount(EXPECTED[: half.cells]).tolist(), 0)
-    late = Recorder(folder.ledger, lambda: None)
+    late = LedgerWriter(folder.ledger, lambda: None)
     for shard in (shards[-1], type(shards[0])(half, counts, "late", 0)):
         late.add(shard)
     late.close()

@@ -7,7 +7,7 @@ import pytest
 
 import edcap_dist as ed
 from edcap_dist.cli.main import main
-from edcap_dist.scanning.resume import StoreKeeper
+from edcap_dist.store.scans import ScanStore
 
 MODELS = """
 import numpy as np
@@ -56,14 +56,14 @@ def run(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", ["forest", "noisy"])
 def test_an_unseeded_estimator_and_its_guard_continue(name, run, tmp_path, monkeypatch):
-    record = StoreKeeper.record
+    record = ScanStore.record
 
     def record_one(keeper, shard):
         record(keeper, shard)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(StoreKeeper, "record", record_one)
+        patch.setattr(ScanStore, "record", record_one)
         assert run(name)[0] == 130
     assert ed.open_scan(tmp_path / "out/scan.zarr")["own"].shards == 1
     first, second = run(name), run(name)

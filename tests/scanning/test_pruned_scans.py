@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import edcap_dist as ed
 from edcap_dist.engines.pruning import survey
-from edcap_dist.scanning import plan, schedule
+from edcap_dist.scanning import plan
 
 X, Y = load_iris(return_X_y=True)
 X = X[:, 1:]
@@ -94,7 +94,7 @@ def test_shards_are_cut_by_their_work_and_a_stopped_scan_continues(
         "store": tmp_path / "s",
         "disk_budget_gb": 0,
     }
-    model, finished, accept, tasks = linear([1.0, 1.0], -10_000.5), [], schedule.TrainingSettings.accept, []
+    model, finished, accept, tasks = linear([1.0, 1.0], -10_000.5), [], plan.Schedule.accept, []
     forecast = plan.ForecastShard.__call__
     monkeypatch.setattr(
         plan.ForecastShard, "__call__", lambda *given: tasks.append(given) or forecast(*given)
@@ -107,7 +107,7 @@ def test_shards_are_cut_by_their_work_and_a_stopped_scan_continues(
         finished.extend(filter(None, [shard := accept(self, result)]))
         return shard
 
-    monkeypatch.setattr(schedule.TrainingSettings, "accept", accept_ten)
+    monkeypatch.setattr(plan.Schedule, "accept", accept_ten)
     with pytest.raises(KeyboardInterrupt):
         ed.scan(model, **options)
     report, below = ed.scan(model, **options), 10_000 * 10_001 // 2

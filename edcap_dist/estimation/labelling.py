@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from edcap_dist.estimation.mixture import Proposal, slices
+from edcap_dist.core.criterion import TrainingCells
+from edcap_dist.estimation.proposals import Proposal, slices
 from edcap_dist.scanning.worker import Worker
 
 _BATCH_VALUES = 1 << 19
+
+_NONE = np.empty(0, np.intp)
+# Weighing a cell costs time for each anchor, and more in many dimensions.
+_MOST_ANCHORS, _ANCHOR_VALUES, _FEWEST_ANCHORS = 2048, 1 << 17, 128
 
 
 def keys_of(cells: np.ndarray) -> np.ndarray:
@@ -71,3 +76,50 @@ def _blas() -> ThreadpoolController:
 
 def _chosen(cells: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return cells if mask.all() else cells.compress(mask, axis=1)
+
+
+def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
+    order = np.argsort(labels, kind="stable")
+    present, starts = np.unique(labels[order], return_index=True)
+    return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
+
+
+@dataclass(frozen=True)
+class Known:
+    rows: TrainingCells
+
+    @cached_property
+    def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted keys and their places. Being hashes, they also give an order that is as good as random."""
+        return np.unique(keys_of(self.rows.indices.T), return_index=True)
+
+    @cached_property
+    def _labelled(self) -> dict[int, np.ndarray]:
+        return places_by_label(self.rows.labels[self._distinct[1]])
+
+    @cached_property
+    def _owned(self) -> dict[int, np.ndarray]:
+        return places_by_label(self.rows.owners[self._distinct[1]])
+
+    def keys(self) -> dict[int | None, np.ndarray]:
+        """Those of each label that a cell has, and under None those of all."""
+        keys = self._distinct[0]
+        return {None: keys, **{label: keys[places] for label, places in self._labelled.items()}}
+
+    def count(self, label: int) -> int:
+        return len(self._labelled.get(label, _NONE))
+
+    def members(self, label: int) -> np.ndarray:
+        """A sample of the cells that have this label, from the other end than the anchors, to check those by."""
+        return self._sample(self._labelled.get(label, _NONE)[::-1])
+
+    def anchors(self, label: int) -> np.ndarray:
+        """With those of the class's rows too: a thin region may pass near them and miss their centres."""
+        labelled, owned = (
+            places.get(label, _NONE)[:_MOST_ANCHORS] for places in (self._labelled, self._owned)
+        )
+        return self._sample(np.union1d(labelled, owned))
+
+    def _sample(self, places: np.ndarray) -> np.ndarray:
+        most = np.clip(_ANCHOR_VALUES // self.rows.indices.shape[1], _FEWEST_ANCHORS, _MOST_ANCHORS)
+        return np.ascontiguousarray(self.rows.indices[self._distinct[1][places[:most]]].T, np.float64)

@@ -1,30 +1,31 @@
-"""Keeps what a scan has done. This keeper has no store, so it starts empty and remembers only the counts."""
+"""The interface through which a scan or an estimate records its work, and its in-memory form."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from edcap_dist.core.shards import FinishedShard
-from edcap_dist.store.inputs import ReportInputs, reduced
+from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.locations import Location
+from edcap_dist.store.results import ScanResult, reduced
 
 if TYPE_CHECKING:
-    from edcap_dist.runtime.executor import Executor
     from edcap_dist.store.labels import Labels
 
+Columns = Callable[[], Mapping[str, Any]]  # gives a report's results by class
 
-class Keeper:
+
+class Store:
+    """One model's finished shards and report inputs. This class keeps them in memory; its subclasses write them too."""
+
     def __init__(self, inputs: ReportInputs) -> None:
         self.inputs = inputs
-        self._take([])
+        self._set_shards([])
         self.path: Location | None = None
         self.chunk: tuple[int, ...] | None = None  # fixed by an earlier run
         self.has_labels = False
         self.labels: Labels | None = None  # once started
-        self.needs_recount = False
-
-    def recount(self, executor: "Executor") -> None:
-        """Check the model against earlier counts."""
+        self.needs_recheck = False  # whether an earlier run's shards must first be compared with the model
 
     def start(self, chunk: tuple[int, ...] | None) -> None:
         """Get ready for shards. Nothing is written before this. A scan that plans again starts again."""
@@ -37,14 +38,17 @@ class Keeper:
     def retract(self, shards: Sequence[FinishedShard]) -> None:
         """Forget these finished shards, so that they can be recorded again. `done` and `shards` are replaced."""
         gone = {shard.first for shard in shards}
-        self._take([shard for shard in self.shards if shard.first not in gone])
+        self._set_shards([shard for shard in self.shards if shard.first not in gone])
 
     def add_note(self, text: str) -> None:
         if text not in self.inputs.notes:
             self.inputs = replace(self.inputs, notes=(*self.inputs.notes, text))
 
-    def conclude(self, results: Callable[[], Mapping[str, Any]]) -> None:
-        """Keep the finished scan's columns of results."""
+    def conclude(self, result: ScanResult, columns: Columns) -> None:
+        """Keep the result of a finished scan or estimate."""
 
-    def _take(self, shards: list[FinishedShard]) -> None:
+    def close(self) -> None:
+        """End the run, whether or not it was concluded."""
+
+    def _set_shards(self, shards: list[FinishedShard]) -> None:
         self.shards, self.done = shards, reduced(self.inputs, shards)

@@ -1,29 +1,22 @@
-"""Which model a store's results are of, and how far that is certain."""
+"""Tells whether a store's results are of the model at hand, and how certain that is."""
 
-from collections.abc import Iterable
-from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
 
 import msgspec
 import numpy as np
 
+from edcap_dist.core.criterion import TrainingCells
 from edcap_dist.graph import members, nodes
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.calling.state import State
 from edcap_dist.lowering.prepared import PreparedModel
-from edcap_dist.store.inputs import ReportInputs
 
 _EXERCISING_CELLS, _MOST_CHANGING_PARTS = 64, 256
-_UNVERIFIED = (
-    "These figures were not verified: an earlier version of edcap-dist stored them, and its kernels gave some models"
-    " wrong labels. Run the same call again with the model, which checks the store and replaces what is wrong."
-)
 
 
 class ModelRecord(msgspec.Struct, frozen=True):
-    """A store has one only if its kernels were verified at run time, or its results have been checked since."""
+    """What a store knows of its model. It has one only if its kernels were verified, or its results checked since."""
 
     fingerprint: str
     state: str | None = None  # of a black box
@@ -31,17 +24,19 @@ class ModelRecord(msgspec.Struct, frozen=True):
 
 
 class Match(Enum):
+    """How well a model matches a store's record."""
+
     SAME = auto()
     LIKELY = auto()  # nothing speaks against it, but not all can be seen
     DOUBTFUL = auto()  # only the labels can tell
     OTHER = auto()
 
 
-class Author:
+class ModelIdentity:
     """The model at hand, to compare with the one that a store records."""
 
-    def __init__(self, prepared: PreparedModel, inputs: ReportInputs) -> None:
-        self._prepared, self._training = prepared, inputs.training
+    def __init__(self, prepared: PreparedModel, training: TrainingCells | None) -> None:
+        self._prepared, self._training = prepared, training
 
     @cached_property
     def record(self) -> ModelRecord:
@@ -53,12 +48,9 @@ class Author:
     def match(self, stored: ModelRecord | None, source_fingerprint: str) -> Match:
         lowered = self._prepared.lowered
         if stored is None:
-            is_same_graph = lowered and source_fingerprint == self._prepared.source_fingerprint
-            return (
-                Match.LIKELY
-                if lowered and is_same_graph and not _was_misread(lowered.graph)
-                else Match.DOUBTFUL
-            )
+            if lowered is None or source_fingerprint != self._prepared.source_fingerprint:
+                return Match.DOUBTFUL
+            return Match.DOUBTFUL if _was_misread(lowered.graph) else Match.LIKELY
         if stored.fingerprint != self._prepared.fingerprint:
             return Match.OTHER
         if lowered is not None:
@@ -72,8 +64,9 @@ class Author:
 
     @cached_property
     def _observed(self) -> tuple[State, tuple[str, ...]]:
-        """The model has run by now, so what it loads on first use is there. New cells show what it keeps changing."""
+        """A black box's state, and the parts of it that labelling new cells changes."""
         labeller, cells = self._prepared.labeller, self._prepared.grid.sample(_EXERCISING_CELLS, seed=1)
+        # The model has run by now, so what it loads on first use is there.
         before = State(labeller.predict)
         # A guard asks the model inside it only near the rows.
         labeller.label_cells(
@@ -81,23 +74,6 @@ class Author:
         )
         after = State(labeller.predict)
         return after, tuple(after.changed_since(before)[:_MOST_CHANGING_PARTS])
-
-
-def record_in(context: dict[str, Any]) -> ModelRecord | None:
-    return msgspec.convert(context.get("verified_model"), ModelRecord | None)
-
-
-def with_record(context: dict[str, Any], record: ModelRecord | None) -> dict[str, Any]:
-    return context | {"verified_model": msgspec.to_builtins(record)}
-
-
-def noted_if_unverified(
-    inputs: ReportInputs, record: ModelRecord | None, engines: Iterable[str]
-) -> ReportInputs:
-    """For a report without the model. Only a note tells that a black box's gates were compiled."""
-    if record is None and any("compiled" in text for text in (*engines, *inputs.notes)):
-        return replace(inputs, notes=(*inputs.notes, _UNVERIFIED))
-    return inputs
 
 
 def _was_misread(graph: nodes.Graph) -> bool:

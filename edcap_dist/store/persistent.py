@@ -1,0 +1,109 @@
+"""What the stored forms of scans and estimates share: the model's identity, and its report inputs as JSON."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from edcap_dist.core.criterion import TrainingCells
+from edcap_dist.core.grid import Grid
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.lowering.prepared import PreparedModel
+from edcap_dist.store.base import Store
+from edcap_dist.store.findings import Checks
+from edcap_dist.store.identity import ModelIdentity, ModelRecord
+from edcap_dist.store.inputs import HeldOut, ReportInputs
+from edcap_dist.store.locations import Location
+from edcap_dist.store.locations.lease import Lease
+from edcap_dist.store.manifest import Attributes
+
+_UNVERIFIED = (
+    "These figures were not verified: an earlier version of edcap-dist stored them, and its kernels gave some models"
+    " wrong labels. Run the same call again with the model, which checks the store and replaces what is wrong."
+)
+
+
+@dataclass(frozen=True)
+class StoreAccess:
+    """What one call wants of a store's folder, and the lease under which it may write there."""
+
+    path: Location
+    models: Mapping[str, tuple[PreparedModel, ReportInputs]]
+    options: ScanOptions
+    several: bool  # whether the folder is one of several models
+    dry_run: bool
+    lease: Lease | None  # without one, nothing is written
+
+    @property
+    def grid_and_rows(self) -> Attributes:
+        """The attributes that all the models of a folder have in common."""
+        _, inputs = next(iter(self.models.values()))
+        return {"grid": inputs.grid.to_records(), "data_fingerprint": inputs.data_fingerprint}
+
+    def confirm_lease(self) -> None:
+        assert self.lease is not None
+        self.lease.confirm()
+
+
+class PersistentStore(Store):
+    """One model's part of a store's folder."""
+
+    path: Location
+
+    def __init__(self, access: StoreAccess, name: str, path: Location) -> None:
+        self._prepared, inputs = access.models[name]
+        super().__init__(inputs)
+        self.path, self._access, self._name = path, access, name
+        self._identity = ModelIdentity(self._prepared, inputs.training)
+        self._model_attributes = {
+            "classes": inputs.classes,
+            "reject_label": inputs.reject_label,
+            "model_fingerprint": self._prepared.source_fingerprint,
+        }
+
+    @property
+    def _kept_inputs(self) -> ReportInputs:
+        return self.inputs if self._access.options.details else self.inputs.without_rows()
+
+
+class _Context(msgspec.Struct):
+    held_out: HeldOut | None
+    notes: tuple[str, ...]
+    checks: Checks
+
+
+def context_of(inputs: ReportInputs, record: ModelRecord | None) -> Attributes:
+    """A model's context: the small part of its report inputs, and its record, as JSON."""
+    context = msgspec.to_builtins(_Context(inputs.held_out, inputs.notes, inputs.checks))
+    return context | {"verified_model": msgspec.to_builtins(record)}
+
+
+def record_in(context: Attributes) -> ModelRecord | None:
+    return msgspec.convert(context.get("verified_model"), ModelRecord | None)
+
+
+def bare_inputs(attributes: Attributes) -> ReportInputs:
+    """What the attributes alone say. A model that is still waiting for its turn has only its parent's."""
+    grid, classes = Grid.from_records(attributes["grid"]), tuple(attributes.get("classes", ()))
+    reject_label, rows = attributes.get("reject_label"), attributes["data_fingerprint"]
+    return ReportInputs(grid, classes, reject_label, None, None, (), data_fingerprint=rows)
+
+
+def stored_inputs(
+    attributes: Attributes, context: Attributes, training: TrainingCells | None
+) -> ReportInputs:
+    """The report inputs that were stored, without their details. Raises ValueError if they do not fit together."""
+    fields: dict[str, Any] = msgspec.structs.asdict(msgspec.convert(context, _Context))
+    inputs = replace(bare_inputs(attributes), training=training, **fields)
+    inputs.check()
+    return inputs
+
+
+def noted_if_unverified(
+    inputs: ReportInputs, record: ModelRecord | None, engines: Iterable[str]
+) -> ReportInputs:
+    """The inputs of a report without the model. Only a note tells that a black box's gates were compiled."""
+    if record is None and any("compiled" in text for text in (*engines, *inputs.notes)):
+        return replace(inputs, notes=(*inputs.notes, _UNVERIFIED))
+    return inputs
