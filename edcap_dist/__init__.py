@@ -1,7 +1,7 @@
 """Audit classifiers: label every cell of a grid over the input space and report the EDCAP criterion."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # Resolved on first use, so that `--help` and the workers start without torch, Ray or Zarr.
 _MODULE_OF = {
@@ -18,25 +18,24 @@ _MODULE_OF = {
     "RMAggNet": "classifiers.rmaggnet",
     "Report": "report.report",
     "RunError": "core.errors",
-    "advise": "api",
-    "attack": "api",
-    "compare": "api",
-    "estimate": "api",
+    "advise": "api.scans",
+    "attack": "api.attacks",
+    "compare": "api.comparisons",
+    "estimate": "api.scans",
     "load_grid": "files.grid_file",
     "load_images": "files.images",
     "load_model": "files.models",
-    "open_scan": "api",
+    "open_scan": "api.scans",
     "read_table": "files.tables",
-    "recall_curve": "api",
-    "save_grid": "api",
+    "recall_curve": "api.comparisons",
+    "save_grid": "api.scans",
     "save_model": "files.models",
-    "scan": "api",
-    "sweep": "api",
+    "scan": "api.scans",
+    "sweep": "api.comparisons",
 }
-__all__ = sorted(_MODULE_OF)
 
 
-def __getattr__(name: str) -> Any:
+def _export(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("edcap-dist")
     if name not in _MODULE_OF:
@@ -45,4 +44,39 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_MODULE_OF)
+
+
+# Type checkers see the same names as plain imports, and no `__getattr__`, which would let any name pass.
+if TYPE_CHECKING:
+    from edcap_dist.api.attacks import attack as attack
+    from edcap_dist.api.comparisons import compare as compare
+    from edcap_dist.api.comparisons import recall_curve as recall_curve
+    from edcap_dist.api.comparisons import sweep as sweep
+    from edcap_dist.api.scans import advise as advise
+    from edcap_dist.api.scans import estimate as estimate
+    from edcap_dist.api.scans import open_scan as open_scan
+    from edcap_dist.api.scans import save_grid as save_grid
+    from edcap_dist.api.scans import scan as scan
+    from edcap_dist.classifiers.ccat import CCAT as CCAT
+    from edcap_dist.classifiers.enae import EnAE as EnAE
+    from edcap_dist.classifiers.ensemble import Ensemble as Ensemble
+    from edcap_dist.classifiers.guard import Guard as Guard
+    from edcap_dist.classifiers.mlp import MLP as MLP
+    from edcap_dist.classifiers.rmaggnet import RMAggNet as RMAggNet
+    from edcap_dist.core.errors import EdcapError as EdcapError
+    from edcap_dist.core.errors import InputError as InputError
+    from edcap_dist.core.errors import RunError as RunError
+    from edcap_dist.core.grid import Grid as Grid
+    from edcap_dist.files.grid_file import load_grid as load_grid
+    from edcap_dist.files.images import load_images as load_images
+    from edcap_dist.files.models import load_model as load_model
+    from edcap_dist.files.models import save_model as save_model
+    from edcap_dist.files.tables import read_table as read_table
+    from edcap_dist.report.comparison import Comparison as Comparison
+    from edcap_dist.report.report import Report as Report
+    from edcap_dist.runtime.cluster.connection import Cluster as Cluster
+
+    __version__: str
+else:
+    __all__, __getattr__ = sorted(_MODULE_OF), _export

@@ -1,4 +1,4 @@
-"""Joins the parts for one attack: the user's rows and models in, each model's outcome out."""
+"""The request for an attack, as the function, the command and jobs all make it, and how it is run."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -32,22 +32,37 @@ _MOST_KEPT_VALUES = 1 << 28
 
 
 @dataclass(frozen=True)
-class Attack:
-    """`train` widens the features' ranges. Of `reading`, only the `MODEL_OPTIONS` count."""
+class AttackRequest:
+    """Everything that an attack needs but the models."""
 
     table: Table
-    train: Table | None
+    train: Table | None  # which widens the features' ranges
     options: AttackOptions
-    reading: ScanOptions
+    reading: ScanOptions  # of which only the `MODEL_OPTIONS` count
     cluster: Cluster | None
     progress: bool
-    keeps_rows: bool = False
 
-    def run(self, models: Mapping[str, Any], surrogate: Any = None) -> dict[str, AttackResult]:
+    def run(
+        self,
+        models: Mapping[str, Any],
+        surrogate: Any,
+        file: Location | None,
+        overwrite: bool,
+        model_column: bool = True,
+    ) -> pd.DataFrame:
+        """Returns the table of results, and saves the attacked rows in the file."""
+        if file is not None:
+            _check_rows_file(file, overwrite)
         with Backend(self.cluster) as backend:
-            return self.run_on(backend, models, surrogate)
+            results = self.run_on(backend, models, surrogate, keeps_rows=file is not None)
+        first, per_class = next(iter(results.values())), self.options.per_class
+        if file is not None:
+            file.write(as_parquet(_joined_rows(results) if model_column else first.kept_rows()))
+        return joined(results, per_class) if model_column else first.table(per_class)
 
-    def run_on(self, backend: Backend, models: Mapping[str, Any], surrogate: Any) -> dict[str, AttackResult]:
+    def run_on(
+        self, backend: Backend, models: Mapping[str, Any], surrogate: Any, keeps_rows: bool
+    ) -> dict[str, AttackResult]:
         """Every model is checked before the first is attacked. One search of a surrogate serves them all.
 
         Otherwise each model is searched, and also judges the points that were found against the others.
@@ -68,31 +83,28 @@ class Attack:
         pooled = len(searches) > 1 and self.options.seeks_errors
         for name, search in searches.items():
             asked = judges if pooled else {name: judges[name]}
-            campaigns[name] = Campaign(search, asked, self.keeps_rows, pooled), truths[name]
+            campaigns[name] = Campaign(search, asked, keeps_rows, pooled), truths[name]
         if surrogate is not None:
             with _blaming("The surrogate"):
                 unswept = structs.replace(self.options, sweep=False, thresholds=None)
                 source = self._victim(surrogate, space, X, unswept)
                 search = search_type(source, self.options, True, others)
-                campaigns["the surrogate"] = (
-                    Campaign(search, judges, self.keeps_rows),
-                    source.truth(y, len(rows)),
-                )
-        if self.keeps_rows:
+                campaigns["the surrogate"] = Campaign(search, judges, keeps_rows), source.truth(y, len(rows))
+        if keeps_rows:
             _check_room(points.size * search.points_a_row * len(models))
         found: dict[str, dict[str, AttackCounts]] = {}
         for name, (campaign, truth) in campaigns.items():
             with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
                 shown = meter.update if self.progress else lambda *_: None
                 found[name] = campaign.run(points, truth, truths, self.reading, backend, shown)
-        outcomes = {}
+        results = {}
         for name, judge in judges.items():
             searched = name if surrogate is None else "the surrogate"
             tally = found[searched].pop(name)
             if pooled:
                 tally.count_strongest([each.pop(name) for each in found.values() if name in each])
-            outcomes[name] = AttackResult(campaigns[searched][0].search, judge, tally, rows)
-        return outcomes
+            results[name] = AttackResult(campaigns[searched][0].search, judge, tally, rows)
+        return results
 
     def _all_rows(self) -> pd.DataFrame:
         """The table's rows and then the training rows, under the table's names if it has any."""
@@ -128,15 +140,15 @@ def first_rows(table: Table, most: int | None) -> np.ndarray:
     return np.arange(rows)[:most]
 
 
-def joined(outcomes: Mapping[str, AttackResult], per_class: bool) -> pd.DataFrame:
+def joined(results: Mapping[str, AttackResult], per_class: bool) -> pd.DataFrame:
     """The models' tables, one below the other. A model without a threshold has none in that column."""
-    tables = {name: outcome.table(per_class) for name, outcome in outcomes.items()}
+    tables = {name: result.table(per_class) for name, result in results.items()}
     columns = max((list(table) for table in tables.values()), key=len)
     return pd.concat(tables, names=["model"])[columns].reset_index("model").reset_index(drop=True)
 
 
-def joined_rows(outcomes: Mapping[str, AttackResult]) -> pd.DataFrame:
-    rows = pd.concat({name: each.kept_rows() for name, each in outcomes.items()}, names=["attack.model"])
+def _joined_rows(results: Mapping[str, AttackResult]) -> pd.DataFrame:
+    rows = pd.concat({name: each.kept_rows() for name, each in results.items()}, names=["attack.model"])
     return rows.reset_index("attack.model")
 
 
@@ -145,7 +157,7 @@ def as_parquet(table: pd.DataFrame) -> bytes:
     return content.getvalue()
 
 
-def check_rows_file(file: Location, overwrite: bool) -> None:
+def _check_rows_file(file: Location, overwrite: bool) -> None:
     """Refuses now what could not be saved after a long attack."""
     if not file.name.endswith(".parquet"):
         raise InputError(f"Let the name of {file} end in .parquet.")

@@ -12,7 +12,7 @@ from edcap_dist.report.report import Report
 RECALLS = (0.8, 0.9, 0.95, 0.97, 0.98, 0.99, 0.995)
 
 
-def opened(model: Any, recalls: Iterable[float]) -> dict[str, GatedClassifier]:
+def at_recalls(model: Any, recalls: Iterable[float]) -> dict[str, GatedClassifier]:
     """The model at each recall, which is its name."""
     if not isinstance(model, GatedClassifier) or not model.is_calibrated:
         raise InputError("A curve takes a fitted Guard, or an EnAE that is not of the plain form.")

@@ -26,7 +26,7 @@ def run_sweep(
     table: Table,
     test: Table | None,
     options: ScanOptions,
-    steps: Sequence[float] | None,
+    steps: Sequence[float] | np.ndarray | None,
     cluster: Cluster | None,
     progress: bool,
 ) -> Sweep:
@@ -41,7 +41,7 @@ def run_sweep(
 
 
 def _requests(
-    table: Table, test: Table | None, options: ScanOptions, steps: Sequence[float] | None
+    table: Table, test: Table | None, options: ScanOptions, steps: Sequence[float] | np.ndarray | None
 ) -> dict[int, ScanRequest]:
     if options.step is not None or (options.cells is not None and steps is not None):
         raise InputError("A sweep takes a list of either cells (an axis) or steps.")

@@ -1,22 +1,65 @@
-"""What `run` and `submit` share."""
+"""The commands that take a job file: `run` runs it here, and `submit` on a cluster."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from msgspec import structs
 
-from edcap_dist.cli.flags import options_from
+from edcap_dist.cli.parser import options_from
+from edcap_dist.cli.results import CommandResult, attack_lines, gated
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
-from edcap_dist.job.definition import Job
+from edcap_dist.core.values import json_lines
+from edcap_dist.job.definition import SCAN_TABLE, Job, load_job, read_job
+from edcap_dist.report.comparison import Comparison
+from edcap_dist.report.frames import markdown
+from edcap_dist.report.progress import say
 
 # Around the results of a submitted job, whose log has both streams.
-FENCE = "-------- results --------"
+_FENCE = "-------- results --------"
 
 
-def overridden(job: Job, arguments: Namespace) -> Job:
+def run(arguments: Namespace) -> CommandResult:
+    from edcap_dist.job.experiment import run_job
+
+    job = _overridden(load_job(Path(arguments.job), arguments.quick), arguments)
+    done = run_job(job, arguments.trust, arguments.dry_run)
+    reports = done.reports
+    tables = {name: table for name, table in done.tables.items() if name != SCAN_TABLE}
+    if arguments.json:
+        # Only the models of one split can be ranked.
+        records = Comparison(reports).to_dicts() if job.splits == 1 else [each.to_dict() for each in reports]
+        parts = [json_lines(records), *(attack_lines(each, name) for name, each in tables.items())]
+    else:
+        # The reports of many splits are summed up by the scan's table.
+        parts = [repr(Comparison(reports))] if job.splits == 1 and reports else []
+        parts += [f"{name}\n\n{markdown(each)}" for name, each in (tables if parts else done.tables).items()]
+    results = "" if arguments.dry_run else ("\n" if arguments.json else "\n\n").join(filter(None, parts))
+    results, code = gated(results, None if arguments.dry_run else done.gate, reports, arguments.json)
+    return CommandResult(f"\n{_FENCE}\n{results}\n{_FENCE}" if arguments.fenced else results, code)
+
+
+def submit(arguments: Namespace) -> CommandResult:
+    from edcap_dist.job import remote
+
+    path = Path(arguments.job)
+    # The output is a name on the cluster, so this machine's folders and links must not change it.
+    job = structs.replace(load_job(path, arguments.quick), output=read_job(path, arguments.quick).output)
+    job = _overridden(job, arguments)
+    switches = {"--trust": arguments.trust, "--dry-run": arguments.dry_run, "--json": arguments.json}
+    flags = [flag for flag, is_on in switches.items() if is_on]
+    running = remote.submit(job, path.parent, arguments.dashboard, [*flags, "--fenced"])
+    if not arguments.no_wait:
+        return CommandResult(*remote.follow(running, _FENCE))
+    say(f"`ray job logs --follow {running.id}` shows its log, and `ray job stop {running.id}` stops it.")
+    return CommandResult(running.id)
+
+
+def _overridden(job: Job, arguments: Namespace) -> Job:
     if arguments.splits is not None and arguments.splits < 1:
         raise InputError(f"--splits must be at least 1, not {arguments.splits}.")
     resized = "cells" in arguments or "step" in arguments or arguments.grid
+    scan = structs.replace(job.scan, cells=None, step=None) if resized else job.scan
     return structs.replace(
         job,
         data=arguments.data or job.data,
@@ -25,8 +68,6 @@ def overridden(job: Job, arguments: Namespace) -> Job:
         splits=arguments.splits or job.splits,
         output=arguments.output or job.output,
         table=options_from(arguments, TableOptions, job.table),
-        scan=options_from(
-            arguments, ScanOptions, structs.replace(job.scan, cells=None, step=None) if resized else job.scan
-        ),
+        scan=options_from(arguments, ScanOptions, scan),
         cluster=options_from(arguments, ClusterOptions, job.cluster),
     )

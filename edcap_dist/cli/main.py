@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Ray's warnings, and whatever a model prints, must not end up among the results.
         with redirect_stdout(sys.stderr):
-            results, code = import_module(f"edcap_dist.cli.commands.{arguments.command}").perform(arguments)
+            module = import_module(f"edcap_dist.cli.{'jobs' if 'job' in arguments else 'commands'}")
+            results, code = getattr(module, arguments.command)(arguments)
         _print(results)
         return code
     except EdcapError as error:

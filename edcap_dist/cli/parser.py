@@ -1,24 +1,41 @@
-"""The command line's grammar. It imports no large library, so that --help is quick."""
+"""The command line's grammar, with flags made from the options. It imports no large library, so --help is quick."""
 
 import argparse
+from argparse import ArgumentParser
+from collections.abc import Callable, Container
+from contextlib import suppress
+from typing import Any
+
+from msgspec import inspect, structs
 
 import edcap_dist
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
-from edcap_dist.cli.flags import add_flags
-from edcap_dist.core.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
+from edcap_dist.core.options import (
+    Checked,
+    ClusterOptions,
+    GateOptions,
+    Options,
+    ScanOptions,
+    TableOptions,
+    checked,
+)
 
 _DATA = "a table (CSV, TSV, spaced text, Excel or Parquet), sklearn:wine, sklearn:iris, or images"
 _MODEL = "a model's file, or module:function; a pickle needs --trust"
+_DASHBOARD = (
+    "the cluster's dashboard (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or a Ray on this machine)"
+)
+_ATTACKS = "show this output of attack --json on the page"
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
         print(edcap_dist.__version__)
         parser.exit()
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
         prog="edcap-dist",
         description="Audit classifiers: label every cell of a grid over the input space, and report EDCAP.",
         epilog="Exit codes: 0 done, 1 a check failed, 2 bad input, 3 a run failed, 130 interrupted.",
@@ -26,120 +43,159 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, purpose: str) -> ArgumentParser:
         return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
 
     scan = command("scan", "label every cell of a grid with each model, and report EDCAP")
     attack = command("attack", "attack each model, and report the shares correct, rejected and incorrect")
     sweep = command("sweep", "scan the models on grids of several sizes, and say whether their ranking holds")
-    for each in (scan, sweep, attack):
-        each.add_argument("data", help=_DATA)
-        each.add_argument("models", nargs="+", metavar="model", help=_MODEL)
-    scan.add_argument(
-        "-o", "--output", metavar="STORE", help="a folder or s3:// URL to keep the scan in, and resume from"
-    )
-    sweep.add_argument(
-        "--steps", type=_numbers, metavar="A,B,...", help="the grids' steps; or list their --cells"
-    )
-    add_flags(sweep, ScanOptions, "scan", without=("step", "details", "disk_budget_gb"))
-
     grid = command("grid", "advise a grid for the rows, and save it or one of a given size")
-    grid.add_argument("data", help=_DATA)
-    grid.add_argument("-o", "--output", metavar="FILE", help="a JSON file for the grid, which --grid takes")
-    add_flags(grid, ScanOptions, "size", without=set(ScanOptions.__struct_fields__) - {"cells", "step"})
-    add_flags(grid, TableOptions, "table")
-
-    attack.add_argument(
-        "--surrogate", metavar="MODEL", help="attack this one, and try its rows on the others"
-    )
-    attack.add_argument("--train", metavar="TABLE", help="the training rows, which count towards the ranges")
-    attack.add_argument("--part", choices=("train", "test"), help="the part of a set of images")
-    attack.add_argument("-o", "--output", metavar="FILE", help="a .parquet file for the attacked rows")
-    attack.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
-    add_flags(attack, AttackOptions, "attack")
-    add_flags(attack, ScanOptions, "model", without=set(ScanOptions.__struct_fields__) - set(MODEL_OPTIONS))
-
     train = command("train", "fit a classifier, and save it")
-    train.add_argument("data", help=_DATA)
+    guard = command("guard", "put gates before a model, so that it rejects what is unlike the rows")
+    report = command("report", "show the results of a stored scan, or how far it got")
+    run = command("run", "train, scan and attack as a job file says; flags override the file")
+    submit = command("submit", "run a job file on a cluster, through Ray's Jobs API; flags override the file")
+
+    for each in (scan, sweep, attack, grid, train, guard):
+        each.add_argument("data", help=_DATA)
+    for each in (scan, sweep, attack):
+        each.add_argument("models", nargs="+", metavar="model", help=_MODEL)
+
+    _output(scan, "STORE", "a folder or s3:// URL to keep the scan in, and resume from")
+
+    sweep.add_argument("--steps", type=_numbers, metavar="A,B,...", help="the grids' steps; or list --cells")
+    _add_flags(sweep, ScanOptions, "scan", without=("step", "details", "disk_budget_gb"))
+
+    _output(grid, "FILE", "a JSON file for the grid, which --grid takes")
+    _add_flags(grid, ScanOptions, "size", only=("cells", "step"))
+    _add_flags(grid, TableOptions, "table")
+
+    _value(attack, "--surrogate", "MODEL", "attack this one, and try its rows on the others")
+    _value(attack, "--train", "TABLE", "the training rows, which count towards the ranges")
+    attack.add_argument("--part", choices=("train", "test"), help="the part of a set of images")
+    _output(attack, "FILE", "a .parquet file for the attacked rows")
+    _add_flags(attack, AttackOptions, "attack")
+    _add_flags(attack, ScanOptions, "model", only=MODEL_OPTIONS)
+
     train.add_argument("recipe", help="a recipe file, or enae, mlp, rmaggnet, ensemble or ccat")
 
-    guard = command("guard", "put gates before a model, so that it rejects what is unlike the rows")
-    guard.add_argument("data", help=_DATA)
     guard.add_argument("model", help=_MODEL)
-    guard.add_argument("--curve", action="store_true", help="also scan it at several recalls")
+    _switch(guard, "--curve", "also scan it at several recalls")
     gates = guard.add_argument_group("gates", argument_default=argparse.SUPPRESS)
     gates.add_argument("--recall", type=float, help="the share of new rows, like these, that they accept")
     gates.add_argument("--gate", metavar="TYPE", help="gaussian, autoencoder or svm")
     gates.add_argument("--no-log-scale", dest="log_scale", action="store_false", help="keep features linear")
-    taken = {"cells", "step", "threshold", "reject_label"}
-    add_flags(guard, ScanOptions, "model and curve", without=set(ScanOptions.__struct_fields__) - taken)
-    for each in (train, guard):
-        each.add_argument(
-            "-o", "--output", metavar="FILE", required=True, help="the .safetensors file to write"
-        )
-        each.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
-    for each in (scan, sweep, guard):
-        each.add_argument("--test", metavar="TABLE", help="held-out rows, for precision, recall and F-score")
+    _add_flags(guard, ScanOptions, "model and curve", only=("cells", "step", "threshold", "reject_label"))
 
-    report = command("report", "show the results of a stored scan, or how far it got")
     report.add_argument("store", help="a folder or s3:// URL")
-    report.add_argument(
-        "--verify",
-        action="store_true",
-        help="check all stored labels, and have the next run redo damaged shards",
-    )
+    _switch(report, "--verify", "check all stored labels, and have the next run redo damaged shards")
 
-    run = command("run", "train, scan and attack as a job file says; flags override the file")
-    run.add_argument("--fenced", action="store_true", help=argparse.SUPPRESS)
+    _switch(run, "--fenced", argparse.SUPPRESS)
 
-    submit = command("submit", "run a job file on a cluster, through Ray's Jobs API; flags override the file")
-    submit.add_argument(
-        "--address",
-        dest="dashboard",
-        metavar="URL",
-        help="the cluster's dashboard (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or a Ray on this machine)",
-    )
-    submit.add_argument("--no-wait", action="store_true", help="print the job's id, and leave it running")
+    submit.add_argument("--address", dest="dashboard", metavar="URL", help=_DASHBOARD)
+    _switch(submit, "--no-wait", "print the job's id, and leave it running")
 
+    for each in (train, guard):
+        _output(each, "FILE", "the .safetensors file to write", required=True)
+    for each in (attack, train, guard):
+        _switch(each, "--overwrite", "replace that file if it exists")
+    for each in (scan, sweep, guard):
+        _value(each, "--test", "TABLE", "held-out rows, for precision, recall and F-score")
     for each in (run, submit):
         each.add_argument("job", help="a TOML job file")
         each.add_argument("--data", help="the table")
-        each.add_argument("--quick", action="store_true", help="use the file's [quick] settings")
+        _switch(each, "--quick", "use the file's [quick] settings")
         each.add_argument("--splits", type=int, help="how many random splits to repeat the job on")
-        each.add_argument(
-            "-o", "--output", metavar="FOLDER", help="a folder or s3:// URL for models and the store"
-        )
+        _output(each, "FOLDER", "a folder or s3:// URL for models and the store")
     for each in (scan, report):
-        each.add_argument(
-            "--html", metavar="FILE", help="write the audit as a page; it quotes some real rows"
-        )
-        each.add_argument(
-            "--attacks",
-            metavar="FILE",
-            action="append",
-            default=[],
-            help="show this output of attack --json on the page",
-        )
-        each.add_argument(
-            "--counterexamples", metavar="FILE", help="write accepted points far from the data as CSV"
-        )
+        _value(each, "--html", "FILE", "write the audit as a page; it quotes some real rows")
+        each.add_argument("--attacks", metavar="FILE", action="append", default=[], help=_ATTACKS)
+        _value(each, "--counterexamples", "FILE", "write accepted points far from the data as CSV")
     for each in (scan, report, run, submit):
-        add_flags(each, GateOptions, "gate")
+        _add_flags(each, GateOptions, "gate")
     for each in (scan, run, submit):
-        each.add_argument("--grid", metavar="FILE", help="a saved grid, in place of --cells and --step")
-        each.add_argument("--dry-run", action="store_true", help="show the plan, and stop")
-        add_flags(each, ScanOptions, "scan")
+        _value(each, "--grid", "FILE", "a saved grid, in place of --cells and --step")
+        _switch(each, "--dry-run", "show the plan, and stop")
+        _add_flags(each, ScanOptions, "scan")
     for each in (scan, sweep, attack, guard, run, submit):
-        each.add_argument(
-            "--trust", action="store_true", help="load models that can run code, such as pickles"
-        )
+        _switch(each, "--trust", "load models that can run code, such as pickles")
     for each in (scan, sweep, attack, report, run, submit):
-        each.add_argument("--json", action="store_true", help="print a line of JSON for each model")
+        _switch(each, "--json", "print a line of JSON for each model")
     for each in (scan, sweep, attack, train, guard, run, submit):
-        add_flags(each, TableOptions, "table")
-        add_flags(each, ClusterOptions, "cluster", without=["address"] * (each is submit))
+        _add_flags(each, TableOptions, "table")
+        _add_flags(each, ClusterOptions, "cluster", without=["address"] * (each is submit))
     return parser
+
+
+def options_from(arguments: argparse.Namespace, kind: type[Checked], base: Checked | None = None) -> Checked:
+    """The flags that were given, over `base` or the defaults."""
+    given = {name: value for name, value in vars(arguments).items() if name in kind.__struct_fields__}
+    return checked(kind, ({} if base is None else structs.asdict(base)) | given, "The flags")
+
+
+def _switch(parser: ArgumentParser, flag: str, text: str) -> None:
+    parser.add_argument(flag, action="store_true", help=text)
+
+
+def _value(parser: ArgumentParser, flag: str, metavar: str, text: str) -> None:
+    parser.add_argument(flag, metavar=metavar, help=text)
+
+
+def _output(parser: ArgumentParser, metavar: str, text: str, required: bool = False) -> None:
+    parser.add_argument("-o", "--output", metavar=metavar, help=text, required=required)
 
 
 def _numbers(text: str) -> list[float]:
     return list(map(float, text.split(",")))
+
+
+def _add_flags(
+    parser: ArgumentParser,
+    kind: type[Options],
+    title: str,
+    without: Container[str] = (),
+    only: Container[str] = (),
+) -> None:
+    """A flag for each option of a kind."""
+    group = parser.add_argument_group(title)
+    for field in inspect.type_info(kind).fields:  # type: ignore[attr-defined]
+        if field.name in without or (only and field.name not in only):
+            continue
+        types = _types(field.type.type)
+        text = field.type.extra_json_schema["description"]
+        settings: dict[str, Any] = {"help": text, "default": argparse.SUPPRESS}
+        if isinstance(field.default, bool):
+            settings["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
+        elif isinstance(types[0], inspect.LiteralType):
+            settings["choices"] = types[0].values
+        else:
+            settings["type"] = _parser(types)
+            settings["metavar"] = "A,B,..." if isinstance(types[0], inspect.ListType) else None
+        if field.default and field.default is not True:
+            settings["help"] += f" (default: {field.default})"
+        group.add_argument(f"--{field.name.replace('_', '-')}", **settings)
+
+
+def _types(kind: inspect.Type) -> list[inspect.Type]:
+    if isinstance(kind, inspect.Metadata):
+        return _types(kind.type)
+    members = kind.types if isinstance(kind, inspect.UnionType) else [kind]
+    return [member for member in members if not isinstance(member, inspect.NoneType)]
+
+
+def _parser(types: list[inspect.Type]) -> Callable[[str], Any]:
+    """Reads numbers as numbers and lists at commas. What is wrong is left for `checked` to name."""
+    lists = [kind for kind in types if isinstance(kind, inspect.ListType)]
+    items = _parser(_types(lists[0].item_type)) if lists else None
+
+    def parse(text: str) -> Any:
+        if items is not None and ("," in text or len(types) == 1):
+            return [items(item.strip()) for item in text.split(",")]
+        if all(isinstance(kind, inspect.StrType) for kind in types):
+            return text
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(text)
+        return {"true": True, "false": False}.get(text.lower(), text)
+
+    return parse

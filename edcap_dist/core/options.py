@@ -1,8 +1,11 @@
 """Each option, with its type, default and meaning, for Python calls, flags and job files alike."""
 
+import inspect
+import re
 import sys
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from functools import wraps
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_args, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -20,7 +23,7 @@ def about(text: str) -> Meta:
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """A group of options, which `checked` makes from users' values."""
 
 
 class TableOptions(Options, frozen=True, kw_only=True):
@@ -38,9 +41,7 @@ class ScanOptions(Options, frozen=True, kw_only=True):
         int | list[int] | None, about("cells an axis: one number, or one for each feature (default: advised)")
     ] = None
     step: Annotated[float | None, about("a cell's side as a share of the range, in place of cells")] = None
-    estimate: Annotated[bool, about("sample the grid, and give region sizes with 95 percent intervals")] = (
-        False
-    )
+    estimate: Annotated[bool, about("sample the grid, and give sizes with 95 percent intervals")] = False
     samples: Annotated[
         Annotated[int, Meta(ge=1000, le=10**12)], about("the most cells that an estimate evaluates")
     ] = 1_000_000
@@ -51,13 +52,9 @@ class ScanOptions(Options, frozen=True, kw_only=True):
         list[Count] | None,
         about("the shape of one row for a module or function (default: that of the images)"),
     ] = None
-    classes: Annotated[list[Label] | None, about("the labels that a model's scores stand for, in order")] = (
-        None
-    )
+    classes: Annotated[list[Label] | None, about("the labels of a model's scores, in order")] = None
     reject_label: Annotated[Label | None, about("the label that means 'no class'")] = None
-    threshold: Annotated[Finite | None, about("a model's single output means its last class above this")] = (
-        None
-    )
+    threshold: Annotated[Finite | None, about("a single output means the last class above this")] = None
     confidence: Annotated[
         Share | None, about("reject where the model's largest probability is below this")
     ] = None
@@ -73,9 +70,7 @@ class ScanOptions(Options, frozen=True, kw_only=True):
     disk_budget_gb: Annotated[
         float, Meta(ge=0), about("past this many GB of raw labels, store counts alone")
     ] = 50.0
-    shard_cells: Annotated[Count | None, about("the most cells in a shard (default: by measured speed)")] = (
-        None
-    )
+    shard_cells: Annotated[Count | None, about("the most cells in a shard (default: by speed)")] = None
 
 
 class GateOptions(Options, frozen=True, kw_only=True):
@@ -96,6 +91,8 @@ class ClusterOptions(Options, frozen=True, kw_only=True):
 
 
 Checked = TypeVar("Checked", bound=Options)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The options") -> Checked:
@@ -103,7 +100,41 @@ def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The op
     try:
         return msgspec.convert(msgspec.to_builtins(dict(given), enc_hook=_plain), kind, strict=False)
     except (msgspec.ValidationError, TypeError) as error:
-        raise InputError(f"{source}: {str(error).replace('$.', '')}.") from None
+        message = f"{source}: {str(error).replace('$.', '')}."
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*?)`(?: - at `(.*)`)?", str(error)):
+            message += f" {suggestion(unknown[1], _keys_at(kind, unknown[2] or ''))}"
+        raise InputError(message) from None
+
+
+def checks_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """A decorator that answers a mistyped keyword with an InputError that names the nearest real one."""
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        for name in keywords:
+            if name not in known:
+                raise InputError(
+                    f"{function.__name__} got an unknown field `{name}`. {suggestion(name, known)}"
+                )
+        return function(*arguments, **keywords)
+
+    return call
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """A sentence with the known name that is nearest to a wrong one, or else with all of them."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, known, 1)
+    return f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(sorted(known))}."
+
+
+def _keys_at(kind: Any, path: str) -> Collection[str]:
+    """The keys of the nested options at a path of msgspec's, such as `$.models[...]`."""
+    for step in re.findall(r"\w+|\[", path):
+        kind = get_args(kind)[-1] if step == "[" else get_type_hints(kind)[step]
+    return kind.__struct_fields__
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from edcap_dist.attacks.options import METHODS, MODEL_OPTIONS, AttackOptions
 from edcap_dist.attacks.results import AttackResult
-from edcap_dist.audit.attack import Attack, as_parquet, joined
+from edcap_dist.audit.attack import AttackRequest, as_parquet, joined
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import AttackEntry, Job
 from edcap_dist.report.progress import say
@@ -24,7 +24,9 @@ _FIGURE_ROWS, _FIGURE_VALUES = 500, 1 << 27
 
 
 @dataclass(frozen=True)
-class Attacks:
+class JobAttacks:
+    """The attacks of one split, with the models and files that they need."""
+
     job: Job
     folder: Location  # the split's
     figures: Location | None
@@ -38,26 +40,28 @@ class Attacks:
         tables: dict[str, pd.DataFrame] = {}
         with Backend(self.cluster) as backend:
             for name, entry in self.job.attacks.items():
-                perform = self._probe if METHODS[entry.method].probes else self._kept
+                perform = self._probe if METHODS[entry.method].probes else self._cached
                 tables |= perform(name, entry, rows_of[name], backend)
         return tables
 
     def _probe(self, name: str, entry: AttackEntry, rows: Table, backend: Backend) -> dict[str, pd.DataFrame]:
-        outcomes = self._attack(entry, rows, backend, keeps_rows=False)
+        results = self._attack(entry, rows, backend, keeps_rows=False)
         if self.figures is not None:
             from edcap_dist.job.figures import probe_map
 
             # The figure needs the probes themselves, of which a sample is all that it can show.
-            values = rows.X.shape[1] * sum(each.search.points_a_row for each in outcomes.values())
+            values = rows.X.shape[1] * sum(each.search.points_a_row for each in results.values())
             shown = min(entry.rows or _FIGURE_ROWS, _FIGURE_ROWS, _FIGURE_VALUES // values)
             if shown:
                 sample = self._attack(structs.replace(entry, rows=shown), rows, backend, keeps_rows=True)
                 (self.figures / f"{name}.png").update(probe_map(sample, rows))
             else:
                 say(f"{name} has too many probes for a figure.")
-        return {name: joined(outcomes, False), f"{name}.classes": joined(outcomes, True)}
+        return {name: joined(results, False), f"{name}.classes": joined(results, True)}
 
-    def _kept(self, name: str, entry: AttackEntry, rows: Table, backend: Backend) -> dict[str, pd.DataFrame]:
+    def _cached(
+        self, name: str, entry: AttackEntry, rows: Table, backend: Backend
+    ) -> dict[str, pd.DataFrame]:
         """An attack can take hours, so its table is kept under a hash of all that it depends on."""
         origin = self._origin(entry, rows)
         file = self.folder / "attacks" / f"{name}.{origin}.parquet"
@@ -74,11 +78,10 @@ class Attacks:
     ) -> dict[str, AttackResult]:
         options = AttackOptions(**{name: getattr(entry, name) for name in AttackOptions.__struct_fields__})
         train = None if rows is self.training else self.training
-        attack = Attack(rows, train, options, self.job.scan, self.cluster, not keeps_rows, keeps_rows)
+        request = AttackRequest(rows, train, options, self.job.scan, self.cluster, progress=not keeps_rows)
+        models = {name: self.models[name] for name in entry.models or self.models}
         surrogate = None if entry.surrogate is None else self.models[entry.surrogate]
-        return attack.run_on(
-            backend, {name: self.models[name] for name in entry.models or self.models}, surrogate
-        )
+        return request.run_on(backend, models, surrogate, keeps_rows)
 
     def _origin(self, entry: AttackEntry, rows: Table) -> str | None:
         """None where a model comes from outside the job, and so may have changed unseen."""

@@ -1,24 +1,28 @@
 """Runs a job: split the rows, train what is not trained yet, scan every model on one grid, and attack them."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from msgspec import structs
+from sklearn.model_selection import train_test_split
 
+from edcap_dist.audit.attack import as_parquet, first_rows
 from edcap_dist.audit.request import ScanRequest, scan_request
 from edcap_dist.audit.run import run_scans
 from edcap_dist.core.errors import InputError
-from edcap_dist.files.tables import Table
-from edcap_dist.job.attacks import Attacks
+from edcap_dist.core.options import TableOptions
+from edcap_dist.files.tables import ImageTable, Table
+from edcap_dist.job.attacks import JobAttacks
 from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job
 from edcap_dist.job.models import JobModels
-from edcap_dist.job.rows import outside_rows, split_rows
 from edcap_dist.job.steps import cluster_from, output_at, read_rows
-from edcap_dist.job.tables import scan_table, write_tables
 from edcap_dist.report.comparison import Comparison
+from edcap_dist.report.frames import markdown
 from edcap_dist.report.gate import QualityGate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
@@ -27,14 +31,19 @@ from edcap_dist.store.locations import Location
 
 
 @dataclass(frozen=True)
-class Results:
+class JobResults:
+    """What a job, or one of its splits, has found."""
+
     reports: list[Report]  # of each split in turn
     tables: dict[str, pd.DataFrame]  # the scan's and each attack's, with a column for the split
     gate: QualityGate | None = None
 
 
-def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
-    """Running it again continues: trained models, finished shards and finished attacks are kept."""
+def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
+    """Runs every split, and writes the tables and the page.
+
+    Running it again continues: trained models, finished shards and finished attacks are kept.
+    """
     output, gate = output_at(job.output), gate_from(job.gate)
     if gate and not job.holdout:
         raise InputError("A gate needs held-out recall, so holdout cannot be 0.")
@@ -43,27 +52,25 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> Results:
     rows = read(job.data, part="train" if job.holdout == "test" else None)
     test = read(job.data, part="test") if job.holdout == "test" else None
     named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
-    outside = {source: outside_rows(source, rows) for source in named}
+    outside = {source: _outside_rows(source, rows) for source in named}
     if not job.scan.details and not dry_run:
         _delete_what_shows_rows(output)
     with ExitStack() as stack:
         experiment = _Experiment(job, output, models, outside, gate, stack, dry_run)
         splits = [
-            experiment.run(split, *split_rows(job, split, rows, test))
+            experiment.run(split, *_split_rows(job, split, rows, test))
             for split in range(1 if dry_run else job.splits)
         ]
-    tables = {
-        name: pd.concat(
-            [each.tables[name].assign(split=split) for split, each in enumerate(splits)], ignore_index=True
-        )
-        for name in splits[0].tables
-    }
-    write_tables(output, tables)
+    tables = {}
+    for name in splits[0].tables:
+        parts = [each.tables[name].assign(split=split) for split, each in enumerate(splits)]
+        tables[name] = pd.concat(parts, ignore_index=True)
+    _write_tables(output, tables)
     if splits[0].reports and job.scan.details and not dry_run:
         attacks = {name: table for name, table in tables.items() if name != SCAN_TABLE}
         Comparison(splits[0].reports).to_html(output / "report.html", attacks)
         say(f"Wrote {output / 'report.html'}.")
-    return Results([report for each in splits for report in each.reports], tables, gate)
+    return JobResults([report for each in splits for report in each.reports], tables, gate)
 
 
 def _delete_what_shows_rows(output: Location) -> None:
@@ -76,6 +83,8 @@ def _delete_what_shows_rows(output: Location) -> None:
 
 @dataclass(frozen=True)
 class _Experiment:
+    """What all splits of a job share."""
+
     job: Job
     output: Location
     models: JobModels
@@ -84,20 +93,14 @@ class _Experiment:
     stack: ExitStack
     dry_run: bool
 
-    def run(self, split: int, training: Table, test: Table | None) -> Results:
+    def run(self, split: int, training: Table, test: Table | None) -> JobResults:
         """The first split lies in the output itself, so that more can be added later."""
         job, folder = self.job, self.output / f"split-{split}" if split else self.output
         if job.splits > 1:
             say(f"Split {split + 1} of {job.splits}")
         # A wrong grid should not wait for hours of training to be found.
         options = structs.replace(job.scan, details=job.scan.details and not split)
-        request = (
-            scan_request(
-                training, test, options, job.grid or None, progress=True, dry_run=self.dry_run, gate=self.gate
-            )
-            if job.scans
-            else None
-        )
+        request = scan_request(training, test, options, job.grid or None) if job.scans else None
         models, files = self.models.of_split(split, folder, training, self._connected, self.dry_run)
         if self.dry_run:
             then = f"scanned on {request.grid.describe()}" if request else "attacked"
@@ -105,20 +108,23 @@ class _Experiment:
                 say(f"{name} is not trained yet. It would be, and then {then}.")
         reports = self._scan(folder, request, models) if models and request else []
         if self.dry_run:
-            return Results(reports, {})
-        tables = {SCAN_TABLE: scan_table(reports)} if reports else {}
+            return JobResults(reports, {})
+        tables = {SCAN_TABLE: _scan_table(reports)} if reports else {}
         if job.attacks:
             figures = self.output / "figures" if options.details else None
             rows = {name: self._rows_for(entry, training, test) for name, entry in job.attacks.items()}
-            tables |= Attacks(job, folder, figures, models, files, training, self._connected()).run(rows)
-        return Results(reports, tables)
+            tables |= JobAttacks(job, folder, figures, models, files, training, self._connected()).run(rows)
+        return JobResults(reports, tables)
 
     def _scan(self, folder: Location, request: ScanRequest, models: dict[str, Any]) -> list[Report]:
         store = folder / ("estimate" if request.options.estimate else "scan.zarr")
         # A lone scan connects for itself, and not at all if it is finished.
         more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
         cluster = self._connected() if more_follows else cluster_from(self.job.cluster)
-        return run_scans(replace(request, store=store, cluster=cluster), models, subgroups=True)
+        request = replace(
+            request, store=store, cluster=cluster, progress=True, dry_run=self.dry_run, gate=self.gate
+        )
+        return run_scans(request, models, subgroups=True)
 
     def _rows_for(self, attack: AttackEntry, training: Table, test: Table | None) -> Table:
         if attack.data:
@@ -129,3 +135,51 @@ class _Experiment:
         """The connection then stays open for the rest of the job."""
         cluster = cluster_from(self.job.cluster)
         return cluster and self.stack.enter_context(cluster)
+
+
+def _outside_rows(source: str, like: Table) -> Table:
+    """Rows of no class. A table needs the job's features, by name or as its first columns, and no labels."""
+    if isinstance(like, ImageTable):
+        return replace(read_rows(source, TableOptions()), y=None)
+    columns = [str(name if like.named else position) for position, name in enumerate(like.X, 1)]
+    return read_rows(source, TableOptions(features=columns, unlabelled=True))
+
+
+def _split_rows(job: Job, split: int, table: Table, test: Table | None) -> tuple[Table, Table | None]:
+    if job.holdout and test is None:
+        seed = (job.seed + split) % 2**32
+        try:
+            parts = train_test_split(
+                np.arange(len(table.X)), test_size=job.holdout, random_state=seed, stratify=table.y
+            )
+        except ValueError as error:
+            raise InputError(
+                f"Cannot hold out {job.holdout:g} of each class: {error} With holdout = 0, none is."
+            ) from error
+        table, test = (_taking(table, np.sort(rows)) for rows in parts)
+    return _taking(table, first_rows(table, job.training_rows)) if job.training_rows else table, test
+
+
+def _taking(table: Table, rows: np.ndarray) -> Table:
+    return replace(table, X=table.X.iloc[rows], y=None if table.y is None else table.y.iloc[rows])
+
+
+def _scan_table(reports: Sequence[Report]) -> pd.DataFrame:
+    table = Comparison(reports).table
+    figures = table.drop(columns=["engine", "exact", "rank", "why_unranked"], errors="ignore")
+    return figures.astype(float).reset_index()
+
+
+def _write_tables(output: Location, tables: Mapping[str, pd.DataFrame]) -> None:
+    """Writes each as Parquet and Markdown, with a figure of its curves if it has thresholds."""
+    for name, table in tables.items():
+        files = {
+            output / "tables" / f"{name}.parquet": as_parquet(table),
+            output / "tables" / f"{name}.md": f"{markdown(table)}\n".encode(),
+        }
+        if "threshold" in table and "class" not in table:
+            from edcap_dist.job.figures import threshold_curves
+
+            files[output / "figures" / f"{name}.thresholds.png"] = threshold_curves(table)
+        for file, content in files.items():
+            file.update(content)

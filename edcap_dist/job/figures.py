@@ -40,11 +40,11 @@ def threshold_curves(table: pd.DataFrame) -> bytes:
 
 
 @_literal_text
-def probe_map(outcomes: Mapping[str, AttackResult], rows: Table) -> bytes:
+def probe_map(results: Mapping[str, AttackResult], rows: Table) -> bytes:
     """The rows, and the probes that each model gets wrong: over its regions in a plane, and otherwise by t-SNE."""
-    first = next(iter(outcomes.values()))
+    first = next(iter(results.values()))
     space, shown = first.search.space, first.rows
-    failures = [outcome.kept for outcome in outcomes.values()]
+    failures = [result.kept for result in results.values()]
     picks = [_thinned(len(each.row)) for each in failures]
     parts = [
         space.points(rows.X.iloc[shown]),
@@ -56,14 +56,14 @@ def probe_map(outcomes: Mapping[str, AttackResult], rows: Table) -> bytes:
         embedding = TSNE(perplexity=min(30, len(places) - 1), init=init, max_iter=500, random_state=0)
         places = embedding.fit_transform(space.unit(places))
     own, *probes = np.split(places, np.cumsum([len(part) for part in parts[:-1]]))
-    figure, panels = _panels(1, len(outcomes))
-    for panel, (name, outcome), kept, pick, at in zip(
-        panels, outcomes.items(), failures, picks, probes, strict=True
+    figure, panels = _panels(1, len(results))
+    for panel, (name, result), kept, pick, at in zip(
+        panels, results.items(), failures, picks, probes, strict=True
     ):
-        classes = outcome.judge.classes
+        classes = result.judge.classes
         if plane:
-            _regions(panel, outcome)
-        truth = outcome.judge.truth(None if rows.y is None else rows.y.iloc[shown], len(shown))
+            _regions(panel, result)
+        truth = result.judge.truth(None if rows.y is None else rows.y.iloc[shown], len(shown))
         for index, label in enumerate(classes):
             _mark(panel, own[truth == index], f"class {literal(label)}", s=9, color=_colours(index))
         rejected = kept.answer[pick] == len(classes)
@@ -77,11 +77,11 @@ def _mark(panel: Axes, places: np.ndarray, label: str, **style: Any) -> None:
     panel.scatter(places[:, 0], places[:, 1], label=label, **style)
 
 
-def _regions(panel: Axes, outcome: AttackResult) -> None:
-    space = outcome.search.space
+def _regions(panel: Axes, result: AttackResult) -> None:
+    space = result.search.space
     across, up = np.meshgrid(*np.linspace(space.low, space.high, _PIXELS).T)
-    answers = outcome.judge.answers(np.column_stack([across.ravel(), up.ravel()])).reshape(across.shape)
-    image = np.dstack([_colours(answers), 0.25 * (answers < len(outcome.judge.classes))])
+    answers = result.judge.answers(np.column_stack([across.ravel(), up.ravel()])).reshape(across.shape)
+    image = np.dstack([_colours(answers), 0.25 * (answers < len(result.judge.classes))])
     left, bottom, right, top = *space.low, *space.high
     panel.imshow(image, origin="lower", extent=(left, right, bottom, top), aspect="auto")
     panel.set(xlabel=literal(space.grid.names[0]), ylabel=literal(space.grid.names[1]))

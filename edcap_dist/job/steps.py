@@ -7,8 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from edcap_dist.classifiers.guard import Guard
-from edcap_dist.classifiers.parameters import check_parameters
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import ClusterOptions, TableOptions
 from edcap_dist.files.datasets import load_table
@@ -23,11 +21,11 @@ from edcap_dist.store.locations.lease import held
 
 
 def cluster_from(options: ClusterOptions) -> Cluster | None:
-    if options.address is None and options.workers is not None:
+    if options.address is not None:
+        return Cluster(options.address, options.workers, options.start_timeout)
+    if options.workers is not None:
         raise InputError("workers counts Ray's workers, so it needs an address, such as 'local'.")
-    return (
-        None if options.address is None else Cluster(options.address, options.workers, options.start_timeout)
-    )
+    return None
 
 
 def read_rows(
@@ -36,9 +34,8 @@ def read_rows(
     """Read images (the "train" or "test" part), or the table that these models expect, and say what was read."""
     models = list(models)
     classes = next(filter(None, map(stated_classes, models)), None)
-    features = next(
-        (model.feature_names_in_ for model in models if hasattr(model, "feature_names_in_")), None
-    )
+    named = (model.feature_names_in_ for model in models if hasattr(model, "feature_names_in_"))
+    features = next(named, None)
     with _on_disk(source) as path:
         if is_image_source(path):
             images = image_table(*load_images(path, split=part))
@@ -102,7 +99,7 @@ def train_into(
 
 @contextmanager
 def _on_disk(name: str) -> Iterator[str]:
-    """The name itself or, for a URL, that of a passing copy."""
+    """The name itself or, for a URL, that of a temporary copy."""
     if not is_url(name):
         yield name
         return
@@ -114,8 +111,12 @@ def _on_disk(name: str) -> Iterator[str]:
         yield str(Path(scratch, source.name))
 
 
-def build_guard(model: Any, parameters: Mapping[str, Any]) -> Guard:
+def build_guard(model: Any, parameters: Mapping[str, Any]) -> Any:
     """An unfitted Guard, or an error that names the wrong parameter."""
+    # Imported here, since scikit-learn is slow to load and most commands do without it.
+    from edcap_dist.classifiers.guard import Guard
+    from edcap_dist.classifiers.parameters import check_parameters
+
     if "estimator" in parameters:
         raise InputError("estimator is no parameter here: `guard` names the model.")
     check_parameters(Guard, parameters)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from edcap_dist.core.criterion import MEASURES
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.values import json_lines, json_value, strict
 from edcap_dist.report import examples, outputs, text
 from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
@@ -137,6 +138,7 @@ class Report(Measures):
             outputs.CSV.write(save, examples.as_csv(table))
         return table
 
+    @checks_keywords
     def gate(
         self,
         *,

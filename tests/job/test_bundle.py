@@ -8,8 +8,8 @@ import pytest
 
 from edcap_dist.cli.main import main
 from edcap_dist.job import remote
-from edcap_dist.job.bundle import JOB_FILE
 from edcap_dist.job.definition import load_job
+from edcap_dist.job.remote import JOB_FILE
 
 JOB = """
 data = "../rows.csv"

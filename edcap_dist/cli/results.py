@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import pandas as pd
 
-from edcap_dist.cli.flags import options_from
+from edcap_dist.cli.parser import options_from
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import GateOptions, Options
 from edcap_dist.core.values import json_lines
@@ -25,7 +25,9 @@ CHECK_FAILED = 1
 _ATTACK_FORMAT = "edcap-dist-attack"
 
 
-class Ending(NamedTuple):
+class CommandResult(NamedTuple):
+    """What a command prints, and its exit code."""
+
     results: str = ""  # for standard output
     code: int = 0
 
@@ -37,8 +39,8 @@ class _SavedAttack(Options, frozen=True, kw_only=True, forbid_unknown_fields=Fal
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """Made before the work, so that a wrong name or limit does not wait for it."""
+class ReportOutputs:
+    """The outputs and the gate that the flags ask for. It is made first, so that a wrong flag is refused at once."""
 
     as_json: bool
     gate: QualityGate | None
@@ -58,28 +60,27 @@ class Delivery:
             _saved_attacks(arguments.attacks),
         )
 
-    def deliver(self, reports: Sequence[Report]) -> Ending:
+    def write(self, reports: Sequence[Report]) -> CommandResult:
+        compared = Comparison(reports)
         if self.html:
-            Comparison(reports).to_html(self.html, self.attacks)
+            compared.to_html(self.html, self.attacks)
             say(f"Wrote {self.html}.")
         if self.csv:
             outputs.CSV.write(self.csv, examples.as_csv(examples.of_several(reports)))
             say(f"Wrote {self.csv}.")
-        return gated(rendered(reports, self.as_json), self.gate, reports, self.as_json)
+        results = json_lines(compared.to_dicts()) if self.as_json else repr(compared)
+        return gated(results, self.gate, reports, self.as_json)
 
 
-def gated(results: str, gate: QualityGate | None, reports: Sequence[Report], as_json: bool) -> Ending:
+def gated(results: str, gate: QualityGate | None, reports: Sequence[Report], as_json: bool) -> CommandResult:
     if gate is None:
-        return Ending(results)
+        return CommandResult(results)
     decision = gate.decide(reports)
     if as_json:
         say(repr(decision))
-    return Ending(results if as_json else f"{results}\n\n{decision!r}", 0 if decision else CHECK_FAILED)
-
-
-def rendered(reports: Sequence[Report], as_json: bool) -> str:
-    compared = Comparison(reports)
-    return json_lines(compared.to_dicts()) if as_json else repr(compared)
+    return CommandResult(
+        results if as_json else f"{results}\n\n{decision!r}", 0 if decision else CHECK_FAILED
+    )
 
 
 def attack_lines(table: pd.DataFrame, attack: str) -> str:
@@ -96,9 +97,8 @@ def _saved_attacks(paths: Iterable[str]) -> dict[str, pd.DataFrame]:
     tables = {}
     for path in paths:
         lines: dict[str, list[dict[str, object]]] = {}
-        for each in read_json_records(
-            path, _SavedAttack, _ATTACK_FORMAT, FORMAT_VERSION, "an attack's --json"
-        ):
+        saved = read_json_records(path, _SavedAttack, _ATTACK_FORMAT, FORMAT_VERSION, "an attack's --json")
+        for each in saved:
             lines.setdefault(each.attack, []).extend({"model": each.model} | line for line in each.results)
         for title, rows in lines.items():
             tables[f"{title} ({path})" if title in tables else title] = pd.DataFrame(rows)

@@ -1,0 +1,145 @@
+"""A function for each command that takes tables, models or a store. `jobs` has those that take a job file.
+
+What is slow to import, and is needed by only one command, is imported by that command.
+"""
+
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+from edcap_dist.api.scans import open_scan, save_grid
+from edcap_dist.attacks.options import AttackOptions
+from edcap_dist.audit.curve import RECALLS, at_recalls, curve_table
+from edcap_dist.audit.request import advice_for, grid_over, scan_request
+from edcap_dist.audit.run import run_scans
+from edcap_dist.audit.sweep import run_sweep
+from edcap_dist.cli.parser import options_from
+from edcap_dist.cli.results import CHECK_FAILED, CommandResult, ReportOutputs, attack_lines
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import ClusterOptions, ScanOptions, TableOptions
+from edcap_dist.core.values import json_lines
+from edcap_dist.files.models import model_name
+from edcap_dist.files.tables import Table
+from edcap_dist.job import steps
+from edcap_dist.report.frames import markdown
+from edcap_dist.report.progress import say
+from edcap_dist.report.report import Report
+from edcap_dist.runtime.cluster.connection import Cluster
+
+_GUARD_PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
+
+
+def scan(arguments: Namespace) -> CommandResult:
+    options, outputs = options_from(arguments, ScanOptions), ReportOutputs.of(arguments)
+    models = _open_models(arguments)
+    table, test = _read_tables(arguments, models)
+    request = scan_request(
+        table,
+        test,
+        options,
+        arguments.grid or None,
+        store=steps.output_at(arguments.output) if arguments.output else None,
+        cluster=_cluster(arguments),
+        progress=True,
+        dry_run=arguments.dry_run,
+        gate=outputs.gate,
+    )
+    reports = run_scans(request, models, subgroups=len(models) > 1)
+    return CommandResult() if arguments.dry_run else outputs.write(reports)
+
+
+def sweep(arguments: Namespace) -> CommandResult:
+    options, models = options_from(arguments, ScanOptions), _open_models(arguments)
+    cluster, tables = _cluster(arguments), _read_tables(arguments, models)
+    swept = run_sweep(models, *tables, options, arguments.steps, cluster, progress=True)
+    if arguments.json:
+        say(swept.conclusion)
+        return CommandResult(json_lines(line for each in swept.values() for line in each.to_dicts()))
+    return CommandResult(repr(swept))
+
+
+def report(arguments: Namespace) -> CommandResult:
+    outputs, stored = ReportOutputs.of(arguments), open_scan(arguments.store, verify=arguments.verify)
+    reports = [stored] if isinstance(stored, Report) else list(stored.values())
+    results, code = outputs.write(reports)
+    return CommandResult(results, CHECK_FAILED if any(each.damaged_shards for each in reports) else code)
+
+
+def grid(arguments: Namespace) -> CommandResult:
+    options = options_from(arguments, ScanOptions)
+    table = steps.read_rows(arguments.data, options_from(arguments, TableOptions))
+    if options.cells is None and options.step is None:
+        advice = advice_for(table)
+        chosen, reasons = advice.grid, f"{advice!r}\n\n{markdown(advice.table.reset_index())}\n\n"
+    else:
+        chosen, reasons = grid_over(table, options.cells, options.step), ""
+    if arguments.output:
+        save_grid(chosen, arguments.output)
+        say(f"Saved {arguments.output}.")
+    return CommandResult(reasons + chosen.describe())
+
+
+def train(arguments: Namespace) -> CommandResult:
+    from edcap_dist.files.recipes import build_estimator
+
+    estimator, file = build_estimator(arguments.recipe), steps.output_at(arguments.output)
+    cluster = _cluster(arguments)
+    steps.check_model_file(file, arguments.overwrite)
+    rows = steps.read_rows(arguments.data, options_from(arguments, TableOptions))
+    steps.train_into(file, estimator, rows, cluster, arguments.overwrite)
+    say(f"Saved {arguments.output}.")
+    return CommandResult()
+
+
+def guard(arguments: Namespace) -> CommandResult:
+    if not arguments.curve and (arguments.test or "cells" in arguments or "step" in arguments):
+        raise InputError("--test, --cells and --step are for --curve.")
+    model, file = steps.open_model(arguments.model, arguments.trust), steps.output_at(arguments.output)
+    parameters = {name: value for name, value in vars(arguments).items() if name in _GUARD_PARAMETERS}
+    guarded = steps.build_guard(model, parameters)
+    cluster = _cluster(arguments)
+    steps.check_model_file(file, arguments.overwrite)
+    rows, test = _read_tables(arguments, {arguments.model: model})
+    size = ScanOptions(cells=getattr(arguments, "cells", None), step=getattr(arguments, "step", None))
+    request = scan_request(rows, test, size, cluster=cluster) if arguments.curve else None
+    steps.train_into(file, guarded, rows, cluster, arguments.overwrite)
+    say(f"Saved {arguments.output}, with gates that accept {guarded.recall:.1%} of rows like these.")
+    if request is None:
+        return CommandResult()
+    reports = run_scans(request, at_recalls(guarded, {*RECALLS, guarded.recall}), subgroups=True)
+    return CommandResult(
+        curve_table(reports).reset_index().to_string(index=False, float_format="{:.4g}".format)
+    )
+
+
+def attack(arguments: Namespace) -> CommandResult:
+    from edcap_dist.audit.attack import AttackRequest
+
+    options, columns = options_from(arguments, AttackOptions), options_from(arguments, TableOptions)
+    file, models = steps.output_at(arguments.output) if arguments.output else None, _open_models(arguments)
+    surrogate = steps.open_model(arguments.surrogate, arguments.trust) if arguments.surrogate else None
+    table = AttackRequest(
+        table=steps.read_rows(arguments.data, columns, models.values(), arguments.part),
+        train=steps.read_rows(arguments.train, columns, models.values()) if arguments.train else None,
+        options=options,
+        reading=options_from(arguments, ScanOptions),
+        cluster=_cluster(arguments),
+        progress=True,
+    ).run(models, surrogate, file, arguments.overwrite)
+    return CommandResult(attack_lines(table, options.method) if arguments.json else markdown(table))
+
+
+def _open_models(arguments: Namespace) -> dict[str, Any]:
+    paths, stems = arguments.models, [model_name(path) for path in arguments.models]
+    names = stems if len(set(stems)) == len(stems) else paths
+    return {name: steps.open_model(path, arguments.trust) for name, path in zip(names, paths, strict=True)}
+
+
+def _read_tables(arguments: Namespace, models: dict[str, Any]) -> tuple[Table, Table | None]:
+    """The training rows and the held-out ones."""
+    read = partial(steps.read_rows, options=options_from(arguments, TableOptions), models=models.values())
+    return read(arguments.data), read(arguments.test) if arguments.test else None
+
+
+def _cluster(arguments: Namespace) -> Cluster | None:
+    return steps.cluster_from(options_from(arguments, ClusterOptions))
