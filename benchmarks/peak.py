@@ -26,12 +26,13 @@ from benchmarks import networks, side_by_side
 from benchmarks.scan import SEEDS, make_case
 from edcap_dist.core.box import Box, slab_shape
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.engines.compiled import elementary, ptx
-from edcap_dist.engines.compiled.cpu import Cpu
+from edcap_dist.engines.codegen import vectors
+from edcap_dist.engines.codegen.program import I64, Program
+from edcap_dist.engines.codegen.vectors import Vector
 from edcap_dist.engines.compiled.engine import CompiledEngine
-from edcap_dist.engines.compiled.forests import painter
-from edcap_dist.engines.compiled.program import I64, Program
-from edcap_dist.engines.compiled.vectors import Vector
+from edcap_dist.engines.devices import ptx
+from edcap_dist.engines.devices.cpu import Cpu
+from edcap_dist.engines.forests import painter
 from edcap_dist.lowering.prepared import prepare
 
 SINGLE = {"fadd", "fsub", "fmul", "fdiv", "fcmp", "maxnum", "minnum", "sqrt", "exp2", "scalef", "reduce"}
@@ -78,10 +79,10 @@ class Counting(Timing):
 class CountingAsGpu(Counting):
     """The GPU's kernel, run by the CPU."""
 
-    def dialect(self, bits, graph):
-        return replace(ptx.dialect(bits, graph), gpu=False)
+    def config(self, bits, graph):
+        return replace(ptx.config(bits, graph), gpu=False)
 
-    def segment(self, dialect, units, cells):
+    def segment(self, config, units, cells):
         return 2048
 
 
@@ -104,15 +105,15 @@ def one_instruction(program, name, x):
 def peak(graph):
     """Operations a second, in as many chains of multiply-adds as the registers hold."""
     device, steps = Timing(), 20_000_000
-    dialect = device.dialect(32, graph)
-    with Program.kernel("peak", dialect, [dialect.real], 1) as (program, (numbers, _), _):
-        chains = [Vector.read(program, numbers, chain + 1) for chain in range(dialect.accumulators)]
+    config = device.config(32, graph)
+    with Program.kernel("peak", config, [config.real], 1) as (program, (numbers, _), _):
+        chains = [Vector.read(program, numbers, chain + 1) for chain in range(config.accumulators)]
         factor = Vector.read(program, numbers, 0)
         ends = program.reduce(steps, chains, lambda _, xs: [x.multiply_add(factor, factor) for x in xs], 8)
         program.builder.store(sum(ends[1:], ends[0]).total(), numbers)
     launch = device.compile(program.module)
     seconds = best_seconds(device, lambda: launch([np.full(64, 0.5, np.float32), 1]))["peak"]
-    return 2 * steps * dialect.accumulators * dialect.lanes / seconds
+    return 2 * steps * config.accumulators * config.lanes / seconds
 
 
 def best_seconds(device, work):
@@ -193,7 +194,7 @@ def show_gpu_counts(data):
             cells - np.array(shape) + 1, size=(GPU_SAMPLES, len(shape))
         )
         boxes = [Box(tuple(start.tolist()), tuple((start + shape).tolist())) for start in starts]
-        with mock.patch.multiple(elementary, _has_special_functions=bool, _instruction=one_instruction):
+        with mock.patch.multiple(vectors, _has_special_functions=bool, _instruction=one_instruction):
             labelling(prepared, counting, boxes)()
         print(
             f"  {kind} at {cells}^7: {counting.operations[0] / sum(box.cells for box in boxes):,.0f}",

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from edcap_dist.core.box import Box
 from edcap_dist.engines.compiled.engine import CompiledEngine
-from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.pruning.engine import PruningEngine
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
@@ -178,7 +178,7 @@ def assert_listed_cells_match(graph, centres, device):
         engine_for(graph, centres, device),
         np.random.default_rng(0).integers([len(c) for c in centres], size=(999, len(centres))),
     )
-    engine.kernels.stage(Form.LIST, len(centres), FLOAT64)
+    engine.kernels.kernel(KernelKind.LIST, len(centres), FLOAT64)
     np.testing.assert_array_equal(
         engine.label_cells(cells), reference.labels(graph, Features.of(centres).at(cells))
     )

@@ -1,1 +1,5 @@
-"""The ways to label a box of cells."""
+"""The engines, which label boxes of cells: by calling the model, by compiled kernels, or by pruning.
+
+The subpackages are layers, and each imports only those before it: `codegen`, `devices`, `forests`,
+`compiled` and `pruning`.
+"""

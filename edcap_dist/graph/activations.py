@@ -10,7 +10,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 LOG2_E = log2(e)
-_LOGISTIC_BEND = 0.09623 / LOG2_E**2
+_LOGISTIC_CURVATURE = 0.09623 / LOG2_E**2
 # Beyond these, the normal distribution's tail and an exponential are within a float64's roundoff of 0.
 _NORMAL_END, _EXPONENTIAL_END = 8.5, 41.0
 # GELU's tanh form is x * sigmoid(linear * x + cubic * x^3).
@@ -30,7 +30,7 @@ class Function:
     # Where the function stops falling and starts to rise, if it is not monotone.
     lowest_at: float | None = None
     # For pruning: the largest |second derivative|, and each place where the slope jumps.
-    bend: Callable[..., float] = lambda *_: 0.0
+    curvature: Callable[..., float] = lambda *_: 0.0
     kinks: Callable[..., tuple[float, ...]] = lambda *_: ()
     # (a, b, c) where the function is b * logistic2(a * x) + c; kernels fold them into the weights.
     as_logistic2: tuple[float, float, float] | None = None
@@ -46,7 +46,7 @@ def _scaled_logistic2(exact: Callable[..., np.ndarray], a: float, b: float, c: f
         lambda x: (x * a).logistic2() * b + c,
         lambda: abs(a * b) / (4 * LOG2_E),
         roundoffs=8 * abs(b),
-        bend=lambda: _LOGISTIC_BEND * a * a * abs(b),
+        curvature=lambda: _LOGISTIC_CURVATURE * a * a * abs(b),
         as_logistic2=(a, b, c),
     )
 
@@ -70,7 +70,7 @@ def _interpolant(function: Callable[[float], float], degree: int) -> list[float]
 
 def _approximated(function: Callable[[float], float], u: Any, degrees: dict[int, int]) -> Any:
     """A smooth function of a vector in [-1, 1], as a polynomial of the degree given for the float's width."""
-    highest, following, *others = _interpolant(function, degrees[u.program.dialect.bits])
+    highest, following, *others = _interpolant(function, degrees[u.program.config.bits])
     total = u.multiply_add(highest, following)
     for term in others:
         total = total.multiply_add(u, term)
@@ -133,7 +133,7 @@ ACTIVATIONS = {
         lambda x: x.logistic2(),
         lambda: 1 / (4 * LOG2_E),
         roundoffs=6,
-        bend=lambda: _LOGISTIC_BEND,
+        curvature=lambda: _LOGISTIC_CURVATURE,
     ),
     "sigmoid": _scaled_logistic2(_sigmoid, -LOG2_E, 1, 0),
     "tanh": _scaled_logistic2(np.tanh, -2 * LOG2_E, 2, -1),
@@ -156,26 +156,29 @@ ACTIVATIONS = {
         lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
         lambda x: x.maximum(0) + ((x.minimum(0) * LOG2_E).exp2() - 1),
         roundoffs=10,
-        bend=lambda: 1.0,
+        curvature=lambda: 1.0,
     ),
     "silu": Function(
         lambda x: x * _sigmoid(x),
         lambda x: x.maximum(-60) * (x * -LOG2_E).logistic2(),
         lambda: 1.1,
         roundoffs=12,
-        bend=lambda: 0.5,
+        curvature=lambda: 0.5,
         lowest_at=-1.2784645427610738,
     ),
-    "softplus": Function(lambda x: np.logaddexp(x, 0), _traced_softplus, roundoffs=8, bend=lambda: 0.25),
+    "softplus": Function(lambda x: np.logaddexp(x, 0), _traced_softplus, roundoffs=8, curvature=lambda: 0.25),
     "softsign": Function(
-        lambda x: x / (1 + abs(x)), lambda x: x * (abs(x) + 1).reciprocal(), roundoffs=5, bend=lambda: 2.0
+        lambda x: x / (1 + abs(x)),
+        lambda x: x * (abs(x) + 1).reciprocal(),
+        roundoffs=5,
+        curvature=lambda: 2.0,
     ),
     "erf": Function(
         lambda x: 2 * _normal_cdf(x * sqrt(2)) - 1,
         _traced_erf,
         lambda: 1.1284,
         roundoffs=16,
-        bend=lambda: 0.968,
+        curvature=lambda: 0.968,
     ),
     "gelu": Function(
         lambda x: x * _normal_cdf(x),
@@ -183,7 +186,7 @@ ACTIVATIONS = {
         lambda: 1.129,
         roundoffs=8,
         lowest_at=-0.7517915246935645,
-        bend=lambda: 0.798,
+        curvature=lambda: 0.798,
     ),
     "gelu_tanh": Function(
         lambda x: x * _sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)),
@@ -191,7 +194,7 @@ ACTIVATIONS = {
         lambda: 1.13,
         roundoffs=12,
         lowest_at=-0.7524614220710163,
-        bend=lambda: 0.798,
+        curvature=lambda: 0.798,
     ),
     "mish": Function(
         lambda x: x * np.tanh(np.logaddexp(x, 0)),
@@ -199,7 +202,7 @@ ACTIVATIONS = {
         lambda: 1.089,
         roundoffs=12,
         lowest_at=-1.1924312145154952,
-        bend=lambda: 0.645,
+        curvature=lambda: 0.645,
     ),
     "hardswish": Function(
         lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
@@ -207,7 +210,7 @@ ACTIVATIONS = {
         lambda: 1.5,
         roundoffs=4,
         lowest_at=-1.5,
-        bend=lambda: 1 / 3,
+        curvature=lambda: 1 / 3,
         kinks=lambda: (-3.0, 3.0),
     ),
 }

@@ -37,7 +37,7 @@ _COUPLING_GAIN = 32
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelArithmetic:
     """Where a kernel's arithmetic is not that of the graph as written."""
 
     input_error: np.ndarray
@@ -74,7 +74,11 @@ class Bound:
 
 
 def bounds(
-    graph: nodes.Graph, low: np.ndarray, high: np.ndarray, precision: Precision, kernel: Kernel | None = None
+    graph: nodes.Graph,
+    low: np.ndarray,
+    high: np.ndarray,
+    precision: Precision,
+    kernel: KernelArithmetic | None = None,
 ) -> dict[nodes.Node, Bound] | None:
     """Each node's bound over the box, or None where the arithmetic could overflow or is too coarse."""
     found: dict[nodes.Node, Bound] = {}
@@ -108,7 +112,7 @@ def model_bounds(graph: nodes.Graph, low: np.ndarray, high: np.ndarray) -> dict[
 
 
 def _bound(
-    node: nodes.Node, found: Mapping[nodes.Node, Bound], precision: Precision, kernel: Kernel | None
+    node: nodes.Node, found: Mapping[nodes.Node, Bound], precision: Precision, kernel: KernelArithmetic | None
 ) -> Bound:
     unit, zeros, sources = precision.roundoff, np.zeros(node.width), [found[each] for each in node.sources]
     # A float32 kernel's tables are float64 until the end, so a unit rounds only twice.

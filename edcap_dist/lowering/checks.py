@@ -134,7 +134,7 @@ def _may_tie_over_a_region(graph: nodes.Graph, features: Features) -> bool:
 
 
 def _is_curved(node: nodes.Activation) -> bool:
-    return ACTIVATIONS[node.function].bend(*node.arguments) > 0
+    return ACTIVATIONS[node.function].curvature(*node.arguments) > 0
 
 
 def _is_fitted(weights: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.engines.base import BlackBoxEngine, Engine
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
-from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.faults import KernelFault, KernelId
 from edcap_dist.lowering import guarded
 from edcap_dist.lowering.blocks.basics import NotLowered
@@ -62,7 +62,7 @@ class PreparedModel:
         prepared = replace(self, faulty=self.faulty | {kernel})
         if isinstance(self.labeller, guarded.GatedLabeller) and self.lowered is None:
             return replace(prepared, labeller=replace(self.labeller, compiled=None))
-        if kernel[:2] != (Form.TABLES.value, "float64"):
+        if kernel[:2] != (KernelKind.TABLES.value, "float64"):
             return prepared
         return replace(prepared, can_use_gpu=False, lowered=self.lowered if kernel.device == "cuda" else None)
 

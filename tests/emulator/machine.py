@@ -16,11 +16,11 @@ import pytest
 from edcap_dist.core import hardware
 from edcap_dist.engines.compiled import kernels
 from edcap_dist.engines.compiled.engine import device_named
-from edcap_dist.engines.compiled.forests import painter
+from edcap_dist.engines.forests import painter
 from edcap_dist.engines.pruning import painting
 from tests.emulator.stand_ins import Driver, Torch
 
-_CUDA = "edcap_dist.engines.compiled.cuda"
+_CUDA = "edcap_dist.engines.devices.cuda"
 
 
 class Emulator:
@@ -66,7 +66,7 @@ def fresh_devices():
 
 def _forget_kernels():
     kernels.forget()
-    for cached in (painting._kernel, painter._sweep_kernel, painter._layout):
+    for cached in (painting._kernel, painter._sweep_kernel, painter._uploaded_plan):
         cached.cache_clear()
 
 

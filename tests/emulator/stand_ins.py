@@ -1,4 +1,4 @@
-"""The CUDA driver and torch, as far as `engines/compiled/cuda.py` uses them."""
+"""The CUDA driver and torch, as far as `engines/devices/cuda.py` uses them."""
 
 import contextlib
 import enum

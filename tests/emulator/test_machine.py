@@ -11,7 +11,7 @@ from tests.random_graphs import assert_pruned_matches_reference, build
 
 
 def state():
-    modules = ("cuda.bindings", "edcap_dist.engines.compiled.cuda")
+    modules = ("cuda.bindings", "edcap_dist.engines.devices.cuda")
     return hardware.has_gpu, hardware.current_gpu, *map(sys.modules.get, modules)
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.compiled import tally
-from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.compiled import kernels
+from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.graph import nodes
 from edcap_dist.graph.quantising import quantised
 from tests.engines.test_compiled import CPU, Narrow
@@ -43,8 +43,8 @@ def test_no_sum_overflows_and_the_error_is_within_its_bound_at_the_worst_corners
 
 @pytest.fixture
 def always_quantised(monkeypatch):
-    monkeypatch.setattr(tally.WeightSums, "invites_quantising", True)
-    monkeypatch.setattr(tally.WeightSums, "beats", lambda *_: True)
+    monkeypatch.setattr(kernels.KernelCosts, "invites_quantising", True)
+    monkeypatch.setattr(kernels.KernelCosts, "beats", lambda *_: True)
 
 
 @needs_vnni
@@ -56,8 +56,8 @@ def test_quantised_layers_give_the_reference_label_at_every_cell(kind, hidden, f
     graph, centres = build(kind, 1, [13, 20, 31], hidden, 5, (function, ()), gain=1.0)
     device = CPU
     assert len(set(assert_matches_reference(graph, centres, device))) > 2
-    stage = engine_for(graph, centres, device).kernels.stage(Form.TABLES, 3)
-    assert stage.quantised and 0 < stage.tally.doubted < stage.tally.cells / 2
+    kernel = engine_for(graph, centres, device).kernels.kernel(KernelKind.TABLES, 3)
+    assert kernel.quantised and 0 < kernel.costs.doubted < kernel.costs.cells / 2
 
 
 @needs_vnni
@@ -72,31 +72,31 @@ def test_quantising_starts_after_a_while_and_stops_if_it_doubts_too_much():
     graph, centres = build("mlp", 2, [9, 9], [40, 40], 3, ("tanh", ()))
     engine = engine_for(graph, centres, CPU)
     engine.label(Box.whole([9, 9]), keep_labels=False)
-    plain = engine.kernels.stage(Form.TABLES, 2)
-    assert not plain.quantised and plain.tally.cells == 81
-    plain.tally.add(cells=10**6, doubted=100, seconds=1.0)
-    trial = engine.kernels.stage(Form.TABLES, 2)
-    trial.tally.add(cells=10**6, doubted=1000, seconds=0.5)
-    assert trial.quantised and engine.kernels.stage(Form.TABLES, 2) is trial
-    trial.tally.add(cells=10**6, doubted=500_000, seconds=0.5)
-    assert engine.kernels.stage(Form.TABLES, 2) is plain
-    assert not replace(plain.tally, doubted=50_000).invites_quantising
+    plain = engine.kernels.kernel(KernelKind.TABLES, 2)
+    assert not plain.quantised and plain.costs.cells == 81
+    plain.costs.add(cells=10**6, doubted=100, seconds=1.0)
+    trial = engine.kernels.kernel(KernelKind.TABLES, 2)
+    trial.costs.add(cells=10**6, doubted=1000, seconds=0.5)
+    assert trial.quantised and engine.kernels.kernel(KernelKind.TABLES, 2) is trial
+    trial.costs.add(cells=10**6, doubted=500_000, seconds=0.5)
+    assert engine.kernels.kernel(KernelKind.TABLES, 2) is plain
+    assert not replace(plain.costs, doubted=50_000).invites_quantising
 
 
 def test_float32_is_passed_over_for_ever_longer_while_it_fails():
-    detour, lengths = tally.Float64Fallback(launch_cells=1000), []
+    fallback, lengths = kernels.Float64Fallback(launch_cells=1000), []
     for _ in range(2):
-        detour.record(1000, 900, in_float64=False)
+        fallback.record(1000, 900, in_float64=False)
         lengths.append(0)
-        while detour.cells > 0:
-            detour.record(1000, 0, in_float64=True)
+        while fallback.cells > 0:
+            fallback.record(1000, 0, in_float64=True)
             lengths[-1] += 1
     assert lengths == [8, 64]
-    detour.record(1000, 100, in_float64=False)
-    assert detour.failures == 0
-    detour.record(1000, 900, in_float64=False)
-    detour.record(1000, 900, in_float64=True)
-    assert detour.cells == detour.failures == 0
+    fallback.record(1000, 100, in_float64=False)
+    assert fallback.failures == 0
+    fallback.record(1000, 900, in_float64=False)
+    fallback.record(1000, 900, in_float64=True)
+    assert fallback.cells == fallback.failures == 0
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edcap_dist.engines.compiled.executable import Executable
-from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
-from edcap_dist.engines.compiled.program import I64, Program
+from edcap_dist.engines.codegen.memory import MemoryLayout, Operands
+from edcap_dist.engines.codegen.program import I64, Program
+from edcap_dist.engines.codegen.vectors import Vector
 from edcap_dist.engines.compiled.specification import specify
-from edcap_dist.engines.compiled.vectors import Vector
-from edcap_dist.engines.pruning.bounds import Bounds
+from edcap_dist.engines.devices.base import Executable
+from edcap_dist.engines.pruning.bounds import BoundsWalk
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.features import Features
@@ -22,11 +22,11 @@ BLOCKS = 8
 ARGUMENTS = {"clip": (-0.4, 0.7), "leaky_relu": (-0.3,)}
 
 
-def forms_of(specification, centres, radii, weights):
+def forms_of(spec, centres, radii, weights):
     """For each box: each score's centre, slopes and error, and the traced error of the weighted sum of the scores."""
-    dialect, layout = CPU.bounds_dialect(specification.precision.bits, specification.graph), MemoryLayout()
-    symbols, width, lanes = centres.shape[1], specification.graph.scores.width, dialect.lanes
-    with Program.kernel("forms", dialect, [dialect.real, I64, dialect.real, dialect.real], 1) as (
+    config, layout = CPU.bounds_config(spec.precision.bits, spec.graph), MemoryLayout()
+    symbols, width, lanes = centres.shape[1], spec.graph.scores.width, config.lanes
+    with Program.kernel("forms", config, [config.real, I64, config.real, config.real], 1) as (
         program,
         given,
         task,
@@ -46,15 +46,15 @@ def forms_of(specification, centres, radii, weights):
             )
 
         operands = Operands(program, layout, *given[:2])
-        walk = Bounds.over(specification, operands, read(0), read(symbols), Vector.of(program, 0.0))
-        forms = walk.value((specification.graph.scores,))
+        walk = BoundsWalk.over(spec, operands, read(0), read(symbols), Vector.of(program, 0.0))
+        forms = walk.value((spec.graph.scores,))
         with program.loop(width) as unit:
             for row, value in enumerate(
                 [forms.centre(unit), *(forms.slope(f, unit) for f in range(symbols)), forms.error(unit)]
             ):
                 write(unit * (symbols + 2) + row, value)
         write(width * (symbols + 2), walk.final_error(forms, read(2 * symbols)))
-    executable, kind, blocks = Executable(program, layout, CPU), f"float{dialect.bits}", len(centres) // lanes
+    executable, kind, blocks = Executable(program, layout, CPU), f"float{config.bits}", len(centres) // lanes
     inputs, found = (
         CPU.empty((blocks, rows, lanes), kind) for rows in (2 * symbols + width, width * (symbols + 2) + 1)
     )
@@ -67,7 +67,7 @@ def forms_of(specification, centres, radii, weights):
 
 def assert_bounds_hold(graph, features, precision):
     """Returns how much of each error the sampled points used."""
-    specification = specify(graph, features, precision, tables=False) or specify(
+    spec = specify(graph, features, precision, tables=False) or specify(
         graph, features, FLOAT64, tables=False
     )
     random, boxes, half = np.random.default_rng(0), 64 * BLOCKS, features.hull[1] - features.origin
@@ -77,7 +77,7 @@ def assert_bounds_hold(graph, features, precision):
     ).astype(float)
     centres = np.float32(random.uniform(radii - half, half - radii)).astype(float)
     weights = random.integers(-2, 3, (boxes, graph.scores.width)).astype(float)
-    centre, slopes, error, traced = forms_of(specification, centres, radii, weights)
+    centre, slopes, error, traced = forms_of(spec, centres, radii, weights)
 
     places = np.clip(random.uniform(-1.5, 1.5, (40, boxes, len(half))), -1, 1)
     points = features.origin + (centres + places * radii)
@@ -86,7 +86,7 @@ def assert_bounds_hold(graph, features, precision):
     inside = (abs(places) <= 1).all(axis=2) | (abs(places).max(axis=2) < 1 + 1e-12)
     scores = reference.evaluate(points.reshape(-1, len(half)), graph.scores)[0].reshape(40, boxes, -1)
     missed = (scores - centre - np.einsum("buf,pbf->pbu", slopes, places)) * inside[..., None]
-    own = specification.reference_error[specification.graph.scores] + 1e-15 * abs(scores)
+    own = spec.reference_error[spec.graph.scores] + 1e-15 * abs(scores)
     assert inside.mean() > 0.05 and (abs(missed) <= error + own).all()
     assert (abs((missed * weights).sum(axis=2)) <= traced + (own * abs(weights)).sum(axis=2)).all()
     return abs(missed).max(axis=0) / np.maximum(error, 1e-300)

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.compiled import cpu
 from edcap_dist.engines.compiled import engine as compiled
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
-from edcap_dist.engines.compiled.kernel import Form
+from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.compiled.verifier import Verifier
+from edcap_dist.engines.devices import cpu
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT64
@@ -122,7 +122,7 @@ def test_doubt_about_a_node_that_the_gate_shares_with_the_scores_is_not_lost():
     scores = nodes.Affine(step, np.array([[1.0, 0.0, 0.0]]), np.array([1.0, 0.0, 0.0]))
     graph = nodes.Graph(scores, 3, gate=nodes.Affine(step, -np.ones((1, 1)), np.array([0.5])))
     engine = (labeller := Unasked()).engine(graph, Features.of([np.linspace(0, 1, 200)] * 2))
-    engine.kernels.stage(Form.LIST, 2, FLOAT64)
+    engine.kernels.kernel(KernelKind.LIST, 2, FLOAT64)
     engine.label_cells(np.repeat(np.arange(200), 2).reshape(-1, 2))
     assert labeller.asked == 200
 
@@ -168,6 +168,6 @@ def test_the_kernels_settle_nearly_every_cell_themselves(kind):
     graph, centres = build(kind, 1, [20] * 4, [8], 3, TANH, members=8)
     labeller = Unasked()
     engine = labeller.engine(graph, Features.of(centres))
-    engine.kernels.stage(Form.LIST, 4, FLOAT64)
+    engine.kernels.kernel(KernelKind.LIST, 4, FLOAT64)
     engine.label(Box.whole([20] * 4), keep_labels=False)
     assert labeller.asked <= 64

@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.compiled import ptx
+from edcap_dist.engines.codegen.memory import Buffer, MemoryLayout, Operands
+from edcap_dist.engines.codegen.program import I64, CodegenConfig, Program
+from edcap_dist.engines.codegen.vectors import Vector
 from edcap_dist.engines.compiled.engine import device_named
-from edcap_dist.engines.compiled.executable import Executable
-from edcap_dist.engines.compiled.forests import layout, painter, sweep
-from edcap_dist.engines.compiled.forests.indexed import fixed_point
-from edcap_dist.engines.compiled.forests.painter import Painter
-from edcap_dist.engines.compiled.forests.walk import emit_walk
-from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
-from edcap_dist.engines.compiled.program import I64, Dialect, Program
-from edcap_dist.engines.compiled.vectors import Buffer, Vector
-from edcap_dist.engines.pruning.trees import emit_forest_bounds
+from edcap_dist.engines.devices import ptx
+from edcap_dist.engines.devices.base import Executable
+from edcap_dist.engines.forests import painter
+from edcap_dist.engines.forests.kernels import build_sweep
+from edcap_dist.engines.forests.painter import Painter, fixed_point
+from edcap_dist.engines.forests.traversal import emit_forest_bounds, emit_forest_sums
 from tests.random_forests import literal_bounds, random_features, random_forest
 
 SHAPES = [(1,), (300,), (7, 1, 9), (40, 70), (5, 4, 3, 6, 5), (2,) * 12, (3, 2, 1, 4, 2, 3, 2, 2)]
@@ -36,7 +35,7 @@ def random_box(rng, shape):
 def assert_painted(brush, forest, features, box, first=0, device=CPU):
     expected = forest.evaluate(features.at(box.indices(np.arange(box.cells)))[:, first:])
     field, fixed = device.to_host(brush.paint(box)), fixed_point(forest)
-    assert field.shape[1] >= box.cells + painter.SPARE
+    assert field.shape[1] >= box.cells + painter._SPARE
     assert np.all(abs(field[:, : box.cells].T / fixed.scale - expected) <= fixed.error + forest.error)
     assert np.all(fixed.error <= (0 if forest.grain else 1e-6))
 
@@ -45,7 +44,7 @@ def assert_painted(brush, forest, features, box, first=0, device=CPU):
 def test_painting_gives_each_cell_its_sums_in_every_layout(shape, monkeypatch, device=CPU):
     rng = np.random.default_rng(len(shape))
     for split in range(len(shape) + 1):
-        monkeypatch.setattr(layout, "cheapest_split", lambda *_, split=split: split)
+        monkeypatch.setattr(painter, "cheapest_split", lambda *_, split=split: split)
         features, first = random_features(rng, shape), split % 3
         forest = random_forest(rng, features, boosted=split % 2, whole=rng.random() < 0.5, first=first)
         brush = Painter(forest, features, device)
@@ -54,7 +53,7 @@ def test_painting_gives_each_cell_its_sums_in_every_layout(shape, monkeypatch, d
 
 
 def test_columns_may_fill_the_whole_word(monkeypatch):
-    monkeypatch.setattr(layout, "cheapest_split", lambda *_: 0)
+    monkeypatch.setattr(painter, "cheapest_split", lambda *_: 0)
     rng, shape = np.random.default_rng(0), (2,) * 16
     features = random_features(rng, shape)
     forest = random_forest(rng, features, trees=3, depth=7)
@@ -95,13 +94,13 @@ def bounds(program, forest, low, high, table):
 
 
 def sums_and_doubts(program, forest, *ends_and_table):
-    sums, doubtful = emit_walk(program, forest, *ends_and_table)
+    sums, doubtful = emit_forest_sums(program, forest, *ends_and_table)
     return sums, [doubtful.choose(1.0, 0.0)] * forest.width
 
 
-def walking(forest, dialect, emit):
+def walking(forest, config, emit):
     """A kernel from `(2, features, lanes)` ends to `(2, width, lanes)` results, and what it needs on the device."""
-    with Program.kernel("walk", dialect, [dialect.real] * 3 + [I64], 1) as (program, arguments, _):
+    with Program.kernel("walk", config, [config.real] * 3 + [I64], 1) as (program, arguments, _):
         ends, results = (program.builder.bitcast(each, program.vector.as_pointer()) for each in arguments[:2])
         operands = Operands(program, MemoryLayout(), *arguments[2:4])
         low, high = (Buffer(program, width := forest.source.width), Buffer(program, width))
@@ -121,11 +120,11 @@ def test_the_walks_agree_with_a_literal_one_in_each_lane(most_cuts, bits, lanes)
     rng = np.random.default_rng([most_cuts, bits, lanes])
     features = random_features(rng, (6, 5, 7))
     forest = random_forest(rng, features, 37, boosted=bits == 64, most_cuts=most_cuts)
-    dialect, slack = (
-        Dialect(False, bits, lanes, 4, 256, 1, 1),
+    config, slack = (
+        CodegenConfig(False, bits, lanes, 4, 256, 1, 1),
         forest.summing_error(2.0**-24 if bits == 32 else 2.0**-52),
     )
-    kernels = [Executable(*walking(forest, dialect, emit), CPU) for emit in (bounds, sums_and_doubts)]
+    kernels = [Executable(*walking(forest, config, emit), CPU) for emit in (bounds, sums_and_doubts)]
     for gaps in ([0.1], [0.1], [0, 0.3], [0, 0.3]):
         # In float32 some of these fall on either side of the cuts that lie 0.3 above a value.
         ends = [rng.choice(values, lanes) + rng.choice(gaps, (2, lanes)) for values in features.values]
@@ -145,12 +144,10 @@ def test_the_walks_agree_with_a_literal_one_in_each_lane(most_cuts, bits, lanes)
 def test_ptxas_accepts_the_gpu_kernels(kernel, bits, lanes, tmp_path):
     if shutil.which("ptxas") is None:
         pytest.skip("NVIDIA's ptxas is not installed")
-    rng, dialect = np.random.default_rng(0), Dialect(True, bits, lanes, 32, 800, 1, 1)
+    rng, config = np.random.default_rng(0), CodegenConfig(True, bits, lanes, 32, 800, 1, 1)
     forest = random_forest(rng, random_features(rng, (6, 5)))
     module = (
-        sweep.sweeping(True, lanes)
-        if kernel == "sweep"
-        else walking(forest, dialect, sums_and_doubts)[0].module
+        build_sweep(True, lanes) if kernel == "sweep" else walking(forest, config, sums_and_doubts)[0].module
     )
     (tmp_path / "kernel.ptx").write_text(ptx.assemble(module))
     command = ["ptxas", "-v", "-arch=sm_90", "kernel.ptx"]

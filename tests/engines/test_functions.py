@@ -6,9 +6,10 @@ import torch
 from llvmlite import ir
 from torch import nn
 
-from edcap_dist.engines.compiled import elementary, ptx
-from edcap_dist.engines.compiled.program import Program
-from edcap_dist.engines.compiled.vectors import Vector
+from edcap_dist.engines.codegen import vectors
+from edcap_dist.engines.codegen.program import Program
+from edcap_dist.engines.codegen.vectors import Vector
+from edcap_dist.engines.devices import ptx
 from edcap_dist.graph import rounding
 from edcap_dist.graph.activations import ACTIVATIONS
 from tests.engines.test_compiled import CPU, Narrow
@@ -21,9 +22,9 @@ ARGUMENTS = {"clip": (-0.4, 0.7), "leaky_relu": (-0.3,)}
 ROWS = [(name, ARGUMENTS.get(name, ())) for name in ACTIVATIONS]
 
 
-def applying(traced, dialect):
-    vectors = ir.VectorType(dialect.real, dialect.lanes)
-    with Program.kernel("apply", dialect, [vectors], 1) as (program, given, task):
+def applying(traced, config):
+    vectors = ir.VectorType(config.real, config.lanes)
+    with Program.kernel("apply", config, [vectors], 1) as (program, given, task):
         address = program.address(given[0], task)
         result = traced(Vector(program, program.builder.load(address, align=4)))
         program.builder.store(result.value, address, align=4)
@@ -31,8 +32,8 @@ def applying(traced, dialect):
 
 
 def compiled_values(device, bits, traced, x):
-    dialect, values = device.dialect(bits, GRAPH), x.copy()
-    device.compile(applying(traced, dialect).module)([values, len(x) // dialect.lanes])
+    config, values = device.config(bits, GRAPH), x.copy()
+    device.compile(applying(traced, config).module)([values, len(x) // config.lanes])
     return values
 
 
@@ -57,8 +58,8 @@ def test_it_does_so_with_a_gpus_approximate_instructions_at_their_worst(name, ar
         # Rounding the result adds the last half of a unit.
         return builder.fptrunc(builder.fmul(exact, double(1 + error)), x.type)
 
-    monkeypatch.setattr(elementary, "_has_special_functions", lambda _: True)
-    monkeypatch.setattr(elementary, "_instruction", instruction)
+    monkeypatch.setattr(vectors, "_has_special_functions", lambda _: True)
+    monkeypatch.setattr(vectors, "_instruction", instruction)
     for signs in [(1, 1), (1, -1), (-1, 1), (-1, -1)]:  # noqa: B007
         assert_within_stated_error(name, arguments, rounding.FLOAT32, Narrow())
 
@@ -69,7 +70,7 @@ def test_ptxas_accepts_every_function(bits, tmp_path):
     def all_of_them(x):
         return sum((ACTIVATIONS[name].traced(x, *arguments) for name, arguments in ROWS), x)
 
-    assert "apply" in assembled(applying(all_of_them, ptx.dialect(bits, GRAPH)), tmp_path)
+    assert "apply" in assembled(applying(all_of_them, ptx.config(bits, GRAPH)), tmp_path)
 
 
 def assert_within_stated_error(name, arguments, precision, device):
@@ -90,8 +91,8 @@ def test_the_stated_slope_bend_and_lowest_point_are_true(name, arguments):
     assert 0.99 * function.steepest(*arguments) <= abs(slopes).max() <= function.steepest(*arguments) + 1e-10
 
     smooth = np.all([abs(x[1:-1] - kink) > step for kink in (99, *function.kinks(*arguments))], axis=0)
-    bend = abs(np.diff(slopes) / step)[smooth].max()
-    assert 0.99 * function.bend(*arguments) <= bend <= function.bend(*arguments) + 1e-7
+    curvature = abs(np.diff(slopes) / step)[smooth].max()
+    assert 0.99 * function.curvature(*arguments) <= curvature <= function.curvature(*arguments) + 1e-7
 
     if function.lowest_at is None:
         assert (slopes >= -1e-10).all() or (slopes <= 1e-10).all()

@@ -10,9 +10,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import edcap_dist as ed
+from edcap_dist.engines.codegen.memory import MemoryLayout, Operands
+from edcap_dist.engines.codegen.program import I64, CodegenConfig, Program
 from edcap_dist.engines.compiled.engine import device_named
-from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
-from edcap_dist.engines.compiled.program import I64, Dialect, Program
 from tests.random_graphs import (
     SHARED_KINDS,
     assert_listed_cells_match,
@@ -42,8 +42,8 @@ def test_every_kernel_reads_a_shared_node(kind, seed):
 
 
 def test_arrays_that_do_not_match_the_members_are_refused():
-    dialect = Dialect(False, 32, 1, 1, unrolled=1, row_block=1, stripes=1)
-    with Program.kernel("kernel", dialect, (dialect.real, I64), 1) as (program, arguments, member):
+    config = CodegenConfig(False, 32, 1, 1, unrolled=1, row_block=1, stripes=1)
+    with Program.kernel("kernel", config, (config.real, I64), 1) as (program, arguments, member):
         operands = Operands(program, MemoryLayout(), *arguments[:2]).in_loop(member, 3)
         with pytest.raises(ValueError, match="3 members cannot read 2 arrays"):
             operands.member_array([np.zeros(4)] * 2)

@@ -8,9 +8,11 @@ from sklearn.linear_model import RidgeClassifier
 
 import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.engines.compiled import kernel, ptx
+from edcap_dist.engines.compiled import labelling
+from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.compiled.specification import specify
-from edcap_dist.engines.pruning import branching, painting
+from edcap_dist.engines.devices import ptx
+from edcap_dist.engines.pruning import painting, prover
 from edcap_dist.engines.pruning.prover import sensitivities
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64
@@ -28,7 +30,7 @@ def assembled(program, folder):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
-def specification_of(kind, precision, tables, hidden=(8, 5)):
+def spec_of(kind, precision, tables, hidden=(8, 5)):
     graph, centres = build(kind, 1, [4] * 7, hidden, 3, ("tanh", ()), members=16, uneven=kind == "mlp")
     features = Features.of(centres)
     return specify(graph, features, precision, tables) or specify(graph, features, FLOAT64, tables)
@@ -36,24 +38,22 @@ def specification_of(kind, precision, tables, hidden=(8, 5)):
 
 @pytest.mark.parametrize(
     ("kind", "form"),
-    [(kind, form) for kind in KINDS + VISITED_KINDS for form in (kernel.Form.TABLES, kernel.Form.LIST)]
-    + [("enae", kernel.Form.BOXES), ("rbf", kernel.Form.BOXES)],
+    [(kind, form) for kind in KINDS + VISITED_KINDS for form in (KernelKind.TABLES, KernelKind.LIST)]
+    + [("enae", KernelKind.BOXES), ("rbf", KernelKind.BOXES)],
 )
 def test_ptxas_accepts_each_labelling_kernel(kind, form, tmp_path):
-    specification = specification_of(
-        kind, FLOAT64 if form is kernel.Form.LIST else FLOAT32, form is kernel.Form.TABLES
-    )
-    dialect = ptx.dialect(specification.precision.bits, specification.graph)
-    report = assembled(kernel.build(specification, dialect, form, 7)[0], tmp_path)
+    spec = spec_of(kind, FLOAT64 if form is KernelKind.LIST else FLOAT32, form is KernelKind.TABLES)
+    config = ptx.config(spec.precision.bits, spec.graph)
+    report = assembled(labelling.build(spec, config, form, 7)[0], tmp_path)
     assert " 0 bytes spill stores" in report or kind not in NETWORKS
 
 
 @pytest.mark.parametrize(("hidden", "most_bytes"), [((200, 200), 1 << 12), ((40, 4000, 40), 1 << 15)])
 def test_a_wide_network_leaves_each_thread_a_small_stack(hidden, most_bytes, tmp_path):
-    specification = specification_of("mlp", FLOAT32, tables=True, hidden=hidden)
-    dialect = ptx.dialect(specification.precision.bits, specification.graph)
-    report = assembled(kernel.build(specification, dialect, kernel.Form.TABLES, 7)[0], tmp_path)
-    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= most_bytes * dialect.bits // 32
+    spec = spec_of("mlp", FLOAT32, tables=True, hidden=hidden)
+    config = ptx.config(spec.precision.bits, spec.graph)
+    report = assembled(labelling.build(spec, config, KernelKind.TABLES, 7)[0], tmp_path)
+    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= most_bytes * config.bits // 32
 
 
 @pytest.mark.parametrize(("capability", "target"), [((6, 1), "sm_61"), ((7, 0), "sm_70"), ((12, 0), "sm_75")])
@@ -63,8 +63,8 @@ def test_no_kernel_is_written_for_a_newer_card_than_the_one_at_hand(capability, 
 
 @pytest.mark.parametrize("kind", ["mlp", "enae", "votes", "confident", "rbf", "forest"])
 def test_ptxas_accepts_each_branching_kernel(kind, tmp_path):
-    specification = specification_of(kind, FLOAT32, tables=False, hidden=(4,))
-    program, _ = branching.build(specification, ptx.bounds_dialect(32), 7, sensitivities(specification))
+    spec = spec_of(kind, FLOAT32, tables=False, hidden=(4,))
+    program, _ = prover.build(spec, ptx.bounds_config(32), 7, sensitivities(spec))
     assert "branch" in assembled(program, tmp_path)
 
 
@@ -78,8 +78,8 @@ def test_ptxas_accepts_the_kernels_of_a_guard(gate, tmp_path):
     X, y = load_iris(return_X_y=True)
     guard = ed.Guard(RidgeClassifier(), gate=gate).fit(X, y)
     lowered = prepare(guard, ed.Grid.from_data(X, 7), None, y, ScanOptions())[0].lowered
-    for form in kernel.Form:
-        tables = form is kernel.Form.TABLES
-        specification = specify(lowered.graph, lowered.features, FLOAT32, tables)
-        dialect = ptx.dialect(32, specification.graph)
-        assert "label" in assembled(kernel.build(specification, dialect, form, 4)[0], tmp_path)
+    for form in KernelKind:
+        tables = form is KernelKind.TABLES
+        spec = specify(lowered.graph, lowered.features, FLOAT32, tables)
+        config = ptx.config(32, spec.graph)
+        assert "label" in assembled(labelling.build(spec, config, form, 4)[0], tmp_path)

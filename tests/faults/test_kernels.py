@@ -13,10 +13,10 @@ from sklearn.neural_network import MLPClassifier
 
 import edcap_dist as ed
 from edcap_dist.engines import faults
-from edcap_dist.engines.compiled import kernel, kernels, tally
-from edcap_dist.engines.compiled.cpu import Cpu
+from edcap_dist.engines.compiled import kernels, labelling
 from edcap_dist.engines.compiled.engine import device_named
-from edcap_dist.engines.pruning import branching, painting
+from edcap_dist.engines.devices.cpu import Cpu
+from edcap_dist.engines.pruning import painting, prover
 from edcap_dist.runtime.cluster import pool
 from edcap_dist.scanning.worker import Worker
 from tests import oracles
@@ -144,16 +144,16 @@ def test_a_kernel_that_goes_wrong_later_has_its_shards_done_again(monkeypatch, t
 def test_a_wrong_kernel_in_whole_numbers_gives_way_to_float32(monkeypatch):
     if not device_named("cpu").quantises:
         pytest.skip("this processor has no AVX-512 VNNI")
-    monkeypatch.setattr(tally, "_SECONDS_TO_COMPILE", 0.0)
-    monkeypatch.setattr(tally.WeightSums, "beats", lambda *_: True)
-    build = kernel.build
+    monkeypatch.setattr(kernels, "_SECONDS_TO_COMPILE", 0.0)
+    monkeypatch.setattr(kernels.KernelCosts, "beats", lambda *_: True)
+    build = labelling.build
 
-    def build_wrongly(specification, *others):
-        for layer in specification.quantised.values():
+    def build_wrongly(spec, *others):
+        for layer in spec.quantised.values():
             layer.weights[..., ::2] *= -1
-        return build(specification, *others)
+        return build(spec, *others)
 
-    monkeypatch.setattr(kernel, "build", build_wrongly)
+    monkeypatch.setattr(labelling, "build", build_wrongly)
     model = MLPClassifier((128, 128), "tanh", solver="lbfgs", max_iter=15, random_state=0)
     with pytest.warns(match="converge"):
         model.fit(X, Y)
@@ -170,12 +170,12 @@ def test_a_wrong_list_kernel_does_not_change_an_estimate(monkeypatch):
 
 @pytest.mark.parametrize("share", [0.0, 0.8])
 def test_a_prover_whose_boxes_are_too_small(monkeypatch, always_prune, share):
-    emit_proof = branching.emit_proof
+    emit_proof = prover.emit_proof
 
-    def unsound(specification, operands, centres, radii, settled):
-        return emit_proof(specification, operands, centres, lambda unit: radii(unit) * share, settled)
+    def unsound(spec, operands, centres, radii, settled):
+        return emit_proof(spec, operands, centres, lambda unit: radii(unit) * share, settled)
 
-    monkeypatch.setattr(branching, "emit_proof", unsound)
+    monkeypatch.setattr(prover, "emit_proof", unsound)
     report = ed.scan(MODEL, X, Y, cells=CELLS)
     assert_right(report, ["float32 proving kernel on the CPU", "float64 proving kernel on the CPU"])
     assert report.engine == "compiled (cpu)"

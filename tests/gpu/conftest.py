@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from edcap_dist.engines.compiled import kernel
+from edcap_dist.engines.compiled import labelling
 from edcap_dist.engines.compiled.engine import device_named
-from edcap_dist.engines.pruning import branching
+from edcap_dist.engines.pruning import prover
 from tests.emulator.machine import fresh_devices
 
 
@@ -38,9 +38,9 @@ def _descriptions(name, arguments):
     """The kernel's name, and such words for its form and precision as "tables", "tables 32" and "16-bit labels"."""
     yield name
     if name == "branch":
-        yield f"branch {8 * branching.BranchArguments(*arguments).pool.itemsize}"
+        yield f"branch {8 * prover.BranchArguments(*arguments).pool.itemsize}"
     if name == "label_cells":
-        given = kernel.Arguments(*arguments)
+        given = labelling.Arguments(*arguments)
         form = (
             "list" if torch.is_tensor(given.listed) else "boxes" if torch.is_tensor(given.boxes) else "tables"
         )

@@ -28,7 +28,7 @@ from tests.random_graphs import (
 def cramped_gpu(gpu):
     """Its limits are so low that a small grid takes several batches, and each thread several cells."""
     gpu.most_unsure, gpu.most_table_entries, gpu.most_boxes = 100, 20_000, 300
-    gpu.segment = lambda dialect, units, cells: 6
+    gpu.segment = lambda config, units, cells: 6
     return gpu
 
 

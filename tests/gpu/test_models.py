@@ -11,7 +11,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.naive_bayes import GaussianNB
 
 import edcap_dist as ed
-from edcap_dist.engines.compiled.operands import Operands
+from edcap_dist.engines.codegen.memory import Operands
 from tests import oracles
 from tests.gpu.cases import few_on_the_emulator
 from tests.lowering import zoo

@@ -15,7 +15,7 @@ def test_an_error_carried_through_many_layers_is_bounded_and_closely(residual):
         x = nodes.Sum((x, x)) if residual else x
     moved = reference.evaluate(blur[None], x)[0][0]
     score = nodes.Affine(x, moved[:, None], np.zeros(1))
-    arithmetic = rounding.Kernel(input_error=blur, tabled=frozenset(), painting_errors={})
+    arithmetic = rounding.KernelArithmetic(input_error=blur, tabled=frozenset(), painting_errors={})
     bounds = rounding.bounds(
         nodes.Graph(score, 1), -np.ones(width), np.ones(width), rounding.FLOAT64, arithmetic
     )

@@ -1,1 +1,1 @@
-"""Kernels compiled from a graph through LLVM, for the CPU and the GPU."""
+"""The compiled engine, and the labelling kernels that it writes from a graph."""

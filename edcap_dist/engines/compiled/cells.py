@@ -8,10 +8,10 @@ import numpy as np
 from llvmlite import ir
 
 from edcap_dist.core.box import Box, unravelled
-from edcap_dist.engines.compiled.device import Device
-from edcap_dist.engines.compiled.operands import Operands
-from edcap_dist.engines.compiled.program import I32, Index, Integer, Program
-from edcap_dist.engines.compiled.vectors import Buffer, Vector
+from edcap_dist.engines.codegen.memory import Buffer, Operands
+from edcap_dist.engines.codegen.program import I32, Index, Integer, Program
+from edcap_dist.engines.codegen.vectors import Vector
+from edcap_dist.engines.devices.base import Device
 from edcap_dist.graph.features import Features
 
 
@@ -23,13 +23,13 @@ class TabledCells:
     rows: ir.Value  # to the row's entry for unit 0
     columns: ir.Value  # to the columns' vector of entries for unit 0
     place: Integer  # of the first cell in its box
-    settled: None = None
+    flags: None = None
 
     def entries(self, unit: Index) -> tuple[Vector, Vector]:
-        program, dialect = self.program, self.program.dialect
-        alignment = min(16, dialect.lanes * dialect.bits // 8)
+        program, config = self.program, self.program.config
+        alignment = min(16, config.lanes * config.bits // 8)
         return (
-            Vector.read(program, self.rows, unit * dialect.row_block),
+            Vector.read(program, self.rows, unit * config.row_block),
             Vector(program, program.builder.load(program.address(self.columns, unit), align=alignment)),
         )
 
@@ -46,7 +46,7 @@ class Boxes:
 
     starts: Sequence[Vector]
     lengths: Sequence[Vector]
-    settled: Vector  # see `settled`
+    flags: Vector  # see `proof_flags`
 
     @staticmethod
     def read(row: Callable[[int], Vector], axes: int) -> "Boxes":
@@ -54,7 +54,7 @@ class Boxes:
 
     @property
     def rows(self) -> list[Vector]:
-        return [*self.starts, *self.lengths, self.settled]
+        return [*self.starts, *self.lengths, self.flags]
 
 
 def box_array(box: Box) -> np.ndarray:
@@ -77,7 +77,7 @@ class BoxedCells:
 
     def __init__(self, operands: Operands, features: Features, boxes: Boxes) -> None:
         self._operands, self._features, self._boxes = operands, features, boxes
-        self.settled = boxes.settled
+        self.flags = boxes.flags
         self._inverses = [1 / length for length in boxes.lengths]
         # Half a cell keeps a quotient's rounding away from the whole numbers.
         self._halves = [inverse * 0.5 for inverse in self._inverses]
@@ -121,5 +121,5 @@ def look_up(operands: Operands, values: np.ndarray, index: Vector) -> Vector:
 
 
 def lanes_of(program: Program, integers: Any) -> list[Integer]:
-    builder, lanes = program.builder, range(program.dialect.lanes)
+    builder, lanes = program.builder, range(program.config.lanes)
     return [Integer.of(builder, builder.extract_element(integers, I32(lane))) for lane in lanes]

@@ -9,12 +9,12 @@ import numpy as np
 from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Engine, Labelled, Labeller, device_label_type
 from edcap_dist.engines.compiled.cells import box_array, cells_at
-from edcap_dist.engines.compiled.device import Device
-from edcap_dist.engines.compiled.kernel import Form
-from edcap_dist.engines.compiled.kernels import kernels_of
+from edcap_dist.engines.compiled.kernels import LaunchResult, cache_for
+from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.compiled.neighbours import close_together
-from edcap_dist.engines.compiled.stage import LaunchResult
 from edcap_dist.engines.compiled.verifier import Verifier
+from edcap_dist.engines.devices.base import Device
+from edcap_dist.engines.devices.cpu import Cpu
 from edcap_dist.engines.faults import KernelId, checking_time
 from edcap_dist.graph import members, nodes, rounding
 from edcap_dist.graph.features import Features
@@ -48,7 +48,7 @@ class CompiledEngine(Engine):
     ) -> None:
         """`labeller` is the reference. Kernels are first checked near the `row_cells`; `faulty` ones are not used."""
         self.name, self.device, self.thread_safe = "compiled", device.name, True
-        self.kernels = kernels_of(graph, features, device, faulty)
+        self.kernels = cache_for(graph, features, device, faulty)
         self.verifier = Verifier(self.kernels, labeller, row_cells)
         self._work = members.work(*graph.nodes)
         painted = sum(node.work for node in graph.nodes if is_painted(node))  # type: ignore[attr-defined]
@@ -105,9 +105,9 @@ class CompiledEngine(Engine):
         return np.sum([self._settle_in_float64(labels, boxes, columns, batch) for batch in batches], axis=0)
 
     def _settle_in_float64(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
-        stage = self.kernels.stage(Form.LIST, len(boxes) // 2, rounding.FLOAT64)
+        kernel = self.kernels.kernel(KernelKind.LIST, len(boxes) // 2, rounding.FLOAT64)
         found = None if labels is None else self._device.empty(len(places), self.label_type)
-        counts, unsure, _ = self.verifier.run_list(stage, boxes, columns, places, found)
+        counts, unsure, _ = self.verifier.run_list(kernel, boxes, columns, places, found)
         if labels is not None:
             labels[places] = found
         return counts + self._refer(labels, boxes, columns, places[unsure])
@@ -130,30 +130,32 @@ class CompiledEngine(Engine):
 
     def _worth_a_kernel(self, axes: int, cells: int) -> bool:
         too_wide = max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES
-        if not cells or too_wide or self.kernels.is_faulty(Form.LIST.value, "float64"):
+        if not cells or too_wide or self.kernels.is_faulty(KernelKind.LIST.value, "float64"):
             return False
         if self._referred_seconds > _SECONDS_OF_COMPILING[self.device]:
             return True
         if cells <= _FEW_CELLS and cells * self._work <= _WORK_OF_A_LAUNCH:
             return False
         self._referred += cells
-        return self._referred * (self._work + 1000) > _WORK_OF_COMPILING or self.kernels.has(Form.LIST, axes)
+        return self._referred * (self._work + 1000) > _WORK_OF_COMPILING or self.kernels.has(
+            KernelKind.LIST, axes
+        )
 
     def _first_pass(self, labels: Any, box: Box) -> LaunchResult:
-        stage = self.kernels.stage(Form.TABLES, len(box.shape))
-        split = stage.tables.split(box) if box.cells <= stage.most_cells else None
+        kernel = self.kernels.kernel(KernelKind.TABLES, len(box.shape))
+        split = kernel.tables.split(box) if box.cells <= kernel.most_cells else None
         if split is not None:
-            outcome = self.verifier.run_tables(stage, box, split, labels)
-            self.kernels.record(stage, Form.TABLES, outcome)
-            if outcome.unsure is not None:
-                return outcome
+            result = self.verifier.run_tables(kernel, box, split, labels)
+            self.kernels.record(kernel, KernelKind.TABLES, result)
+            if result.unsure is not None:
+                return result
         counts, unsure = [], []
         for part, at in box.slabs(
-            stage.most_cells if box.cells > stage.most_cells else max(1, box.cells // 4)
+            kernel.most_cells if box.cells > kernel.most_cells else max(1, box.cells // 4)
         ):
-            outcome = self._first_pass(None if labels is None else labels[at], part)
-            counts.append(outcome.counts)
-            unsure.append(outcome.unsure + at.start)
+            result = self._first_pass(None if labels is None else labels[at], part)
+            counts.append(result.counts)
+            unsure.append(result.unsure + at.start)
         places = self._device.arrays.concatenate(unsure)
         return LaunchResult(np.sum(counts, axis=0), places, len(places))
 
@@ -173,9 +175,7 @@ def obstacle(graph: nodes.Graph, features: Features) -> str | None:
 def device_named(name: str) -> Device:
     """The device for "cpu" or "cuda:N"."""
     if name == "cpu":
-        from edcap_dist.engines.compiled.cpu import Cpu
-
         return Cpu()
-    from edcap_dist.engines.compiled.cuda import Cuda
+    from edcap_dist.engines.devices.cuda import Cuda
 
     return Cuda(int(name.removeprefix("cuda:")))

@@ -1,4 +1,7 @@
-"""Dense layers. Sums stay in registers, a block of outputs at a time, while the inputs stream past."""
+"""Layers in floats: dense, sparse, and chains of them between ReLUs.
+
+A dense layer's sums stay in registers, a block of outputs at a time, while the inputs stream past.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,9 +9,10 @@ from typing import Self
 
 import numpy as np
 
-from edcap_dist.engines.compiled.program import I64, Dialect, Index, Integer, Program, as_value
-from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
-from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, Units, Walk
+from edcap_dist.engines.codegen.memory import Buffer
+from edcap_dist.engines.codegen.program import I64, CodegenConfig, Index, Integer, Program, as_value
+from edcap_dist.engines.codegen.vectors import Operand, Units, Vector
+from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, GraphWalk, NodeGroup, sources
 from edcap_dist.graph import nodes
 from edcap_dist.graph.rounding import SUMMED_TOGETHER
 
@@ -19,12 +23,15 @@ _LEAST_FULL_SPEED_BLOCK = 5
 # A term that is looked up costs about as much as this many in a block.
 _COST_OF_A_LOOKED_UP_TERM = 5
 
+# In a narrower layer, finding the units that are off costs what it saves.
+_LEAST_WIDTH = 32
+
 
 def is_often_zero(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Activation) and node.function == "relu"
 
 
-class Live:
+class NonzeroUnits:
     """A list of the units that are not 0 in every lane. If all are, it holds the last that it was offered."""
 
     def __init__(self, program: Program, most: int) -> None:
@@ -32,10 +39,10 @@ class Live:
         self._values, self._positions = Buffer(program, most + 1), program.allocate(I64, most + 1)
 
     @classmethod
-    def of(cls, walk: Walk, x: Units, width: int) -> Self:
-        live = cls(walk.program, width)
-        walk.each_unit(width, lambda index: live.offer(index, x(index)))
-        return live
+    def of(cls, walk: GraphWalk, x: Units, width: int) -> Self:
+        nonzero = cls(walk.program, width)
+        walk.each_unit(width, lambda index: nonzero.offer(index, x(index)))
+        return nonzero
 
     def offer(self, position: Index, value: Vector) -> None:
         builder, slot = self._program.builder, self._kept.get()
@@ -54,16 +61,16 @@ class Live:
         return self._program.integer(self._positions, slot)
 
 
-def blocks_of(outputs: int, dialect: Dialect) -> tuple[int, int]:
+def blocks_of(outputs: int, config: CodegenConfig) -> tuple[int, int]:
     """How many blocks there are, and their size. Slightly smaller ones may leave less padding."""
-    blocks = -(-outputs // dialect.accumulators)
+    blocks = -(-outputs // config.accumulators)
     size = -(-outputs // blocks)
     padded = blocks * size > outputs and size > _LEAST_FULL_SPEED_BLOCK
     return (outputs // (size - 1), size - 1) if padded and outputs % (size - 1) == 0 else (blocks, size)
 
 
 def emit_layer(
-    walk: Walk,
+    walk: GraphWalk,
     weights: Sequence[np.ndarray],
     x: Units,
     biases: Sequence[np.ndarray] | None = None,
@@ -71,7 +78,7 @@ def emit_layer(
 ) -> Units:
     """`x @ weights + bias`, of the running member. If `sparse`, inputs that are 0 in every lane are passed over."""
     program, (inputs, outputs) = walk.program, weights[0].shape
-    (blocks, size), run = blocks_of(outputs, program.dialect), min(inputs, SUMMED_TOGETHER)
+    (blocks, size), run = blocks_of(outputs, program.config), min(inputs, SUMMED_TOGETHER)
     runs = -(-inputs // run)
     padded = [np.pad(matrix, ((0, runs * run - inputs), (0, blocks * size - outputs))) for matrix in weights]
     layer = _Layer(
@@ -82,7 +89,7 @@ def emit_layer(
         size,
         run,
         # A GPU's threads would part ways, and no longer share each weight's load.
-        sparse and blocks >= _BLOCKS_WORTH_A_TEST and inputs >= 16 and not program.dialect.gpu,
+        sparse and blocks >= _BLOCKS_WORTH_A_TEST and inputs >= 16 and not program.config.gpu,
     )
     bias = walk.parameter([np.pad(b, (0, blocks * size - outputs)) for b in biases or [np.zeros(outputs)]])
     if runs == 1:
@@ -96,23 +103,21 @@ def emit_layer(
     return layer.result.__getitem__
 
 
-def is_sparse(weights: Sequence[np.ndarray], dialect: Dialect) -> bool:
+def is_sparse(weights: Sequence[np.ndarray], config: CodegenConfig) -> bool:
     """Whether each output reads few of the inputs, as selections and an SVM's pairs do, in a layer that is a loop."""
     terms = _most_terms(weights)
     few = terms <= SUMMED_TOGETHER and terms * _COST_OF_A_LOOKED_UP_TERM <= len(weights[0])
-    return few and weights[0].size > dialect.unrolled
+    return few and weights[0].size > config.unrolled
 
 
 def emit_sparse_layer(
-    walk: Walk, weights: Sequence[np.ndarray], x: Units, biases: Sequence[np.ndarray]
+    walk: GraphWalk, weights: Sequence[np.ndarray], x: Units, biases: Sequence[np.ndarray]
 ) -> Units:
     program, (inputs, outputs), terms = walk.program, weights[0].shape, _most_terms(weights)
     by_output = np.swapaxes(weights, 1, 2)
     read = np.argsort(by_output == 0, axis=2, kind="stable")[..., :terms]
-    positions, factor = (
-        walk.operands.member_array(list(read)),
-        walk.parameter(list(np.take_along_axis(by_output, read, 2))),
-    )
+    positions = walk.operands.member_array(list(read))
+    factor = walk.parameter(list(np.take_along_axis(by_output, read, 2)))
     x, bias, result = walk.held(x, inputs), walk.parameter(biases), Buffer(program, outputs)
     with program.loop(outputs) as output:
 
@@ -132,7 +137,7 @@ def _most_terms(weights: Sequence[np.ndarray]) -> int:
 class _Layer:
     """Inputs come in runs, which stay in the first-level cache and keep the rounding of long sums small."""
 
-    walk: Walk
+    walk: GraphWalk
     weight: Callable[[Index], Operand]  # (runs, blocks, run, size)
     result: Buffer
     blocks: int
@@ -151,8 +156,8 @@ class _Layer:
         count: Index = length
         position: Callable[[Index], Index] = lambda index: index  # noqa: E731
         if self.sparse:
-            live = Live.of(walk, value, length)
-            values, position, count = live.value, live.position, live.count
+            nonzero = NonzeroUnits.of(walk, value, length)
+            values, position, count = nonzero.value, nonzero.position, nonzero.count
         else:
             values = walk.held(value, length) if self.blocks > 1 else value
 
@@ -172,3 +177,107 @@ class _Layer:
                 self.result[unit] = total if bias else self.result[unit] + total
 
         program.repeat(self.blocks, emit_block, length * size)
+
+
+def ends_rectified_layers(walk: GraphWalk, node: nodes.Node) -> bool:
+    """Whether the node follows two or more such layers. One alone does not repay the lists."""
+    return _ends_one(walk, node) and _ends_one(walk, node.sources[0].sources[0])
+
+
+def _ends_one(walk: GraphWalk, node: nodes.Node) -> bool:
+    """Whether the node is the ReLU after such a layer. A GPU's threads would part ways, so it has none."""
+    layer = node.sources[0] if is_often_zero(node) else None
+    return (
+        isinstance(layer, nodes.Affine)
+        and is_often_zero(layer.source)
+        and all(_LEAST_WIDTH <= width <= SUMMED_TOGETHER for width in layer.weights.shape)
+        and layer not in walk.spec.quantised
+        and not walk.program.config.gpu
+    )
+
+
+def emit_rectified_layers(walk: GraphWalk, group: NodeGroup) -> Units:
+    """A ReLU's units, through the chain of dense layers between ReLUs that leads up to it.
+
+    Neighbouring cells switch off the same units, so few are worked out at all.
+    """
+    nonzero, result = _nonzero(walk, group), Buffer(walk.program, group[0].width)
+    walk.each_unit(group[0].width, lambda unit: result.__setitem__(unit, 0.0))
+    with walk.program.loop(nonzero.count) as slot:
+        result[nonzero.position(slot)] = nonzero.value(slot)
+    return result.__getitem__
+
+
+def _nonzero(walk: GraphWalk, group: NodeGroup) -> NonzeroUnits:
+    if _ends_one(walk, group[0]):
+        return _through(walk, sources(group), _nonzero(walk, sources(sources(group))))
+    return NonzeroUnits.of(walk, walk.value(group), group[0].width)
+
+
+def _through(walk: GraphWalk, layers: NodeGroup, x: NonzeroUnits) -> NonzeroUnits:
+    """`max(x @ weights + bias, 0)`."""
+    program = walk.program
+    inputs, outputs = layers[0].weights.shape
+    size = walk.program.config.accumulators
+    # A row for each output with the bias last, and a row of zeros, which fills up the last block.
+    weight = walk.parameter([np.pad(np.vstack([n.weights, n.bias]).T, ((0, 1), (0, 0))) for n in layers])
+    needed, kept = program.allocate(I64, outputs + size), program.variable(0)
+
+    def keep(unit: Index) -> None:
+        program.builder.store(as_value(unit), program.address(needed, kept.get()))
+        kept.set(kept.get() + 1)
+
+    for part, highest in enumerate(_highest(walk, layers, x)):
+        first = part * program.config.lanes
+        highest.compare(">", 0.0).each_lane(lambda lane, first=first: keep(lane + first))  # type: ignore[misc]
+    blocks = ((kept.get() + (size - 1)) // size).maximum(1)
+    for _ in range(size):
+        keep(outputs)
+
+    result = NonzeroUnits(program, outputs)
+    with program.loop(blocks) as block:
+        units = [program.integer(needed, block * size + column) for column in range(size)]
+        rows = [unit * (inputs + 1) for unit in units]
+
+        def step(index: Index, sums: list[Vector]) -> list[Vector]:
+            value, column = x.value(index), x.position(index)
+            return [value.multiply_add(weight(row + column), s) for s, row in zip(sums, rows, strict=True)]
+
+        biases = [walk.vector(weight(row + inputs)) for row in rows]
+        for unit, total in zip(units, program.reduce(x.count, biases, step), strict=True):
+            result.offer(unit.minimum(outputs - 1), total.maximum(0))
+    return result
+
+
+def _highest(walk: GraphWalk, layers: NodeGroup, x: NonzeroUnits) -> list[Vector]:
+    """The most that each output is in any of the cells. Here the lanes hold outputs, not cells.
+
+    It rounds no more than an output's own sum, so where it is not above 0, 0 is as good an answer.
+    """
+    program, (inputs, outputs), lanes = walk.program, layers[0].weights.shape, walk.program.config.lanes
+    parts = -(-outputs // lanes)
+    rows = [np.vstack([n.bias, np.maximum(n.weights, 0), np.minimum(n.weights, 0)]) for n in layers]
+    table = walk.operands.member_array(
+        [np.pad(each, ((0, 0), (0, parts * lanes - outputs))) for each in rows]
+    )
+
+    def row(number: Index, part: int) -> Vector:
+        start = program.address(table, (number * parts + part) * lanes)
+        pointer = program.builder.bitcast(start, program.vector.as_pointer())
+        return Vector(program, program.builder.load(pointer, align=4))
+
+    def step(index: Index, sums: list[Vector]) -> list[Vector]:
+        high, low = (_across_lanes(x.value(index), name) for name in ("fmax", "fmin"))
+        rising, falling = x.position(index) + 1, x.position(index) + (1 + inputs)
+        return [
+            low.multiply_add(row(falling, part), high.multiply_add(row(rising, part), total))
+            for part, total in enumerate(sums)
+        ]
+
+    return program.reduce(x.count, [row(0, part) for part in range(parts)], step)
+
+
+def _across_lanes(x: Vector, reduction: str) -> Vector:
+    program, config = x.program, x.program.config
+    name = f"llvm.vector.reduce.{reduction}.v{config.lanes}f{config.bits}"
+    return Vector.splat(program, program.call(name, program.real, x.value, fastmath=("nnan", "nsz")))

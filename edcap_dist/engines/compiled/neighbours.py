@@ -6,9 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from edcap_dist.engines.compiled.program import I64, Index, Integer, as_value
-from edcap_dist.engines.compiled.vectors import Buffer, Vector
-from edcap_dist.engines.compiled.walk import Units, Walk
+from edcap_dist.engines.codegen.memory import Buffer
+from edcap_dist.engines.codegen.program import I64, Index, Integer, as_value
+from edcap_dist.engines.codegen.vectors import Units, Vector
+from edcap_dist.engines.compiled.walk import GraphWalk
 from edcap_dist.graph import nodes, rounding
 
 _LEAF_POINTS = 32
@@ -61,10 +62,10 @@ def close_together(indices: np.ndarray) -> np.ndarray:
     return np.argsort(keys, kind="stable")
 
 
-def emit_nearest(walk: Walk, node: nodes.Nearest, x: Units) -> tuple[Units, Vector]:
+def emit_nearest(walk: GraphWalk, node: nodes.Nearest, x: Units) -> tuple[Units, Vector]:
     """The node's units at the held points `x`, and a slack that is negative where they are in doubt."""
     assert isinstance(node.source, nodes.Distances)
-    tree, margin = _tree(node), float(walk.specification.margin(node.source)[0])
+    tree, margin = _tree(node), float(walk.spec.margin(node.source)[0])
     kept = node.k + 1 + min(tree.repeats, _MOST_SPARE)
     search = _Search(
         walk, node, tree, x, margin, kept, Buffer(walk.program, kept), Buffer(walk.program, kept)
@@ -75,7 +76,7 @@ def emit_nearest(walk: Walk, node: nodes.Nearest, x: Units) -> tuple[Units, Vect
 
 @dataclass(frozen=True)
 class _Search:
-    walk: Walk
+    walk: GraphWalk
     node: nodes.Nearest
     tree: _Tree
     x: Units
@@ -112,9 +113,7 @@ class _Search:
                 with inner:
                     feature = program.integer(split_features, here)
                     border = program.load(hulls, (here * 2 * features + feature) * 2 + 1)
-                    above = builder.fcmp_ordered(
-                        ">", self.x(feature).lane(program.dialect.lanes // 2), border
-                    )
+                    above = builder.fcmp_ordered(">", self.x(feature).lane(program.config.lanes // 2), border)
                     side = Integer(builder, builder.zext(above, I64))
                     builder.store(as_value(here * 2 + 1 - side), program.address(stack, top))
                     builder.store(as_value(here * 2 + side), program.address(stack, top + 1))
@@ -159,13 +158,13 @@ class _Search:
         slack = slack - near(self.kept - 1)
         if not self.node.by_distance:
             return votes.__getitem__, slack
-        least = 4 * self.margin / rounding.share_error(walk.specification.precision)
+        least = 4 * self.margin / rounding.share_error(walk.spec.precision)
         share = total.reciprocal()
         return lambda owner: votes[owner] * share, slack.minimum(self.distances[0] - least)
 
     @property
     def _far(self) -> float:
-        return self.walk.specification.precision.largest
+        return self.walk.spec.precision.largest
 
     @property
     def _power(self) -> int:
@@ -196,7 +195,7 @@ class _Search:
         self.walk.program.reduce(self.kept, [distance, owner], step, 8)
 
 
-def emit_length(walk: Walk, differences: Units, width: int, power: int) -> Vector:
+def emit_length(walk: GraphWalk, differences: Units, width: int, power: int) -> Vector:
     """The sum of `|difference| ** power`."""
 
     def add(total: Vector, index: Index) -> Vector:

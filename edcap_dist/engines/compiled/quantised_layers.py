@@ -5,22 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.elementary import by_register
+from edcap_dist.engines.codegen.memory import Buffer
+from edcap_dist.engines.codegen.program import I32, Index
+from edcap_dist.engines.codegen.vectors import Operand, Units, Vector, by_register
 from edcap_dist.engines.compiled.layers import blocks_of
-from edcap_dist.engines.compiled.program import I32, Index
-from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
-from edcap_dist.engines.compiled.walk import Units, Walk
+from edcap_dist.engines.compiled.walk import GraphWalk
 from edcap_dist.graph.quantising import Quantised
 
 # Adding this leaves the nearest whole number in the low bits of a float32.
 _ROUNDER = 1.5 * 2**23
 
 
-def emit_quantised_layer(walk: Walk, members: Sequence[Quantised], x: Units) -> Units:
+def emit_quantised_layer(walk: GraphWalk, members: Sequence[Quantised], x: Units) -> Units:
     """As in `layers`, a block of sums stays in registers while a run of inputs streams past."""
     program, builder, inputs = walk.program, walk.program.builder, len(members[0].scales)
     runs, run, outputs = members[0].weights.shape
-    (blocks, size), pairs = blocks_of(outputs, program.dialect), run // 2
+    (blocks, size), pairs = blocks_of(outputs, program.config), run // 2
 
     def padded(array: np.ndarray) -> np.ndarray:
         return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, blocks * size - outputs)])
@@ -62,16 +62,16 @@ def _fused(x: Vector, factor: Operand, addend: Operand) -> Vector:
     """With one rounding, which the bounds count on."""
     program = x.program
     operands = (Vector.of(program, each).value for each in (x, factor, addend))
-    return x.like(program.call(f"llvm.fma.v{program.dialect.lanes}f32", program.vector, *operands))
+    return x.like(program.call(f"llvm.fma.v{program.config.lanes}f32", program.vector, *operands))
 
 
 def _bits(x: Vector) -> ir.Value:
-    return x.program.builder.bitcast(x.value, ir.VectorType(I32, x.program.dialect.lanes))
+    return x.program.builder.bitcast(x.value, ir.VectorType(I32, x.program.config.lanes))
 
 
 def _paired(first: Vector, second: Vector) -> Vector:
     """The low halves of both, in one lane."""
-    builder, lanes = first.program.builder, first.program.dialect.lanes
+    builder, lanes = first.program.builder, first.program.config.lanes
     halves = (
         builder.bitcast(each.value, ir.VectorType(ir.IntType(16), 2 * lanes)) for each in (first, second)
     )

@@ -1,10 +1,10 @@
-"""What a kernel computes at one precision, and when it may trust its own comparisons."""
+"""The specification of a kernel: what it computes at one precision, and when it may trust its comparisons."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from edcap_dist.engines.compiled.forests.indexed import fixed_point
+from edcap_dist.engines.forests.painter import fixed_point
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_first_layer, is_painted, is_sum_over_axes
@@ -16,14 +16,14 @@ _MOST_TABLED_DISTANCES = 8192
 
 
 @dataclass(frozen=True)
-class Specification:
+class KernelSpec:
     graph: nodes.Graph  # folded, over `point - origin`
     features: Features
     precision: rounding.Precision
     # The nodes that are worked out for a whole box beforehand: sums over axes, and painted forests.
     tabled: frozenset[nodes.Node]
     # For each node, the most that each unit can differ between the kernel and the reference.
-    drift: dict[nodes.Node, np.ndarray]
+    deviation: dict[nodes.Node, np.ndarray]
     # The part of that drift which is the reference's own.
     reference_error: dict[nodes.Node, np.ndarray]
     sizes: dict[nodes.Node, np.ndarray]
@@ -32,13 +32,13 @@ class Specification:
 
     def margin(self, node: nodes.Node) -> np.ndarray:
         """The lead, `(1,)`, that makes the largest unit of this node the reference's largest too."""
-        most = 2 * self.drift[node].max(keepdims=True)
+        most = 2 * self.deviation[node].max(keepdims=True)
         # A model that takes a softmax first cannot tell scores apart that are closer than a roundoff.
         return most + rounding.FLOAT64.roundoff if most else most
 
     def reach(self, node: nodes.Node) -> np.ndarray:
         """Each unit, less and plus this in the kernel's own arithmetic, brackets the reference's."""
-        return self.drift[node] + 2 * self.precision.roundoff * self.sizes[node]
+        return self.deviation[node] + 2 * self.precision.roundoff * self.sizes[node]
 
 
 def specify(
@@ -47,13 +47,13 @@ def specify(
     precision: rounding.Precision,
     tables: bool,
     quantise: bool = False,
-) -> Specification | None:
+) -> KernelSpec | None:
     """The specification over these features, or None where the precision is not enough."""
     (low, high), origin = features.hull, features.origin
     with np.errstate(all="ignore"):
         folded, standing_for = fold(graph, origin, paint=tables)
     tabled = frozenset(_tabled(folded, features) if tables else ())
-    arithmetic = rounding.Kernel(
+    arithmetic = rounding.KernelArithmetic(
         input_error=features.line_error + 8 * precision.roundoff * (high - origin),
         tabled=tabled,
         painting_errors={n: fixed_point(n).error for n in tabled if isinstance(n, Forest)},
@@ -67,12 +67,12 @@ def specify(
     for original, node in standing_for.items():
         if node in reference_error:
             reference_error[node] = reference_error[node] + in_reference[original].error
-    drift = {node: bound.error + reference_error[node] for node, bound in in_kernel.items()}
+    deviation = {node: bound.error + reference_error[node] for node, bound in in_kernel.items()}
     sizes = {node: bound.size for node, bound in in_kernel.items()}
-    grains = {node: 0.0 if drift[node].any() else bound.grain for node, bound in in_kernel.items()}
+    grains = {node: 0.0 if deviation[node].any() else bound.grain for node, bound in in_kernel.items()}
     quantised = {node: bound.quantised for node, bound in in_kernel.items() if bound.quantised}
-    return Specification(
-        folded, features, precision, tabled, drift, reference_error, sizes, grains, quantised
+    return KernelSpec(
+        folded, features, precision, tabled, deviation, reference_error, sizes, grains, quantised
     )
 
 

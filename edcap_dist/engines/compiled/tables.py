@@ -1,4 +1,4 @@
-"""Builds the row and column tables of a box, as `operands` describes them."""
+"""The row and column tables of a box, as `codegen.memory` describes them, and sums of RBF kernels read from them."""
 
 import itertools
 import math
@@ -8,13 +8,18 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.compiled.device import Device
-from edcap_dist.engines.compiled.operands import Tabled
-from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.engines.codegen.memory import Buffer, TableSection
+from edcap_dist.engines.codegen.program import CodegenConfig, Index
+from edcap_dist.engines.codegen.vectors import Mask, Units, Vector
+from edcap_dist.engines.compiled.cells import TabledCells
+from edcap_dist.engines.compiled.walk import GraphWalk
+from edcap_dist.engines.devices.base import Device
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
+from edcap_dist.graph.rounding import SUMMED_TOGETHER
 
 # What it costs to build one entry of a table and to start one row, in cells labelled, where a cell
 # takes the usual work for each unit. A wide network's cells take far more.
@@ -23,13 +28,21 @@ _ENTRY_COST, _ROW_COST, _USUAL_WORK = 0.5, 16, 16
 # For some axes, each one's number and the start and stop of its cells.
 Spans = tuple[tuple[int, int, int], ...]
 
+# Below this exponent at the far corner of the box, too few terms vanish to pay for the search.
+_NARROW = 100
+
 
 class Tables:
     def __init__(
-        self, tabled: Sequence[Tabled], features: Features, dialect: Dialect, device: Device, work: int
+        self,
+        tabled: Sequence[TableSection],
+        features: Features,
+        config: CodegenConfig,
+        device: Device,
+        work: int,
     ) -> None:
         """`work` is the arithmetic of one cell."""
-        self._tabled, self._features, self._dialect, self._device = tabled, features, dialect, device
+        self._tabled, self._features, self._config, self._device = tabled, features, config, device
         widths = [each.node.width for each in tabled]
         self.units = sum(widths)
         self._cell_cost = max(1, work / (_USUAL_WORK * max(1, self.units)))
@@ -39,18 +52,18 @@ class Tables:
         self._terms = kept(lambda *span: device.finished(device.upload(self._along(*span))))
         # Boxes that follow each other mostly share their trailing axes.
         self._columns = lru_cache(4)(
-            lambda spans: device.finished(self._table(spans, dialect.lanes, biased=False))
+            lambda spans: device.finished(self._table(spans, config.lanes, biased=False))
         )
 
     def split(self, box: Box) -> int | None:
         """How many leading axes had best be the rows, or None if any choice makes the tables too large."""
-        lanes, costs = self._dialect.lanes, {}
+        lanes, costs = self._config.lanes, {}
         rows_by_split = enumerate(itertools.accumulate(box.shape, operator.mul, initial=1))
         # Axes of one cell change nothing, and may be thousands. As rows, they leave the columns' table as it was.
         for rows, split in {rows: split for split, rows in rows_by_split}.items():
             columns = -(-box.cells // rows // lanes) * lanes
             if (rows + columns) * self.units <= self._device.most_table_entries or box.cells == 1:
-                padded_rows = max(rows, self._dialect.row_block)
+                padded_rows = max(rows, self._config.row_block)
                 costs[split] = (
                     padded_rows * (columns * self._cell_cost + _ROW_COST)
                     + (rows + columns) * self.units * _ENTRY_COST
@@ -59,14 +72,14 @@ class Tables:
 
     def of(self, box: Box, split: int) -> tuple[Any, Any]:
         spans = tuple(zip(range(len(box.start)), box.start, box.stop, strict=True))
-        rows = self._table(spans[:split], self._dialect.row_block, biased=True)
+        rows = self._table(spans[:split], self._config.row_block, biased=True)
         return rows, self._columns(spans[split:])
 
     def _table(self, spans: Spans, block: int, biased: bool) -> Any:
         # Only the last step is as large as the table, so it is done once, in the kernel's own floats.
         cut = max([0, *(position for position, span in enumerate(spans) if span[2] - span[1] > 1)])
         head, tail = self._sums(spans[:cut], biased)[:, None], self._sums(spans[cut:], biased=False)
-        values = self._device.empty((len(head), len(tail), self.units), f"float{self._dialect.bits}")
+        values = self._device.empty((len(head), len(tail), self.units), f"float{self._config.bits}")
         for (rate, least), units in self._runs:
             self._join(head[..., units], tail[:, units], rate, least, values[..., units])
         values = values.reshape(len(head) * len(tail), self.units)
@@ -92,7 +105,7 @@ class Tables:
 
     def _interleaved(self, values: Any, block: int) -> Any:
         whole, rest = divmod(len(values), block)
-        table = self._device.empty((whole + bool(rest), self.units, block), f"float{self._dialect.bits}")
+        table = self._device.empty((whole + bool(rest), self.units, block), f"float{self._config.bits}")
         entries = table.swapaxes(1, 2)
         entries[:whole] = values[: whole * block].reshape(whole, block, self.units)
         if rest:
@@ -110,7 +123,7 @@ class Tables:
         return np.hstack([offsets[:, :0], *(_terms(each.node, on_axis, offsets) for each in self._tabled)])
 
 
-def _runs(tabled: Sequence[Tabled]) -> list[tuple[tuple[float, float], slice]]:
+def _runs(tabled: Sequence[TableSection]) -> list[tuple[tuple[float, float], slice]]:
     """The units that have one rate and one floor, in order."""
     runs, start = [], 0
     for kind, run in itertools.groupby(tabled, lambda each: (each.rate, each.least)):
@@ -134,3 +147,47 @@ def _constant_part(node: Any) -> np.ndarray:
     if isinstance(node, nodes.Affine):
         return node.bias
     return (abs(node.points[:, ~node.source.weights.any(axis=0)]) ** node.power).sum(axis=1)
+
+
+def is_narrow_sum(walk: GraphWalk, node: nodes.Node) -> bool:
+    match node:
+        case nodes.Affine(nodes.Decay(distances, rate)) if distances in walk.spec.tabled:
+            side_by_side = walk.program.config.row_block == 1 and not walk.program.config.gpu
+            return side_by_side and rate * np.median(walk.spec.sizes[distances]) > _NARROW
+    return False
+
+
+def emit_narrow_sum(walk: GraphWalk, cells: TabledCells, node: nodes.Affine, start: Index) -> Units:
+    """A weighted sum of narrow RBF kernels, the first of which is unit `start` of the tables.
+
+    A kernel's value is a row's factor times a column's, and neither is above 1. All lanes share the row, so a
+    term whose row is far from its point is passed over, once it is below one of the roundoffs that
+    `graph.rounding` allows every kernel.
+    """
+    program, builder, (terms, width) = walk.program, walk.program.builder, node.weights.shape
+    weight, bias = walk.parameter([node.weights]), walk.parameter([node.bias])
+    totals, sums = Buffer(program, width), Buffer(program, width)
+    walk.each_unit(width, lambda output: totals.__setitem__(output, bias(output)), work=1)
+
+    def add_run(first: Index, length: int) -> None:
+        def add_term(offset: Index) -> None:
+            value, row = Vector.__mul__(*cells.entries(start + first + offset)), (first + offset) * width
+            walk.each_unit(
+                width, lambda i: sums.__setitem__(i, value.multiply_add(weight(row + i), sums[i])), 2
+            )
+
+        run = ir.VectorType(program.real, length)
+        rows = builder.load(
+            builder.bitcast(program.address(cells.rows, start + first), run.as_pointer()), align=4
+        )
+        near = builder.fcmp_ordered(">", rows, run([walk.spec.precision.roundoff] * length))
+        walk.each_unit(width, lambda i: sums.__setitem__(i, 0.0), work=1)
+        Mask(program, near).each_lane(add_term)
+        walk.each_unit(width, lambda i: totals.__setitem__(i, totals[i] + sums[i]), work=2)
+
+    if terms >= SUMMED_TOGETHER:
+        with program.loop(terms // SUMMED_TOGETHER) as number:
+            add_run(number * SUMMED_TOGETHER, SUMMED_TOGETHER)
+    if rest := terms % SUMMED_TOGETHER:
+        add_run(terms - rest, rest)
+    return totals.__getitem__

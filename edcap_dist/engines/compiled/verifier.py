@@ -9,8 +9,7 @@ import numpy as np
 from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Labeller, device_label_type
 from edcap_dist.engines.compiled.cells import box_of, cells_at
-from edcap_dist.engines.compiled.kernels import Kernels
-from edcap_dist.engines.compiled.stage import LaunchResult, Stage
+from edcap_dist.engines.compiled.kernels import KernelCache, LabellingKernel, LaunchResult
 from edcap_dist.engines.faults import SpotCheck
 from edcap_dist.graph import members
 
@@ -31,7 +30,7 @@ class _Launch(NamedTuple):
 
 
 class Verifier:
-    def __init__(self, kernels: Kernels, labeller: Labeller, row_cells: np.ndarray | None) -> None:
+    def __init__(self, kernels: KernelCache, labeller: Labeller, row_cells: np.ndarray | None) -> None:
         """Test inputs lie at random, and at the `(n, axes)` cells of some rows, which is where a model accepts."""
         self._features, self._device, self._labeller = kernels.features, kernels.device, labeller
         self._row_cells, self._classes = row_cells, kernels.graph.classes
@@ -41,41 +40,43 @@ class Verifier:
         # Not seeded by chance, so that a kernel which fails its first check does so in every process.
         self.random = np.random.default_rng(0)
 
-    def run_tables(self, stage: Stage, box: Box, split: int, labels: Any) -> LaunchResult:
+    def run_tables(self, kernel: LabellingKernel, box: Box, split: int, labels: Any) -> LaunchResult:
         def launch(box: Box, split: int) -> _Launch:
-            return _Launch(partial(stage.run_tables, box, split), box.cells, box.cells, box.indices)
+            return _Launch(partial(kernel.run_tables, box, split), box.cells, box.cells, box.indices)
 
         def test_launch(box: Box) -> _Launch:
-            split = stage.tables.split(box)
+            split = kernel.tables.split(box)
             return test_launch(next(box.slabs(box.cells // 2))[0]) if split is None else launch(box, split)
 
         def tests() -> list[_Launch]:
-            sizes = np.full(_TEST_BOXES, min(self._test_box_cells, stage.most_cells))
+            sizes = np.full(_TEST_BOXES, min(self._test_box_cells, kernel.most_cells))
             return [test_launch(box_of(column)) for column in self.test_boxes(len(box.shape), sizes).T]
 
-        return self._run(stage.check, launch(box, split), labels, tests)
+        return self._run(kernel.check, launch(box, split), labels, tests)
 
-    def run_boxes(self, stage: Stage, boxes: Any, columns: int, labels: Any) -> LaunchResult:
+    def run_boxes(self, kernel: LabellingKernel, boxes: Any, columns: int, labels: Any) -> LaunchResult:
         def launch(boxes: Any, columns: int) -> _Launch:
             locate = partial(self._cells_at, boxes, columns)
             return _Launch(
-                partial(stage.run_boxes, boxes, columns), boxes.shape[1] * columns, columns, locate
+                partial(kernel.run_boxes, boxes, columns), boxes.shape[1] * columns, columns, locate
             )
 
         def tests() -> list[_Launch]:
             sizes = np.full(self.sample_size // 4, _SMALL_BOX_CELLS)
             return [launch(self._device.upload(self.test_boxes(len(boxes) // 2, sizes)), _SMALL_BOX_CELLS)]
 
-        return self._run(stage.check, launch(boxes, columns), labels, tests)
+        return self._run(kernel.check, launch(boxes, columns), labels, tests)
 
-    def run_list(self, stage: Stage, boxes: Any, columns: int, places: Any, labels: Any) -> LaunchResult:
+    def run_list(
+        self, kernel: LabellingKernel, boxes: Any, columns: int, places: Any, labels: Any
+    ) -> LaunchResult:
         device = self._device
 
         def launch(boxes: Any, columns: int, places: Any) -> _Launch:
             def locate(positions: np.ndarray) -> np.ndarray:
                 return cells_at(device, boxes, columns, places[device.upload(positions)])
 
-            return _Launch(partial(stage.run_list, boxes, columns, places), len(places), 1, locate)
+            return _Launch(partial(kernel.run_list, boxes, columns, places), len(places), 1, locate)
 
         def tests() -> list[_Launch]:
             axes, count = len(boxes) // 2, self.sample_size
@@ -85,7 +86,7 @@ class Verifier:
             listed = (np.arange(count) * _SMALL_BOX_CELLS + offsets).astype(np.int32)
             return [launch(device.upload(small), _SMALL_BOX_CELLS, device.upload(listed))]
 
-        return self._run(stage.check, launch(boxes, columns, places), labels, tests)
+        return self._run(kernel.check, launch(boxes, columns, places), labels, tests)
 
     def test_boxes(self, axes: int, sizes: np.ndarray) -> np.ndarray:
         """Random boxes of at most these sizes, as `cells.Boxes` lays them out. Half start at a row's cell."""
@@ -118,22 +119,22 @@ class Verifier:
 
         return check.run(
             partial(launch.run, labels),
-            lambda outcome: np.flatnonzero(outcome.counts).tolist(),
+            lambda result: np.flatnonzero(result.counts).tolist(),
             check_tests,
-            lambda outcome: self.compare(
-                check, *self._sample(check, launch, outcome, labels, self.sample_size)
+            lambda result: self.compare(
+                check, *self._sample(check, launch, result, labels, self.sample_size)
             ),
         )
 
     def _sample(
-        self, check: SpotCheck, launch: _Launch, outcome: LaunchResult, labels: Any, size: int
+        self, check: SpotCheck, launch: _Launch, result: LaunchResult, labels: Any, size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Some cells that the launch was sure of, and their labels. It runs again, to show what it counted."""
         device, unset = self._device, self._classes + 1
         again = device.empty(launch.places, device_label_type(self._classes))
         again[:] = unset
         counts, unsure, _ = launch.run(again)
-        check.require(np.array_equal(counts, outcome.counts), "it counted the same cells differently")
+        check.require(np.array_equal(counts, result.counts), "it counted the same cells differently")
         if unsure is None:  # Then the launch is discarded.
             return launch.cells_at(np.empty(0, np.int64)), np.empty(0, np.int64)
         again[unsure] = unset

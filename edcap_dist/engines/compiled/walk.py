@@ -1,5 +1,6 @@
-"""What the walks of a graph share, whether their values are numbers or bounds."""
+"""What the walks that write kernels share, and the comparisons that decide a label."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,60 +8,55 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from edcap_dist.engines.compiled.operands import Operands
-from edcap_dist.engines.compiled.program import Index, Program
-from edcap_dist.engines.compiled.specification import Specification
-from edcap_dist.engines.compiled.vectors import Buffer, Operand, Vector
+from edcap_dist.engines.codegen.memory import Buffer, Operands
+from edcap_dist.engines.codegen.program import Index, Program
+from edcap_dist.engines.codegen.vectors import Operand, Units, Vector
+from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.graph import members
+from edcap_dist.graph.rounding import FLOAT64
 
-# Gives the instructions for one unit when asked, so elementwise nodes fuse with their reader.
-Units = Callable[[Index], Vector]
 # The nodes at one place in look-alike members, which share their instructions. Mostly there is just one.
-Bundle = tuple[Any, ...]
+NodeGroup = tuple[Any, ...]
 Value = TypeVar("Value")
 ELEMENTWISE_WORK = 12
 
 
 @dataclass(kw_only=True)
-class Walk(ABC, Generic[Value]):
+class GraphWalk(ABC, Generic[Value]):
     program: Program
-    specification: Specification
+    spec: KernelSpec
     operands: Operands
-    emitted: dict[Bundle, Value] = field(default_factory=dict)
+    emitted: dict[NodeGroup, Value] = field(default_factory=dict)
 
     @abstractmethod
-    def emit(self, bundle: Bundle) -> Value: ...
+    def emit(self, group: NodeGroup) -> Value: ...
 
-    def value(self, bundle: Bundle) -> Value:
-        if bundle not in self.emitted:
-            self.emitted[bundle] = self.emit(bundle)
-        return self.emitted[bundle]
+    def value(self, group: NodeGroup) -> Value:
+        if group not in self.emitted:
+            self.emitted[group] = self.emit(group)
+        return self.emitted[group]
 
     def branch(self) -> Self:
         """The walk for a block that may not run, so that later code does not rely on its values."""
         return replace(self, emitted=dict(self.emitted))
 
     def each_part(
-        self, bundle: Bundle, visit: Callable[[Self, Bundle, Index, Index], None], work: int = 1
+        self, group: NodeGroup, visit: Callable[[Self, NodeGroup, Index, Index], None], work: int = 1
     ) -> None:
         """Visit each part of a Sum or Concat, with the walk to use, its position, and its first unit in a Concat.
 
         Runs of look-alike parts become one loop where writing them out costs too much.
         """
         start = position = 0
-        for run in members.lookalikes(bundle[0].parts):
+        for run in members.lookalikes(group[0].parts):
             width = run[0].width
-            if (
-                len(bundle) == 1
-                and len(run) > 1
-                and work * members.work(*run) > self.program.dialect.unrolled
-            ):
+            if len(group) == 1 and len(run) > 1 and work * members.work(*run) > self.program.config.unrolled:
                 with self.program.loop(len(run)) as member:
                     walk = replace(self, operands=self.operands.in_loop(member, len(run)), emitted={})
                     visit(walk, run, member + position, member * width + start)
             else:
                 for offset in range(len(run)):
-                    part = tuple(each.parts[position + offset] for each in bundle)
+                    part = tuple(each.parts[position + offset] for each in group)
                     visit(self, part, position + offset, start + offset * width)
             start, position = start + width * len(run), position + len(run)
 
@@ -92,5 +88,71 @@ class Walk(ABC, Generic[Value]):
         return Vector.of(self.program, operand)
 
 
-def sources(bundle: Bundle, position: int = 0) -> Bundle:
-    return tuple(node.sources[position] for node in bundle)
+def sources(group: NodeGroup, position: int = 0) -> NodeGroup:
+    return tuple(node.sources[position] for node in group)
+
+
+class NearTies:
+    """Each lane's slack, which is negative once rounding could have changed its label."""
+
+    def __init__(self, program: Program) -> None:
+        self._slack = Buffer(program, 1)
+        self._slack[0] = math.inf
+        # For some forests, 0 in the lanes where their sums have no error.
+        self.exact: dict[NodeGroup, Vector] = {}
+
+    @property
+    def slack(self) -> Vector:
+        return self._slack[0]
+
+    @slack.setter
+    def slack(self, value: Vector) -> None:
+        self._slack[0] = value
+
+    def limit(self, slack: Vector) -> None:
+        self.slack = self.slack.minimum(slack)
+
+    def require(self, distance: Vector, margin: Operand) -> None:
+        if margin != 0:
+            self.limit(distance - margin)
+
+    def argmax(self, walk: GraphWalk[Units], group: NodeGroup) -> Vector:
+        """The index of the first largest unit. Too small a lead uses up the slack."""
+        scores, spec = walk.value(group), walk.spec
+        # Where some units drift far more than others, each is raised by its own drift, and the winner pays for its own.
+        uneven = group not in self.exact and any(
+            spec.deviation[node].min() < spec.deviation[node].max() / 4 for node in group
+        )
+        reach = walk.parameter(
+            [spec.reach(node) + FLOAT64.roundoff if uneven else np.zeros(node.width) for node in group]
+        )
+
+        def step(before: Index, carried: list[Vector]) -> list[Vector]:
+            (best, second, winner, own), score = carried, scores(before + 1) + reach(before + 1)
+            ahead, loser = score.compare(">", best), best.minimum(score)
+            return [
+                best.maximum(score),
+                loser if before == 0 else second.maximum(loser),
+                ahead.choose(Vector.count(walk.program, before + 1), winner),
+                ahead.choose(reach(before + 1), own) if uneven else own,
+            ]
+
+        initial = [scores(0) + reach(0), *map(walk.vector, (-spec.precision.largest, 0.0, reach(0)))]
+        best, second, winner, own = walk.program.reduce(group[0].width - 1, initial, step, ELEMENTWISE_WORK)
+        margin = own * 2 if uneven else walk.parameter([spec.margin(node) for node in group])(0)
+        if group in self.exact:
+            margin = self.exact[group].compare("==", 0.0).choose(0.0, margin)
+        self.require(best - second, margin)
+        return winner
+
+    def signed(self, walk: GraphWalk[Units], group: NodeGroup) -> Units:
+        """Units whose sign is about to be tested. One too near zero uses up the slack."""
+        units = walk.value(group)
+        deviation = walk.parameter([walk.spec.deviation[node] for node in group])
+
+        def checked(index: Index) -> Vector:
+            value = units(index)
+            self.require(abs(value), deviation(index))
+            return value
+
+        return checked

@@ -1,30 +1,106 @@
-"""The forms of nodes that are not linear: a linear part, and an error that covers the curve."""
+"""The affine forms of nodes that are not linear: a linear relaxation, and an error that covers the curve."""
 
+from functools import reduce
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from edcap_dist.engines.codegen.memory import Buffer
+from edcap_dist.engines.codegen.program import Index
+from edcap_dist.engines.codegen.vectors import FRACTION_BITS, SATURATED, Units, Vector, polynomial
 from edcap_dist.engines.compiled.layers import emit_layer
 from edcap_dist.engines.compiled.neighbours import emit_length
-from edcap_dist.engines.compiled.program import Index
-from edcap_dist.engines.compiled.vectors import Buffer, Vector
-from edcap_dist.engines.compiled.walk import Units
-from edcap_dist.engines.pruning.comparisons import leader_of
-from edcap_dist.engines.pruning.forms import Forms, FormWalk
-from edcap_dist.engines.pruning.relaxations import relax, rounding_terms
+from edcap_dist.engines.pruning.forms import AffineForms, AffineWalk, leader_of
 from edcap_dist.graph import nodes
-from edcap_dist.graph.activations import LOG2_E
+from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
+
+# Where a logistic chord is flatter than this, the curve strays from it by less than a roundoff.
+_FLATTEST = 2.0**-56
+# log2(1 + m) is m + m (1 - m) times this polynomial, to within _LOG2_ERROR.
+_LOG2_TERMS, _LOG2_ERROR = (0.43807325, -0.23669342, 0.08030730), 2e-4
 
 _RELAXATION_WORK = 64
 
 
-def elementwise(walk: FormWalk, node: nodes.Activation | nodes.Decay, x: Forms) -> Forms:
+class Band(NamedTuple):
+    """The function is within `error` of `centre + slope * (x - the interval's centre)`, but for rounding."""
+
+    centre: Vector
+    slope: Vector
+    error: Vector
+
+
+def _relax(node: nodes.Activation | nodes.Decay, centre: Vector, radius: Vector) -> Band:
+    """The band around the function's chord over an interval, whose radius is positive."""
+    if isinstance(node, nodes.Decay):
+        return _decay(node.rate, centre, radius)
+    function, low, high = ACTIVATIONS[node.function], centre - radius, centre + radius
+    first, last = (function.traced(end, *node.arguments) for end in (low, high))
+    middle, slope = (first + last) * 0.5, (last - first) * 0.5 / radius
+
+    def above_chord(x: Vector, value: Vector) -> Vector:
+        return (centre - x).multiply_add(slope, value - middle)
+
+    if node.function == "logistic2":
+        # The curve is parallel to the chord at t and -t, where f (1 - f) is known from the slope.
+        product = (slope * -LOG2_E).maximum(_FLATTEST)
+        larger = product.multiply_add(-1.0, 0.25).maximum(0).sqrt() + 0.5
+        smaller = product / larger
+        t = _rough_log2(larger / smaller)
+        below, above = (
+            (x.compare(">", low) & x.compare("<", high)).choose(above_chord(x, value), 0.0)
+            for x, value in ((t, smaller), (t * -1, larger))
+        )
+        below, above, curve = below.minimum(0), above.maximum(0), product * _LOG2_ERROR
+    else:
+        corners = [low.maximum(kink).minimum(high) for kink in function.kinks(*node.arguments)]
+        gaps = [above_chord(x, function.traced(x, *node.arguments)) for x in corners]
+        zero = Vector.of(centre.program, 0.0)
+        below, above = reduce(Vector.minimum, gaps, zero), reduce(Vector.maximum, gaps, zero)
+        curvature, steepest = function.curvature(*node.arguments), function.steepest(*node.arguments)
+        curve = (radius * (curvature / 2)).minimum(steepest) * radius if curvature else zero
+    return Band((below + above).multiply_add(0.5, middle), slope, (above - below).multiply_add(0.5, curve))
+
+
+def _rounding_terms(node: nodes.Activation | nodes.Decay) -> tuple[float, float]:
+    """Roundoffs that `_relax` can err by: so many for each unit of the input's size, and so many more."""
+    if isinstance(node, nodes.Decay):
+        return 16 * node.rate, 64.0
+    function = ACTIVATIONS[node.function]
+    roundoffs, at_zero = 4 * function.roundoffs + 16, abs(float(function.exact(0.0, *node.arguments)))
+    return roundoffs * function.steepest(*node.arguments), roundoffs * (1 + at_zero)
+
+
+def _decay(rate: float, centre: Vector, radius: Vector) -> Band:
+    """The input is never negative. Over z e-foldings, the curve sags by at most z / 8 of its fall."""
+    low = (centre - radius).maximum(0)
+    width = (centre + radius - low).maximum(radius * 2.0**-10)
+    first, last = (
+        (end * (-rate * LOG2_E)).maximum(-SATURATED).exp2(bounded=True) for end in (low, low + width)
+    )
+    slope, half_sag = (last - first) / width, abs(first - last) * (width * (rate / 16)).minimum(0.5)
+    return Band((centre - low).multiply_add(slope, first) - half_sag, slope, half_sag)
+
+
+def _rough_log2(x: Vector) -> Vector:
+    """Of a positive number. Its bits, read as a whole number, are already its exponent and then its fraction."""
+    builder, bits = x.program.builder, x.program.config.bits
+    whole = builder.bitcast(x.value, ir.VectorType(ir.IntType(bits), x.program.config.lanes))
+    bias = 2 ** (bits - FRACTION_BITS[bits] - 2) - 1
+    linear = x.like(builder.sitofp(whole, x.program.vector)).multiply_add(2.0 ** -FRACTION_BITS[bits], -bias)
+    fraction = linear - linear.floor()
+    return (fraction * (1 - fraction)).multiply_add(polynomial(fraction, _LOG2_TERMS), linear)
+
+
+def elementwise(walk: AffineWalk, node: nodes.Activation | nodes.Decay, x: AffineForms) -> AffineForms:
     program, result = walk.program, walk.buffer(x.width)
     gains, own_errors = Buffer(program, x.width), Buffer(program, x.width)
-    widening, rounding_error = (
-        walk.rounding_error(x.size),
-        walk.rounding_error(x.size.multiply_add(*rounding_terms(node)) * (1 / 8)),
-    )
+    widening = walk.rounding_error(x.size)
+    rounding_error = walk.rounding_error(x.size.multiply_add(*_rounding_terms(node)) * (1 / 8))
 
     def step(size: Vector, unit: Index) -> Vector:
         radius = walk.radius(x, unit) + widening
-        band = relax(node, x.centre(unit), radius)
+        band = _relax(node, x.centre(unit), radius)
         gains[unit], own_errors[unit] = band.slope, (own := band.error + rounding_error)
         result.centres[unit], result.errors[unit] = (
             band.centre,
@@ -40,7 +116,7 @@ def elementwise(walk: FormWalk, node: nodes.Activation | nodes.Decay, x: Forms) 
     return result.forms(walk.fold(x.width, 0.0, step, _RELAXATION_WORK), traced_error)
 
 
-def norm(walk: FormWalk, x: Forms) -> Forms:
+def norm(walk: AffineWalk, x: AffineForms) -> AffineForms:
     """A norm is at least the part along the centre's direction, and passes it only through the part across."""
     length = emit_length(walk, x.centre, x.width, 2).sqrt()
     inverse = 1 / (length + (rounding_error := walk.rounding_error(x.size * x.width, x.width)))
@@ -67,12 +143,12 @@ def norm(walk: FormWalk, x: Forms) -> Forms:
                 errors[unit] = walk.final_error(x, walk.held(walk.only(unit), x.width))
             write_gap(errors.__getitem__)
     centre, error = length + half_gap[0], error + half_gap[0] + rounding_error * 8
-    return Forms(
+    return AffineForms(
         1, lambda _: centre, lambda symbol, _: slopes[symbol], lambda _: error, centre + spread + error
     )
 
 
-def product(walk: FormWalk, a: Forms, b: Forms) -> Forms:
+def product(walk: AffineWalk, a: AffineForms, b: AffineForms) -> AffineForms:
     result, size = walk.buffer(a.width), a.size * b.size
     rounding_error, square = walk.rounding_error(size * 2), a is b
 
@@ -92,18 +168,14 @@ def product(walk: FormWalk, a: Forms, b: Forms) -> Forms:
     return result.forms(size + rounding_error)
 
 
-def squared_distances(walk: FormWalk, node: nodes.Distances, x: Forms) -> Forms:
+def squared_distances(walk: AffineWalk, node: nodes.Distances, x: AffineForms) -> AffineForms:
     """With x = c + d: |c - p|^2 + 2 (c - p).d + |d|^2. The last term is the same for every point."""
-    result, point, centre = (
-        walk.buffer(node.width),
-        walk.parameter([node.points]),
-        walk.held(x.centre, x.width),
-    )
+    result = walk.buffer(node.width)
+    point = walk.parameter([node.points])
+    centre = walk.held(x.centre, x.width)
     reach = x.size + float(abs(node.points).max())
-    size, half_square = (
-        reach * reach * x.width,
-        emit_length(walk, lambda i: walk.radius(x, i), x.width, 2) * 0.5,
-    )
+    size = reach * reach * x.width
+    half_square = emit_length(walk, lambda i: walk.radius(x, i), x.width, 2) * 0.5
     source_error = walk.fold(x.width, 0.0, lambda total, unit: total + x.error(unit))
     own = (source_error * 2).multiply_add(reach, walk.rounding_error(size * 4, x.width))
 
@@ -126,12 +198,12 @@ def squared_distances(walk: FormWalk, node: nodes.Distances, x: Forms) -> Forms:
     walk.each_symbol(carry, work=max(128, node.points.size))
     walk.each_unit(node.width, write, _RELAXATION_WORK)
     error = half_square + own
-    return Forms(
+    return AffineForms(
         node.width, result.centres.__getitem__, result.slope, lambda _: error, size + own, traced_error
     )
 
 
-def softmax(walk: FormWalk, x: Forms) -> Forms:
+def softmax(walk: AffineWalk, x: AffineForms) -> AffineForms:
     """Scores are taken relative to the leader, so what they have in common does not count as doubt."""
     leader, rounding_error = leader_of(walk, x), walk.rounding_error(x.size * 4)
     least, most = Buffer(walk.program, x.width), Buffer(walk.program, x.width)

@@ -10,11 +10,11 @@ from edcap_dist.core.box import Box
 from edcap_dist.engines.base import Engine, Labelled
 from edcap_dist.engines.compiled.cells import box_array, box_of
 from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES, CompiledEngine
-from edcap_dist.engines.compiled.kernel import Form, possible_labels
-from edcap_dist.engines.compiled.kernels import Kernels
-from edcap_dist.engines.compiled.specification import Specification
+from edcap_dist.engines.compiled.kernels import KernelCache
+from edcap_dist.engines.compiled.labelling import KernelKind, possible_labels
+from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.engines.pruning.bounds import has_rule
-from edcap_dist.engines.pruning.prover import Prover, dialect_for
+from edcap_dist.engines.pruning.prover import Prover, config_for
 from edcap_dist.engines.pruning.verifier import PruningVerifier
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64
 
@@ -23,7 +23,7 @@ MOST_BOX_CELLS = 1 << 62
 # Boxes up to this size share a launch. Larger ones are worth their own tables, or their own slice of the labels.
 _SMALL_BOX = 1 << 13
 # Pruning has no slower kernel to take the place of one of these.
-_LAST_RESORTS = (("proving", "float64"), (Form.BOXES.value, "float64"), ("painting", "integer"))
+_LAST_RESORTS = (("proving", "float64"), (KernelKind.BOXES.value, "float64"), ("painting", "integer"))
 
 
 def can_prune(engine: Engine, axes: int) -> bool:
@@ -34,31 +34,29 @@ def can_prune(engine: Engine, axes: int) -> bool:
         max(axes, len(kernels.features.axes)) <= MOST_BOXED_FEATURES
         and not any(kernels.is_faulty(*kernel) for kernel in _LAST_RESORTS)
         and all(map(has_rule, kernels.graph.nodes))
-        and dialect_for(_specification(kernels), kernels.device) is not None
+        and config_for(_spec(kernels), kernels.device) is not None
     )
 
 
-def _specification(kernels: Kernels) -> Specification:
+def _spec(kernels: KernelCache) -> KernelSpec:
     """Where float32 cannot label single cells, its bounds prove nothing either."""
     avoids_float32 = kernels.needs_float64 or kernels.is_faulty("proving", "float32")
-    return kernels.specification(Form.BOXES, FLOAT64 if avoids_float32 else FLOAT32)
+    return kernels.spec(KernelKind.BOXES, FLOAT64 if avoids_float32 else FLOAT32)
 
 
 class PruningEngine(Engine):
     def __init__(self, dense: CompiledEngine, axes: int, leaf_cells: int, stopped: threading.Event) -> None:
         """An undecided box of up to `leaf_cells` is visited. A box can take long, so `stopped` cuts in."""
-        self.name, self.device, self.thread_safe, self.batch_cells = (
-            "compiled and pruned",
-            dense.device,
-            True,
-            MOST_BOX_CELLS,
-        )
+        self.name = "compiled and pruned"
+        self.device = dense.device
+        self.thread_safe = True
+        self.batch_cells = MOST_BOX_CELLS
         self._dense, self._axes, self._leaf_cells, self._stopped = dense, axes, leaf_cells, stopped
         self._kernels, self._device = dense.kernels, dense.kernels.device
-        specification = _specification(self._kernels)
-        key = "prover", axes, specification.precision
-        check = self._kernels.new_check("proving", f"float{specification.precision.bits}")
-        self.prover = self._kernels.once(key, lambda: Prover(specification, self._device, axes, check))
+        spec = _spec(self._kernels)
+        key = "prover", axes, spec.precision
+        check = self._kernels.new_check("proving", f"float{spec.precision.bits}")
+        self.prover = self._kernels.once(key, lambda: Prover(spec, self._device, axes, check))
         self.verifier = PruningVerifier(dense, self.prover, axes)
 
     @property
@@ -93,53 +91,53 @@ class PruningEngine(Engine):
             )
             return Labelled(counts, None if labels is None else device.to_host(labels))
 
-    def label_leaves(self, leaves: Any, labels: Any = None, frame: Box | None = None) -> np.ndarray:
+    def label_leaves(self, leaves: Any, labels: Any = None, parent: Box | None = None) -> np.ndarray:
         """Visit each cell of these boxes, and count them. `labels` are those of the `frame` around them."""
         counts = np.zeros(self._kernels.graph.classes + 1, np.int64)
         if not self.shares_launches:
             for leaf in map(box_of, self._device.to_host(leaves).T):
-                counts += self._label_large(leaf, labels, frame)
+                counts += self._label_large(leaf, labels, parent)
         else:
             for batch in _batches(
                 leaves, max(1, min(self._device.most_cells, self._dense.batch_cells) // self._leaf_cells)
             ):
-                counts += self._label_small(self._device.packed(batch), labels, frame)
+                counts += self._label_small(self._device.packed(batch), labels, parent)
         return counts
 
-    def _label_small(self, leaves: Any, labels: Any, frame: Box | None) -> np.ndarray:
+    def _label_small(self, leaves: Any, labels: Any, parent: Box | None) -> np.ndarray:
         device, columns, count = self._device, self._leaf_cells, leaves.shape[1]
-        stage = self._kernels.stage(Form.BOXES, self._axes)
+        kernel = self._kernels.kernel(KernelKind.BOXES, self._axes)
         found = None if labels is None else device.empty(count * columns, self._dense.label_type)
-        counts, unsure, _ = outcome = self._dense.verifier.run_boxes(stage, leaves, columns, found)
-        self._kernels.record(stage, Form.BOXES, outcome)
+        counts, unsure, _ = result = self._dense.verifier.run_boxes(kernel, leaves, columns, found)
+        self._kernels.record(kernel, KernelKind.BOXES, result)
         if unsure is None:
             return np.sum(
                 [
-                    self._label_small(device.packed(h), labels, frame)
+                    self._label_small(device.packed(h), labels, parent)
                     for h in _batches(leaves, -(-count // 2))
                 ],
                 0,
             )
         counts += self._dense.settle(found, leaves, columns, unsure)
-        if labels is not None and frame is not None:
-            self.verifier.paint(labels, frame, leaves, found, columns)
+        if labels is not None and parent is not None:
+            self.verifier.paint(labels, parent, leaves, found, columns)
         return counts
 
-    def _label_large(self, leaf: Box, labels: Any, frame: Box | None) -> np.ndarray:
+    def _label_large(self, leaf: Box, labels: Any, parent: Box | None) -> np.ndarray:
         found, counts = None if labels is None else self._device.empty(leaf.cells, self._dense.label_type), []
         for part, at in leaf.slabs(self._dense.batch_cells):
             if self._stopped.is_set():
                 raise CancelledError
             counts.append(self._dense.label_into(None if found is None else found[at], part))
-        if found is not None and frame is not None:
-            labels.reshape(frame.shape)[leaf.slices_within(frame)] = found.reshape(leaf.shape)
+        if found is not None and parent is not None:
+            labels.reshape(parent.shape)[leaf.slices_within(parent)] = found.reshape(leaf.shape)
         return np.sum(counts, axis=0)
 
-    def _fill(self, labels: Any, frame: Box, proved: Any) -> None:
+    def _fill(self, labels: Any, parent: Box, proved: Any) -> None:
         large = proved[self._axes : -1].prod(0) > _SMALL_BOX
         for column in self._device.to_host(proved[:, large]).T:
-            labels.reshape(frame.shape)[box_of(column).slices_within(frame)] = int(column[-1])
-        self.verifier.paint(labels, frame, self._device.packed(proved[:, ~large]))
+            labels.reshape(parent.shape)[box_of(column).slices_within(parent)] = int(column[-1])
+        self.verifier.paint(labels, parent, self._device.packed(proved[:, ~large]))
 
 
 def _batches(boxes: Any, most: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The forms of linear nodes. They are exact but for rounding."""
+"""The affine forms of linear nodes. They are exact but for rounding."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,38 +6,35 @@ from functools import reduce
 
 import numpy as np
 
+from edcap_dist.engines.codegen.memory import Buffer
+from edcap_dist.engines.codegen.program import Index
+from edcap_dist.engines.codegen.vectors import Mask, Units, Vector
 from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
-from edcap_dist.engines.compiled.program import Index
-from edcap_dist.engines.compiled.vectors import Buffer, Mask, Vector
-from edcap_dist.engines.compiled.walk import Bundle, Units
-from edcap_dist.engines.pruning.forms import Forms, FormWalk
+from edcap_dist.engines.compiled.walk import NodeGroup
+from edcap_dist.engines.pruning.forms import AffineForms, AffineWalk
 from edcap_dist.graph import nodes
 
 
-def first_layer(walk: FormWalk, bundle: Bundle, centres: Units, radii: Units) -> Forms:
+def first_layer(walk: AffineWalk, group: NodeGroup, centres: Units, radii: Units) -> AffineForms:
     """Its rounding is known beforehand, unit by unit, however unlike the features' scales are."""
-    specification, width = walk.specification, bundle[0].width
-    weights = [node.weights for node in bundle]
-    weight, errors = (
-        walk.parameter(weights),
-        walk.parameter([2 * specification.reach(node) for node in bundle]),
-    )
-    size = walk.parameter([2 * specification.sizes[node].max(keepdims=True) for node in bundle])(0)
-    return Forms(
+    spec, width = walk.spec, group[0].width
+    weights = [node.weights for node in group]
+    weight = walk.parameter(weights)
+    errors = walk.parameter([2 * spec.reach(node) for node in group])
+    size = walk.parameter([2 * spec.sizes[node].max(keepdims=True) for node in group])(0)
+    return AffineForms(
         width,
-        emit_layer(walk, weights, centres, [node.bias for node in bundle]),
+        emit_layer(walk, weights, centres, [node.bias for node in group]),
         lambda symbol, unit: radii(symbol) * weight(symbol * width + unit),
         lambda unit: walk.vector(errors(unit)),
         walk.vector(size),
     )
 
 
-def layer(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
-    weights, biases, width = [n.weights for n in bundle], [n.bias for n in bundle], bundle[0].width
-    largest = walk.parameter(
-        [np.array([abs(n.weights).sum(axis=0).max(), abs(n.bias).max()]) for n in bundle]
-    )
-    size, sparse = x.size.multiply_add(largest(0), largest(1)), is_often_zero(bundle[0].source)
+def layer(walk: AffineWalk, group: NodeGroup, x: AffineForms) -> AffineForms:
+    weights, biases, width = [n.weights for n in group], [n.bias for n in group], group[0].width
+    largest = walk.parameter([np.array([abs(n.weights).sum(axis=0).max(), abs(n.bias).max()]) for n in group])
+    size, sparse = x.size.multiply_add(largest(0), largest(1)), is_often_zero(group[0].source)
     rounding_error, result = walk.rounding_error(size, x.width), walk.buffer(width)
 
     def carry(symbol: Index) -> None:
@@ -51,7 +48,7 @@ def layer(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
     centres = emit_layer(walk, weights, x.centre, biases, sparse)
     errors = emit_layer(walk, [abs(matrix) for matrix in weights], x.error)
     walk.each_symbol(carry, work=max(128, weights[0].size))
-    return Forms(
+    return AffineForms(
         width,
         centres,
         result.slope,
@@ -61,12 +58,10 @@ def layer(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
     )
 
 
-def rescale(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
-    scale, offset = (
-        walk.parameter([n.scale for n in bundle]),
-        walk.parameter([-n.shift * n.scale for n in bundle]),
-    )
-    largest = walk.parameter([np.array([abs(n.scale).max(), abs(n.shift * n.scale).max()]) for n in bundle])
+def rescale(walk: AffineWalk, group: NodeGroup, x: AffineForms) -> AffineForms:
+    scale = walk.parameter([n.scale for n in group])
+    offset = walk.parameter([-n.shift * n.scale for n in group])
+    largest = walk.parameter([np.array([abs(n.scale).max(), abs(n.shift * n.scale).max()]) for n in group])
     size = x.size.multiply_add(largest(0), largest(1))
     rounding_error = walk.rounding_error(size)
 
@@ -74,7 +69,7 @@ def rescale(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
         inner = walk.held(lambda unit: outer(unit) * scale(unit), x.width)
         return _total(walk, outer, x.width).multiply_add(rounding_error, walk.error_of_sum(x, inner))
 
-    return Forms(
+    return AffineForms(
         x.width,
         lambda unit: x.centre(unit).multiply_add(scale(unit), offset(unit)),
         lambda symbol, unit: x.slope(symbol, unit) * scale(unit),
@@ -84,11 +79,11 @@ def rescale(walk: FormWalk, bundle: Bundle, x: Forms) -> Forms:
     )
 
 
-def combine(walk: FormWalk, bundle: Bundle, may_win: Callable[[Index], Mask] | None) -> Forms:
+def combine(walk: AffineWalk, group: NodeGroup, may_win: Callable[[Index], Mask] | None) -> AffineForms:
     """A Sum or Concat. A part that `may_win` rules out in every lane is skipped, and scores least."""
-    node, program = bundle[0], walk.program
+    node, program = group[0], walk.program
     adding, result, size = isinstance(node, nodes.Sum), walk.buffer(node.width), Buffer(program, 1)
-    traceable: list[tuple[Forms, Index]] = []
+    traceable: list[tuple[AffineForms, Index]] = []
     size[0] = 0.0
 
     def write(unit: Index, centre: Vector, slopes: Units, error: Vector, add: bool) -> None:
@@ -98,7 +93,7 @@ def combine(walk: FormWalk, bundle: Bundle, may_win: Callable[[Index], Mask] | N
             lambda f: result.set_slope(f, unit, slopes(f) + result.slope(f, unit) if add else slopes(f))
         )
 
-    def place(inner: FormWalk, part: Bundle, _: Index, start: Index) -> None:
+    def place(inner: AffineWalk, part: NodeGroup, _: Index, start: Index) -> None:
         x, first = inner.value(part), 0 if adding else start
         walk.each_unit(
             x.width, lambda i: write(first + i, x.centre(i), lambda f: x.slope(f, i), x.error(i), adding), 32
@@ -107,15 +102,15 @@ def combine(walk: FormWalk, bundle: Bundle, may_win: Callable[[Index], Mask] | N
         if inner is walk:
             traceable.append((x, first))
 
-    def place_unless_lost(inner: FormWalk, part: Bundle, position: Index, start: Index) -> None:
+    def place_unless_lost(inner: AffineWalk, part: NodeGroup, position: Index, start: Index) -> None:
         assert may_win is not None
         with program.builder.if_then(may_win(position).any()):
             place(inner.branch(), part, position, start)
 
     if adding or may_win:
-        zero, blank = walk.vector(0.0), walk.vector(0.0 if adding else -walk.specification.precision.largest)
+        zero, blank = walk.vector(0.0), walk.vector(0.0 if adding else -walk.spec.precision.largest)
         walk.each_unit(node.width, lambda unit: write(unit, blank, lambda _: zero, zero, add=False), 32)
-    walk.each_part(bundle, place_unless_lost if may_win else place, work=4)
+    walk.each_part(group, place_unless_lost if may_win else place, work=4)
     rounding_error = walk.rounding_error(size[0], len(node.parts)) if adding else walk.vector(0.0)
 
     def traced_error(outer: Units) -> Vector:
@@ -132,5 +127,5 @@ def _from(units: Units, first: Index) -> Units:
     return lambda unit: units(first + unit)
 
 
-def _total(walk: FormWalk, weights: Units, width: int) -> Vector:
+def _total(walk: AffineWalk, weights: Units, width: int) -> Vector:
     return walk.fold(width, -0.0, lambda total, unit: total + abs(weights(unit)), work=2)

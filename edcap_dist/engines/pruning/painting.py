@@ -8,20 +8,22 @@ import numpy as np
 from llvmlite import ir
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.compiled.device import Device, Launch
-from edcap_dist.engines.compiled.program import I32, I64, Dialect, Integer, Program
+from edcap_dist.engines.codegen.program import I32, I64, CodegenConfig, Integer, Program
+from edcap_dist.engines.devices.base import Device, Launch
 
 
-def paint(device: Device, labels: Any, frame: Box, boxes: Any, sources: Any = None, columns: int = 0) -> None:
+def paint(
+    device: Device, labels: Any, parent: Box, boxes: Any, sources: Any = None, columns: int = 0
+) -> None:
     """A box's cells take a row of `columns` sources each or, without sources, the label in the box's last field."""
-    strides = strides_of(frame)
+    strides = strides_of(parent)
     launch = _kernel(device, len(strides), labels.itemsize, sources is not None)
     given = labels, 0 if sources is None else sources, boxes, device.upload(strides)
-    launch([*given, int(strides @ frame.start), columns, boxes.shape[1]])
+    launch([*given, int(strides @ parent.start), columns, boxes.shape[1]])
 
 
-def strides_of(frame: Box) -> np.ndarray:
-    return np.array([math.prod(frame.shape[axis + 1 :]) for axis in range(len(frame.shape))], np.int64)
+def strides_of(parent: Box) -> np.ndarray:
+    return np.array([math.prod(parent.shape[axis + 1 :]) for axis in range(len(parent.shape))], np.int64)
 
 
 @cache
@@ -30,14 +32,13 @@ def _kernel(device: Device, axes: int, label_bytes: int, copying: bool) -> Launc
 
 
 def build(gpu: bool, axes: int, label_bytes: int, copying: bool) -> Program:
-    label, scalar = ir.IntType(8 * label_bytes), Dialect(gpu, 32, 1, 1, unrolled=1, row_block=1, stripes=1)
+    label = ir.IntType(8 * label_bytes)
+    scalar = CodegenConfig(gpu, 32, 1, 1, unrolled=1, row_block=1, stripes=1)
     with Program.kernel("paint", scalar, (label, label, I32, I64), 3) as (program, arguments, box):
         (labels, sources, boxes, strides, origin, columns, count), builder = arguments, program.builder
         fields = [program.integer(boxes, count * row + box) for row in range(2 * axes + 1)]
-        steps, source = (
-            [program.integer(strides, axis) for axis in range(axes)],
-            program.variable(box * columns),
-        )
+        steps = [program.integer(strides, axis) for axis in range(axes)]
+        source = program.variable(box * columns)
 
         def fill(axis: int, place: Integer) -> None:
             if axis < axes:

@@ -84,10 +84,8 @@ class Survey:
         in_small_leaves = (_LOSS_OF_TABLES if tabled else 1) / self._rate
         for leaf_cells in (cells for cells in _LEAF_CELLS if cells < self.box.cells):
             self._descend(leaf_cells)
-            bounding, cells = (
-                self._bounds * self._seconds_a_bound,
-                self._weight * self._cells(self._sample).sum(),
-            )
+            bounding = self._bounds * self._seconds_a_bound
+            cells = self._weight * self._cells(self._sample).sum()
             if bounding > least or (found is None and self._spent > _PATIENCE * self.box.cells / self._rate):
                 break
             small = self.engine(leaf_cells).shares_launches

@@ -36,7 +36,7 @@ class PruningVerifier:
             check,
         )
 
-    def paint(self, labels: Any, frame: Box, boxes: Any, sources: Any = None, columns: int = 0) -> None:
+    def paint(self, labels: Any, parent: Box, boxes: Any, sources: Any = None, columns: int = 0) -> None:
         """As `painting.paint`."""
         if not boxes.shape[1]:
             return
@@ -46,7 +46,7 @@ class PruningVerifier:
         )
 
         def test() -> set[int]:
-            small = next(frame.slabs(_TEST_FRAME_CELLS))[0]
+            small = next(parent.slabs(_TEST_FRAME_CELLS))[0]
             parts = [part for part, _ in small.slabs(small.cells // 5)][::2]
             classes, most = self._kernels.graph.classes, parts[0].cells
             listed = device.upload(np.array([[*part.start, *part.shape, 1] for part in parts], np.int32).T)
@@ -58,7 +58,7 @@ class PruningVerifier:
             painting.paint(device, *arguments)
             return self._check_painted(check, *arguments)
 
-        arguments = labels, frame, boxes, sources, columns
+        arguments = labels, parent, boxes, sources, columns
         check.run(
             partial(painting.paint, device, *arguments),
             lambda _: (),
@@ -104,13 +104,13 @@ class PruningVerifier:
         return (starts + (lengths - 1) * self._random.integers(2, size=lengths.shape)).T, chosen[-1]
 
     def _check_painted(
-        self, check: SpotCheck, labels: Any, frame: Box, boxes: Any, sources: Any, columns: int
+        self, check: SpotCheck, labels: Any, parent: Box, boxes: Any, sources: Any, columns: int
     ) -> set[int]:
         device, owners = self._device, self._random.integers(boxes.shape[1], size=_PAINTED_SAMPLE)
         chosen = device.to_host(boxes[:, device.upload(owners)])
         starts, lengths = np.split(chosen[:-1], 2)
         offsets = self._random.integers(lengths.prod(axis=0))
-        places = (starts.T + unravelled(offsets, lengths) - frame.start) @ painting.strides_of(frame)
+        places = (starts.T + unravelled(offsets, lengths) - parent.start) @ painting.strides_of(parent)
         wanted = (
             chosen[-1]
             if sources is None

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 
-from edcap_dist.engines.compiled.device import Device, Launch, optimised, target_machine, widest_layer
-from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.engines.codegen.program import CodegenConfig
+from edcap_dist.engines.devices.base import Device, Launch, optimised, target_machine, widest_layer
 from edcap_dist.graph import members
 from edcap_dist.graph.folding import is_painted
 from edcap_dist.graph.forests import Forest
@@ -37,7 +37,7 @@ class Cpu(Device):
     def quantises(self) -> bool:
         return all(self._features.get(name) for name in ("avx512vnni", "avx512bw", "avx512dq"))
 
-    def dialect(self, bits: int, graph: Graph) -> Dialect:
+    def config(self, bits: int, graph: Graph) -> CodegenConfig:
         avx512 = bool(self._features.get("avx512dq"))
         register_bits = 512 if avx512 else 256 if self._features.get("avx") else 128
         sums = 12 if self._features.get("sse2") and not avx512 else 24
@@ -54,17 +54,19 @@ class Cpu(Device):
         # many sums over points, which cannot share their instructions.
         many_sums = sum(isinstance(node, Distances) for node in graph.nodes) > _FEW_SUMS_OVER_POINTS
         unrolled = 16 if many_sums else 256 if bits == 32 else 64
-        return Dialect(False, bits, lanes, accumulators, unrolled, row_block=1, stripes=1, avx512=avx512)
+        return CodegenConfig(
+            False, bits, lanes, accumulators, unrolled, row_block=1, stripes=1, avx512=avx512
+        )
 
-    def bounds_dialect(self, bits: int, graph: Graph) -> Dialect:
+    def bounds_config(self, bits: int, graph: Graph) -> CodegenConfig:
         # Forms are many to a unit, and loops over them run no slower and compile much sooner.
-        dialect = self.dialect(bits, graph)
-        return replace(dialect, unrolled=min(dialect.unrolled, 64))
+        config = self.config(bits, graph)
+        return replace(config, unrolled=min(config.unrolled, 64))
 
-    def segment(self, dialect: Dialect, units: int, cells: int) -> int:
+    def segment(self, config: CodegenConfig, units: int, cells: int) -> int:
         # So many columns of a wide table would overflow the second-level cache.
-        least = 256 if units <= 128 else dialect.lanes
-        return max(least, _FIRST_LEVEL_CACHE // (max(1, units) * dialect.bits // 8))
+        least = 256 if units <= 128 else config.lanes
+        return max(least, _FIRST_LEVEL_CACHE // (max(1, units) * config.bits // 8))
 
     def _compile(self, kernel: ir.Function) -> Launch:
         processor = binding.get_process_triple(), binding.get_host_cpu_name(), self._features.flatten()

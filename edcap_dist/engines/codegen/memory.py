@@ -1,4 +1,4 @@
-"""Where a kernel finds its numbers: weights in a pool, sums over axes in two tables, and other arrays.
+"""A kernel's memory: arrays on its stack, weights in a pool, sums over axes in two tables, and other arrays.
 
 A first layer is a sum over the axes, and so is a distance. With a box's cells laid out as rows (its
 leading axes) by columns (the rest), each unit is one entry of a row table plus one of a column table.
@@ -12,8 +12,14 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.program import I32, Index, Integer, Program
-from edcap_dist.engines.compiled.vectors import Operand, Vector
+from edcap_dist.engines.codegen.program import (
+    I32,
+    Index,
+    Integer,
+    Program,
+    as_value,
+)
+from edcap_dist.engines.codegen.vectors import Operand, Vector
 from edcap_dist.graph import nodes
 from edcap_dist.graph.forests import Forest
 
@@ -22,7 +28,54 @@ _ALIGNMENT = 4
 
 
 @dataclass(frozen=True)
-class Tabled:
+class Records:
+    """An array of integers of any size, `fields` to a record."""
+
+    program: Program
+    pointer: ir.Value
+    fields: int = 1
+
+    def __getitem__(self, place: Index | tuple[Index, Index]) -> Integer:
+        return self.program.integer(self._address(place), 0)
+
+    def __setitem__(self, place: Index | tuple[Index, Index], value: Index) -> None:
+        builder = self.program.builder
+        builder.store(builder.trunc(as_value(value), self.pointer.type.pointee), self._address(place))
+
+    def _address(self, place: Index | tuple[Index, Index]) -> ir.Value:
+        record, field = place if isinstance(place, tuple) else (place, 0)
+        return self.program.address(self.pointer, record * self.fields + field)
+
+
+class Buffer:
+    """An array of vectors on the stack."""
+
+    def __init__(self, program: Program, length: int) -> None:
+        self._program = program
+        self._memory = program.allocate(program.vector, length)
+
+    def __getitem__(self, index: Index) -> Vector:
+        return Vector(self._program, self._program.load(self._memory, index))
+
+    def __setitem__(self, index: Index, vector: Operand) -> None:
+        self._program.builder.store(
+            Vector.of(self._program, vector).value, self._program.address(self._memory, index)
+        )
+
+    def lane(self, index: Index, lane: Index) -> ir.Value:
+        return self._program.builder.load(self._lane_address(index, lane))
+
+    def set_lane(self, index: Index, lane: Index, scalar: ir.Value) -> None:
+        self._program.builder.store(scalar, self._lane_address(index, lane))
+
+    def _lane_address(self, index: Index, lane: Index) -> ir.Value:
+        program = self._program
+        scalars = program.builder.bitcast(program.address(self._memory, index), program.real.as_pointer())
+        return program.address(scalars, lane)
+
+
+@dataclass(frozen=True)
+class TableSection:
     """The tables hold their parts of the node's sum or, given a `rate`, 2 ** max(rate * part, least)."""
 
     node: nodes.Affine | nodes.Distances
@@ -35,7 +88,7 @@ class MemoryLayout:
     """What the emitter asked to have on the device, in order."""
 
     pool: list[np.ndarray] = field(default_factory=list)
-    tabled: list[Tabled] = field(default_factory=list)
+    tabled: list[TableSection] = field(default_factory=list)
     # Each has an address and a stride in the directory. A forest stands for its painted sums.
     arrays: list[np.ndarray | Forest] = field(default_factory=list)
 
@@ -79,7 +132,7 @@ class Operands:
         """A pointer to the values, as int32 or as the kernel's floats."""
         whole = values.dtype.kind != "f"
         self.layout.arrays.append(
-            values.astype("int32" if whole else f"float{self.program.dialect.bits}", "C")
+            values.astype("int32" if whole else f"float{self.program.config.bits}", "C")
         )
         return self._last_array(I32 if whole else self.program.real)
 
@@ -94,7 +147,7 @@ class Operands:
         stride = self.program.load(self.directory, 2 * len(self.layout.arrays) - 1)
         return self._last_array(I32), Integer(self.program.builder, stride)
 
-    def table(self, members: Sequence[Tabled]) -> Index:
+    def table(self, members: Sequence[TableSection]) -> Index:
         """The first of the running member's units in the tables."""
         start = sum(each.node.width for each in self.layout.tabled)
         self.layout.tabled.extend(members)

@@ -1,11 +1,11 @@
-"""What bounds have settled for a whole box, as bits: that its gate is open, and which scores cannot win."""
+"""Bit flags for what bounds have proved of a whole box: that it passes the gate, and which scores cannot win."""
 
 import numpy as np
 
-from edcap_dist.engines.compiled.vectors import Mask, Operand, Vector
+from edcap_dist.engines.codegen.vectors import Mask, Operand, Vector
 from edcap_dist.graph import members, nodes
 
-GATE = 1.0
+GATE_PASSES = 1.0
 # A float32 holds this many bits, with the gate's and one to spare.
 _MOST_PARTS = 22
 _WORTH_SKIPPING = 100
@@ -38,7 +38,7 @@ def of_units(graph: nodes.Graph) -> np.ndarray:
     return np.repeat(of_parts(graph), [part.width for part in graph.scores.sources])
 
 
-def is_open(settled: Vector, bit: Operand) -> Mask:
-    builder = settled.program.builder
-    common = builder.and_(settled.whole(), Vector.of(settled.program, bit).whole())
-    return Mask(settled.program, builder.icmp_signed("==", common, common.type(None)))
+def is_unset(flags: Vector, bit: Operand) -> Mask:
+    builder = flags.program.builder
+    common = builder.and_(flags.whole(), Vector.of(flags.program, bit).whole())
+    return Mask(flags.program, builder.icmp_signed("==", common, common.type(None)))

@@ -1,15 +1,28 @@
-"""Traced numbers: arithmetic on a `Vector` appends the instructions that do it for every lane."""
+"""Traced vectors: arithmetic on a `Vector` appends the instructions that do it in every lane.
 
+Roots, reciprocals and powers use the fastest instructions of each kind of hardware.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from edcap_dist.engines.compiled import elementary
-from edcap_dist.engines.compiled.program import I32, I64, Index, Integer, Program, Splat, as_value
+from edcap_dist.engines.codegen.program import I32, I64, Index, Integer, Program, Splat, as_value
 
 # `graph.rounding` has ruled out NaN, which makes minimum and maximum single instructions.
 _ORDINARY = ("nnan", "nsz")
+# By float width: the bits of the fraction, and the Taylor degree that is good to three roundoffs.
+FRACTION_BITS = {32: 23, 64: 52}
+_EXP2_DEGREE = {32: 6, 64: 12}
+# AVX-512's codes for "x - floor(x)" and "round as usual".
+_ABOVE_FLOOR, _CURRENT_ROUNDING = 9, 4
+# Beyond 2 to this power, a logistic function is flat to well within one roundoff.
+SATURATED = 60.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +43,7 @@ class Vector:
         builder, empty = program.builder, ir.Constant(program.vector, ir.Undefined)
         first = builder.insert_element(empty, scalar, I32(0))
         return Vector(
-            program, builder.shuffle_vector(first, empty, ir.VectorType(I32, program.dialect.lanes)(None))
+            program, builder.shuffle_vector(first, empty, ir.VectorType(I32, program.config.lanes)(None))
         )
 
     @staticmethod
@@ -54,16 +67,16 @@ class Vector:
     @staticmethod
     def load_whole(program: Program, pointer: ir.Value, first: Index) -> "Vector":
         """Neighbouring int32 values, one a lane."""
-        builder, kind = program.builder, ir.VectorType(I32, program.dialect.lanes)
+        builder, kind = program.builder, ir.VectorType(I32, program.config.lanes)
         values = builder.load(builder.bitcast(program.address(pointer, first), kind.as_pointer()), align=4)
         return Vector(program, builder.sitofp(values, program.vector))
 
     @staticmethod
     def lane_numbers(program: Program) -> "Vector":
-        return Vector(program, program.vector(list(map(float, range(program.dialect.lanes)))))
+        return Vector(program, program.vector(list(map(float, range(program.config.lanes)))))
 
     def whole(self) -> ir.Value:
-        return self.program.builder.fptosi(self.value, ir.VectorType(I32, self.program.dialect.lanes))
+        return self.program.builder.fptosi(self.value, ir.VectorType(I32, self.program.config.lanes))
 
     def like(self, value: ir.Value) -> "Vector":
         return Vector(self.program, value)
@@ -107,9 +120,40 @@ class Vector:
     def compare(self, relation: str, other: "Operand") -> "Mask":
         return Mask(self.program, self.program.builder.fcmp_ordered(relation, self.value, self._value(other)))
 
-    # Methods, since `graph.activations` is written in terms of them and imports no engine.
-    sqrt, reciprocal = elementary.sqrt, elementary.reciprocal
-    exp2, logistic2 = elementary.exp2, elementary.logistic2
+    def sqrt(self) -> "Vector":
+        return _special("sqrt.approx", self) if _has_special_functions(self) else self.intrinsic("sqrt")
+
+    def reciprocal(self) -> "Vector":
+        return _special("rcp.approx", self) if _has_special_functions(self) else 1 / self
+
+    def exp2(self, bounded: bool = False) -> "Vector":
+        """2 to this power. Past SATURATED either way, which `bounded` rules out, it is only as extreme."""
+        if _has_special_functions(self):
+            return _special("ex2.approx", self)
+        builder, bits = self.program.builder, self.program.config.bits
+        power = self if bounded else self.maximum(-SATURATED).minimum(SATURATED)
+        # Adding this leaves the nearest whole number in the low bits of the fraction.
+        rounder = 1.5 * 2 ** FRACTION_BITS[bits]
+        shifted = power + rounder
+        fraction = power - (shifted - rounder)
+        terms = [math.log(2) ** n / math.factorial(n) for n in range(_EXP2_DEGREE[bits] + 1)]
+        series = polynomial(fraction, terms)
+        integers = ir.VectorType(ir.IntType(bits), self.program.config.lanes)
+        distance = Splat(integers, integers.element(FRACTION_BITS[bits]))
+        exponent = builder.shl(builder.bitcast(shifted.value, integers), distance)
+        scaled = builder.add(builder.bitcast(series.value, integers), exponent)
+        return self.like(builder.bitcast(scaled, self.program.vector))
+
+    def logistic2(self, bounded: bool = False) -> "Vector":
+        """1 / (1 + 2^x). It is `bounded` if x is known to stay within SATURATED either way."""
+        if not (self.program.config.avx512 and self.program.config.bits == 32):
+            return logistic_inverse(self.exp2(bounded) + 1, bounded)
+        # With 2^x = 2^n p / q, this is q / (q + 2^n p): the one division serves the fraction too.
+        power = self if bounded else self.maximum(-SATURATED)
+        fraction = _avx512("reduce", power, I32(_ABOVE_FLOOR))
+        *numerator, q0, q1 = _exp2_quotient()
+        q = (fraction + q1).multiply_add(fraction, q0)
+        return q / (q + _avx512("scalef", polynomial(fraction, numerator), power))
 
     def intrinsic(self, name: str, *others: "Operand", fastmath: Sequence[str] = ()) -> "Vector":
         arguments = [self.value, *map(self._value, others)]
@@ -126,7 +170,7 @@ class Vector:
 
     @property
     def _suffix(self) -> str:
-        return f"v{self.program.dialect.lanes}f{self.program.dialect.bits}"
+        return f"v{self.program.config.lanes}f{self.program.config.bits}"
 
     def _value(self, operand: "Operand") -> ir.Value:
         return Vector.of(self.program, operand).value
@@ -136,6 +180,8 @@ class Vector:
 
 
 Operand = Vector | float
+# A node's value. It writes one unit's instructions when asked, so elementwise nodes fuse with their reader.
+Units = Callable[[Index], Vector]
 
 
 @dataclass(frozen=True)
@@ -147,7 +193,7 @@ class Mask:
 
     @staticmethod
     def of_bits(program: Program, bits: ir.Value) -> "Mask":
-        builder, lanes = program.builder, program.dialect.lanes
+        builder, lanes = program.builder, program.config.lanes
         narrow = builder.trunc(bits, ir.IntType(lanes))
         return Mask(program, builder.bitcast(narrow, ir.VectorType(ir.IntType(1), lanes)))
 
@@ -166,7 +212,7 @@ class Mask:
 
     def any(self) -> ir.Value:
         return self.program.call(
-            f"llvm.vector.reduce.or.v{self.program.dialect.lanes}i1", ir.IntType(1), self.value
+            f"llvm.vector.reduce.or.v{self.program.config.lanes}i1", ir.IntType(1), self.value
         )
 
     def each_lane(self, body: Callable[[Integer], object]) -> None:
@@ -180,8 +226,8 @@ class Mask:
 
     def pack(self, rows: Sequence[ir.Value], target: ir.Value, stride: Integer) -> None:
         """Store the true lanes of each int32 vector side by side, in a row of its own."""
-        program, builder, lanes = self.program, self.program.builder, self.program.dialect.lanes
-        if program.dialect.avx512:
+        program, builder, lanes = self.program, self.program.builder, self.program.config.lanes
+        if program.config.avx512:
             name = f"llvm.masked.compressstore.v{lanes}i32"
             for number, row in enumerate(rows):
                 program.call(name, ir.VoidType(), row, program.address(target, stride * number), self.value)
@@ -206,28 +252,70 @@ class Mask:
         return builder.zext(builder.bitcast(self.value, ir.IntType(self.value.type.count)), I64)
 
 
-class Buffer:
-    """An array of vectors on the stack."""
+def logistic_inverse(x: Vector, bounded: bool) -> Vector:
+    """1 over a logistic function's denominator. It is `bounded` if known to stay below 2^SATURATED."""
+    program = x.program
+    if not _has_special_functions(x) or program.config.lanes % 2:
+        return x.reciprocal()
+    # A GPU's reciprocal costs eight multiplications, so two lanes share one: 1/a = b / ab.
+    builder, results, capped = program.builder, [], x if bounded else x.minimum(2.0**SATURATED)
+    for lane in range(0, program.config.lanes, 2):
+        first, second = capped.lane(lane), capped.lane(lane + 1)
+        shared = _instruction(program, "rcp.approx", builder.fmul(first, second))
+        results += [builder.fmul(shared, second), builder.fmul(shared, first)]
+    return Vector.gather(program, results)
 
-    def __init__(self, program: Program, length: int) -> None:
-        self._program = program
-        self._memory = program.allocate(program.vector, length)
 
-    def __getitem__(self, index: Index) -> Vector:
-        return Vector(self._program, self._program.load(self._memory, index))
+def by_register(instruction: Callable[..., ir.Value], *operands: Vector) -> Vector:
+    """An AVX-512 instruction on these vectors, for each register's worth of lanes."""
+    program = operands[0].program
 
-    def __setitem__(self, index: Index, vector: Operand) -> None:
-        self._program.builder.store(
-            Vector.of(self._program, vector).value, self._program.address(self._memory, index)
-        )
+    def lanes(first: ir.Value, second: ir.Value, start: int, count: int) -> ir.Value:
+        order = ir.VectorType(I32, count)([*range(start, start + count)])
+        return program.builder.shuffle_vector(first, second, order)
 
-    def lane(self, index: Index, lane: Index) -> ir.Value:
-        return self._program.builder.load(self._lane_address(index, lane))
+    parts = [
+        instruction(*(lanes(each.value, each.value, start, 16) for each in operands))
+        for start in range(0, program.config.lanes, 16)
+    ]
+    while len(parts) > 1:
+        parts = [lanes(a, b, 0, 2 * a.type.count) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return operands[0].like(parts[0])
 
-    def set_lane(self, index: Index, lane: Index, scalar: ir.Value) -> None:
-        self._program.builder.store(scalar, self._lane_address(index, lane))
 
-    def _lane_address(self, index: Index, lane: Index) -> ir.Value:
-        program = self._program
-        scalars = program.builder.bitcast(program.address(self._memory, index), program.real.as_pointer())
-        return program.address(scalars, lane)
+@cache
+def _exp2_quotient() -> list[float]:
+    """p0, p1, p2, q0, q1, with (p0 + p1 x + p2 x^2) / (q0 + q1 x + x^2) within 8 roundoffs of 2^x from 0 to 1."""
+    x = (1 + np.polynomial.chebyshev.chebpts1(5)) / 2
+    return np.linalg.solve(np.array([x**0, x, x**2, -(2**x), -x * 2**x]).T, x**2 * 2**x).tolist()
+
+
+def polynomial(x: Vector, terms: Sequence[float]) -> Vector:
+    """`terms` start with the constant one."""
+    total = Vector.of(x.program, terms[-1])
+    for term in reversed(terms[:-1]):
+        total = total.multiply_add(x, term)
+    return total
+
+
+def _avx512(instruction: str, x: Vector, operand: Vector | ir.Constant) -> Vector:
+    def call(part: ir.Value, other: Any = operand) -> ir.Value:
+        name, unmasked = f"llvm.x86.avx512.mask.{instruction}.ps.512", ir.IntType(16)(-1)
+        return x.program.call(name, part.type, part, other, part, unmasked, I32(_CURRENT_ROUNDING))
+
+    return by_register(call, x) if isinstance(operand, ir.Constant) else by_register(call, x, operand)
+
+
+def _has_special_functions(x: Vector) -> bool:
+    return x.program.config.gpu and x.program.config.bits == 32
+
+
+def _special(instruction: str, x: Vector) -> Vector:
+    lanes = map(x.lane, range(x.program.config.lanes))
+    return Vector.gather(x.program, [_instruction(x.program, instruction, lane) for lane in lanes])
+
+
+def _instruction(program: Program, name: str, x: ir.Value) -> ir.Value:
+    # Inline PTX, since the names of LLVM's intrinsics for these change between versions.
+    signature = ir.FunctionType(program.real, [program.real])
+    return program.builder.asm(signature, f"{name}.ftz.f32 $0, $1;", "=f,f", [x], side_effect=False)

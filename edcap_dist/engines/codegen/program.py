@@ -1,4 +1,4 @@
-"""A function under construction: its integers, memory and loops, in terms of Python operators."""
+"""An LLVM function under construction, with its integers, stack memory and loops."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +12,8 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """What differs between the kernels of one graph on different hardware."""
+class CodegenConfig:
+    """The settings with which a kernel's code is written: what differs between hardware and precisions."""
 
     gpu: bool
     bits: int  # of a float
@@ -41,11 +41,11 @@ class Splat(ir.Value):
 
 
 class Program:
-    def __init__(self, function: ir.Function, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, function: ir.Function, config: CodegenConfig) -> None:
+        self.config = config
         self.module = function.module
-        self.real = dialect.real
-        self.vector = ir.VectorType(self.real, dialect.lanes)
+        self.real = config.real
+        self.vector = ir.VectorType(self.real, config.lanes)
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.builder = ir.IRBuilder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.builder.block))
@@ -53,7 +53,7 @@ class Program:
     @staticmethod
     @contextmanager
     def kernel(
-        name: str, dialect: Dialect, arrays: Sequence[ir.Type], integers: int
+        name: str, config: CodegenConfig, arrays: Sequence[ir.Type], integers: int
     ) -> Iterator[tuple["Program", list[Any], "Integer"]]:
         """A new kernel, its arguments, and the number of the task that the block is to do.
 
@@ -62,13 +62,13 @@ class Program:
         """
         signature = ir.FunctionType(ir.VoidType(), [kind.as_pointer() for kind in arrays] + [I64] * integers)
         function = ir.Function(ir.Module(), signature, name)
-        function.calling_convention = "ptx_kernel" if dialect.gpu else ""
-        program, pointers = Program(function, dialect), function.args[: len(arrays)]
+        function.calling_convention = "ptx_kernel" if config.gpu else ""
+        program, pointers = Program(function, config), function.args[: len(arrays)]
         for pointer in pointers:
             pointer.add_attribute("noalias")
         builder = program.builder
         arguments = [*pointers, *(Integer(builder, value) for value in function.args[len(arrays) :])]
-        if dialect.gpu:
+        if config.gpu:
             block, width, thread = (
                 Integer(builder, builder.zext(program.call(f"llvm.nvvm.read.ptx.sreg.{part}.x", I32), I64))
                 for part in ("ctaid", "ntid", "tid")
@@ -84,7 +84,7 @@ class Program:
     def with_one_lane(self) -> "Program":
         """The same function under construction, for vectors of a single cell."""
         single = copy.copy(self)
-        single.dialect, single.vector = replace(self.dialect, lanes=1), ir.VectorType(self.real, 1)
+        single.config, single.vector = replace(self.config, lanes=1), ir.VectorType(self.real, 1)
         return single
 
     def allocate(self, kind: ir.Type, count: int = 1) -> ir.Value:
@@ -117,7 +117,7 @@ class Program:
 
     def add_to(self, pointer: ir.Value, amount: ir.Value) -> ir.Value:
         """Add to a counter that all of a launch shares, and return what it held."""
-        if self.dialect.gpu:
+        if self.config.gpu:
             return self.builder.atomic_rmw("add", pointer, amount, "monotonic")
         before = self.builder.load(pointer)
         self.builder.store(self.builder.add(before, amount), pointer)
@@ -158,8 +158,8 @@ class Program:
     ) -> list[Any]:
         """Carry vectors through `count` steps of so much work each: written out if small, else looped."""
         carried, looped = initial, 0
-        if not isinstance(count, int) or (count * work > self.dialect.unrolled and count > 1):
-            stride = max(1, min(4, self.dialect.unrolled // (8 * work))) if isinstance(count, int) else 1
+        if not isinstance(count, int) or (count * work > self.config.unrolled and count > 1):
+            stride = max(1, min(4, self.config.unrolled // (8 * work))) if isinstance(count, int) else 1
             looped = count - count % stride if isinstance(count, int) else 0
             slots = self.allocate(self.vector, len(initial))
 
@@ -259,3 +259,30 @@ def as_value(index: Index) -> ir.Value:
     if isinstance(index, int):
         return I64(index)
     return index.builder.add(index.variable, I64(index.offset)) if index.offset else index.variable
+
+
+SCALAR = CodegenConfig(gpu=False, bits=32, lanes=1, accumulators=1, unrolled=0, row_block=1, stripes=1)
+
+
+@contextmanager
+def loop_if_any(program: Program, count: Integer) -> Iterator[Integer]:
+    """A loop that may not run at all."""
+    with program.builder.if_then(at_least(count, 1)), program.loop(count) as index:
+        yield index
+
+
+def at_least(number: Integer, other: Index) -> ir.Value:
+    return number.builder.not_(number < other)
+
+
+def bit_field(word: Integer, shift: Index, mask: Index) -> Integer:
+    builder = word.builder
+    return Integer(builder, builder.and_(builder.lshr(as_value(word), as_value(shift)), as_value(mask)))
+
+
+def one_if(program: Program, condition: ir.Value) -> Integer:
+    return Integer(program.builder, program.builder.zext(condition, I64))
+
+
+def increase(variable: Variable, amount: Index) -> None:
+    variable.set(variable.get() + amount)

@@ -1,9 +1,9 @@
-"""What the compiled engine needs from the hardware that it runs on."""
+"""The interface of a device, and a kernel that has been compiled for one."""
 
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 
-from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.engines.codegen.memory import MemoryLayout
+from edcap_dist.engines.codegen.program import CodegenConfig, Program
 from edcap_dist.graph import nodes
 from edcap_dist.graph.folding import is_first_layer
+from edcap_dist.graph.forests import Forest
 
 # Takes the kernel's arguments: arrays on the device, and integers. The last is the number of tasks.
 Launch = Callable[[Sequence[Any]], None]
@@ -39,15 +41,15 @@ class Device(ABC):
         return False
 
     @abstractmethod
-    def dialect(self, bits: int, graph: nodes.Graph) -> Dialect:
+    def config(self, bits: int, graph: nodes.Graph) -> CodegenConfig:
         """How to write this graph's kernel."""
 
     @abstractmethod
-    def bounds_dialect(self, bits: int, graph: nodes.Graph) -> Dialect:
+    def bounds_config(self, bits: int, graph: nodes.Graph) -> CodegenConfig:
         """How to write the kernel that bounds this graph, with a box in each lane."""
 
     @abstractmethod
-    def segment(self, dialect: Dialect, units: int, cells: int) -> int:
+    def segment(self, config: CodegenConfig, units: int, cells: int) -> int:
         """About how many of a launch's cells one task should take."""
 
     @abstractmethod
@@ -121,3 +123,24 @@ def optimised(module: ir.Module, machine: binding.TargetMachine, fully: bool) ->
     passes.add_sroa_pass()
     passes.run(parsed, builder)
     return parsed
+
+
+class Executable:
+    """A compiled kernel, with the weights and arrays that it reads on the device."""
+
+    def __init__(self, program: Program, layout: MemoryLayout, device: Device) -> None:
+        self.launch, self._device = device.compile(program.module), device
+        self.pool = device.upload(np.concatenate([*layout.pool, [0.0]]).astype(f"float{program.config.bits}"))
+        self._arrays = [each if isinstance(each, Forest) else device.upload(each) for each in layout.arrays]
+        self.forests = list(dict.fromkeys(each for each in layout.arrays if isinstance(each, Forest)))
+        self._fixed_directory = None if self.forests else self._directory({})
+        device.finished(self.pool)
+
+    def directory(self, painted: Mapping[Forest, Any]) -> Any:
+        """The address and the stride of each array."""
+        return self._directory(painted) if self.forests else self._fixed_directory
+
+    def _directory(self, painted: Mapping[Forest, Any]) -> Any:
+        arrays = (painted[each] if isinstance(each, Forest) else each for each in self._arrays)
+        entries = [(self._device.address(array), array.shape[-1]) for array in arrays]
+        return self._device.upload(np.array([*entries, (0, 0)], np.int64))

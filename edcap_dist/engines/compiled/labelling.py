@@ -1,4 +1,4 @@
-"""The kernel around the emitted labels: which cells a task takes, and what it stores and counts."""
+"""Writes the labelling kernel around the emitter's code: which cells a task takes, and what it stores and counts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from edcap_dist.engines.base import label_type
+from edcap_dist.engines.codegen.memory import Buffer, MemoryLayout, Operands
+from edcap_dist.engines.codegen.program import I32, I64, CodegenConfig, Index, Integer, Program, as_value
+from edcap_dist.engines.codegen.vectors import Mask, Vector
 from edcap_dist.engines.compiled.cells import BoxedCells, Boxes, Cells, TabledCells
 from edcap_dist.engines.compiled.emitter import emit_labels
-from edcap_dist.engines.compiled.operands import MemoryLayout, Operands
-from edcap_dist.engines.compiled.program import I32, I64, Dialect, Index, Integer, Program, as_value
-from edcap_dist.engines.compiled.specification import Specification
-from edcap_dist.engines.compiled.vectors import Buffer, Mask, Vector
+from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.graph.nodes import Graph
 
 # Up to this many labels are counted in registers; more go to memory cell by cell.
@@ -22,8 +22,8 @@ _REGISTER_COUNTERS = 12
 _NOT_COUNTED = -1.0
 
 
-class Form(Enum):
-    """What a kernel's rows and columns are. A cell's place is `row * columns + column`."""
+class KernelKind(Enum):
+    """How a labelling kernel is given its cells, as rows by columns. A cell's place is `row * columns + column`."""
 
     TABLES = "dense"  # the leading and the trailing axes of one box
     BOXES = "box"  # a row is a small box, which may have fewer cells than there are columns
@@ -59,17 +59,17 @@ def possible_labels(graph: Graph) -> int:
 
 
 def build(
-    specification: Specification, dialect: Dialect, form: Form, axes: int
+    spec: KernelSpec, config: CodegenConfig, kind: KernelKind, axes: int
 ) -> tuple[Program, MemoryLayout]:
-    real, label = dialect.real, ir.IntType(8 * label_type(specification.graph.classes).itemsize)
+    real, label = config.real, ir.IntType(8 * label_type(spec.graph.classes).itemsize)
     arrays, layout = (real, real, real, I64, I32, I32, label, I64, I32), MemoryLayout()
     integers = len(Arguments._fields) - len(arrays)
-    with Program.kernel("label_cells", dialect, arrays, integers) as (program, given, task):
+    with Program.kernel("label_cells", config, arrays, integers) as (program, given, task):
         for table in given[:3]:
             table.attributes.align = 16
         arguments = Arguments(*given)
         operands = Operands(program, layout, arguments.pool, arguments.directory)
-        _Kernel(program, specification, arguments, operands, axes).emit_task(form, task)
+        _TaskWriter(program, spec, arguments, operands, axes).emit_task(kind, task)
     return program, layout
 
 
@@ -82,19 +82,21 @@ class _Task:
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _TaskWriter:
     program: Program
-    specification: Specification
+    spec: KernelSpec
     arguments: Arguments
     operands: Operands
     axes: int
 
-    def emit_task(self, form: Form, number: Integer) -> None:
-        program, arguments, lanes = self.program, self.arguments, self.program.dialect.lanes
-        task = {Form.TABLES: self._in_tables, Form.BOXES: self._in_box, Form.LIST: self._in_list}[form](
-            number
-        )
-        counted, stripe = possible_labels(self.specification.graph) - 1, number % program.dialect.stripes
+    def emit_task(self, kind: KernelKind, number: Integer) -> None:
+        program, arguments, lanes = self.program, self.arguments, self.program.config.lanes
+        task = {
+            KernelKind.TABLES: self._in_tables,
+            KernelKind.BOXES: self._in_box,
+            KernelKind.LIST: self._in_list,
+        }[kind](number)
+        counted, stripe = possible_labels(self.spec.graph) - 1, number % program.config.stripes
         in_registers = range(counted if counted <= _REGISTER_COUNTERS else 0)
         counters, countable = Buffer(program, len(in_registers)), Buffer(program, 1)
         for label in in_registers:
@@ -102,7 +104,7 @@ class _Kernel:
 
         with program.loop((task.length + (lanes - 1)) // lanes) as turn:
             place, room = task.row * arguments.columns + task.first + turn * lanes, task.length - turn * lanes
-            labels, slack = emit_labels(self.specification, self.operands, task.cells(turn))
+            labels, slack = emit_labels(self.spec, self.operands, task.cells(turn))
             self._store(labels, place, room)
             countable[0], doubtful = labels, slack.compare("<", 0.0)
             with program.builder.if_then(program.builder.or_(doubtful.any(), room < lanes), likely=False):
@@ -119,36 +121,34 @@ class _Kernel:
         self._count(counted + 1, stripe, task.length)
 
     def _in_tables(self, task: Integer) -> _Task:
-        program, arguments, dialect = self.program, self.arguments, self.program.dialect
+        program, arguments, config = self.program, self.arguments, self.program.config
         # Neighbouring tasks share a segment of the column table, which then stays in the cache.
         row, first = task % arguments.rows, task // arguments.rows * arguments.segment
-        block = dialect.row_block
+        block = config.row_block
         rows = program.address(arguments.row_table, row // block * arguments.units * block + row % block)
         columns = program.builder.bitcast(arguments.column_table, program.vector.as_pointer())
 
         def cells(turn: Integer) -> Cells:
-            entries = program.address(columns, (first // dialect.lanes + turn) * arguments.units)
-            return TabledCells(program, rows, entries, row * arguments.columns + first + turn * dialect.lanes)
+            entries = program.address(columns, (first // config.lanes + turn) * arguments.units)
+            return TabledCells(program, rows, entries, row * arguments.columns + first + turn * config.lanes)
 
         return _Task(row, first, (arguments.columns - first).minimum(arguments.segment), cells)
 
     def _in_box(self, task: Integer) -> _Task:
         program = self.program
         boxes = Boxes.read(lambda row: Vector.splat(program, self._field(row, task)), self.axes)
-        size, boxed = (
-            reduce(Vector.__mul__, boxes.lengths),
-            BoxedCells(self.operands, self.specification.features, boxes),
-        )
+        size = reduce(Vector.__mul__, boxes.lengths)
+        boxed = BoxedCells(self.operands, self.spec.features, boxes)
 
         def cells(turn: Integer) -> Cells:
-            offsets = Vector.lane_numbers(program) + Vector.count(program, turn * program.dialect.lanes)
+            offsets = Vector.lane_numbers(program) + Vector.count(program, turn * program.config.lanes)
             boxed.move_to(offsets.minimum(size - 1))
             return boxed
 
         return _Task(task, 0, self._whole(size.lane(0)), cells)
 
     def _in_list(self, task: Integer) -> _Task:
-        program, arguments, lanes = self.program, self.arguments, self.program.dialect.lanes
+        program, arguments, lanes = self.program, self.arguments, self.program.config.lanes
         builder, first = program.builder, task * arguments.segment
         box_columns = builder.trunc(as_value(arguments.box_columns), I32)
 
@@ -163,9 +163,7 @@ class _Kernel:
                 for row in range(rows):
                     fields.set_lane(row, lane, self._field(row, Integer.of(builder, box)))
                 fields.set_lane(rows, lane, builder.sitofp(offset, program.real))
-            boxed = BoxedCells(
-                self.operands, self.specification.features, Boxes.read(fields.__getitem__, self.axes)
-            )
+            boxed = BoxedCells(self.operands, self.spec.features, Boxes.read(fields.__getitem__, self.axes))
             boxed.move_to(fields[rows])
             return boxed
 
@@ -180,7 +178,7 @@ class _Kernel:
         return Vector.lane_numbers(self.program).compare("<", Vector.count(self.program, room))
 
     def _store(self, labels: Vector, place: Integer, room: Integer) -> None:
-        builder, lanes, pointer = self.program.builder, self.program.dialect.lanes, self.arguments.labels
+        builder, lanes, pointer = self.program.builder, self.program.config.lanes, self.arguments.labels
         with builder.if_then(builder.icmp_unsigned("!=", pointer, pointer.type(None))):
             narrow = ir.VectorType(pointer.type.pointee, lanes)
             values, start = builder.trunc(labels.whole(), narrow), self.program.address(pointer, place)
@@ -212,7 +210,7 @@ class _Kernel:
         unsure.each_lane(append)
 
     def _count(self, label: Index, stripe: Index, amount: Index) -> Integer:
-        counter = self.program.address(self.arguments.counts, label * self.program.dialect.stripes + stripe)
+        counter = self.program.address(self.arguments.counts, label * self.program.config.stripes + stripe)
         return Integer(self.program.builder, self.program.add_to(counter, as_value(amount)))
 
     def _whole(self, scalar: ir.Value) -> Integer:

@@ -13,9 +13,9 @@ from cuda.bindings import driver
 from llvmlite import ir
 
 from edcap_dist.core.errors import RunError
-from edcap_dist.engines.compiled import ptx
-from edcap_dist.engines.compiled.device import Device, Launch
-from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.engines.codegen.program import CodegenConfig
+from edcap_dist.engines.devices import ptx
+from edcap_dist.engines.devices.base import Device, Launch
 from edcap_dist.graph.nodes import Graph
 
 _THREADS_A_BLOCK = 128
@@ -44,14 +44,14 @@ class Cuda(Device):
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
 
-    def dialect(self, bits: int, graph: Graph) -> Dialect:
-        return ptx.dialect(bits, graph)
+    def config(self, bits: int, graph: Graph) -> CodegenConfig:
+        return ptx.config(bits, graph)
 
-    def bounds_dialect(self, bits: int, graph: Graph) -> Dialect:
-        return ptx.bounds_dialect(bits)
+    def bounds_config(self, bits: int, graph: Graph) -> CodegenConfig:
+        return ptx.bounds_config(bits)
 
-    def segment(self, dialect: Dialect, units: int, cells: int) -> int:
-        return min(2048, max(16 if dialect.bits == 32 else 1, cells // _TASKS))
+    def segment(self, config: CodegenConfig, units: int, cells: int) -> int:
+        return min(2048, max(16 if config.bits == 32 else 1, cells // _TASKS))
 
     def _compile(self, kernel: ir.Function) -> Launch:
         code = ptx.assemble(kernel.module, torch.cuda.get_device_capability(self.place))

@@ -2,8 +2,8 @@
 
 from llvmlite import ir
 
-from edcap_dist.engines.compiled.device import optimised, target_machine, widest_layer
-from edcap_dist.engines.compiled.program import Dialect
+from edcap_dist.engines.codegen.program import CodegenConfig
+from edcap_dist.engines.devices.base import optimised, target_machine, widest_layer
 from edcap_dist.graph import members
 from edcap_dist.graph.nodes import Graph
 
@@ -15,7 +15,7 @@ _REGISTERS_FOR_SUMS = 128
 _WARP = 32
 
 
-def dialect(bits: int, graph: Graph) -> Dialect:
+def config(bits: int, graph: Graph) -> CodegenConfig:
     """A thread labels several cells at once where its registers allow, so that they share each weight's load."""
     widest = widest_layer(graph)
     # Behind a gate, every lane of a warp waits for the few that pass.
@@ -24,12 +24,14 @@ def dialect(bits: int, graph: Graph) -> Dialect:
         lanes //= 2
     accumulators = _REGISTERS_FOR_SUMS * 32 // (bits * lanes)
     row_block = _WARP if bits == 32 else 1
-    return Dialect(True, bits, lanes, accumulators, unrolled=800, row_block=row_block, stripes=1024)
+    return CodegenConfig(True, bits, lanes, accumulators, unrolled=800, row_block=row_block, stripes=1024)
 
 
-def bounds_dialect(bits: int) -> Dialect:
+def bounds_config(bits: int) -> CodegenConfig:
     """A box's forms take all of a thread's registers, and stay in them only if the layers are written out."""
-    return Dialect(True, bits, 1, _REGISTERS_FOR_SUMS * 32 // bits, unrolled=2000, row_block=1, stripes=1024)
+    return CodegenConfig(
+        True, bits, 1, _REGISTERS_FOR_SUMS * 32 // bits, unrolled=2000, row_block=1, stripes=1024
+    )
 
 
 def assemble(module: ir.Module, capability: tuple[int, int] = _CAPABILITY) -> str:

@@ -1,0 +1,1 @@
+"""Writes LLVM IR by tracing Python operators on integers and vectors."""

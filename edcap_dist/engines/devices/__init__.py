@@ -1,0 +1,1 @@
+"""The hardware that kernels are compiled for and run on: this processor, or an NVIDIA GPU."""
