@@ -1,10 +1,12 @@
 """A lowered model as a torch module, for its gradients."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from edcap_dist.attacks.victim import AttackSpace
 from edcap_dist.graph import nodes
@@ -13,7 +15,6 @@ from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.blocks.basics import NotLowered
 
-_WITHOUT_GRADIENTS = {Forest: "trees", nodes.Nearest: "neighbours", nodes.Coupling: "an SVM's probabilities"}
 _NUDGE = 1e-5
 
 
@@ -55,60 +56,52 @@ class GraphModule(nn.Module):
         super().__init__()
         self.roots, self.order = roots, list(nodes.walk(*roots))
         for node in self.order:
-            if type(node) in _WITHOUT_GRADIENTS:
-                raise NotLowered(f"it rests on {_WITHOUT_GRADIENTS[type(node)]}")
+            if type(node) in RULES.lacks:
+                raise NotLowered(f"it rests on {RULES.lacks[type(node)]}")
 
     def forward(self, points: Tensor) -> Tensor:
         values: dict[nodes.Node, Tensor] = {}
         for node in self.order:
-            values[node] = _apply(node, [values[source] for source in node.sources], points)
+            sources = [values[source] for source in node.sources]
+            values[node] = RULES[node](node, *(sources or [points]))
         return torch.cat([values[root] for root in self.roots], 1)
 
 
-def _apply(node: nodes.Node, sources: list[Tensor], points: Tensor) -> Tensor:
-    match node, sources:
-        case nodes.Input(), _:
-            return points
-        case nodes.Constant(), _:
-            return _tensor(node.values).expand(len(points), -1)
-        case nodes.Slice(), [x]:
-            return x[:, node.start : node.stop]
-        case nodes.Rescale(), [x]:
-            return (x - _tensor(node.shift)) * _tensor(node.scale)
-        case nodes.Affine(), [x]:
-            return torch.addmm(_tensor(node.bias), x, _tensor(node.weights))
-        case nodes.Activation(), [x]:
-            # Slopes by differences, so that an activation needs no second definition here.
-            exact, at = ACTIVATIONS[node.function].exact, x.detach().numpy()
-            below, value, above = (exact(at + nudge, *node.arguments) for nudge in (-_NUDGE, 0, _NUDGE))
-            return _sloped(_tensor(value), x * _tensor((above - below) / (2 * _NUDGE)))
-        case nodes.Decay(), [x]:
-            return (-node.rate * x).exp()
-        case nodes.Step(), [x]:
-            return _sloped((x > 0).double(), x / (1 + x.abs()))
-        case nodes.Vote(), [x]:
-            return _sloped(nn.functional.one_hot(x.argmax(1), node.width).double(), x.softmax(1))
-        case nodes.Softmax(), [x]:
-            return x.softmax(1)
-        case nodes.Norm(), [x]:
-            return x.norm(dim=1, keepdim=True)
-        case nodes.Normalise(), [x]:
-            return x / (x.square().sum(1, keepdim=True) + node.epsilon).sqrt()
-        case nodes.Distances(), [x]:
-            return torch.cdist(x, _tensor(node.points), node.power) ** node.power
-        case nodes.Product(), _:
-            return reduce(torch.mul, sources)
-        case nodes.Sum(), _:
-            return reduce(torch.add, sources)
-        case nodes.Concat(), _:
-            return torch.cat(sources, 1)
-    raise TypeError(f"{type(node).__name__} has no gradient rule")
+def _activation(node: nodes.Activation, x: Tensor) -> Tensor:
+    """Slopes come from finite differences, so that an activation needs no second definition here."""
+    exact, at = ACTIVATIONS[node.function].exact, x.detach().numpy()
+    below, value, above = (exact(at + nudge, *node.arguments) for nudge in (-_NUDGE, 0, _NUDGE))
+    return _with_gradient(_tensor(value), x * _tensor((above - below) / (2 * _NUDGE)))
 
 
 def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(array, np.float64, ["C", "W"]))
 
 
-def _sloped(value: Tensor, like: Tensor) -> Tensor:
-    """The value, with the gradient of `like`."""
+def _with_gradient(value: Tensor, like: Tensor) -> Tensor:
+    """A straight-through estimator: the value, with the gradient of `like`."""
     return value + (like - like.detach())
+
+
+# As in `graph.reference`, a rule takes the node and its sources' values, or else the points.
+RULES = nodes.RuleTable[Callable[..., Tensor]](
+    {
+        nodes.Input: lambda _, points: points,
+        nodes.Constant: lambda node, points: _tensor(node.values).expand(len(points), -1),
+        nodes.Slice: lambda node, x: x[:, node.start : node.stop],
+        nodes.Rescale: lambda node, x: (x - _tensor(node.shift)) * _tensor(node.scale),
+        nodes.Affine: lambda node, x: torch.addmm(_tensor(node.bias), x, _tensor(node.weights)),
+        nodes.Activation: _activation,
+        nodes.Decay: lambda node, x: (-node.rate * x).exp(),
+        nodes.Step: lambda _, x: _with_gradient((x > 0).double(), x / (1 + x.abs())),
+        nodes.Vote: lambda node, x: _with_gradient(one_hot(x.argmax(1), node.width).double(), x.softmax(1)),
+        nodes.Softmax: lambda _, x: x.softmax(1),
+        nodes.Norm: lambda _, x: x.norm(dim=1, keepdim=True),
+        nodes.Normalise: lambda node, x: x / (x.square().sum(1, keepdim=True) + node.epsilon).sqrt(),
+        nodes.Distances: lambda node, x: torch.cdist(x, _tensor(node.points), node.power) ** node.power,
+        nodes.Product: lambda _, *parts: reduce(torch.mul, parts),
+        nodes.Sum: lambda _, *parts: reduce(torch.add, parts),
+        nodes.Concat: lambda _, *parts: torch.cat(parts, 1),
+    },
+    lacks={Forest: "trees", nodes.Nearest: "neighbours", nodes.Coupling: "an SVM's probabilities"},
+)

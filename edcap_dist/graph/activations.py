@@ -22,7 +22,7 @@ class Function:
     """Each callable takes the node's `arguments` last."""
 
     exact: Callable[..., np.ndarray]
-    # The same function of one `engines.compiled.vectors.Vector`.
+    # The same function of one `engines.codegen.vectors.Vector`.
     traced: Callable[..., Any]
     steepest: Callable[..., float] = lambda *_: 1.0
     # Bound on the traced form's error, in unit roundoffs of max(1, |result|).

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+
+Rule = TypeVar("Rule")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +27,7 @@ class Node:
 
     def parameters(self) -> list[Any]:
         """Every field but the sources."""
-        return [getattr(self, field.name) for field in fields(self) if field.name not in ("source", "parts")]
+        return [getattr(self, each.name) for each in fields(self) if each.name not in ("source", "parts")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,9 +225,13 @@ class Graph:
     # Whether a model that works in float32 defines the labels, so that any tie within its rounding is its to settle.
     in_float32: bool = False
 
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return (self.scores,) if self.gate is None else (self.gate, self.scores)
+
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        return tuple(walk(*([] if self.gate is None else [self.gate]), self.scores))
+        return tuple(walk(*self.roots))
 
     @cached_property
     def readers(self) -> Counter[Node]:
@@ -245,6 +251,24 @@ class Graph:
                     value.encode() if isinstance(value, str) else np.asarray(value, "<f8").tobytes()
                 )
         return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class RuleTable(Generic[Rule]):
+    """One walk's rule for each kind of node. A subclass of a kind has that kind's rule."""
+
+    rules: Mapping[type[Node], Rule]
+    # The kinds that the walk deliberately has no rule for, each with a few words on why.
+    lacks: Mapping[type[Node], str] = field(default_factory=dict)
+
+    def __contains__(self, node: Node) -> bool:
+        return isinstance(node, tuple(self.rules))
+
+    def __getitem__(self, node: Node) -> Rule:
+        for kind in type(node).__mro__:
+            if kind in self.rules:
+                return self.rules[kind]
+        raise TypeError(f"This walk has no rule for {type(node).__name__}")
 
 
 def walk(*roots: Node) -> Iterator[Node]:

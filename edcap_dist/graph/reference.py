@@ -1,5 +1,6 @@
 """The float64 evaluator. It defines what a graph means; every other engine must agree with it."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -23,10 +24,9 @@ def evaluate(points: np.ndarray, *roots: nodes.Node) -> list[np.ndarray]:
     results = [np.empty((len(points), root.width)) for root in roots]
     for start in range(0, len(points), rows):
         values: dict[nodes.Node, np.ndarray] = {}
+        batch = points[start : start + rows]
         for node in order:
-            values[node] = apply(
-                node, [values[source] for source in node.sources], points[start : start + rows]
-            )
+            values[node] = apply(node, [values[source] for source in node.sources], batch)
         for result, root in zip(results, roots, strict=True):
             result[start : start + rows] = values[root]
     return results
@@ -45,56 +45,32 @@ def labels(graph: nodes.Graph, points: np.ndarray) -> np.ndarray:
 
 def apply(node: nodes.Node, sources: list[np.ndarray], points: np.ndarray) -> np.ndarray:
     """One node's `(n, width)` value, given those of its sources."""
-    match node, sources:
-        case nodes.Input(), _:
-            return points
-        case nodes.Constant(), _:
-            return np.broadcast_to(node.values, (len(points), node.width))
-        case nodes.Slice(), [x]:
-            return x[:, node.start : node.stop]
-        case nodes.Rescale(), [x]:
-            return (x - node.shift) * node.scale
-        case nodes.Affine(), [x] if node.weights.size <= _ORDERED_WEIGHTS:
-            total = np.zeros((node.width, len(x)))
-            for column, weights in zip(np.ascontiguousarray(x.T), node.weights, strict=True):
-                total += weights[:, None] * column
-            return total.T + node.bias
-        case nodes.Affine(), [x]:
-            return x @ node.weights + node.bias
-        case nodes.Activation(), [x]:
-            return ACTIVATIONS[node.function].exact(x, *node.arguments)
-        case nodes.Decay(), [x]:
-            return np.exp(-node.rate * x)
-        case nodes.Step(), [x]:
-            return np.heaviside(x, 0.0)
-        case nodes.Vote(), [x]:
-            votes = np.arange(node.width) == x.argmax(axis=1)[:, None]
-            return np.where(np.isnan(x), np.nan, votes)
-        case nodes.Softmax(), [x]:
-            powers = np.exp(x - x.max(axis=1, keepdims=True))
-            return powers / _total(powers)
-        case nodes.Norm(), [x]:
-            return np.sqrt(_total(np.square(x)))
-        case nodes.Normalise(), [x]:
-            return x / np.sqrt(_total(np.square(x)) + node.epsilon)
-        case nodes.Distances(), [x]:
-            total = np.zeros((len(x), node.width))
-            for column, coordinates in zip(x.T, node.points.T, strict=True):
-                total += abs(column[:, None] - coordinates) ** node.power
-            return total
-        case nodes.Nearest(), [x]:
-            return _nearest(node, x)
-        case nodes.Coupling(), [x]:
-            return _coupled(x, node.classes)
-        case Forest(), [x]:
-            return node.evaluate(x)
-        case nodes.Product(), _:
-            return reduce(np.multiply, sources)
-        case nodes.Sum(), [first, *others]:
-            return sum(others, first)
-        case nodes.Concat(), _:
-            return np.hstack(sources)
-    raise TypeError(f"{type(node).__name__} has no reference rule")
+    return RULES[node](node, *(sources or [points]))
+
+
+def _affine(node: nodes.Affine, x: np.ndarray) -> np.ndarray:
+    if node.weights.size > _ORDERED_WEIGHTS:
+        return x @ node.weights + node.bias
+    total = np.zeros((node.width, len(x)))
+    for column, weights in zip(np.ascontiguousarray(x.T), node.weights, strict=True):
+        total += weights[:, None] * column
+    return total.T + node.bias
+
+
+def _vote(node: nodes.Vote, x: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(x), np.nan, np.arange(node.width) == x.argmax(axis=1)[:, None])
+
+
+def _softmax(node: nodes.Softmax, x: np.ndarray) -> np.ndarray:
+    powers = np.exp(x - x.max(axis=1, keepdims=True))
+    return powers / _total(powers)
+
+
+def _distances(node: nodes.Distances, x: np.ndarray) -> np.ndarray:
+    total = np.zeros((len(x), node.width))
+    for column, coordinates in zip(x.T, node.points.T, strict=True):
+        total += abs(column[:, None] - coordinates) ** node.power
+    return total
 
 
 def _nearest(node: nodes.Nearest, distances: np.ndarray) -> np.ndarray:
@@ -115,7 +91,8 @@ def _nearest(node: nodes.Nearest, distances: np.ndarray) -> np.ndarray:
     return votes
 
 
-def _coupled(pairs: np.ndarray, classes: int) -> np.ndarray:
+def _coupling(node: nodes.Coupling, pairs: np.ndarray) -> np.ndarray:
+    classes = node.classes
     q, shares = coupling.matrix(list(pairs.T), classes), np.full((classes, len(pairs)), 1 / classes)
     for _ in range(coupling.MOST_SWEEPS):
         qp, pqp = coupling.slopes(q, list(shares))
@@ -129,3 +106,29 @@ def _coupled(pairs: np.ndarray, classes: int) -> np.ndarray:
 def _total(x: np.ndarray) -> np.ndarray:
     """Each row's sum, `(n, 1)`, added in an order that does not depend on the array's layout."""
     return reduce(np.add, x.T)[:, None]
+
+
+# A rule takes the node and its sources' values. A node without sources is given the points.
+RULES = nodes.RuleTable[Callable[..., np.ndarray]](
+    {
+        nodes.Input: lambda _, points: points,
+        nodes.Constant: lambda node, points: np.broadcast_to(node.values, (len(points), node.width)),
+        nodes.Slice: lambda node, x: x[:, node.start : node.stop],
+        nodes.Rescale: lambda node, x: (x - node.shift) * node.scale,
+        nodes.Affine: _affine,
+        nodes.Activation: lambda node, x: ACTIVATIONS[node.function].exact(x, *node.arguments),
+        nodes.Decay: lambda node, x: np.exp(-node.rate * x),
+        nodes.Step: lambda _, x: np.heaviside(x, 0.0),
+        nodes.Vote: _vote,
+        nodes.Softmax: _softmax,
+        nodes.Norm: lambda _, x: np.sqrt(_total(np.square(x))),
+        nodes.Normalise: lambda node, x: x / np.sqrt(_total(np.square(x)) + node.epsilon),
+        nodes.Distances: _distances,
+        nodes.Nearest: _nearest,
+        nodes.Coupling: _coupling,
+        Forest: Forest.evaluate,
+        nodes.Product: lambda _, *parts: reduce(np.multiply, parts),
+        nodes.Sum: lambda _, *parts: reduce(np.add, parts),
+        nodes.Concat: lambda _, *parts: np.hstack(parts),
+    }
+)

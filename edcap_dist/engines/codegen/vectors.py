@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from edcap_dist.engines.codegen.program import I32, I64, Index, Integer, Program, Splat, as_value
+from edcap_dist.graph.activations import LOG2_E
 
 # `graph.rounding` has ruled out NaN, which makes minimum and maximum single instructions.
 _ORDINARY = ("nnan", "nsz")
@@ -143,6 +144,10 @@ class Vector:
         exponent = builder.shl(builder.bitcast(shifted.value, integers), distance)
         scaled = builder.add(builder.bitcast(series.value, integers), exponent)
         return self.like(builder.bitcast(scaled, self.program.vector))
+
+    def decay(self, rate: float) -> "Vector":
+        """exp(-rate * x), of an x that is never negative."""
+        return (self * (-rate * LOG2_E)).maximum(-SATURATED).exp2(bounded=True)
 
     def logistic2(self, bounded: bool = False) -> "Vector":
         """1 / (1 + 2^x). It is `bounded` if x is known to stay within SATURATED either way."""

@@ -12,8 +12,9 @@ import numpy as np
 from edcap_dist.engines.codegen.memory import Buffer
 from edcap_dist.engines.codegen.program import I64, CodegenConfig, Index, Integer, Program, as_value
 from edcap_dist.engines.codegen.vectors import Operand, Units, Vector
+from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.engines.compiled.walk import ELEMENTWISE_WORK, GraphWalk, NodeGroup, sources
-from edcap_dist.graph import nodes
+from edcap_dist.graph import members, nodes
 from edcap_dist.graph.rounding import SUMMED_TOGETHER
 
 # Looking for an input's zeros pays once it feeds so many blocks.
@@ -95,7 +96,7 @@ def emit_layer(
     if runs == 1:
         layer.emit_run(x, 0, inputs, bias if biases else lambda _: 0.0)
     else:
-        walk.each_unit(blocks * size, lambda i: layer.result.__setitem__(i, bias(i) if biases else 0.0))
+        walk.fill(layer.result, blocks * size, lambda i: bias(i) if biases else 0.0)
         with program.loop(inputs // run) as number:
             layer.emit_run(x, number, run, None)
         if inputs % run:
@@ -103,22 +104,23 @@ def emit_layer(
     return layer.result.__getitem__
 
 
-def is_sparse(weights: Sequence[np.ndarray], config: CodegenConfig) -> bool:
-    """Whether each output reads few of the inputs, as selections and an SVM's pairs do, in a layer that is a loop."""
-    terms = _most_terms(weights)
-    few = terms <= SUMMED_TOGETHER and terms * _COST_OF_A_LOOKED_UP_TERM <= len(weights[0])
-    return few and weights[0].size > config.unrolled
+def is_sparse(group: NodeGroup, spec: KernelSpec, config: CodegenConfig) -> bool:
+    """Whether this is a layer too large to unroll whose outputs each read few inputs, as an SVM's pairs do."""
+    node = group[0]
+    if not isinstance(node, nodes.Affine) or members.streams(node.source):
+        return False
+    terms = _most_terms(group)
+    few = terms <= SUMMED_TOGETHER and terms * _COST_OF_A_LOOKED_UP_TERM <= len(node.weights)
+    return few and node.weights.size > config.unrolled
 
 
-def emit_sparse_layer(
-    walk: GraphWalk, weights: Sequence[np.ndarray], x: Units, biases: Sequence[np.ndarray]
-) -> Units:
-    program, (inputs, outputs), terms = walk.program, weights[0].shape, _most_terms(weights)
-    by_output = np.swapaxes(weights, 1, 2)
+def emit_sparse_layer(walk: GraphWalk, group: NodeGroup) -> Units:
+    program, (inputs, outputs), terms = walk.program, group[0].weights.shape, _most_terms(group)
+    x, by_output = walk.source(group), np.array([node.weights.T for node in group])
     read = np.argsort(by_output == 0, axis=2, kind="stable")[..., :terms]
     positions = walk.operands.member_array(list(read))
     factor = walk.parameter(list(np.take_along_axis(by_output, read, 2)))
-    x, bias, result = walk.held(x, inputs), walk.parameter(biases), Buffer(program, outputs)
+    x, bias, result = walk.held(x, inputs), walk.parameter([n.bias for n in group]), Buffer(program, outputs)
     with program.loop(outputs) as output:
 
         def add_term(term: Index, carried: list[Vector]) -> list[Vector]:
@@ -129,8 +131,8 @@ def emit_sparse_layer(
     return result.__getitem__
 
 
-def _most_terms(weights: Sequence[np.ndarray]) -> int:
-    return max(1, *(int(np.count_nonzero(matrix, axis=0).max()) for matrix in weights))
+def _most_terms(layers: NodeGroup) -> int:
+    return max(1, *(int(np.count_nonzero(node.weights, axis=0).max()) for node in layers))
 
 
 @dataclass(frozen=True)
@@ -179,20 +181,20 @@ class _Layer:
         program.repeat(self.blocks, emit_block, length * size)
 
 
-def ends_rectified_layers(walk: GraphWalk, node: nodes.Node) -> bool:
-    """Whether the node follows two or more such layers. One alone does not repay the lists."""
-    return _ends_one(walk, node) and _ends_one(walk, node.sources[0].sources[0])
+def ends_rectified_layers(group: NodeGroup, spec: KernelSpec, config: CodegenConfig) -> bool:
+    """Whether this is the ReLU after two or more layers between ReLUs. One alone does not repay the lists."""
+    # A GPU's threads would part ways.
+    return not config.gpu and _ends_one(group[0], spec) and _ends_one(group[0].source.source, spec)
 
 
-def _ends_one(walk: GraphWalk, node: nodes.Node) -> bool:
-    """Whether the node is the ReLU after such a layer. A GPU's threads would part ways, so it has none."""
+def _ends_one(node: nodes.Node, spec: KernelSpec) -> bool:
+    """Whether the node is the ReLU after a layer that reads a ReLU, and has a width that suits the lists."""
     layer = node.sources[0] if is_often_zero(node) else None
     return (
         isinstance(layer, nodes.Affine)
         and is_often_zero(layer.source)
         and all(_LEAST_WIDTH <= width <= SUMMED_TOGETHER for width in layer.weights.shape)
-        and layer not in walk.spec.quantised
-        and not walk.program.config.gpu
+        and layer not in spec.quantised
     )
 
 
@@ -202,14 +204,14 @@ def emit_rectified_layers(walk: GraphWalk, group: NodeGroup) -> Units:
     Neighbouring cells switch off the same units, so few are worked out at all.
     """
     nonzero, result = _nonzero(walk, group), Buffer(walk.program, group[0].width)
-    walk.each_unit(group[0].width, lambda unit: result.__setitem__(unit, 0.0))
+    walk.fill(result, group[0].width, lambda _: 0.0)
     with walk.program.loop(nonzero.count) as slot:
         result[nonzero.position(slot)] = nonzero.value(slot)
     return result.__getitem__
 
 
 def _nonzero(walk: GraphWalk, group: NodeGroup) -> NonzeroUnits:
-    if _ends_one(walk, group[0]):
+    if _ends_one(group[0], walk.spec):
         return _through(walk, sources(group), _nonzero(walk, sources(sources(group))))
     return NonzeroUnits.of(walk, walk.value(group), group[0].width)
 

@@ -9,7 +9,7 @@ import numpy as np
 from edcap_dist.engines.codegen.memory import Buffer
 from edcap_dist.engines.codegen.program import I64, Index, Integer, as_value
 from edcap_dist.engines.codegen.vectors import Units, Vector
-from edcap_dist.engines.compiled.walk import GraphWalk
+from edcap_dist.engines.compiled.walk import GraphWalk, LabelWalk, NodeGroup, sources
 from edcap_dist.graph import nodes, rounding
 
 _LEAF_POINTS = 32
@@ -62,16 +62,18 @@ def close_together(indices: np.ndarray) -> np.ndarray:
     return np.argsort(keys, kind="stable")
 
 
-def emit_nearest(walk: GraphWalk, node: nodes.Nearest, x: Units) -> tuple[Units, Vector]:
-    """The node's units at the held points `x`, and a slack that is negative where they are in doubt."""
-    assert isinstance(node.source, nodes.Distances)
+def emit_nearest(walk: LabelWalk, group: NodeGroup) -> Units:
+    """The rule for `Nearest`. It searches for its own distances, so those of its source are never written."""
+    node = group[0]
+    x = walk.held(walk.source(sources(group)), node.source.source.width)
     tree, margin = _tree(node), float(walk.spec.margin(node.source)[0])
     kept = node.k + 1 + min(tree.repeats, _MOST_SPARE)
-    search = _Search(
-        walk, node, tree, x, margin, kept, Buffer(walk.program, kept), Buffer(walk.program, kept)
-    )
+    distances, owners = Buffer(walk.program, kept), Buffer(walk.program, kept)
+    search = _Search(walk, node, tree, x, margin, kept, distances, owners)
     search.emit()
-    return search.votes()
+    votes, slack = search.votes()
+    walk.near_ties.limit(slack)
+    return votes
 
 
 @dataclass(frozen=True)
@@ -171,7 +173,7 @@ class _Search:
         return self.node.source.power  # type: ignore[attr-defined]
 
     def _length(self, differences: Units) -> Vector:
-        return emit_length(self.walk, differences, self.tree.hulls.shape[1], self._power)
+        return self.walk.sum_of_powers(differences, self.tree.hulls.shape[1], self._power)
 
     def _weight(self, distance: Vector) -> Vector | float:
         if not self.node.by_distance:
@@ -193,13 +195,3 @@ class _Search:
             return [distance.maximum(held), nearer.choose(holder, owner)]
 
         self.walk.program.reduce(self.kept, [distance, owner], step, 8)
-
-
-def emit_length(walk: GraphWalk, differences: Units, width: int, power: int) -> Vector:
-    """The sum of `|difference| ** power`."""
-
-    def add(total: Vector, index: Index) -> Vector:
-        difference = differences(index)
-        return difference.multiply_add(difference, total) if power == 2 else total + abs(difference)
-
-    return walk.fold(width, -0.0, add, work=6)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from edcap_dist.engines.codegen.program import Index
 from edcap_dist.engines.codegen.vectors import Mask, Operand, Vector
+from edcap_dist.engines.compiled.walk import GraphWalk
 from edcap_dist.graph import members, nodes
 
 GATE_PASSES = 1.0
@@ -42,3 +44,8 @@ def is_unset(flags: Vector, bit: Operand) -> Mask:
     builder = flags.program.builder
     common = builder.and_(flags.whole(), Vector.of(flags.program, bit).whole())
     return Mask(flags.program, builder.icmp_signed("==", common, common.type(None)))
+
+
+def may_win(walk: GraphWalk, flags: Vector, position: Index) -> Mask:
+    """The lanes in which the part of the scores at this position is not yet ruled out."""
+    return is_unset(flags, walk.parameter([of_parts(walk.spec.graph)])(position))

@@ -1,7 +1,5 @@
 """Dense layers in 16-bit whole numbers, for AVX-512 VNNI. Each lane of a vector holds the bits of two inputs."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from llvmlite import ir
 
@@ -9,15 +7,15 @@ from edcap_dist.engines.codegen.memory import Buffer
 from edcap_dist.engines.codegen.program import I32, Index
 from edcap_dist.engines.codegen.vectors import Operand, Units, Vector, by_register
 from edcap_dist.engines.compiled.layers import blocks_of
-from edcap_dist.engines.compiled.walk import GraphWalk
-from edcap_dist.graph.quantising import Quantised
+from edcap_dist.engines.compiled.walk import GraphWalk, NodeGroup
 
 # Adding this leaves the nearest whole number in the low bits of a float32.
 _ROUNDER = 1.5 * 2**23
 
 
-def emit_quantised_layer(walk: GraphWalk, members: Sequence[Quantised], x: Units) -> Units:
+def emit_quantised_layer(walk: GraphWalk, group: NodeGroup) -> Units:
     """As in `layers`, a block of sums stays in registers while a run of inputs streams past."""
+    x, members = walk.source(group), [walk.spec.quantised[node] for node in group]
     program, builder, inputs = walk.program, walk.program.builder, len(members[0].scales)
     runs, run, outputs = members[0].weights.shape
     (blocks, size), pairs = blocks_of(outputs, program.config), run // 2
@@ -31,7 +29,7 @@ def emit_quantised_layer(walk: GraphWalk, members: Sequence[Quantised], x: Units
     scale = walk.parameter([each.scales for each in members])
     shift = walk.parameter([_ROUNDER - each.offsets for each in members])
     result, paired = Buffer(program, blocks * size), Buffer(program, pairs)
-    walk.each_unit(blocks * size, lambda unit: result.__setitem__(unit, bias(unit)))
+    walk.fill(result, blocks * size, bias)
 
     with program.loop(runs) as number:
 
@@ -40,9 +38,7 @@ def emit_quantised_layer(walk: GraphWalk, members: Sequence[Quantised], x: Units
             index = (number * run + position).minimum(inputs - 1)
             return _fused(x(index), scale(index), shift(index))
 
-        walk.each_unit(
-            pairs, lambda i: paired.__setitem__(i, _paired(rounded(2 * i), rounded(2 * i + 1))), 32
-        )
+        walk.fill(paired, pairs, lambda i: _paired(rounded(2 * i), rounded(2 * i + 1)), work=32)
         with program.loop(blocks) as block:
             first = (number * blocks + block) * (pairs * size)
 

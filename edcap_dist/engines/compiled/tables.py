@@ -1,4 +1,4 @@
-"""The row and column tables of a box, as `codegen.memory` describes them, and sums of RBF kernels read from them."""
+"""The row and column tables of a box, as `codegen.memory` describes them."""
 
 import itertools
 import math
@@ -8,18 +8,13 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.codegen.memory import Buffer, TableSection
-from edcap_dist.engines.codegen.program import CodegenConfig, Index
-from edcap_dist.engines.codegen.vectors import Mask, Units, Vector
-from edcap_dist.engines.compiled.cells import TabledCells
-from edcap_dist.engines.compiled.walk import GraphWalk
+from edcap_dist.engines.codegen.memory import TableSection
+from edcap_dist.engines.codegen.program import CodegenConfig
 from edcap_dist.engines.devices.base import Device
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
-from edcap_dist.graph.rounding import SUMMED_TOGETHER
 
 # What it costs to build one entry of a table and to start one row, in cells labelled, where a cell
 # takes the usual work for each unit. A wide network's cells take far more.
@@ -27,9 +22,6 @@ _ENTRY_COST, _ROW_COST, _USUAL_WORK = 0.5, 16, 16
 
 # For some axes, each one's number and the start and stop of its cells.
 Spans = tuple[tuple[int, int, int], ...]
-
-# Below this exponent at the far corner of the box, too few terms vanish to pay for the search.
-_NARROW = 100
 
 
 class Tables:
@@ -147,47 +139,3 @@ def _constant_part(node: Any) -> np.ndarray:
     if isinstance(node, nodes.Affine):
         return node.bias
     return (abs(node.points[:, ~node.source.weights.any(axis=0)]) ** node.power).sum(axis=1)
-
-
-def is_narrow_sum(walk: GraphWalk, node: nodes.Node) -> bool:
-    match node:
-        case nodes.Affine(nodes.Decay(distances, rate)) if distances in walk.spec.tabled:
-            side_by_side = walk.program.config.row_block == 1 and not walk.program.config.gpu
-            return side_by_side and rate * np.median(walk.spec.sizes[distances]) > _NARROW
-    return False
-
-
-def emit_narrow_sum(walk: GraphWalk, cells: TabledCells, node: nodes.Affine, start: Index) -> Units:
-    """A weighted sum of narrow RBF kernels, the first of which is unit `start` of the tables.
-
-    A kernel's value is a row's factor times a column's, and neither is above 1. All lanes share the row, so a
-    term whose row is far from its point is passed over, once it is below one of the roundoffs that
-    `graph.rounding` allows every kernel.
-    """
-    program, builder, (terms, width) = walk.program, walk.program.builder, node.weights.shape
-    weight, bias = walk.parameter([node.weights]), walk.parameter([node.bias])
-    totals, sums = Buffer(program, width), Buffer(program, width)
-    walk.each_unit(width, lambda output: totals.__setitem__(output, bias(output)), work=1)
-
-    def add_run(first: Index, length: int) -> None:
-        def add_term(offset: Index) -> None:
-            value, row = Vector.__mul__(*cells.entries(start + first + offset)), (first + offset) * width
-            walk.each_unit(
-                width, lambda i: sums.__setitem__(i, value.multiply_add(weight(row + i), sums[i])), 2
-            )
-
-        run = ir.VectorType(program.real, length)
-        rows = builder.load(
-            builder.bitcast(program.address(cells.rows, start + first), run.as_pointer()), align=4
-        )
-        near = builder.fcmp_ordered(">", rows, run([walk.spec.precision.roundoff] * length))
-        walk.each_unit(width, lambda i: sums.__setitem__(i, 0.0), work=1)
-        Mask(program, near).each_lane(add_term)
-        walk.each_unit(width, lambda i: totals.__setitem__(i, totals[i] + sums[i]), work=2)
-
-    if terms >= SUMMED_TOGETHER:
-        with program.loop(terms // SUMMED_TOGETHER) as number:
-            add_run(number * SUMMED_TOGETHER, SUMMED_TOGETHER)
-    if rest := terms % SUMMED_TOGETHER:
-        add_run(terms - rest, rest)
-    return totals.__getitem__

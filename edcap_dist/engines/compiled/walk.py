@@ -2,15 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from edcap_dist.engines.codegen.memory import Buffer, Operands
-from edcap_dist.engines.codegen.program import Index, Program
+from edcap_dist.engines.codegen.program import CodegenConfig, Index, Program
 from edcap_dist.engines.codegen.vectors import Operand, Units, Vector
+from edcap_dist.engines.compiled.cells import Cells
 from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.graph import members
 from edcap_dist.graph.rounding import FLOAT64
@@ -21,8 +22,10 @@ Value = TypeVar("Value")
 ELEMENTWISE_WORK = 12
 
 
-@dataclass(kw_only=True)
+@dataclass
 class GraphWalk(ABC, Generic[Value]):
+    """A pass over a graph that writes each node's instructions once, when its value is first asked for."""
+
     program: Program
     spec: KernelSpec
     operands: Operands
@@ -36,6 +39,9 @@ class GraphWalk(ABC, Generic[Value]):
             self.emitted[group] = self.emit(group)
         return self.emitted[group]
 
+    def source(self, group: NodeGroup) -> Value:
+        return self.value(sources(group))
+
     def branch(self) -> Self:
         """The walk for a block that may not run, so that later code does not rely on its values."""
         return replace(self, emitted=dict(self.emitted))
@@ -43,31 +49,31 @@ class GraphWalk(ABC, Generic[Value]):
     def each_part(
         self, group: NodeGroup, visit: Callable[[Self, NodeGroup, Index, Index], None], work: int = 1
     ) -> None:
-        """Visit each part of a Sum or Concat, with the walk to use, its position, and its first unit in a Concat.
-
-        Runs of look-alike parts become one loop where writing them out costs too much.
-        """
+        """Visit each part of a Sum or Concat, with the walk to use, its position, and its first unit in a Concat."""
         start = position = 0
-        for run in members.lookalikes(group[0].parts):
-            width = run[0].width
-            if len(group) == 1 and len(run) > 1 and work * members.work(*run) > self.program.config.unrolled:
-                with self.program.loop(len(run)) as member:
-                    walk = replace(self, operands=self.operands.in_loop(member, len(run)), emitted={})
-                    visit(walk, run, member + position, member * width + start)
+        for part in parts_of(group, self.program.config, work):
+            count, width = len(part) // len(group), part[0].width
+            if count == 1:
+                visit(self, part, position, start)
             else:
-                for offset in range(len(run)):
-                    part = tuple(each.parts[position + offset] for each in group)
-                    visit(self, part, position + offset, start + offset * width)
-            start, position = start + width * len(run), position + len(run)
+                with self.program.loop(count) as member:
+                    walk = replace(self, operands=self.operands.in_loop(member, count), emitted={})
+                    visit(walk, part, member + position, member * width + start)
+            start, position = start + width * count, position + count
 
     def held(self, units: Units, width: int) -> Units:
         """The same units, computed once."""
         return self.buffered(units, width).__getitem__
 
-    def buffered(self, units: Units, width: int) -> Buffer:
+    def buffered(self, units: Callable[[Index], Operand], width: int, work: int = ELEMENTWISE_WORK) -> Buffer:
         buffer = Buffer(self.program, width)
-        self.each_unit(width, lambda index: buffer.__setitem__(index, units(index)))
+        self.fill(buffer, width, units, work)
         return buffer
+
+    def fill(
+        self, buffer: Buffer, width: int, units: Callable[[Index], Operand], work: int = ELEMENTWISE_WORK
+    ) -> None:
+        self.each_unit(width, lambda i: buffer.__setitem__(i, units(i)), work)
 
     def each_unit(self, width: int, body: Callable[[Index], object], work: int = ELEMENTWISE_WORK) -> None:
         self.program.repeat(width, body, work)
@@ -81,6 +87,19 @@ class GraphWalk(ABC, Generic[Value]):
     ) -> Vector:
         return self.program.reduce(width, [self.vector(initial)], lambda i, held: [step(held[0], i)], work)[0]
 
+    def sum_of_powers(self, units: Units, width: int, power: int = 2) -> Vector:
+        """The sum of `|unit| ** power`, where the power is 1 or 2."""
+
+        def add(total: Vector, index: Index) -> Vector:
+            unit = units(index)
+            return unit.multiply_add(unit, total) if power == 2 else total + abs(unit)
+
+        return self.fold(width, -0.0, add, work=6)
+
+    def one_hot(self, chosen: Vector) -> Units:
+        """1 for the unit that each lane has chosen, and 0 for the others."""
+        return lambda unit: chosen.compare("==", Vector.count(self.program, unit)).choose(1.0, 0.0)
+
     def parameter(self, arrays: Sequence[np.ndarray]) -> Callable[[Index], Operand]:
         return self.operands.parameter(arrays)
 
@@ -90,6 +109,17 @@ class GraphWalk(ABC, Generic[Value]):
 
 def sources(group: NodeGroup, position: int = 0) -> NodeGroup:
     return tuple(node.sources[position] for node in group)
+
+
+def parts_of(group: NodeGroup, config: CodegenConfig, work: int = 1) -> Iterator[NodeGroup]:
+    """The parts of a Sum or Concat. Look-alike ones form one group, and so a loop, if they are too long to unroll."""
+    position = 0
+    for run in members.lookalikes(group[0].parts):
+        if len(group) == 1 and len(run) > 1 and work * members.work(*run) > config.unrolled:
+            yield run
+        else:
+            yield from (sources(group, position + offset) for offset in range(len(run)))
+        position += len(run)
 
 
 class NearTies:
@@ -156,3 +186,20 @@ class NearTies:
             return value
 
         return checked
+
+
+LabelRule = Callable[["LabelWalk", NodeGroup], Units]
+
+
+@dataclass(kw_only=True)
+class LabelWalk(GraphWalk[Units]):
+    """The walk whose values are numbers, with a cell in each lane."""
+
+    rules: Mapping[NodeGroup, LabelRule]
+    cells: Cells
+    near_ties: NearTies
+
+    def emit(self, group: NodeGroup) -> Units:
+        units, node = self.rules[group](self, group), group[0]
+        is_shared = self.spec.graph.readers[node] > 1 and not members.streams(node)
+        return self.held(units, node.width) if is_shared else units

@@ -1,7 +1,7 @@
-"""Walks a graph with affine forms, which writes the instructions that prove the labels of a vector of boxes."""
+"""Bound propagation: the instructions that prove boxes' labels, and the rule for each kind of node."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import NamedTuple
 
 from edcap_dist.engines.codegen.memory import Buffer, Operands
@@ -26,11 +26,6 @@ class Proof(NamedTuple):
     priorities: Units  # see `SplitPriorities`
 
 
-def has_rule(node: nodes.Node) -> bool:
-    manhattan = isinstance(node, nodes.Distances) and node.power == 1
-    return not manhattan and not isinstance(node, nodes.Nearest | nodes.Coupling | nodes.Normalise)
-
-
 def emit_proof(spec: KernelSpec, operands: Operands, centres: Units, radii: Units, flags: Vector) -> Proof:
     """For boxes whose features lie within the radii of the centres."""
     program, graph = operands.program, spec.graph
@@ -43,11 +38,10 @@ def emit_proof(spec: KernelSpec, operands: Operands, centres: Units, radii: Unit
         rejects, passes = signs(inner, inner.value((graph.gate,)), 0, margin, walk.priorities)
         label[0] = rejects.choose(graph.classes, UNDECIDED)
         walk.set_flag(proof_flags.GATE_PASSES, passes)
-    wanted = (
-        ~proof_flags.is_unset(known[0], proof_flags.GATE_PASSES)
-        if proof_flags.gate_goes_first(graph)
-        else label[0].compare("==", UNDECIDED)
-    )
+    if proof_flags.gate_goes_first(graph):
+        wanted = ~proof_flags.is_unset(known[0], proof_flags.GATE_PASSES)
+    else:
+        wanted = label[0].compare("==", UNDECIDED)
     with program.builder.if_then(wanted.any()):
         winner = walk.winner()
         stands = winner.compare("==", graph.classes) | ~proof_flags.is_unset(
@@ -59,6 +53,8 @@ def emit_proof(spec: KernelSpec, operands: Operands, centres: Units, radii: Unit
 
 @dataclass(kw_only=True)
 class BoundsWalk(AffineWalk):
+    """The walk whose values are affine forms, with a box in each lane."""
+
     centres: Units
     radii: Units
     flags: Buffer
@@ -69,17 +65,10 @@ class BoundsWalk(AffineWalk):
         spec: KernelSpec, operands: Operands, centres: Units, radii: Units, flags: Vector
     ) -> "BoundsWalk":
         program, symbols = operands.program, len(spec.features.axes)
-        walk = BoundsWalk(
-            program=program,
-            spec=spec,
-            operands=operands,
-            centres=centres,
-            radii=radii,
-            flags=Buffer(program, 1),
-            shares=Buffer(program, symbols + 1),
-        )
-        walk.flags[0] = flags
-        walk.each_unit(symbols + 1, lambda index: walk.shares.__setitem__(index, 0.0), work=1)
+        known, shares = Buffer(program, 1), Buffer(program, symbols + 1)
+        walk = BoundsWalk(program, spec, operands, centres=centres, radii=radii, flags=known, shares=shares)
+        known[0] = flags
+        walk.fill(shares, symbols + 1, lambda _: 0.0, work=1)
         return walk
 
     @property
@@ -93,96 +82,102 @@ class BoundsWalk(AffineWalk):
     def winner(self) -> Vector:
         graph = self.spec.graph
         unit_bits = self.parameter([proof_flags.of_units(graph)])
-        leader, wins = argmax_bounds(
-            self,
-            (graph.scores,),
-            self.priorities,
-            lambda unit, beaten: self.set_flag(unit_bits(unit), beaten),
-        )
+
+        def rule_out(unit: Index, beaten: Mask) -> None:
+            self.set_flag(unit_bits(unit), beaten)
+
+        leader, wins = argmax_bounds(self, (graph.scores,), self.priorities, rule_out)
         return wins.choose(leader.index, UNDECIDED)
 
     def emit(self, group: NodeGroup) -> AffineForms:
-        forms = self._emit(group)
+        forms = RULES[group[0]](self, group)
         # Tracing errors back along every path would take time exponential in a residual network's depth.
         return replace(forms, traced_error=None) if self.spec.graph.readers[group[0]] > 1 else forms
 
-    def _emit(self, group: NodeGroup) -> AffineForms:
-        node, graph = group[0], self.spec.graph
-        if is_first_layer(node):
-            return linear.first_layer(self, group, self.centres, self.radii)
-        match node:
-            case nodes.Constant():
-                values = self.parameter([n.values for n in group])
-                sizes = max(abs(n.values).max() for n in group)
-                slack = self.parameter([self.spec.deviation[each] for each in group])
-                ends = lambda unit: (self.vector(values(unit)),) * 2  # noqa: E731
-                return self.intervals(node.width, ends, 2 * sizes, lambda unit: self.vector(slack(unit)))
-            case nodes.Sum() | nodes.Concat():
-                skipping = node is graph.scores and proof_flags.has_parts(graph)
-                return linear.combine(self, group, self._may_win if skipping else None)
-            case nodes.Product():
-                parts = (self.value(sources(group, position)) for position in range(len(node.parts)))
-                return reduce(lambda a, b: curved.product(self, a, b), parts)
-        x = self.value(source := sources(group))
-        match node:
-            case nodes.Affine():
-                return linear.layer(self, group, x)
-            case nodes.Rescale():
-                return linear.rescale(self, group, x)
-            case nodes.Activation() | nodes.Decay():
-                return curved.elementwise(self, node, x)
-            case nodes.Norm():
-                return curved.norm(self, x)
-            case nodes.Softmax():
-                return curved.softmax(self, x)
-            case nodes.Distances():
-                return curved.squared_distances(self, node, x)
-            case nodes.Step():
-                return self._step(source, x)
-            case nodes.Vote():
-                return self._vote(source, x)
-            case Forest():
-                return self._forest(node, x)
-        raise TypeError(f"{type(node).__name__} has no rule for bounds")
 
-    def _step(self, source: NodeGroup, x: AffineForms) -> AffineForms:
-        margin = self.parameter([self.spec.reference_error[node] for node in source])
+def _constant(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
+    values, size = walk.parameter([n.values for n in group]), 2 * max(abs(n.values).max() for n in group)
+    slack = walk.parameter([walk.spec.deviation[node] for node in group])
+    return walk.intervals(group[0].width, lambda unit: (walk.vector(values(unit)),) * 2, size, slack)
 
-        def ends(unit: Index) -> tuple[Vector, Vector]:
-            above, below = signs(self, x, unit, margin(unit), self.priorities)
-            return above.choose(1.0, 0.0), below.choose(0.0, 1.0)
 
-        return self.intervals(x.width, ends, 1.0, lambda _: self.vector(0.0))
+def _affine(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
+    if is_first_layer(group[0]):
+        return linear.first_layer(walk, group, walk.centres, walk.radii)
+    return linear.layer(walk, group)
 
-    def _vote(self, source: NodeGroup, x: AffineForms) -> AffineForms:
-        possible = Buffer(self.program, x.width)
-        note = lambda unit, beaten: possible.__setitem__(unit, beaten.choose(0.0, 1.0))  # noqa: E731
-        leader, wins = argmax_bounds(self, source, self.priorities, note)
-        ends = lambda unit: ((wins & leader.is_unit(unit)).choose(1.0, 0.0), possible[unit])  # noqa: E731
-        return self.intervals(x.width, ends, 1.0, lambda _: self.vector(0.0))
 
-    def _forest(self, node: Forest, x: AffineForms) -> AffineForms:
-        spec = self.spec
-        rounding_error = self.rounding_error(x.size) * (not is_first_layer(node.source))
-        margin = self.parameter([spec.reach(node.source)])
-        radius = self.held(lambda unit: self.radius(x, unit) + rounding_error + margin(unit), x.width)
-        low = self.held(lambda unit: x.centre(unit) - radius(unit), x.width)
-        high = self.held(lambda unit: x.centre(unit) + radius(unit), x.width)
-        straddled = Buffer(self.program, x.width)
-        self.each_unit(x.width, lambda unit: straddled.__setitem__(unit, 0.0))
-        least, greatest = emit_forest_bounds(self.program, node, low, high, self.operands.array, straddled)
-        total = self.fold(x.width, 0.0, lambda before, unit: before + straddled[unit])
-        shares = self.held(
-            lambda unit: straddled[unit] / (radius(unit) + spec.precision.underflow**0.5), x.width
-        )
-        parts = lambda symbol: self.weighted(shares, lambda unit: abs(x.slope(symbol, unit)), x.width)  # noqa: E731
-        self.priorities.add(total.compare(">", 0.0), parts, self.vector(0.0), total)
-        slack, size = self.parameter([2 * spec.reach(node)]), 2 * spec.sizes[node].max()
-        return self.intervals(
-            node.width, lambda i: (least[i], greatest[i]), size, lambda i: self.vector(slack(i))
-        )
+def _concat(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
+    if group[0] is walk.spec.graph.scores and proof_flags.has_parts(walk.spec.graph):
+        return linear.combine(walk, group, lambda part: proof_flags.may_win(walk, walk.flags[0], part))
+    return linear.combine(walk, group)
 
-    def _may_win(self, position: Index) -> Mask:
-        return proof_flags.is_unset(
-            self.flags[0], self.parameter([proof_flags.of_parts(self.spec.graph)])(position)
-        )
+
+def _step(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
+    x, margin = walk.source(group), walk.parameter([walk.spec.reference_error[n.source] for n in group])
+
+    def ends(unit: Index) -> tuple[Vector, Vector]:
+        above, below = signs(walk, x, unit, margin(unit), walk.priorities)
+        return above.choose(1.0, 0.0), below.choose(0.0, 1.0)
+
+    return walk.intervals(x.width, ends, 1.0)
+
+
+def _vote(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
+    width = walk.source(group).width
+    possible = Buffer(walk.program, width)
+
+    def note(unit: Index, beaten: Mask) -> None:
+        possible[unit] = beaten.choose(0.0, 1.0)
+
+    leader, wins = argmax_bounds(walk, sources(group), walk.priorities, note)
+    return walk.intervals(width, lambda i: ((wins & leader.is_unit(i)).choose(1.0, 0.0), possible[i]), 1.0)
+
+
+def _forest(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
+    node, x, spec = group[0], walk.source(group), walk.spec
+    rounding_error = walk.rounding_error(x.size) * (not is_first_layer(node.source))
+    margin, tiny = walk.parameter([spec.reach(node.source)]), spec.precision.underflow**0.5
+    radius = walk.held(lambda unit: walk.radius(x, unit) + rounding_error + margin(unit), x.width)
+    low = walk.held(lambda unit: x.centre(unit) - radius(unit), x.width)
+    high = walk.held(lambda unit: x.centre(unit) + radius(unit), x.width)
+    straddled = walk.buffered(lambda _: 0.0, x.width)
+    least, greatest = emit_forest_bounds(walk.program, node, low, high, walk.operands.array, straddled)
+    total = walk.fold(x.width, 0.0, lambda before, unit: before + straddled[unit])
+    shares = walk.held(lambda unit: straddled[unit] / (radius(unit) + tiny), x.width)
+
+    def share_of(symbol: Index) -> Vector:
+        return walk.weighted(shares, lambda unit: abs(x.slope(symbol, unit)), x.width)
+
+    walk.priorities.add(total.compare(">", 0.0), share_of, walk.vector(0.0), total)
+    slack, size = walk.parameter([2 * spec.reach(node)]), 2 * spec.sizes[node].max()
+    return walk.intervals(node.width, lambda unit: (least[unit], greatest[unit]), size, slack)
+
+
+_FOLDED = "folded into an Affine"
+RULES = nodes.RuleTable[Callable[[BoundsWalk, NodeGroup], AffineForms]](
+    {
+        nodes.Constant: _constant,
+        nodes.Rescale: linear.rescale,
+        nodes.Affine: _affine,
+        nodes.Activation: curved.elementwise,
+        nodes.Decay: curved.elementwise,
+        nodes.Step: _step,
+        nodes.Vote: _vote,
+        nodes.Softmax: curved.softmax,
+        nodes.Norm: curved.norm,
+        nodes.Distances: curved.squared_distances,
+        Forest: _forest,
+        nodes.Product: curved.product,
+        nodes.Sum: linear.combine,
+        nodes.Concat: _concat,
+    },
+    lacks=dict.fromkeys([nodes.Input, nodes.Slice], _FOLDED)
+    | dict.fromkeys([nodes.Normalise, nodes.Nearest, nodes.Coupling], "never pruned"),
+)
+
+
+def has_rule(node: nodes.Node) -> bool:
+    """Whether a graph with this node can be pruned. The rule for distances covers only squared ones."""
+    manhattan = isinstance(node, nodes.Distances) and node.power == 1
+    return not manhattan and (node in RULES or RULES.lacks.get(type(node)) == _FOLDED)

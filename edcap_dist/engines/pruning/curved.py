@@ -7,9 +7,9 @@ from llvmlite import ir
 
 from edcap_dist.engines.codegen.memory import Buffer
 from edcap_dist.engines.codegen.program import Index
-from edcap_dist.engines.codegen.vectors import FRACTION_BITS, SATURATED, Units, Vector, polynomial
+from edcap_dist.engines.codegen.vectors import FRACTION_BITS, Units, Vector, polynomial
 from edcap_dist.engines.compiled.layers import emit_layer
-from edcap_dist.engines.compiled.neighbours import emit_length
+from edcap_dist.engines.compiled.walk import NodeGroup, sources
 from edcap_dist.engines.pruning.forms import AffineForms, AffineWalk, leader_of
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
@@ -75,9 +75,7 @@ def _decay(rate: float, centre: Vector, radius: Vector) -> Band:
     """The input is never negative. Over z e-foldings, the curve sags by at most z / 8 of its fall."""
     low = (centre - radius).maximum(0)
     width = (centre + radius - low).maximum(radius * 2.0**-10)
-    first, last = (
-        (end * (-rate * LOG2_E)).maximum(-SATURATED).exp2(bounded=True) for end in (low, low + width)
-    )
+    first, last = (end.decay(rate) for end in (low, low + width))
     slope, half_sag = (last - first) / width, abs(first - last) * (width * (rate / 16)).minimum(0.5)
     return Band((centre - low).multiply_add(slope, first) - half_sag, slope, half_sag)
 
@@ -92,7 +90,8 @@ def _rough_log2(x: Vector) -> Vector:
     return (fraction * (1 - fraction)).multiply_add(polynomial(fraction, _LOG2_TERMS), linear)
 
 
-def elementwise(walk: AffineWalk, node: nodes.Activation | nodes.Decay, x: AffineForms) -> AffineForms:
+def elementwise(walk: AffineWalk, group: NodeGroup) -> AffineForms:
+    node, x = group[0], walk.source(group)
     program, result = walk.program, walk.buffer(x.width)
     gains, own_errors = Buffer(program, x.width), Buffer(program, x.width)
     widening = walk.rounding_error(x.size)
@@ -116,9 +115,10 @@ def elementwise(walk: AffineWalk, node: nodes.Activation | nodes.Decay, x: Affin
     return result.forms(walk.fold(x.width, 0.0, step, _RELAXATION_WORK), traced_error)
 
 
-def norm(walk: AffineWalk, x: AffineForms) -> AffineForms:
+def norm(walk: AffineWalk, group: NodeGroup) -> AffineForms:
     """A norm is at least the part along the centre's direction, and passes it only through the part across."""
-    length = emit_length(walk, x.centre, x.width, 2).sqrt()
+    x = walk.source(group)
+    length = walk.sum_of_powers(x.centre, x.width).sqrt()
     inverse = 1 / (length + (rounding_error := walk.rounding_error(x.size * x.width, x.width)))
     direction = walk.held(lambda unit: x.centre(unit) * inverse, x.width)
     slopes = Buffer(walk.program, walk.symbols)
@@ -130,7 +130,7 @@ def norm(walk: AffineWalk, x: AffineForms) -> AffineForms:
     least, half_gap = length - spread - error, Buffer(walk.program, 1)
 
     def write_gap(errors: Units) -> None:
-        across = emit_length(walk, lambda i: walk.spread(lambda f: x.slope(f, i)) + errors(i), x.width, 2)
+        across = walk.sum_of_powers(lambda i: walk.spread(lambda f: x.slope(f, i)) + errors(i), x.width)
         half_gap[0] = (least.multiply_add(least, across).sqrt() - least) * 0.5
 
     write_gap(x.error)
@@ -148,7 +148,12 @@ def norm(walk: AffineWalk, x: AffineForms) -> AffineForms:
     )
 
 
-def product(walk: AffineWalk, a: AffineForms, b: AffineForms) -> AffineForms:
+def product(walk: AffineWalk, group: NodeGroup) -> AffineForms:
+    parts = (walk.value(sources(group, position)) for position in range(len(group[0].parts)))
+    return reduce(lambda a, b: _times(walk, a, b), parts)
+
+
+def _times(walk: AffineWalk, a: AffineForms, b: AffineForms) -> AffineForms:
     result, size = walk.buffer(a.width), a.size * b.size
     rounding_error, square = walk.rounding_error(size * 2), a is b
 
@@ -168,14 +173,15 @@ def product(walk: AffineWalk, a: AffineForms, b: AffineForms) -> AffineForms:
     return result.forms(size + rounding_error)
 
 
-def squared_distances(walk: AffineWalk, node: nodes.Distances, x: AffineForms) -> AffineForms:
+def squared_distances(walk: AffineWalk, group: NodeGroup) -> AffineForms:
     """With x = c + d: |c - p|^2 + 2 (c - p).d + |d|^2. The last term is the same for every point."""
+    node, x = group[0], walk.source(group)
     result = walk.buffer(node.width)
     point = walk.parameter([node.points])
     centre = walk.held(x.centre, x.width)
     reach = x.size + float(abs(node.points).max())
     size = reach * reach * x.width
-    half_square = emit_length(walk, lambda i: walk.radius(x, i), x.width, 2) * 0.5
+    half_square = walk.sum_of_powers(lambda i: walk.radius(x, i), x.width) * 0.5
     source_error = walk.fold(x.width, 0.0, lambda total, unit: total + x.error(unit))
     own = (source_error * 2).multiply_add(reach, walk.rounding_error(size * 4, x.width))
 
@@ -186,7 +192,7 @@ def squared_distances(walk: AffineWalk, node: nodes.Distances, x: AffineForms) -
 
     def write(unit: Index) -> None:
         result.centres[unit] = (
-            emit_length(walk, lambda f: centre(f) - point(unit * x.width + f), x.width, 2) + half_square
+            walk.sum_of_powers(lambda f: centre(f) - point(unit * x.width + f), x.width) + half_square
         )
 
     def traced_error(outer: Units) -> Vector:
@@ -203,8 +209,9 @@ def squared_distances(walk: AffineWalk, node: nodes.Distances, x: AffineForms) -
     )
 
 
-def softmax(walk: AffineWalk, x: AffineForms) -> AffineForms:
+def softmax(walk: AffineWalk, group: NodeGroup) -> AffineForms:
     """Scores are taken relative to the leader, so what they have in common does not count as doubt."""
+    x = walk.source(group)
     leader, rounding_error = leader_of(walk, x), walk.rounding_error(x.size * 4)
     least, most = Buffer(walk.program, x.width), Buffer(walk.program, x.width)
 

@@ -76,8 +76,7 @@ class AffineWalk(GraphWalk[AffineForms]):
 
     def only(self, unit: Index) -> Units:
         """Weights that pick one unit."""
-        chosen = Vector.count(self.program, unit)
-        return lambda other: chosen.compare("==", Vector.count(self.program, other)).choose(1.0, 0.0)
+        return self.one_hot(Vector.count(self.program, unit))
 
     def weighted(self, weights: Units, values: Units, width: int) -> Vector:
         return self.fold(width, -0.0, lambda total, i: weights(i).multiply_add(values(i), total), work=3)
@@ -97,7 +96,11 @@ class AffineWalk(GraphWalk[AffineForms]):
         return lumped.multiply_add(room, x.traced_error(weights)).minimum(lumped)
 
     def intervals(
-        self, width: int, ends: Callable[[Index], tuple[Vector, Vector]], size: float, slack: Units
+        self,
+        width: int,
+        ends: Callable[[Index], tuple[Vector, Vector]],
+        size: float,
+        slack: Callable[[Index], Operand] = lambda _: 0.0,
     ) -> AffineForms:
         """AffineForms with no slopes, from each unit's least and greatest value, widened by `slack`."""
         centres, errors = Buffer(self.program, width), Buffer(self.program, width)
@@ -113,7 +116,7 @@ class AffineWalk(GraphWalk[AffineForms]):
 
 @dataclass(frozen=True)
 class SplitPriorities:
-    """The branching heuristic: how much each feature's slope, and last the errors, keep a box's comparisons open."""
+    """The branching heuristic: how much each feature's slope, and last the errors, keep a box undecided."""
 
     walk: AffineWalk
     shares: Buffer

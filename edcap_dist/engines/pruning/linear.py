@@ -31,7 +31,8 @@ def first_layer(walk: AffineWalk, group: NodeGroup, centres: Units, radii: Units
     )
 
 
-def layer(walk: AffineWalk, group: NodeGroup, x: AffineForms) -> AffineForms:
+def layer(walk: AffineWalk, group: NodeGroup) -> AffineForms:
+    x = walk.source(group)
     weights, biases, width = [n.weights for n in group], [n.bias for n in group], group[0].width
     largest = walk.parameter([np.array([abs(n.weights).sum(axis=0).max(), abs(n.bias).max()]) for n in group])
     size, sparse = x.size.multiply_add(largest(0), largest(1)), is_often_zero(group[0].source)
@@ -58,7 +59,8 @@ def layer(walk: AffineWalk, group: NodeGroup, x: AffineForms) -> AffineForms:
     )
 
 
-def rescale(walk: AffineWalk, group: NodeGroup, x: AffineForms) -> AffineForms:
+def rescale(walk: AffineWalk, group: NodeGroup) -> AffineForms:
+    x = walk.source(group)
     scale = walk.parameter([n.scale for n in group])
     offset = walk.parameter([-n.shift * n.scale for n in group])
     largest = walk.parameter([np.array([abs(n.scale).max(), abs(n.shift * n.scale).max()]) for n in group])
@@ -79,7 +81,9 @@ def rescale(walk: AffineWalk, group: NodeGroup, x: AffineForms) -> AffineForms:
     )
 
 
-def combine(walk: AffineWalk, group: NodeGroup, may_win: Callable[[Index], Mask] | None) -> AffineForms:
+def combine(
+    walk: AffineWalk, group: NodeGroup, may_win: Callable[[Index], Mask] | None = None
+) -> AffineForms:
     """A Sum or Concat. A part that `may_win` rules out in every lane is skipped, and scores least."""
     node, program = group[0], walk.program
     adding, result, size = isinstance(node, nodes.Sum), walk.buffer(node.width), Buffer(program, 1)
