@@ -1,1 +1,1 @@
-"""Region sizes by importance sampling, for grids that are too large to scan."""
+"""Estimates of the regions' sizes by importance sampling, for grids that no scan can finish."""

@@ -1,4 +1,4 @@
-"""A correlated distribution on the grid, for one patch of a region: a blob, or a piece of a thin tilted sheet.
+"""Autoregressive proposals, each for one cluster of a region's hits: a blob, or a piece of a thin tilted sheet.
 
 Each axis in turn is a rounded linear function of the earlier ones, plus an independent whole number. That shear
 maps cells to cells one to one, so a cell's probability is that of its remainders, with nothing to integrate.
@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from edcap_dist.estimation.proposals import Derived, effective_size, slices
+from edcap_dist.estimation.proposals import Cached, effective_size, slices
 
 _MOST_BINS = 48
 # A table reaches this many standard deviations each way, and a few cells more.
@@ -18,16 +18,14 @@ _REACH, _SPARE_CELLS = 5.5, 2
 _LEAST_DEVIATION = 0.4
 _TAIL_POWER = 0.15
 _NEWTON_STEPS, _LONGEST_STEP = 6, 1.5
-# A histogram replaces the bell as far as its chi-square passes this many times what chance would give.
+# A histogram replaces the smooth fit as far as its chi-square passes this many times what chance would give.
 _SIGNIFICANCE = 3
-
 # With more axes, a pilot has too few hits to tell correlations from noise.
 MOST_CORRELATED_AXES = 100
 # The variance of a point within its cell, which keeps a covariance invertible.
 CELL_VARIANCE = 1 / 12
 # Slopes are multiples of this, so their sums are exact and round alike when drawing and when weighing.
 _SLOPE_UNIT = 2.0**-22
-
 _MOST_GROUPS, _STEPS, _PRINCIPAL_AXES = 12, 4, 3
 # A split must gain this many nats a cell, besides paying for its parameters.
 _LEAST_GAIN = 0.04
@@ -37,7 +35,7 @@ Group = tuple[np.ndarray, np.ndarray]  # cells, and their weights
 
 
 @dataclass(frozen=True)
-class Bins(Derived):
+class Bins(Cached):
     """Cuts the `span` whole numbers from `low` into `count` nearly equal bins. Both are `(axes, 1)`."""
 
     low: np.ndarray
@@ -47,9 +45,9 @@ class Bins(Derived):
     @cached_property
     def edges(self) -> np.ndarray:
         numbers = np.arange(self.count + 1)
-        return self.low + (
-            np.ceil(numbers * self.span / self.count) if self._coarse else np.minimum(numbers, self.span)
-        )
+        if self._coarse:
+            return self.low + np.ceil(numbers * self.span / self.count)
+        return self.low + np.minimum(numbers, self.span)
 
     @cached_property
     def _coarse(self) -> bool:
@@ -82,7 +80,9 @@ class Bins(Derived):
 
 
 @dataclass(frozen=True)
-class Marginals(Derived):
+class Marginals(Cached):
+    """Independent distributions of whole numbers, one for each axis, as tables of bins."""
+
     bins: Bins
     shares: np.ndarray  # (axes, bins)
 
@@ -106,11 +106,11 @@ class Marginals(Derived):
 
 
 @dataclass(frozen=True)
-class Bells:
+class MaxEntropyFit:
     """For each axis, exp(tilt z - curve z^2 / 2) from `lowest` to `highest`, where z is the value standardised.
 
-    This is the broadest distribution with a given mean and variance. It is flat where the data are, and takes
-    the shape of a slope or half a bell where they lean on an end. Every field is `(axes, 1)`.
+    This is the maximum-entropy distribution with a given mean and variance. It is flat where the data are, and takes
+    the shape of a slope or half a Gaussian where they lean on an end. Every field is `(axes, 1)`.
     """
 
     mean: np.ndarray
@@ -124,23 +124,23 @@ class Bells:
     def fit(
         cls, values: np.ndarray, weights: np.ndarray, lowest: np.ndarray, highest: np.ndarray
     ) -> tuple[Self, Marginals]:
-        """The bells, and tables that follow the histograms instead wherever those clearly differ."""
+        """The smooth fit, and tables that follow the histograms instead wherever those clearly differ."""
         weights, size = weights / weights.sum(), effective_size(weights)
         mean = (values @ weights)[:, None]
         deviation = np.maximum(np.sqrt(np.square(values - mean) @ weights)[:, None], _LEAST_DEVIATION)
-        bells = cls(mean, deviation, lowest, highest, np.zeros_like(mean), np.full_like(mean, 0.7))
-        bins = bells._bins(1)
+        fitted = cls(mean, deviation, lowest, highest, np.zeros_like(mean), np.full_like(mean, 0.7))
+        bins = fitted._bins(1)
         seen = bins.histogram(values, weights)
         for _ in range(_NEWTON_STEPS):
-            bells = bells._improved(bins, seen, 1 / size)
-        smooth = bells._shares(bins, bells.tilt, bells.curve)
+            fitted = fitted._improved(bins, seen, 1 / size)
+        smooth = fitted._shares(bins, fitted.tilt, fitted.curve)
         misfit = size * (np.square(seen - smooth) / (smooth + 1 / size)).sum(axis=1, keepdims=True)
         chance = _SIGNIFICANCE * (size * smooth > 1).sum(axis=1, keepdims=True) + _SIGNIFICANCE
         trust = 1 - chance / np.maximum(misfit, chance)
-        return bells, Marginals(bins, trust * seen + (1 - trust) * smooth)
+        return fitted, Marginals(bins, trust * seen + (1 - trust) * smooth)
 
     def flattened(self, power: float) -> Marginals:
-        """Raised to a power below 1, which divides the variance of a whole bell.
+        """Raised to a power below 1, which divides the variance of a whole Gaussian.
 
         About one axis of each draw is flatter still, to find the spikes and bends of a region.
         """
@@ -170,18 +170,13 @@ class Bells:
         hessian = (features * shares[:, None]) @ features.transpose(0, 2, 1) + ridge * np.eye(2)
         step = np.linalg.solve(hessian, features @ seen[:, :, None])
         step /= np.maximum(1, np.abs(step).max(axis=1, keepdims=True) / _LONGEST_STEP)
-        return type(self)(
-            self.mean,
-            self.deviation,
-            self.lowest,
-            self.highest,
-            self.tilt + step[:, 0],
-            self.curve + step[:, 1],
-        )
+        return replace(self, tilt=self.tilt + step[:, 0], curve=self.curve + step[:, 1])
 
 
 @dataclass(frozen=True)
 class Shear:
+    """A one-to-one map between cells and their remainders after each axis is regressed on earlier ones."""
+
     axes: np.ndarray  # those that depend on others, each after all that it depends on
     slopes: np.ndarray  # (len(axes), all axes)
     offsets: np.ndarray  # (len(axes), 1)
@@ -221,9 +216,11 @@ class Shear:
 
 
 @dataclass(frozen=True)
-class Patch:
+class AutoregressiveProposal:
+    """Draws independent remainders, and shears them into cells."""
+
     shear: Shear
-    bells: Bells
+    fitted: MaxEntropyFit
     marginals: Marginals
 
     @classmethod
@@ -231,10 +228,10 @@ class Patch:
         shear = Shear.fit(cells, weights)
         lowest, highest = np.zeros_like(shape), shape - 1
         lowest[shear.axes], highest[shear.axes] = -np.inf, np.inf
-        return cls(shear, *Bells.fit(shear.remainders(cells), weights, lowest, highest))
+        return cls(shear, *MaxEntropyFit.fit(shear.remainders(cells), weights, lowest, highest))
 
     def flattened(self, power: float) -> Self:
-        return replace(self, marginals=self.bells.flattened(power))
+        return replace(self, marginals=self.fitted.flattened(power))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return self.shear.cells(self.marginals.draw(count, rng))
@@ -269,7 +266,7 @@ def _regressions(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def split(cells: np.ndarray, weights: np.ndarray) -> list[Group]:
-    """Halve the heaviest group again and again, for as long as two Gaussians fit it better than one."""
+    """Divisive clustering: keep halving the heaviest group, for as long as two Gaussians fit it better than one."""
     waiting, groups = [(cells, weights)], list[Group]()
     while waiting and len(waiting) + len(groups) < _MOST_GROUPS and len(cells) <= MOST_CORRELATED_AXES:
         waiting.sort(key=lambda group: group[1].sum())
@@ -307,7 +304,7 @@ def _first_cut(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
     along = np.vstack([centred, principal @ centred])
     squares = along * along
     second, third, fourth = (powers @ weights for powers in (squares, squares * along, squares * squares))
-    # Kurtosis less the squared skew is 1 for two points and 3 for a bell. Tables fit a few levels as they are.
+    # Kurtosis less the squared skew is 1 for two points and 3 for a Gaussian. Tables fit a few levels as they are.
     spread = np.maximum(second, CELL_VARIANCE)
     humps = np.where(second > 1, fourth / spread**2 - third**2 / spread**3, 3)
     return (along[humps.argmin()] > 0).astype(float)

@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.estimation.enclosure import enclosure_of
-from edcap_dist.estimation.intervals import Sizer, census
-from edcap_dist.estimation.labelling import Known
+from edcap_dist.estimation.intervals import SizeEstimator, census
+from edcap_dist.estimation.labelling import KnownCells
 from edcap_dist.estimation.sampler import Sampler
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.backend import Backend
@@ -58,9 +58,8 @@ def _sampled(
     grid, classes = prepared.grid, len(inputs.classes)
     # Rows without labels give no measures, but still show where the regions are.
     rows = np.empty((0, len(grid.axes)), np.int64) if located is None else located
-    known = Known(
-        inputs.training or training_cells(prepared, rows, np.full(len(rows), classes), rows.min(axis=1) >= 0)
-    )
+    no_class, inside = np.full(len(rows), classes), rows.min(axis=1) >= 0
+    known = KnownCells(inputs.training or training_cells(prepared, rows, no_class, inside))
     with ExitStack() as stack:
         executor = stack.enter_context(backend.executor(labelling(prepared, options, options.samples)))
         if prepared.lowered is not None:
@@ -69,5 +68,5 @@ def _sampled(
         sampler = Sampler(executor, grid, classes, known, seed, advanced)
         sample = sampler.sample(options.samples, enclosure_of(prepared))
     counted = [known.count(label) for label in range(classes + 1)]
-    figures = Sizer(sample, counted, grid.cells).figures(inputs.training)
+    figures = SizeEstimator(sample, counted, grid.cells).figures(inputs.training)
     return Estimate(figures, options.samples, seed, sampler.evaluations, ", ".join(sorted(sampler.engines)))

@@ -1,4 +1,4 @@
-"""Proves from a model's graph that it accepts nothing outside some ellipsoids, as Gaussian gates do."""
+"""Enclosures: ellipsoids outside which a model's graph provably accepts nothing, as with Gaussian gates."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +30,14 @@ Balls = list[tuple[nodes.Node, float]]  # where any of these vectors is no longe
 
 @dataclass(frozen=True)
 class Ellipsoid:
-    """The cells where `|root @ (v - centre)| <= radius`. v has a cell's coordinate along each of `axes`."""
+    """A proposal that gives every cell of an ellipsoid at least a known probability, however coarse the grid.
+
+    The ellipsoid has the cells where `|root @ (v - centre)| <= radius`, v being a cell's coordinates along `axes`.
+    Each axis in turn is drawn from a Gaussian, given those before it, and rounded to the nearest cell. A cell that
+    lies z deviations from the mean, and at least 2h from its neighbours, then has a chance of
+    exp(-z^2 / 2) erf(h / sqrt 2) or more. Over the axes of a cell in the ellipsoid, the squares of z have a known
+    largest sum.
+    """
 
     axes: list[int]  # any other is drawn uniformly
     coordinates: list[np.ndarray]  # of the cells along each of those axes, all different
@@ -41,7 +48,7 @@ class Ellipsoid:
 
     @classmethod
     def around(cls, tables: Sequence[np.ndarray], offset: np.ndarray, radius: float) -> Self | None:
-        """It holds each cell where `|offset + sum(tables[axis][cell[axis]])| <= radius`. None if no axis is a line."""
+        """One around the cells where `|offset + sum(tables[axis][cell[axis]])| <= radius`, if any axis is a line."""
         axes, coordinates, directions, free = [], [], [], [np.zeros((len(offset), 1))]
         for axis, table in enumerate(tables):
             middle = table.mean(axis=0)
@@ -130,7 +137,7 @@ class Ellipsoid:
 
 @dataclass(frozen=True)
 class Enclosure:
-    """The proposal draws each accepted cell with a chance of at least 1 in `exp(log_cells)`."""
+    """A proposal that draws each accepted cell with a chance of at least 1 in `exp(log_cells)`."""
 
     proposal: Mixture
     log_cells: float
@@ -138,7 +145,7 @@ class Enclosure:
 
 
 def enclosure_of(prepared: PreparedModel) -> Enclosure | None:
-    """The smallest that the graph shows."""
+    """The smallest enclosure that the graph shows, if any."""
     if prepared.lowered is not None:
         graph, features = prepared.lowered.graph, prepared.lowered.features
     elif isinstance(prepared.labeller, GatedLabeller) and prepared.labeller.compiled:
@@ -219,9 +226,8 @@ def _ellipsoid(
         return None
     # Each axis runs through its cells while the others stay at their first.
     cells = np.zeros((sum(shape), len(shape)), np.intp)
-    cells[np.arange(len(cells)), np.arange(len(shape)).repeat(shape)] = np.concatenate(
-        [*map(np.arange, shape)]
-    )
+    moving = np.arange(len(shape)).repeat(shape)
+    cells[np.arange(len(cells)), moving] = np.concatenate([*map(np.arange, shape)])
     [values] = reference.evaluate(features.at(cells), vector)
     if not abs(values).max() < radius / _MARGIN**1.5:
         return None  # Their differences would round by more than the margin.

@@ -1,4 +1,7 @@
-"""Sums of weights, and the intervals that follow from them. Sizes are logarithms until they become fractions."""
+"""The regions' sizes with their confidence intervals, from sums of importance weights.
+
+Sizes are logarithms until they become fractions.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -92,7 +95,7 @@ class Hits:
         return bool(self.guided_draws and self.all.hits) and self.uniform.hits < _TELLING_UNIFORM_HITS
 
     def checked_against(self, weights: np.ndarray) -> Self:
-        """Given the weights that cells known to lie in the region would have had, if drawn."""
+        """These hits, marked if the weights that known cells of the region would have had show neglect."""
         heaviest = max(self.all.total + math.log(_STRAY_WEIGHT), self.all.largest[0])
         allowed = _STRAYS + 2 * math.exp(self.log_unmet - self.all.total)
         neglected = np.sum(weights > heaviest) > 1 + allowed * len(weights)
@@ -100,7 +103,8 @@ class Hits:
 
     @property
     def rough(self) -> bool:
-        """Uniform draws alone have equal weights, so their interval holds however few the hits are."""
+        """Whether the weights say too little for an interval of their own."""
+        # Uniform draws alone have equal weights, so their interval holds however few the hits are.
         if not (self.guided_draws and self.all.hits):
             return not self.all.hits
         enough = _ENOUGH_HITS if self.all.tail < _HEAVY_TAIL else _ENOUGH_HEAVY_HITS
@@ -144,7 +148,7 @@ class Sample:
         return upper_bound(value, _number(weight, -math.log(MISS)) * max(factors.values()))
 
     def interval(self, factors: Mapping[int, Fraction], miss: float = MISS) -> Interval:
-        """Of the sum of these labels' sizes, each times its factor."""
+        """The interval of the sum of these labels' sizes, each times its factor."""
         terms = [(self.labels[label], factor) for label, factor in factors.items()]
         interval = self._weighed([term for term in terms if term[0].all.hits], miss)
         if not (rough := [term for term in terms if term[0].rough]):
@@ -224,7 +228,7 @@ def census(counts: Sequence[int], training: TrainingCells | None) -> EstimatedCo
     return EstimatedCounts(regions, accepted, 0, per_class, any_class, ends)
 
 
-class Sizer:
+class SizeEstimator:
     """Adds the `known` cells of each label to what the sample says of the rest. The last label is "rejected"."""
 
     def __init__(self, sample: Sample, known: Sequence[int], cells: int) -> None:

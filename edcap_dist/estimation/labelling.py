@@ -1,4 +1,4 @@
-"""Has a worker label drawn cells, leaving out those that are counted exactly."""
+"""Labels drawn cells on a worker, leaving out the cells that hold a row, which are counted exactly."""
 
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -14,21 +14,17 @@ from edcap_dist.estimation.proposals import Proposal, slices
 from edcap_dist.scanning.worker import Worker
 
 _BATCH_VALUES = 1 << 19
-
 _NONE = np.empty(0, np.intp)
 # Weighing a cell costs time for each anchor, and more in many dimensions.
 _MOST_ANCHORS, _ANCHOR_VALUES, _FEWEST_ANCHORS = 2048, 1 << 17, 128
 
 
-def keys_of(cells: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each cell, from whole numbers of shape `(axes, n)`."""
-    factors = np.random.default_rng(0).integers(-(2**63), 2**63, len(cells)) | 1
-    return np.einsum("a,an->n", factors, cells)
-
-
 @dataclass
 class DrawLabeller:
-    """Inside `with`, only the model gets BLAS's threads: on the sampler's small products they mostly wait."""
+    """Draws cells and has a worker label them.
+
+    Inside `with`, only the model gets BLAS's threads: on the sampler's small products they mostly wait.
+    """
 
     worker: Worker
     shape: np.ndarray
@@ -69,23 +65,10 @@ class DrawLabeller:
         return np.hstack([_chosen(cells, labels == label) for cells, labels in self.draw(proposal, count)])
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def _chosen(cells: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    return cells if mask.all() else cells.compress(mask, axis=1)
-
-
-def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
-    order = np.argsort(labels, kind="stable")
-    present, starts = np.unique(labels[order], return_index=True)
-    return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
-
-
 @dataclass(frozen=True)
-class Known:
+class KnownCells:
+    """The cells that hold a row. Their labels are counted exactly, and they show the pilot where to begin."""
+
     rows: TrainingCells
 
     @cached_property
@@ -102,7 +85,7 @@ class Known:
         return places_by_label(self.rows.owners[self._distinct[1]])
 
     def keys(self) -> dict[int | None, np.ndarray]:
-        """Those of each label that a cell has, and under None those of all."""
+        """The keys of each label's cells, and under None those of all."""
         keys = self._distinct[0]
         return {None: keys, **{label: keys[places] for label, places in self._labelled.items()}}
 
@@ -114,12 +97,32 @@ class Known:
         return self._sample(self._labelled.get(label, _NONE)[::-1])
 
     def anchors(self, label: int) -> np.ndarray:
-        """With those of the class's rows too: a thin region may pass near them and miss their centres."""
-        labelled, owned = (
-            places.get(label, _NONE)[:_MOST_ANCHORS] for places in (self._labelled, self._owned)
-        )
+        """A sample of the label's cells and of its class's rows, since a thin region may just miss their centres."""
+        labelled = self._labelled.get(label, _NONE)[:_MOST_ANCHORS]
+        owned = self._owned.get(label, _NONE)[:_MOST_ANCHORS]
         return self._sample(np.union1d(labelled, owned))
 
     def _sample(self, places: np.ndarray) -> np.ndarray:
         most = np.clip(_ANCHOR_VALUES // self.rows.indices.shape[1], _FEWEST_ANCHORS, _MOST_ANCHORS)
         return np.ascontiguousarray(self.rows.indices[self._distinct[1][places[:most]]].T, np.float64)
+
+
+def keys_of(cells: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each cell, from whole numbers of shape `(axes, n)`."""
+    factors = np.random.default_rng(0).integers(-(2**63), 2**63, len(cells)) | 1
+    return np.einsum("a,an->n", factors, cells)
+
+
+def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
+    order = np.argsort(labels, kind="stable")
+    present, starts = np.unique(labels[order], return_index=True)
+    return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _chosen(cells: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    return cells if mask.all() else cells.compress(mask, axis=1)

@@ -1,4 +1,7 @@
-"""Learns where one class's region lies, by the cross-entropy method. Its samples never enter an estimate."""
+"""The pilot: fits a proposal to one class's region, by the cross-entropy method.
+
+Its samples never enter an estimate.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from edcap_dist.estimation.autoregressive import MOST_CORRELATED_AXES, Patch, split
+from edcap_dist.estimation.autoregressive import MOST_CORRELATED_AXES, AutoregressiveProposal, split
 from edcap_dist.estimation.labelling import DrawLabeller
 from edcap_dist.estimation.proposals import (
     KernelDensityProposal,
@@ -24,13 +27,13 @@ _LEAST_ROUND, _MOST_ROUND = 400, 12_000
 # A round whose draws are each worth this much, twice running, ends the pilot.
 _GOOD_EFFICIENCY = 0.08
 _ELITE_SHARE, _FEWEST_FITTED, _MOST_FITTED = 0.05, 20, 3000
-_OPENING_ANCHORS, _MOST_RUNGS = 96, 8
-_OPENING_POWERS = (1, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
+_INITIAL_ANCHORS, _MOST_SCALES = 96, 8
+_INITIAL_POWERS = (1, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
 # While a round has fewer effective hits than this, the region is far larger than the proposal, so it leaps.
 _LOST, _LEAPING_POWERS = 3, (0.8, 0.6, 0.3)
-# Of a fitted proposal, the shares of its parts as they are, of their wider copies, and of one wide patch.
+# Of a fitted proposal, the shares of its parts as they are, of their wider copies, and of one wide fit to all the hits.
 _FITTED, _WIDER, _WIDEST = 0.6, 0.3, 0.1
-_HALO_TRIAL, _MOST_HALO = 0.25, 0.98
+_KDE_TRIAL_SHARE, _MOST_KDE_SHARE = 0.25, 0.98
 # In nats a cell. Weighing costs time for each anchor.
 _LEAST_GAIN, _GAIN_AN_ANCHOR = 0.01, 2e-4
 # The shares of the budget for the first part and for one exploration, and the rounds that size what it finds.
@@ -51,7 +54,7 @@ _MOST_STARTS = 1 << 14
 
 
 @dataclass(frozen=True)
-class Leads:
+class StartingCells:
     """What is known of a region beforehand."""
 
     anchors: np.ndarray  # training cells
@@ -59,19 +62,19 @@ class Leads:
     uniform_draws: float
 
 
-class Pool:
-    """The hits of the uniform survey and of the last few rounds, weighed as one sample."""
+class HitPool:
+    """The hits of the uniform screening draws and of the last few rounds, weighed as one sample."""
 
-    def __init__(self, leads: Leads, shape: np.ndarray) -> None:
-        self.cells = leads.found
-        self._rounds_left = np.full(leads.found.shape[1], np.inf)
-        self._uniform = math.log(leads.uniform_draws) - Uniform(shape).log_cells
+    def __init__(self, start: StartingCells, shape: np.ndarray) -> None:
+        self.cells = start.found
+        self._rounds_left = np.full(start.found.shape[1], np.inf)
+        self._uniform = math.log(start.uniform_draws) - Uniform(shape).log_cells
         self._sources: list[tuple[Proposal, int]] = []
         # The logarithm of how often each source is expected to draw each cell.
         self._densities = np.empty((0, len(self._rounds_left)))
 
     def add(self, proposal: Proposal, draws: int, hits: np.ndarray) -> float:
-        """Returns the effective number of these hits, for each draw."""
+        """Add a round's hits, and return their effective number for each draw."""
         self._rounds_left -= 1
         kept, recent = self._rounds_left > 0, slice(1 - _REMEMBERED_ROUNDS, None)
         old, self._sources = self.cells[:, kept], [*self._sources[recent], (proposal, draws)]
@@ -83,7 +86,7 @@ class Pool:
 
     @property
     def log_size(self) -> float:
-        """Of the region. It errs low, and one heavy hit cannot sway it."""
+        """The logarithm of the region's size. It errs low, and one heavy hit cannot sway it."""
         return float(log_sum(self._levelled())) if self.cells.size else -math.inf
 
     def _levelled(self) -> np.ndarray:
@@ -102,83 +105,84 @@ class Pool:
         return self.cells[:, kept], np.maximum(weights[kept], floor)
 
 
-class Part:
+class PartFitter:
     """Learns a proposal for the cells that `hits_of` gives, by fitting each round of draws to the hits before it."""
 
     def __init__(
         self,
-        probe: DrawLabeller,
+        labeller: DrawLabeller,
         hits_of: Callable[[Proposal, int], np.ndarray],
-        leads: Leads,
-        opening: Proposal,
+        start: StartingCells,
+        initial: Proposal,
         draws: int,
     ) -> None:
-        self._probe, self._hits_of, self._leads, self._draws = probe, hits_of, leads, draws
-        self.pool, self.efficiencies = Pool(leads, probe.shape), list[float]()
-        self.proposal = self._tried = opening
-        anchors, self._trial = leads.anchors, _HALO_TRIAL
-        self._halo = (
-            KernelDensityProposal(anchors, np.square(probe.shape / 64), probe.shape) if anchors.size else None
-        )
+        self._labeller, self._hits_of, self._start, self._draws = labeller, hits_of, start, draws
+        self.pool, self.efficiencies = HitPool(start, labeller.shape), list[float]()
+        self.proposal = self._tried = initial
+        anchors, self._trial = start.anchors, _KDE_TRIAL_SHARE
+        variances = np.square(labeller.shape / 64)
+        self._kde = KernelDensityProposal(anchors, variances, labeller.shape) if anchors.size else None
         self.is_good = False
 
     def learn(self, budget: float, rounds: int = _MOST_ROUNDS) -> None:
-        """Until it is good, has had so many rounds in all, or the probe has spent the budget."""
+        """Fit until the proposal is good, it has had so many rounds in all, or the labeller has spent the budget."""
         while (
-            not self.is_good and len(self.efficiencies) < rounds and self._probe.draws + self._draws <= budget
+            not self.is_good
+            and len(self.efficiencies) < rounds
+            and self._labeller.draws + self._draws <= budget
         ):
             self._round()
 
     def _round(self) -> None:
-        pool, shape, efficiencies = self.pool, self._probe.shape, self.efficiencies
+        pool, shape, efficiencies = self.pool, self._labeller.shape, self.efficiencies
         efficiencies.append(pool.add(self._tried, self._draws, self._hits_of(self._tried, self._draws)))
         if pool.cells.shape[1] < _FEWEST_FITTED + len(shape) / 4:
             if pool.cells.size:
-                self.proposal = self._tried = _opening(self._leads.anchors, pool.cells, shape)
+                self.proposal = self._tried = _initial_proposal(self._start.anchors, pool.cells, shape)
             return
-        cells, weights = pool.elite(self._probe.rng)
-        if self._halo and self._trial:
+        cells, weights = pool.elite(self._labeller.rng)
+        if self._kde and self._trial:
             # Its first variances are a guess, so it takes an extra step.
-            self._halo = self._halo.refitted(cells, weights)
-        self.proposal, whole, self._halo = _refit(cells, weights, shape, self._halo, self._trial)
+            self._kde = self._kde.refitted(cells, weights)
+        self.proposal, whole, self._kde = _refit(cells, weights, shape, self._kde, self._trial)
         self.is_good = len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY
-        leaps = [
-            whole.flattened(power) for power in _LEAPING_POWERS if efficiencies[-1] * self._draws < _LOST
-        ]
+        is_lost = efficiencies[-1] * self._draws < _LOST
+        leaps = [whole.flattened(power) for power in _LEAPING_POWERS if is_lost]
         self._tried, self._trial = Mixture((1, part) for part in (self.proposal, *leaps)), 0
 
 
-def fit_proposal(probe: DrawLabeller, label: int, leads: Leads, budget: int) -> Proposal | None:
-    """None if it found nothing better than uniform draws."""
+def fit_proposal(label: int, start: StartingCells, labeller: DrawLabeller, budget: int) -> Proposal | None:
+    """A proposal for the label's region; None if nothing better than uniform draws was found."""
     draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
-    opening = _opening(leads.anchors, leads.found, probe.shape)
-    parts = [first := Part(probe, partial(probe.hits, label=label), leads, opening, draws)]
-    if budget >= _LEAST_EXPLORING_BUDGET and len(probe.shape) <= MOST_CORRELATED_AXES:
+    initial = _initial_proposal(start.anchors, start.found, labeller.shape)
+    parts = [first := PartFitter(labeller, partial(labeller.hits, label=label), start, initial, draws)]
+    if budget >= _LEAST_EXPLORING_BUDGET and len(labeller.shape) <= MOST_CORRELATED_AXES:
         first.learn(_FIRST_SHARE * budget)
-        parts += _attached(probe, label, first, max(_LEAST_ROUND, draws // 2), budget)
+        parts += _attached(labeller, label, first, max(_LEAST_ROUND, draws // 2), budget)
     if len(parts) > 1:
         return _joined(parts)
     first.learn(budget)
-    return first.proposal if max(first.efficiencies) > leads.found.shape[1] / leads.uniform_draws else None
+    return first.proposal if max(first.efficiencies) > start.found.shape[1] / start.uniform_draws else None
 
 
-def _attached(probe: DrawLabeller, label: int, first: Part, draws: int, budget: int) -> list[Part]:
+def _attached(
+    labeller: DrawLabeller, label: int, first: PartFitter, draws: int, budget: int
+) -> list[PartFitter]:
     """A part for the cells that walks find and the proposals neglect, again and again."""
     parts, neglect, steps = [first], _NEGLECT, min(_MOST_STEPS, int(_EXPLORING_SHARE * budget) + _MORE_STEPS)
     for _ in range(_MOST_EXPLORATIONS if first.pool.cells.size else 0):
         # A poor fit neglects its own fringes, and more rounds of it mend that better than a new part would.
         is_settled = first.is_good or len(parts) > 1
-        spare = min(steps if is_settled else steps // 3, budget - probe.draws - _TRIAL_ROUNDS * draws)
+        spare = min(steps if is_settled else steps // 3, budget - labeller.draws - _TRIAL_ROUNDS * draws)
         if spare < _FEWEST_STEPS:
             break
         known, size = _joined(parts), float(log_sum(np.array([part.pool.log_size for part in parts])))
         least, hits = -size - neglect, np.hstack([part.pool.cells for part in parts])
-        if not (cells := neglected_cells(probe, label, known, hits, least, spare)).size:
+        if not (cells := neglected_cells(labeller, label, known, hits, least, spare)).size:
             break
-        opening, none = _refit(cells, np.ones(cells.shape[1]), probe.shape, None, 0)[0], cells[:, :0]
-        part = Part(
-            probe, partial(_neglected_hits, probe, label, known, least), Leads(none, none, 1), opening, draws
-        )
+        initial, none = _refit(cells, np.ones(cells.shape[1]), labeller.shape, None, 0)[0], cells[:, :0]
+        hits_of = partial(_neglected_hits, labeller, label, known, least)
+        part = PartFitter(labeller, hits_of, StartingCells(none, none, 1), initial, draws)
         part.learn(budget, _TRIAL_ROUNDS)
         if part.pool.log_size > size + (_NEGLIGIBLE if is_settled else _FRINGE):
             part.learn(budget)
@@ -192,77 +196,78 @@ def _attached(probe: DrawLabeller, label: int, first: Part, draws: int, budget: 
 
 
 def _neglected_hits(
-    probe: DrawLabeller, label: int, known: Proposal, least: float, proposal: Proposal, draws: int
+    labeller: DrawLabeller, label: int, known: Proposal, least: float, proposal: Proposal, draws: int
 ) -> np.ndarray:
-    hits = probe.hits(proposal, draws, label)
+    hits = labeller.hits(proposal, draws, label)
     return hits[:, known.log_probability(hits) < least]
 
 
-def _joined(parts: list[Part]) -> Proposal:
-    """Shares go by the roots of the sizes, so that a part whose size came out too small is not starved."""
+def _joined(parts: list[PartFitter]) -> Proposal:
+    """The parts' mixture. Shares go by the roots of the sizes, so that an underestimated part is not starved."""
     roots = np.array([part.pool.log_size for part in parts]) / 2
     return Mixture(zip(relative(roots, roots.max()), (part.proposal for part in parts), strict=True))
 
 
-def _opening(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Proposal:
-    """Every scale at once, from a cell to the box, around the rows and around the hits so far."""
-    rungs = np.geomspace(0.25, 0.2 / shape.max(), int(np.clip(math.log2(shape.max()) + 1, 2, _MOST_RUNGS)))
+def _initial_proposal(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Proposal:
+    """A mixture of every scale, from a cell to the box, around the rows and around the hits so far."""
+    scales = np.geomspace(0.25, 0.2 / shape.max(), int(np.clip(math.log2(shape.max()) + 1, 2, _MOST_SCALES)))
     parts: list[tuple[float, Proposal]] = []
     for cells in (anchors, found):
         if cells.size:
-            some, patch = cells[:, :_OPENING_ANCHORS], Patch.fit(cells, np.ones(cells.shape[1]), shape)
-            parts += [
-                (1 / len(rungs), KernelDensityProposal(some, np.square(rung * shape), shape))
-                for rung in rungs
-            ]
-            parts += [(1 / len(_OPENING_POWERS), patch.flattened(power)) for power in _OPENING_POWERS]
+            some, fit = (
+                cells[:, :_INITIAL_ANCHORS],
+                AutoregressiveProposal.fit(cells, np.ones(cells.shape[1]), shape),
+            )
+            for scale in scales:
+                parts.append((1 / len(scales), KernelDensityProposal(some, np.square(scale * shape), shape)))
+            parts += [(1 / len(_INITIAL_POWERS), fit.flattened(power)) for power in _INITIAL_POWERS]
     return Mixture(parts)
 
 
 def _refit(
-    cells: np.ndarray,
-    weights: np.ndarray,
-    shape: np.ndarray,
-    halo: KernelDensityProposal | None,
-    trial: float,
-) -> tuple[Proposal, Patch, KernelDensityProposal | None]:
-    """The next proposal, one patch over it all, and the halo if it has earned a share, or is given `trial`."""
+    cells: np.ndarray, weights: np.ndarray, shape: np.ndarray, kde: KernelDensityProposal | None, trial: float
+) -> tuple[Proposal, AutoregressiveProposal, KernelDensityProposal | None]:
+    """The next proposal, one fit to all the cells, and the kernel density if it earns a share or gets `trial`."""
     groups = split(cells, weights)
-    patches = [Patch.fit(*group, shape) for group in groups]
-    whole = patches[0] if len(patches) == 1 else Patch.fit(cells, weights, shape)
-    parts: list[Patch | KernelDensityProposal] = [*patches]
+    fits = [AutoregressiveProposal.fit(*group, shape) for group in groups]
+    whole = fits[0] if len(fits) == 1 else AutoregressiveProposal.fit(cells, weights, shape)
+    parts: list[AutoregressiveProposal | KernelDensityProposal] = [*fits]
     shares = np.array([group[1].sum() for group in groups]) / weights.sum()
-    if halo is not None:
-        halo = halo.refitted(cells, weights)
-        share = max(trial, _earned_share(halo, Mixture(zip(shares, parts, strict=True)), cells, weights))
+    if kde is not None:
+        kde = kde.refitted(cells, weights)
+        share = max(trial, _earned_share(kde, Mixture(zip(shares, parts, strict=True)), cells, weights))
         if not share:
-            halo = None
+            kde = None
         else:
-            shares, parts = np.append((1 - share) * shares, share), [*parts, halo]
+            shares, parts = np.append((1 - share) * shares, share), [*parts, kde]
     # In many dimensions, a little more variance on every axis is already a long way.
     power = math.exp(-2 / math.sqrt(len(shape) + 3))
     mixture: list[tuple[float, Proposal]] = [(_WIDEST, whole.flattened(power**2))]
     for share, part in zip(shares, parts, strict=True):
         mixture += [(_FITTED * share, part), (_WIDER * share, part.flattened(power))]
-    return Mixture(mixture), whole, halo
+    return Mixture(mixture), whole, kde
 
 
 def _earned_share(
-    halo: KernelDensityProposal, patches: Proposal, cells: np.ndarray, weights: np.ndarray
+    kde: KernelDensityProposal, fits: Proposal, cells: np.ndarray, weights: np.ndarray
 ) -> float:
-    """The halo's share in the mixture that makes the cells likeliest; 0 if that is not worth its time."""
-    odds, share = np.exp(np.clip(halo.log_probability(cells) - patches.log_probability(cells), -50, 50)), 0.5
+    """The kernel density's share in the mixture that makes the cells likeliest; 0 if that is not worth its time."""
+    odds, share = np.exp(np.clip(kde.log_probability(cells) - fits.log_probability(cells), -50, 50)), 0.5
     for _ in range(20):
         share = float(np.average(share * odds / (share * odds + 1 - share), weights=weights))
     gain = np.average(np.log(share * odds + 1 - share), weights=weights)
-    return min(share, _MOST_HALO) if gain > _LEAST_GAIN + _GAIN_AN_ANCHOR * halo.anchors.shape[1] else 0
+    return min(share, _MOST_KDE_SHARE) if gain > _LEAST_GAIN + _GAIN_AN_ANCHOR * kde.anchors.shape[1] else 0
 
 
 def neglected_cells(
-    probe: DrawLabeller, label: int, proposal: Proposal, hits: np.ndarray, least: float, draws: int
+    labeller: DrawLabeller, label: int, proposal: Proposal, hits: np.ndarray, least: float, draws: int
 ) -> np.ndarray:
-    """Cells of the region whose log probability is below `least`, from walks that start at the hits."""
-    rng, steps = probe.rng, draws // _GENERATIONS
+    """Cells of the region whose log probability is below `least`, from walks that start at the hits.
+
+    A draw must be right on every axis at once, so it misses a slab or an arm. A step changes one axis, and can
+    follow it.
+    """
+    rng, steps = labeller.rng, draws // _GENERATIONS
     led, spread = int(_LEADING_SHARE * steps), 0
     leaders = hits[:, rng.permutation(hits.shape[1])[:_MOST_STARTS]]
     hits = _some(hits, _MOST_STARTS, rng)
@@ -271,9 +276,9 @@ def neglected_cells(
         starts = np.hstack([_some(hits, steps - led, rng), _some(leaders, led, rng)])
         # The way from one leader to another follows a part that is tilted.
         jumps = _some(leaders, led // 2, rng) - _some(leaders, led // 2, rng)
-        probe.draws += steps
-        starts += np.hstack([_steps(steps - led // 2, probe.shape[:, 0], rng), jumps])
-        cells, labels = probe.label(starts - np.floor(starts / probe.shape) * probe.shape)
+        labeller.draws += steps
+        starts += np.hstack([_steps(steps - led // 2, labeller.shape[:, 0], rng), jumps])
+        cells, labels = labeller.label(starts - np.floor(starts / labeller.shape) * labeller.shape)
         reached = cells[:, labels == label]
         hits[:, rng.integers(hits.shape[1], size=reached.shape[1])] = reached
         leaders, logs = np.hstack([reached, leaders]), np.append(proposal.log_probability(reached), logs)

@@ -1,4 +1,4 @@
-"""Distributions over the cells of a grid whose probabilities are known exactly.
+"""Proposals for importance sampling: distributions over a grid's cells whose probabilities are known exactly.
 
 Throughout the package, `cells` is an `(axes, n)` array of indices held as float64, and `shape` is `(axes, 1)`.
 """
@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-# A wide bell is laid over blocks of cells, so that its deviation is under this many blocks.
+# A wide kernel is laid over blocks of cells, so that its deviation is under this many blocks.
 _BLOCKS_A_DEVIATION = 4
 # Nine deviations: what lies beyond is lost in float64's rounding.
 _OFFSETS = np.arange(-9 * _BLOCKS_A_DEVIATION, 9 * _BLOCKS_A_DEVIATION + 1)
@@ -27,8 +27,8 @@ class Proposal(Protocol):
 
 
 @dataclass(frozen=True)
-class Derived:
-    """Is pickled without its cached properties, which take longer to send than to work out again."""
+class Cached:
+    """A dataclass that is pickled without its cached properties, which are quicker to work out than to send."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -65,31 +65,10 @@ class Mixture:
         return log_sum(terms + np.log(self._shares)[:, None])
 
 
-def log_sum(terms: np.ndarray) -> np.ndarray:
-    """log(sum(exp(terms))) down the first axis. SciPy's takes several times as long."""
-    largest = terms.max(axis=0)
-    return largest + np.log(relative(terms, largest).sum(axis=0))
-
-
-def relative(logs: np.ndarray, largest: np.ndarray) -> np.ndarray:
-    """exp(logs - largest). What is lost in rounding anyway is cut off, since denormal numbers are slow."""
-    gaps = logs - np.maximum(largest, np.finfo(float).min)
-    return np.exp(np.maximum(gaps, -200, out=gaps), out=gaps)
-
-
-def effective_size(weights: np.ndarray) -> float:
-    """How many equal weights would give a mean that is as precise."""
-    return float(weights.sum() ** 2 / np.square(weights).sum())
-
-
-def slices(count: int, width: int, values: int = 1 << 17) -> list[slice]:
-    """Batches of `count` things that are each `width` numbers, small enough to stay in the cache."""
-    step = max(64, values // width)
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
-
-
 @dataclass(frozen=True)
-class KernelDensityProposal(Derived):
+class KernelDensityProposal(Cached):
+    """The same discrete Gaussian kernel around each of many cells, its anchors: for regions that hug their rows."""
+
     anchors: np.ndarray  # (axes, anchors)
     variances: np.ndarray  # (axes, 1), in cells
     shape: np.ndarray
@@ -98,9 +77,8 @@ class KernelDensityProposal(Derived):
         chosen = rng.integers(self.anchors.shape[1], size=count)
         below, inside = (part[:, chosen] for part in self._limits)
         ranks = below + inside * rng.random(below.shape)
-        offsets = np.array(
-            [np.searchsorted(*pair) for pair in zip(self._cumulative[:, 1:-1], ranks, strict=True)]
-        )
+        by_axis = zip(self._cumulative[:, 1:-1], ranks, strict=True)
+        offsets = np.array([np.searchsorted(*pair) for pair in by_axis])
         blocks = self._centres[:, chosen] + _OFFSETS[offsets]
         return blocks * self._block + np.floor(rng.random(blocks.shape) * self._block)
 
@@ -139,7 +117,7 @@ class KernelDensityProposal(Derived):
 
     @cached_property
     def _deviation(self) -> np.ndarray:
-        """In blocks. A narrow bell on whole numbers must be wider than its variance says, to leave its centre."""
+        """In blocks. A narrow kernel on whole numbers must be wider than its variance says, to leave its centre."""
         variance = np.maximum(self.variances, _LEAST_VARIANCE) / self._block**2
         leaving = np.minimum(variance, 0.25)
         return np.sqrt(np.maximum(variance, 0.5 / np.log(2 * (1 - leaving) / leaving)))
@@ -155,13 +133,10 @@ class KernelDensityProposal(Derived):
 
     @cached_property
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each axis and anchor, how much of the bell lies below the grid, and how much inside."""
-        below, within = (
-            np.take_along_axis(
-                self._cumulative, np.clip(end - self._centres - _OFFSETS[0], 0, len(_OFFSETS)).astype(int), 1
-            )
-            for end in (0, np.ceil(self.shape / self._block))
-        )
+        """For each axis and anchor, how much of the kernel lies below the grid, and how much inside."""
+        ends = (0, np.ceil(self.shape / self._block))
+        places = (np.clip(end - self._centres - _OFFSETS[0], 0, len(_OFFSETS)).astype(int) for end in ends)
+        below, within = (np.take_along_axis(self._cumulative, each, 1) for each in places)
         return below, within - below
 
     @cached_property
@@ -170,3 +145,26 @@ class KernelDensityProposal(Derived):
         centres = (self._centres - middle) / self._deviation
         totals = np.log(self._limits[1] * self._block).sum(axis=0) + np.log(centres.shape[1])
         return middle, centres, -(totals + np.square(centres).sum(axis=0) / 2)[:, None]
+
+
+def log_sum(terms: np.ndarray) -> np.ndarray:
+    """log(sum(exp(terms))) down the first axis. SciPy's takes several times as long."""
+    largest = terms.max(axis=0)
+    return largest + np.log(relative(terms, largest).sum(axis=0))
+
+
+def relative(logs: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """exp(logs - largest). What is lost in rounding anyway is cut off, since denormal numbers are slow."""
+    gaps = logs - np.maximum(largest, np.finfo(float).min)
+    return np.exp(np.maximum(gaps, -200, out=gaps), out=gaps)
+
+
+def effective_size(weights: np.ndarray) -> float:
+    """The effective sample size: how many equal weights would give a mean that is as precise."""
+    return float(weights.sum() ** 2 / np.square(weights).sum())
+
+
+def slices(count: int, width: int, values: int = 1 << 17) -> list[slice]:
+    """Batches of `count` things that are each `width` numbers, small enough to stay in the cache."""
+    step = max(64, values // width)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -1,4 +1,4 @@
-"""Decides whether to prune and how large chunks and shards are, from measured speed, and says what a scan will cost."""
+"""A scan's plan, from measured speed: whether to prune, the sizes of chunks and shards, and their order."""
 
 from dataclasses import dataclass, replace
 
@@ -25,7 +25,7 @@ _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.
 _SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = {False: 4, True: 16}, 200
 _COMPRESSED_BYTES_A_SECOND = 1e9
 # A forecast of a shard rests on at least so many samples' worth of time.
-SAMPLES_A_SHARD = 4
+_SAMPLES_A_SHARD = 4
 # Finding out whether pruning pays may cost this share of a scan that visits every cell.
 _SURVEY_SHARE = 0.14
 _WAYS_ON = "Use fewer cells or features, or estimate the regions: ed.estimate, or --estimate."
@@ -36,6 +36,8 @@ _EVEN_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Pruning:
+    """How a scan is to be pruned, and how fast that is expected to be."""
+
     engine: str
     leaf_cells: int
     cells_per_second: float  # of one thread, over the whole grid
@@ -64,9 +66,8 @@ class SurveyGrid:
         elif not (rate := survey.storing(forecast.leaf_cells, self.chunk)):
             return None
         engine = survey.engine(forecast.leaf_cells).description
-        return Pruning(
-            engine, forecast.leaf_cells, rate, worker.engine.compile_seconds, None if self.chunk else forecast
-        )
+        compile_seconds = worker.engine.compile_seconds
+        return Pruning(engine, forecast.leaf_cells, rate, compile_seconds, None if self.chunk else forecast)
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class ForecastShard:
 
 @dataclass(frozen=True)
 class Plan:
+    """How a scan will run, and what it will cost."""
+
     grid: Grid
     capacity: Capacity
     speed: Speed
@@ -105,17 +108,17 @@ class Plan:
         return (self.pruning or self.speed).compile_seconds
 
     def halves(self, shard: Shard, forecast: Forecast | None) -> tuple[Shard, ...]:
-        """None if the shard is to be handed out as it is, or forecast more finely."""
+        """The shard's halves; none if it is to be handed out as it is, or forecast more finely."""
         too_long = (
             forecast is not None
-            and forecast.seconds > max(self.shard_seconds, SAMPLES_A_SHARD * forecast.resolution)
+            and forecast.seconds > max(self.shard_seconds, _SAMPLES_A_SHARD * forecast.resolution)
             and shard.box.cells > forecast.leaf_cells
         )
         return self.partition.halves(shard) if too_long or shard.box.cells > self.shard_cells else ()
 
     def is_too_coarse(self, forecast: Forecast) -> bool:
         """Whether a long stretch of work could lie between its samples."""
-        return SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
+        return _SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
 
 
 def refuse_the_impossible(grid: Grid) -> None:
@@ -133,13 +136,11 @@ def make_plan(
     storing: bool,
     options: ScanOptions,
 ) -> Plan:
-    """`chunk` is that of the store, if one exists already."""
+    """The plan for the cells that are not done. `chunk` is that of the store, if one exists already."""
     (capacity, speed), label_size = executor.start(), label_type(len(done.counts) - 1).itemsize
     cells_left = grid.cells - done.scanned_cells
-    dense_rate, most_chunk_cells = (
-        speed.cells_per_second * capacity.processors,
-        _CHUNK_BYTES[speed.on_gpu] // label_size,
-    )
+    dense_rate = speed.cells_per_second * capacity.processors
+    most_chunk_cells = _CHUNK_BYTES[speed.on_gpu] // label_size
     pruning, fastest = None, _SURVEY_SHARE * cells_left / (speed.survey_seconds * capacity.processors)
     if options.prune and speed.cells_per_second < fastest:
         stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
@@ -153,18 +154,15 @@ def make_plan(
         rate = 1 / (1 / rate + label_size / (_COMPRESSED_BYTES_A_SECOND * capacity.slots))
     seconds = cells_left / rate
     if forecast:
-        seconds = (
-            sum(forecast.within(shard.box).seconds for shard in partition.untouched(done))
-            / capacity.processors
-        )
+        untouched = partition.untouched(done)
+        seconds = sum(forecast.within(shard.box).seconds for shard in untouched) / capacity.processors
     _refuse_the_endless(grid, capacity, seconds, rate)
 
     usual = min(max(_SHARD_SECONDS, seconds / _ENOUGH_SHARDS_A_SLOT), _LONGEST_SHARD_SECONDS)
     shard_seconds = min(usual, max(_SHORTEST_SHARD_SECONDS, seconds / _SHARDS_A_SLOT[bool(forecast)]))
     # Without a forecast, a pruned shard may turn out to have nothing that bounds can prove.
-    timed_cells = max(
-        1, int(min(shard_seconds * rate, 2 * _LONGEST_SHARD_SECONDS * dense_rate) / capacity.slots)
-    )
+    cells_at_once = min(shard_seconds * rate, 2 * _LONGEST_SHARD_SECONDS * dense_rate)
+    timed_cells = max(1, int(cells_at_once / capacity.slots))
     shard_cells = min(options.shard_cells or (MOST_BOX_CELLS if forecast else timed_cells), MOST_BOX_CELLS)
     if chunk is None and not forecast:
         partition = Partition(grid.shape, slab_shape(grid.shape, min(shard_cells, most_chunk_cells)))
@@ -181,9 +179,8 @@ def make_plan(
         label_bytes=storing * grid.cells * label_size,
         seconds=seconds,
     )
-    return replace(
-        plan, shards=done.shards + sum(_count(plan, shard, forecast) for shard in partition.untouched(done))
-    )
+    shards_left = sum(_count(plan, shard, forecast) for shard in partition.untouched(done))
+    return replace(plan, shards=done.shards + shards_left)
 
 
 def _refuse_the_endless(grid: Grid, capacity: Capacity, seconds: float, rate: float) -> None:
@@ -197,15 +194,16 @@ def _refuse_the_endless(grid: Grid, capacity: Capacity, seconds: float, rate: fl
 def _count(plan: Plan, shard: Shard, forecast: Forecast | None) -> int:
     within = forecast and forecast.within(shard.box)
     if within and plan.is_too_coarse(within):
-        return max(
-            plan.partition.count(shard, plan.shard_cells), int(1.5 * within.seconds / plan.shard_seconds)
-        )
+        by_time = int(1.5 * within.seconds / plan.shard_seconds)
+        return max(plan.partition.count(shard, plan.shard_cells), by_time)
     if within and within.seconds > plan.shard_seconds and (halves := plan.halves(shard, within)):
         return sum(_count(plan, half, within) for half in halves)
     return plan.partition.count(shard, plan.shard_cells)
 
 
 class Schedule:
+    """Hands out a plan's shards. A pruned scan's cost is very uneven, so its shards are cut by forecast time."""
+
     def __init__(self, plan: Plan, done: Reducer) -> None:
         self._plan, forecast = plan, plan.pruning.forecast if plan.pruning else None
         untouched = list(plan.partition.untouched(done))
@@ -220,7 +218,7 @@ class Schedule:
             shard, forecast = self._pending.pop()
             if halves := plan.halves(shard, forecast):
                 self._pending += [(half, forecast and forecast.within(half.box)) for half in reversed(halves)]
-            elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
+            elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= _SAMPLES_A_SHARD:
                 return ForecastShard(shard, forecast.leaf_cells, plan.speed.cells_per_second)
             else:
                 return ScanShard(shard, plan.pruning.leaf_cells if plan.pruning else None)

@@ -35,6 +35,8 @@ _WORK_FOR_BLAS = 4000
 
 @dataclass(frozen=True)
 class Speed:
+    """How fast a worker's engine labels cells, as measured."""
+
     engine: str
     on_gpu: bool
     cells_per_second: float  # of one thread
@@ -103,7 +105,7 @@ class Worker:
         return sample.cells / self.engine.timed(self.run, Shard(sample, 0))[0]
 
     def survey(self, box: Box | None, cells_per_second: float) -> Survey:
-        """Of the box, or of the whole grid, given the speed at which every cell is visited."""
+        """A survey of pruning in the box or the whole grid, given the speed at which every cell is visited."""
         assert isinstance(self.engine, CompiledEngine)
         return Survey(self.engine, box or Box.whole(self._shape), cells_per_second, self.stopped)
 
@@ -112,7 +114,7 @@ class Worker:
         return can_prune(self.engine, len(self._shape))
 
     def _pruning(self, leaf_cells: int) -> Engine:
-        """On a cluster of unlike nodes, one that cannot prune this graph visits every cell."""
+        """The pruning engine. On a cluster of unlike nodes, one that cannot prune this graph visits every cell."""
         if not self._can_prune:
             return self.engine
         assert isinstance(self.engine, CompiledEngine)

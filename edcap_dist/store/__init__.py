@@ -1,1 +1,1 @@
-"""Results that outlive a process: a store's manifest, labels and ledger, on a disk or in a bucket."""
+"""Where scans and estimates keep their results: in memory, or in a folder on a disk or in a bucket."""

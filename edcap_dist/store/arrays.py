@@ -77,10 +77,8 @@ def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """Distinct folder names that stay inside the store, whatever the user's names are."""
     used, safe = {name.casefold() for name in (*_RESERVED, *taken)}, []
     for name in names:
-        stem = (
-            re.sub(r"^[._ ]+|[. ]+$", "", re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)[:_LONGEST_NAME])
-            or "unnamed"
-        )
+        stem = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)[:_LONGEST_NAME]
+        stem = stem.lstrip("._ ").rstrip(". ") or "unnamed"
         candidate, copy = stem, 1
         while candidate.casefold() in used:
             copy += 1

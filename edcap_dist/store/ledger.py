@@ -36,6 +36,8 @@ _DECODER = msgspec.json.Decoder(_Entry)
 
 
 class Ledger:
+    """The finished shards of one scan."""
+
     def __init__(self, folder: Location, store_id: str, shape: tuple[int, ...], classes: int) -> None:
         self.folder, self._shape, self._classes = folder, shape, classes
         self._cells = math.prod(shape)

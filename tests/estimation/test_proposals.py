@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from edcap_dist.estimation.autoregressive import Patch, split
+from edcap_dist.estimation.autoregressive import AutoregressiveProposal, split
 from edcap_dist.estimation.proposals import KernelDensityProposal, Mixture, Uniform
 
 DRAWS = 200_000
@@ -17,18 +17,20 @@ ON_A_SLOPE = EVERY_CELL[:, (abs(EVERY_CELL[0] / 13.7 - EVERY_CELL[1]) < 0.9) & (
 CORNERS = np.array([[0.0, 130, 60], [0, 8, 4], [0, 1, 1], [0, 0, 0]])
 
 
-def patch(cells):
-    return Patch.fit(cells, np.ones(cells.shape[1]), SHAPE)
+def fitted(cells):
+    return AutoregressiveProposal.fit(cells, np.ones(cells.shape[1]), SHAPE)
 
 
 PROPOSALS = {
     "uniform": lambda: Uniform(SHAPE),
-    "sheared patch": lambda: patch(ON_A_SLOPE),
-    "flattened patch": lambda: patch(ON_A_SLOPE).flattened(0.3),
-    "patch of one cell": lambda: patch(CORNERS[:, 1:2]).flattened(0.1),
-    "narrow halo": lambda: KernelDensityProposal(CORNERS, np.full((4, 1), 0.1), SHAPE),
-    "halo over blocks": lambda: KernelDensityProposal(CORNERS, np.array([[900.0], [30], [1], [1]]), SHAPE),
-    "mixture": lambda: Mixture([(1, patch(ON_A_SLOPE)), (3, KernelDensityProposal(CORNERS, SHAPE, SHAPE))]),
+    "sheared fitted": lambda: fitted(ON_A_SLOPE),
+    "flattened fitted": lambda: fitted(ON_A_SLOPE).flattened(0.3),
+    "fitted of one cell": lambda: fitted(CORNERS[:, 1:2]).flattened(0.1),
+    "narrow kernel density": lambda: KernelDensityProposal(CORNERS, np.full((4, 1), 0.1), SHAPE),
+    "kernel density over blocks": lambda: KernelDensityProposal(
+        CORNERS, np.array([[900.0], [30], [1], [1]]), SHAPE
+    ),
+    "mixture": lambda: Mixture([(1, fitted(ON_A_SLOPE)), (3, KernelDensityProposal(CORNERS, SHAPE, SHAPE))]),
 }
 
 
@@ -47,7 +49,7 @@ def test_cells_are_drawn_as_often_as_their_probability_says(name):
 
 
 def test_a_patch_follows_a_tilted_sheet():
-    mass = np.exp(patch(ON_A_SLOPE).log_probability(ON_A_SLOPE)).sum()
+    mass = np.exp(fitted(ON_A_SLOPE).log_probability(ON_A_SLOPE)).sum()
     assert mass > 0.65 and ON_A_SLOPE.shape[1] / EVERY_CELL.shape[1] < 0.2
 
 

@@ -32,6 +32,8 @@ _connecting = threading.Lock()
 
 @dataclass(frozen=True)
 class BucketLocation(Location):
+    """An object, or a prefix of objects. Only a patient location retries a failing request for long."""
+
     bucket: str
     key: str
     patient: bool = True
@@ -70,9 +72,9 @@ class BucketLocation(Location):
 
     def exists(self) -> bool:
         # Not GET, which SeaweedFS answers for a folder too.
-        return bool(
-            self.key and self._request("read", lambda client: client.head(self.key), may_be_absent=True)
-        )
+        if not self.key:
+            return False
+        return bool(self._request("read", lambda client: client.head(self.key), may_be_absent=True))
 
     def names(self) -> list[str]:
         listing = self._request("read", lambda client: client.list_with_delimiter(self.key))
@@ -84,10 +86,8 @@ class BucketLocation(Location):
         self._request("write to", lambda client: client.put(self.key, content, use_multipart=False))
 
     def create(self, content: bytes) -> bool:
-        return (
-            self._request("write to", lambda client: _create(client, self.key, content))
-            or self.read() == content
-        )
+        is_new = self._request("write to", lambda client: _create(client, self.key, content))
+        return is_new or self.read() == content
 
     def delete(self) -> None:
         self._request("remove", lambda client: client.delete(self.key), may_be_absent=True)

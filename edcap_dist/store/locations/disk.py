@@ -18,6 +18,8 @@ _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 @dataclass(frozen=True)
 class DiskLocation(Location):
+    """A file or folder, by its absolute path."""
+
     path: Path
 
     _requests_at_once = 8

@@ -1,4 +1,4 @@
-"""Keeps a second driver out of a folder, on any storage, without ever needing to be unlocked by hand.
+"""A lease keeps a second driver out of a folder, on any storage, and never needs to be unlocked by hand.
 
 The holder rewrites a small file every few seconds. A newcomer that finds it dead creates the file with the next
 number, which only one can do.
@@ -27,6 +27,8 @@ _held_here: set[str] = set()
 
 
 class _Holder(msgspec.Struct, frozen=True):
+    """The content of a lease's file."""
+
     identity: str
     host: str
     machine: str | None  # equal where process numbers mean the same
@@ -39,17 +41,19 @@ class _Holder(msgspec.Struct, frozen=True):
         return time.time() - self.renewed
 
     @property
-    def is_near(self) -> bool:
+    def is_local(self) -> bool:
         return self.machine is not None and self.machine == _machine()
 
     @property
     def is_proved_dead(self) -> bool:
-        if self.is_near and self.pid == os.getpid():
+        if self.is_local and self.pid == os.getpid():
             return self.identity not in _held_here
-        return self.is_near and _start_of(self.pid) != self.started
+        return self.is_local and _start_of(self.pid) != self.started
 
 
 class Lease:
+    """This process's hold on a folder, which a heartbeat renews."""
+
     def __init__(self, folder: Location, number: int) -> None:
         self._folder, self._number, self._identity = folder, number, secrets.token_hex(8)
         self.file = _file(folder, number)
@@ -92,13 +96,13 @@ class Lease:
 
 @contextmanager
 def held(folder: Location) -> Iterator[Lease]:
-    """Makes the folder if need be, and leaves nothing behind."""
+    """Holds the folder's lease. Makes the folder if need be, and leaves nothing behind."""
     with ExitStack() as stack:
         if folder.make_folder():
             stack.callback(folder.delete_if_empty)
         earlier = _numbers(folder)
         for number in earlier:
-            _outlast(folder, number)
+            _wait_until_gone(folder, number)
         lease = Lease(folder, max(earlier, default=0) + 1)
         _held_here.add(lease._identity)
         stack.callback(_held_here.discard, lease._identity)
@@ -109,26 +113,26 @@ def held(folder: Location) -> Iterator[Lease]:
             _file(folder, number).delete()
         folder.sweep()
         stopped = threading.Event()
-        heart = threading.Thread(target=lease._beat, args=(stopped,), name="edcap-lease", daemon=True)
-        heart.start()
-        stack.callback(heart.join)
+        heartbeat = threading.Thread(target=lease._beat, args=(stopped,), name="edcap-lease", daemon=True)
+        heartbeat.start()
+        stack.callback(heartbeat.join)
         stack.callback(stopped.set)
         yield lease
 
 
 def is_held(folder: Location) -> bool:
-    """Answers at once, so a driver that died on another machine counts until its lease expires."""
+    """Whether a driver holds the folder. One that died on another machine counts until its lease expires."""
     holders = (_read(folder, number) for number in _numbers(folder))
     return any(holder and not holder.is_proved_dead and holder.age < _EXPIRY_SECONDS for holder in holders)
 
 
-def _outlast(folder: Location, number: int) -> None:
+def _wait_until_gone(folder: Location, number: int) -> None:
     """Returns once this lease's holder is known to have gone, and refuses if it shows life."""
     holder = now = _read(folder, number)
     if holder is None or holder.is_proved_dead:
         return
     who = f"process {holder.pid} on {holder.host}"
-    if not holder.is_near or holder.age >= _EXPIRY_SECONDS:
+    if not holder.is_local or holder.age >= _EXPIRY_SECONDS:
         seconds = max(_FEWEST_BEATS_WATCHED * _BEAT_SECONDS, _EXPIRY_SECONDS - max(0, holder.age))
         logging.getLogger(__name__).warning(
             "Waiting up to %.0f s to see whether %s still writes to %s.", seconds, who, folder
