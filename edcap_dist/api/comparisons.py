@@ -14,13 +14,11 @@ from edcap_dist.api.arguments import (
     request_from,
     table_from,
 )
-from edcap_dist.audit.curve import RECALLS, at_recalls, curve_table
 from edcap_dist.audit.run import run_scans
-from edcap_dist.audit.sweep import run_sweep
+from edcap_dist.audit.sweep import RECALLS, at_recalls, curve_table, run_sweep
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import Label, ScanOptions, checks_keywords
-from edcap_dist.report.comparison import Comparison
-from edcap_dist.report.sweep import Sweep
+from edcap_dist.report.comparison import Comparison, Sweep
 from edcap_dist.runtime.cluster.connection import Cluster
 
 

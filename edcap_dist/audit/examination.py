@@ -10,9 +10,8 @@ import pandas as pd
 from msgspec import structs
 
 from edcap_dist.audit.diagnostics import checks
-from edcap_dist.audit.diagnostics.copies import copied_rows
 from edcap_dist.audit.diagnostics.details import details
-from edcap_dist.audit.diagnostics.probe import Probe, Rows
+from edcap_dist.audit.diagnostics.points import PointLabeller, Rows
 from edcap_dist.audit.request import ScanRequest, on_axes
 from edcap_dist.core import criterion
 from edcap_dist.core.errors import InputError
@@ -26,7 +25,7 @@ from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, tra
 
 
 class Examination:
-    """What depends on the rows alone is worked out once for all models."""
+    """Checks each model of a request. What depends on the rows alone is worked out once for all of them."""
 
     def __init__(self, request: ScanRequest) -> None:
         self.table, self.test, self.grid = request.table, request.test, request.grid
@@ -43,28 +42,28 @@ class Examination:
         return None if self.X is None else self.grid.locate(self.X)
 
     def of(self, model: Any) -> tuple[PreparedModel, ReportInputs]:
-        prepared, probe = self._prepared(model)
+        prepared, labeller = self._prepared(model)
         notes = [*(() if self.table is None else self.table.notes), *self._notes]
-        rows = self._rows(self.table, "y", model, probe, notes)
-        test = self._rows(self.test, "the test labels", model, probe, [])
+        rows = self._rows(self.table, "y", model, labeller, notes)
+        test = self._rows(self.test, "the test labels", model, labeller, [])
         if self.test and not test:
             raise InputError("The test rows need labels, since the model has several classes.")
-        found, training = Checks(checks.off_centre(probe), outliers=self._outliers), None
+        found, training = Checks(checks.off_centre(labeller), outliers=self._outliers), None
         if rows is not None and self.located is not None:
-            used = _usable(self.located, rows.owners < probe.classes, notes)
+            used = _usable(self.located, rows.owners < labeller.classes, notes)
             training = training_cells(prepared, self.located, rows.owners, used)
-            causes, recall, fit = checks.check_rows(probe, rows, self.located, used, training)
+            causes, recall, fit = checks.check_rows(labeller, rows, self.located, used, training)
             found = structs.replace(found, deficit_causes=causes, training_recall=recall, fit=fit)
         return prepared, ReportInputs(
             prepared.grid,
-            probe.own.decoder.classes,
-            probe.own.decoder.reject_label,
+            labeller.own.decoder.classes,
+            labeller.own.decoder.reject_label,
             training,
-            None if test is None else self._held_out(test, rows, probe),
+            None if test is None else self._held_out(test, rows, labeller),
             (*notes, *prepared.notes),
             found,
             self._fingerprint,
-            _Once(partial(self._details, model, prepared.fingerprint, probe, rows)),
+            _LazyDetails(partial(self._details, model, prepared.fingerprint, labeller, rows)),
         )
 
     @cached_property
@@ -76,41 +75,41 @@ class Examination:
         is_table = self.X is not None and not isinstance(self.table, ImageTable)
         return checks.outliers(self.X, self.grid) if is_table else ()
 
-    def _prepared(self, model: Any) -> tuple[PreparedModel, Probe]:
+    def _prepared(self, model: Any) -> tuple[PreparedModel, PointLabeller]:
         grid, options = self.grid, self._options
         tables = [table for table in (self.table, self.test) if table is not None]
         if options.input_shape is None and tables and isinstance(tables[0], ImageTable):
             options = structs.replace(options, input_shape=list(tables[0].shape))
         y = next((table.y for table in tables if table.y is not None), None)
         prepared, own = prepare(model, grid, self.X, y, options)
-        return prepared, Probe(Space(grid, self.X), own)
+        return prepared, PointLabeller(Space(grid, self.X), own)
 
     def _rows(
-        self, table: Table | None, what: str, model: Any, probe: Probe, notes: list[str]
+        self, table: Table | None, what: str, model: Any, labeller: PointLabeller, notes: list[str]
     ) -> Rows | None:
         if table is None:
             return None
         X, one_class = on_axes(table, self.grid, "The table"), np.zeros(len(table.X), np.int64)
         if table.y is None:
-            if probe.classes == 1:
+            if labeller.classes == 1:
                 return Rows(X, one_class)
             notes.append("The rows have no labels, so they only set the box.")
             return None
-        if is_outlier_detector(model) and not set(in_order(table.y)) <= set(probe.own.decoder.index_of):
+        if is_outlier_detector(model) and not set(in_order(table.y)) <= set(labeller.own.decoder.index_of):
             notes.append("The model has one class, so all rows count as that class whatever their labels.")
             return Rows(X, one_class)
         return Rows(
-            X, probe.own.decoder.index(np.asarray(table.y), f"There is a row in {what} with the label")
+            X, labeller.own.decoder.index(np.asarray(table.y), f"There is a row in {what} with the label")
         )
 
-    def _held_out(self, test: Rows, rows: Rows | None, probe: Probe) -> HeldOut:
-        counts = criterion.count_test_rows(test.owners, probe.own.label_rows(test.X), probe.classes)
+    def _held_out(self, test: Rows, rows: Rows | None, labeller: PointLabeller) -> HeldOut:
+        counts = criterion.count_test_rows(test.owners, labeller.own.label_rows(test.X), labeller.classes)
         if self.X is None:
             copies = None
         elif rows is None:
-            copies = copied_rows(self.X, np.zeros(len(self.X), int), test.X, 0 * test.owners)
+            copies = checks.copied_rows(self.X, np.zeros(len(self.X), int), test.X, 0 * test.owners)
         else:
-            copies = copied_rows(self.X, rows.owners, test.X, test.owners)
+            copies = checks.copied_rows(self.X, rows.owners, test.X, test.owners)
         return HeldOut(counts, len(test.X), *self._outside_and_fingerprint, copies)
 
     @cached_property
@@ -120,21 +119,20 @@ class Examination:
         X = on_axes(self.test, self.grid, "The table")
         return int((self.grid.locate(X) < 0).any(axis=1).sum()), data_fingerprint(X, self.test.y)
 
-    def _details(self, model: Any, fingerprint: str, probe: Probe, rows: Rows | None) -> Details:
+    def _details(self, model: Any, fingerprint: str, labeller: PointLabeller, rows: Rows | None) -> Details:
         if self.has_returned:
-            prepared, probe = self._prepared(model)
+            prepared, labeller = self._prepared(model)
             if prepared.fingerprint != fingerprint:
                 raise InputError("The model has changed since it was scanned. Scan it again.")
-        points = np.empty((0, len(probe.space.low))) if self.X is None else probe.space.points(self.X)
-        owners = np.full(len(points), probe.classes) if rows is None else rows.owners
-        return details(
-            probe, points, owners, list(self.table.shape) if isinstance(self.table, ImageTable) else None
-        )
+        points = np.empty((0, len(labeller.space.low))) if self.X is None else labeller.space.points(self.X)
+        owners = np.full(len(points), labeller.classes) if rows is None else rows.owners
+        shape = list(self.table.shape) if isinstance(self.table, ImageTable) else None
+        return details(labeller, points, owners, shape)
 
 
 @dataclass
-class _Once:
-    """Details cost more than a small scan, so they wait until they are wanted. A pickle leaves the model behind."""
+class _LazyDetails:
+    """Details that are found on first use, since they cost more than a small scan. A pickle omits the model."""
 
     find: Callable[[], Details] | None
     found: Details | None = None

@@ -9,10 +9,9 @@ from typing import Any
 
 from edcap_dist.api.scans import open_scan, save_grid
 from edcap_dist.attacks.options import AttackOptions
-from edcap_dist.audit.curve import RECALLS, at_recalls, curve_table
 from edcap_dist.audit.request import advice_for, grid_over, scan_request
 from edcap_dist.audit.run import run_scans
-from edcap_dist.audit.sweep import run_sweep
+from edcap_dist.audit.sweep import RECALLS, at_recalls, curve_table, run_sweep
 from edcap_dist.cli.parser import options_from
 from edcap_dist.cli.results import CHECK_FAILED, CommandResult, ReportOutputs, attack_lines
 from edcap_dist.core.errors import InputError
@@ -21,7 +20,7 @@ from edcap_dist.core.values import json_lines
 from edcap_dist.files.models import model_name
 from edcap_dist.files.tables import Table
 from edcap_dist.job import steps
-from edcap_dist.report.frames import markdown
+from edcap_dist.report.formatting import markdown
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.cluster.connection import Cluster

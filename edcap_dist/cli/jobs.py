@@ -12,7 +12,7 @@ from edcap_dist.core.options import ClusterOptions, GateOptions, ScanOptions, Ta
 from edcap_dist.core.values import json_lines
 from edcap_dist.job.definition import SCAN_TABLE, Job, load_job, read_job
 from edcap_dist.report.comparison import Comparison
-from edcap_dist.report.frames import markdown
+from edcap_dist.report.formatting import markdown
 from edcap_dist.report.progress import say
 
 # Around the results of a submitted job, whose log has both streams.

@@ -13,10 +13,10 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import GateOptions, Options
 from edcap_dist.core.values import json_lines
 from edcap_dist.files.contents import read_json_records
-from edcap_dist.report import examples, outputs
-from edcap_dist.report.basis import FORMAT_VERSION
+from edcap_dist.report import outputs
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.gate import QualityGate, gate_from
+from edcap_dist.report.measures import FORMAT_VERSION
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.store.locations import Location
@@ -66,7 +66,7 @@ class ReportOutputs:
             compared.to_html(self.html, self.attacks)
             say(f"Wrote {self.html}.")
         if self.csv:
-            outputs.CSV.write(self.csv, examples.as_csv(examples.of_several(reports)))
+            outputs.CSV.write(self.csv, outputs.as_csv(outputs.all_counterexamples(reports)))
             say(f"Wrote {self.csv}.")
         results = json_lines(compared.to_dicts()) if self.as_json else repr(compared)
         return gated(results, self.gate, reports, self.as_json)

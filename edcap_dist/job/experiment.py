@@ -22,7 +22,7 @@ from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job
 from edcap_dist.job.models import JobModels
 from edcap_dist.job.steps import cluster_from, output_at, read_rows
 from edcap_dist.report.comparison import Comparison
-from edcap_dist.report.frames import markdown
+from edcap_dist.report.formatting import markdown
 from edcap_dist.report.gate import QualityGate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report

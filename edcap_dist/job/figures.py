@@ -13,7 +13,7 @@ from sklearn.manifold import TSNE
 
 from edcap_dist.attacks.results import SHARES, AttackResult
 from edcap_dist.files.tables import Table
-from edcap_dist.report.text import literal
+from edcap_dist.report.formatting import literal
 
 _PANEL_INCHES, _PIXELS = 3.4, 200
 # t-SNE is slow, and more marks than these hide each other.

@@ -8,8 +8,8 @@ from typing import Any
 from edcap_dist.core.criterion import Counts, as_float, log10, ratio
 from edcap_dist.core.values import listed, strict
 from edcap_dist.estimation.intervals import excess_bound
-from edcap_dist.report import numbers
-from edcap_dist.report.measures import Figure
+from edcap_dist.report.formatting import rounded, share, span
+from edcap_dist.report.measures import Overall
 from edcap_dist.report.report import Report
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.results import Estimate, Size
@@ -18,19 +18,19 @@ ENDS = ("excess_low", "excess_high", "approx_low", "approx_high")
 
 
 class EstimateReport(Report):
-    """Region sizes, Excess and Approx are estimates with 95% intervals. The other figures are exact."""
+    """A report whose region sizes, Excess and Approx are estimates with 95% intervals. The rest is exact."""
 
     exact = False
-    excess_low, excess_high, approx_low, approx_high = Figure(), Figure(), Figure(), Figure()
-    log10_excess_low, log10_excess_high = Figure(), Figure()
-    log10_approx_low, log10_approx_high = Figure(), Figure()
+    excess_low, excess_high, approx_low, approx_high = Overall(), Overall(), Overall(), Overall()
+    log10_excess_low, log10_excess_high = Overall(), Overall()
+    log10_approx_low, log10_approx_high = Overall(), Overall()
 
     def __init__(
         self, name: str, inputs: ReportInputs, estimate: Estimate, seconds: float | None = None
     ) -> None:
         self._estimated = figures = estimate.figures
         cells, accepted = inputs.grid.cells, figures.accepted
-        self._adopt(name, inputs, [*(size.value for size in figures.regions), cells - accepted.value])
+        self._set_counts(name, inputs, [*(size.value for size in figures.regions), cells - accepted.value])
         self.scanned_cells, self.engine, self.seconds = estimate.evaluations, estimate.engine, seconds
         self.samples, self.random_state = estimate.samples, estimate.random_state
         self.rejected_low, self.rejected_high = cells - accepted.high, cells - accepted.low
@@ -83,16 +83,16 @@ class EstimateReport(Report):
             " interval instead.": rough,
         }
         low, high = (self._estimated.ends.get(name) for name in ("approx_low", "approx_high"))
-        known = f"Approx is {numbers.span(low, high)}. " if low and high else ""
+        known = f"Approx is {span(low, high)}. " if low and high else ""
         approx = [f"{known}Deficit, Coating and Pref are exact."] if self._counts else []
-        bound = numbers.rounded(log10(self.excess_bound))
-        share = numbers.share(Fraction(self.unseen_cells, self.cells))
+        bound = rounded(log10(self.excess_bound))
+        unseen_share = share(Fraction(self.unseen_cells, self.cells))
         return [
             *super()._remarks(),
             *approx,
             *(remark.format(_named(labels)) for remark, labels in remarks.items() if labels),
-            f"A region far from all that were found could have gone unseen, if it is under {share} of the box"
-            f" ({numbers.rounded(log10(Fraction(self.unseen_cells)))} cells)."
+            f"A region far from all that were found could have gone unseen, if it is under {unseen_share} of the box"
+            f" ({rounded(log10(Fraction(self.unseen_cells)))} cells)."
             + f" Even with such regions, Excess is at most {bound}, at 95% confidence."
             * bool(self.excess_bound),
         ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from msgspec import structs
 
@@ -14,14 +14,9 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import GateOptions, Share, checked
 from edcap_dist.core.values import listed
 from edcap_dist.files.contents import read_json_records
-from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
-from edcap_dist.report.numbers import span
-from edcap_dist.report.recall import recall_flaw
-from edcap_dist.report.text import literal
+from edcap_dist.report.formatting import literal, span
+from edcap_dist.report.measures import FORMAT, FORMAT_VERSION, ComparisonBasis, Measures, recall_flaw
 from edcap_dist.store.inputs import ReportInputs
-
-if TYPE_CHECKING:
-    from edcap_dist.report.report import Report
 
 # A limit is typed in decimal, and a figure that equals it must not fail by a float's last bit.
 _DIGITS = Context(prec=12)
@@ -29,7 +24,7 @@ _DIGITS = Context(prec=12)
 _LOOSEST_BASELINE = Decimal("1.25")
 
 
-class Standing(Basis, frozen=True):
+class GateFigures(ComparisonBasis, frozen=True):
     """The part of a report that a gate reads, which is also in its JSON."""
 
     name: str
@@ -45,8 +40,8 @@ class Standing(Basis, frozen=True):
             raise ValueError("`excess_bound` is not an Excess")
 
     @classmethod
-    def of_report(cls, report: "Report") -> Self:
-        bound = report.reach.excess_bound if report.finished else None
+    def of_report(cls, report: Measures) -> Self:
+        bound = report.acceptance.excess_bound if report.finished else None
         basis, held_out, log = report.basis, report.inputs.held_out, report.log10_excess
         return cls(
             basis.grid,
@@ -65,15 +60,14 @@ class Standing(Basis, frozen=True):
         """The Excess that is no regression from this one."""
         if self.exact or self.excess_bound is None:
             return self.excess_bound
-        log = min(
-            -math.inf if self.log10_excess is None else self.log10_excess, self.excess_bound.adjusted() + 1
-        )
+        log = -math.inf if self.log10_excess is None else self.log10_excess
+        log = min(log, self.excess_bound.adjusted() + 1)
         return min(self.excess_bound, _LOOSEST_BASELINE * _DIGITS.power(10, Decimal(log)))
 
 
 @dataclass(frozen=True, repr=False)
 class Decision:
-    """True if the gate is passed, so that `assert report.gate(...)` shows the reasons when it is not."""
+    """A gate's result. It is true if passed, and `assert report.gate(...)` shows its reasons if not."""
 
     failures: list[str]
     passes: list[str]
@@ -92,11 +86,13 @@ class Decision:
 
 @dataclass(frozen=True)
 class QualityGate:
+    """The limits and baselines that reports are checked against."""
+
     limits: GateOptions
-    baselines: Sequence[Standing]
+    baselines: Sequence[GateFigures]
 
     @classmethod
-    def of(cls, limits: Mapping[str, Any], baseline: "Report | str | os.PathLike[str] | None") -> Self:
+    def of(cls, limits: Mapping[str, Any], baseline: Measures | str | os.PathLike[str] | None) -> Self:
         options = checked(GateOptions, limits)
         if options.max_excess is not None and options.min_recall is None:
             raise InputError(
@@ -105,15 +101,17 @@ class QualityGate:
         if options.min_recall is None and baseline is None:
             raise InputError("A gate needs max_excess and min_recall, or a baseline.")
         if isinstance(baseline, str | os.PathLike):
-            return cls(
-                options, read_json_records(baseline, Standing, FORMAT, FORMAT_VERSION, "a saved report")
-            )
-        if baseline is not None and not hasattr(baseline, "reach"):
+            saved = read_json_records(baseline, GateFigures, FORMAT, FORMAT_VERSION, "a saved report")
+            return cls(options, saved)
+        if baseline is not None and not isinstance(baseline, Measures):
             raise InputError("baseline takes a report, or the name of a saved one.")
-        return cls(options, [] if baseline is None else [Standing.of_report(baseline)])
+        return cls(options, [] if baseline is None else [GateFigures.of_report(baseline)])
 
-    def baseline_for(self, name: str, inputs: ReportInputs, alone: bool) -> Standing | None:
-        """Refuses what the gate could not judge. For a model that is `alone`, a lone baseline may have any name."""
+    def baseline_for(self, name: str, inputs: ReportInputs, alone: bool) -> GateFigures | None:
+        """The model's baseline, if there are any. It refuses what the gate could not judge.
+
+        For a model that is `alone`, a lone baseline may have any name.
+        """
         if (flaw := recall_flaw(inputs)) or inputs.held_out is None:
             raise InputError(f"A gate needs held-out recall. {flaw}")
         if not self.baselines:
@@ -123,7 +121,7 @@ class QualityGate:
             raise InputError(
                 f"The baseline has no model called {name}, only {listed([each.name for each in self.baselines])}."
             )
-        basis = Basis.of(inputs.grid, inputs.data_fingerprint)
+        basis = ComparisonBasis.of(inputs.grid, inputs.data_fingerprint)
         baseline = next((each for each in named if not basis.difference(each)), named[0])
         if difference := basis.difference(baseline):
             raise InputError(
@@ -138,7 +136,7 @@ class QualityGate:
             raise InputError("The baseline was scored on other test rows, so the recalls cannot be compared.")
         return baseline
 
-    def decide(self, reports: Sequence["Report"]) -> Decision:
+    def decide(self, reports: Sequence[Measures]) -> Decision:
         alone = len({report.name for report in reports}) == 1
         results = [
             (passed, f"{report.name}: {reason}.")
@@ -147,18 +145,16 @@ class QualityGate:
         ]
         return Decision(*([text for passed, text in results if passed == wanted] for wanted in (False, True)))
 
-    def _results(self, report: "Report", alone: bool) -> Iterator[tuple[bool, str]]:
+    def _results(self, report: Measures, alone: bool) -> Iterator[tuple[bool, str]]:
         if not report.finished:
             yield False, "the scan is unfinished"
             return
-        own, limits = Standing.of_report(report), self.limits
+        own, limits = GateFigures.of_report(report), self.limits
         ceilings = {} if limits.max_excess is None else {"the ceiling": _decimal(limits.max_excess)}
         floors = {} if limits.min_recall is None else {"the floor": _decimal(limits.min_recall)}
         if baseline := self.baseline_for(report.name, report.inputs, alone):
-            slack, whose = (
-                _decimal(limits.tolerance),
-                "the baseline's" + " with the tolerance" * bool(limits.tolerance),
-            )
+            slack = _decimal(limits.tolerance)
+            whose = "the baseline's" + " with the tolerance" * bool(limits.tolerance)
             floors[whose] = _decimal(baseline.recall) * (1 - slack)
             if own.never_rejects and not baseline.never_rejects:
                 yield False, "it never rejects, and the baseline does"
@@ -171,20 +167,18 @@ class QualityGate:
         caveat = ", on test rows that were not compared with the training rows" if unchecked else ""
         for limit, floor in floors.items():
             passed, shown = _decimal(own.recall) >= floor, f"held-out recall is {own.recall:.4g}"
-            yield (
-                passed,
-                f"{shown}, {'reaching' if passed else 'below'} {limit} of {float(floor):.4g}{caveat}",
-            )
+            side = "reaching" if passed else "below"
+            yield passed, f"{shown}, {side} {limit} of {float(floor):.4g}{caveat}"
 
 
 def _against_ceiling(
-    report: "Report", bound: Decimal | None, limit: str, ceiling: Decimal
+    report: Measures, bound: Decimal | None, limit: str, ceiling: Decimal
 ) -> tuple[bool, str]:
     if bound is None or report.excess_interval is None:
         return False, "Excess is undefined"
     figure = "Excess" if report.exact else "the 95% upper bound of Excess"
-    figure += ", judged off the cells' centres," * report.reach.is_understated
-    passed, low = bound <= ceiling, _decimal(report.excess_interval[0] + report.reach.excess_off_centre)
+    figure += ", judged off the cells' centres," * report.acceptance.is_understated
+    passed, low = bound <= ceiling, _decimal(report.excess_interval[0] + report.acceptance.excess_off_centre)
     reason = f"{figure} is {bound:,.6g}, {'within' if passed else 'above'} {limit} of {ceiling:,.6g}"
     if not passed and low <= ceiling:
         reason += (

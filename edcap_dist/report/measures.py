@@ -1,22 +1,72 @@
-"""The figures that follow from one model's counts of cells and of test rows."""
+"""The figures that follow from one model's result. The verdict, the tables, the page and the gate all read these."""
 
 import math
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import msgspec
 import pandas as pd
+from msgspec import Struct
 
 from edcap_dist.core import criterion
 from edcap_dist.core.criterion import Counts
-from edcap_dist.core.grid import Grid
+from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import Grid, grid_difference
+from edcap_dist.core.values import counted
+from edcap_dist.report.formatting import named
+from edcap_dist.store.findings import Details
 from edcap_dist.store.inputs import ReportInputs
+from edcap_dist.store.results import ScanResult
 
 TEST_SCORES = ("precision", "recall", "f_score")
 
+FORMAT, FORMAT_VERSION = "edcap-dist-report", 1
 
-class Figure:
-    """One figure over all classes."""
+# The two shares disagree if, but for this chance, one is so many times the other.
+_CHANCE, _FACTOR = 0.001, Fraction(3, 2)
+
+
+class ComparisonBasis(Struct, frozen=True):
+    """The grid and the rows, which two reports must share before their figures can be compared."""
+
+    grid: list[dict[str, Any]]
+    data_fingerprint: str | None
+
+    @classmethod
+    def of(cls, grid: Grid, data_fingerprint: str | None) -> Self:
+        return cls(grid.to_json_records(), data_fingerprint)
+
+    def difference(self, other: "ComparisonBasis") -> str | None:
+        """What differs, in words. Axes' names do not count, since an array has none."""
+        own, others = ([axis | {"name": ""} for axis in each.grid] for each in (self, other))
+        differences = ["other rows"] if self.data_fingerprint != other.data_fingerprint else []
+        if own != others:
+            grids = map(Grid.from_records, (other.grid, self.grid))
+            differences.append(f"another grid ({grid_difference(*grids)})")
+        return " and ".join(differences) or None
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """The accepted share of the box by the grid, and by random points off the cells' centres."""
+
+    # By the grid. Only an estimate's three differ.
+    low: Fraction
+    share: Fraction
+    high: Fraction
+    points: int = 0  # off the centres
+    accepted_points: int = 0
+    is_understated: bool = False  # the model accepts far more of them than of the cells
+    is_overstated: bool = False
+    # What a gate goes by: the report's bound, raised by what those points add where the grid understates it.
+    excess_bound: Fraction | None = None
+    excess_off_centre: Fraction = Fraction(0)
+
+
+class Overall:
+    """An attribute that gives the figure of its name over all classes."""
 
     def __set_name__(self, _: type, name: str) -> None:
         self._name = name
@@ -26,13 +76,33 @@ class Figure:
 
 
 class Measures:
-    """A figure is None where the scan is unfinished or lacks the rows for it, and NaN where it is undefined."""
+    """The figures of a report.
 
-    excess, deficit, coating, approx, pref = Figure(), Figure(), Figure(), Figure(), Figure()
-    log10_excess, log10_approx = Figure(), Figure()
-    precision, recall, f_score = Figure(), Figure(), Figure()
+    A figure is None where the scan is unfinished or lacks the rows for it, and NaN where it is undefined.
+    """
 
-    def _adopt(self, name: str, inputs: ReportInputs, counts: list[int] | None) -> None:
+    excess, deficit, coating, approx, pref = Overall(), Overall(), Overall(), Overall(), Overall()
+    log10_excess, log10_approx = Overall(), Overall()
+    precision, recall, f_score = Overall(), Overall(), Overall()
+
+    exact = True
+
+    # What only a scan has.
+    shards: int = 0
+    compile_seconds: float | None = None
+    running: bool = False
+    damaged_shards: int | None = None
+
+    def __init__(self, name: str, result: ScanResult) -> None:
+        done = result.done
+        self._set_counts(name, result.inputs, done.counts if done.finished else None)
+        self.scanned_cells: int = done.scanned_cells
+        self.engine: str = ", ".join(done.engines)
+        self.shards, self.running = done.shards, result.running
+        self.seconds, self.compile_seconds = result.seconds, result.compile_seconds
+        self.damaged_shards = None if result.damaged is None else len(result.damaged)
+
+    def _set_counts(self, name: str, inputs: ReportInputs, counts: list[int] | None) -> None:
         """`counts` are by label, with "rejected" last, once they are complete."""
         self.name = name
         self.grid: Grid = inputs.grid
@@ -48,11 +118,9 @@ class Measures:
     def per_class(self) -> pd.DataFrame:
         """Counts and measures, indexed by the user's labels."""
         index = pd.Index(self.classes, name="class", tupleize_cols=False)
+        names = self._rows[0] if self._rows else ()
         return pd.DataFrame(
-            {name: _column([row[name] for row in self._rows], index) for name in self._rows[0]}
-            if self._rows
-            else {},
-            index,
+            {name: _column([row[name] for row in self._rows], index) for name in names}, index
         )
 
     @cached_property
@@ -73,7 +141,7 @@ class Measures:
 
     @cached_property
     def excess_interval(self) -> tuple[Fraction, Fraction] | None:
-        """Exactly, since it can pass the range of a float. None where Excess is undefined."""
+        """The ends of Excess as fractions, since it can pass the range of a float. None where it is undefined."""
         excess = criterion.exact_aggregate(self._counts)["excess"] if self._counts else None
         return None if excess is None else (excess, excess)
 
@@ -82,14 +150,52 @@ class Measures:
         """The most that Excess on this grid can be."""
         return None if self.excess_interval is None else self.excess_interval[1]
 
+    @property
+    def basis(self) -> ComparisonBasis:
+        return ComparisonBasis.of(self.grid, self.inputs.data_fingerprint)
+
+    @cached_property
+    def acceptance(self) -> Acceptance:
+        """How much of the box the model accepts, on the cells' centres and off them."""
+        return _acceptance_of(self)
+
+    @property
+    def recall_flaw(self) -> str | None:
+        """Why `recall` is not the held-out recall of every class."""
+        return recall_flaw(self.inputs)
+
+    @cached_property
+    def deficit_causes(self) -> pd.DataFrame | None:
+        """By class, the training cells that have another label, by the reason."""
+        causes = self.inputs.checks.deficit_causes
+        return causes and pd.DataFrame(msgspec.structs.asdict(causes), self.per_class.index)
+
+    @cached_property
+    def details(self) -> Details:
+        if (found := self.inputs.details and self.inputs.details()) is None:
+            raise InputError(
+                f"{self.name} has no counter-examples or pictures. A store gets them when its scan finishes,"
+                " unless details are switched off; running the scan again adds them."
+            )
+        return found
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What was left out or is undefined, and why."""
+        return [*self.inputs.notes, *self._remarks()]
+
+    def _remarks(self) -> list[str]:
+        pairs = zip(self.classes, self._rows, strict=True)
+        untrained = [label for label, row in pairs if row.get("training_cells") == 0]
+        remark = f"No training row has {named(untrained)}, so some measures are undefined."
+        return [remark] if untrained else []
+
     @cached_property
     def _any_counts(self) -> Counts | None:
         training, regions = self.inputs.training, self._regions
-        return (
-            criterion.count_any_class(training, len(regions), sum(regions))
-            if self.finished and training
-            else None
-        )
+        if not (self.finished and training):
+            return None
+        return criterion.count_any_class(training, len(regions), sum(regions))
 
     @cached_property
     def _counts(self) -> list[Counts] | None:
@@ -100,15 +206,12 @@ class Measures:
     def _rows(self) -> list[dict[str, Any]]:
         if not self.finished:
             return [{} for _ in self.classes]
-        rows = (
-            list(map(_row, self._counts))
-            if self._counts
-            else [{"region_cells": cells} for cells in self._regions]
-        )
+        counts = self._counts
+        rows = list(map(_row, counts)) if counts else [{"region_cells": cells} for cells in self._regions]
         if held_out := self.inputs.held_out:
             for index, row in enumerate(rows):
-                counts = {name: values[index] for name, values in held_out.counts.items()}
-                row |= counts | criterion.score_test_rows(**counts)
+                tested = {name: values[index] for name, values in held_out.counts.items()}
+                row |= tested | criterion.score_test_rows(**tested)
         return rows
 
     @cached_property
@@ -132,3 +235,48 @@ def _column(values: list[Any], index: pd.Index) -> pd.Series:
     """pandas would turn a count past int64 into an unsigned one or a float, or fail on it."""
     huge = any(isinstance(value, int) and value >= 2**63 for value in values)
     return pd.Series(values, index, dtype=object if huge else None)
+
+
+def _acceptance_of(report: Measures) -> Acceptance:
+    """Of a finished scan."""
+    cells, bound, counts = report.cells, report.excess_bound, report.inputs.checks.off_centre
+    rejected = (report.rejected_high, report.rejected_cells, report.rejected_low)
+    low, share, high = (Fraction(cells - (each or 0), cells) for each in rejected)
+    if counts is None or not (points := sum(counts)):
+        return Acceptance(low, share, high, excess_bound=bound)
+    accepted = points - counts[-1]
+    least, most = _at_least(accepted, points), 1 - _at_least(points - accepted, points)
+    understated = least > _FACTOR * high and (least - high) * cells >= 1
+    more = Fraction(0)
+    if understated and bound is not None:
+        regions, training = (report.per_class[f"{name}_cells"].tolist() for name in ("region", "training"))
+        sizes = zip(counts, regions, training, strict=False)
+        more += sum(max(0, _at_least(hits, points) * cells - region) / own for hits, region, own in sizes)
+        bound += more
+    return Acceptance(low, share, high, points, accepted, understated, _FACTOR * most < low, bound, more)
+
+
+def _at_least(hits: int, points: int) -> Fraction:
+    """The Clopper-Pearson lower bound on the share behind the hits."""
+    from scipy.special import betaincinv
+
+    return Fraction(float(betaincinv(hits, points - hits + 1, _CHANCE))) if hits else Fraction(0)
+
+
+def recall_flaw(inputs: ReportInputs) -> str | None:
+    """Why the test rows do not give the held-out recall of every class, and what to do about it."""
+    held_out = inputs.held_out
+    if held_out is None or not any(by_class := held_out.counts["test_rows"]):
+        return "There are no test rows of any class. Give some: test=(X, y), or --test."
+    if held_out.copies or held_out.fingerprint == inputs.data_fingerprint:
+        return (
+            f"{held_out.copies or held_out.rows:,} of {counted(held_out.rows, 'test row')} are training rows too,"
+            " more than the table's own repeats explain, so this recall is not held-out."
+            " Test on rows that were set aside before training."
+        )
+    if lacking := [label for label, rows in zip(inputs.classes, by_class, strict=True) if not rows]:
+        return (
+            f"No test row has {named(lacking)}, so this recall would not notice a model that rejects them all."
+            " Give test rows of every class, as a stratified split does."
+        )
+    return None

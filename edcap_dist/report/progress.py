@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from edcap_dist.core.shards import Reducer
-from edcap_dist.report.text import literal
+from edcap_dist.report.formatting import literal
 from edcap_dist.scanning.driver import Observer
 from edcap_dist.scanning.plan import Plan
 from edcap_dist.store.inputs import ReportInputs

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from edcap_dist.core.values import listed
-
-if TYPE_CHECKING:
-    from edcap_dist.report.report import Report
+from edcap_dist.report.measures import Measures
 
 Interval = tuple[Fraction, Fraction]
 
@@ -21,14 +19,16 @@ _ROUGH = 10
 
 
 class Reason(NamedTuple):
+    """Why a model has no rank."""
+
     brief: str  # for a cell of a table
     explanation: str = ""
 
 
 class Ranking:
-    """Each model is either in `ranks` or in `unranked`."""
+    """The order of some models by Excess. Each model is either in `ranks` or in `unranked`."""
 
-    def __init__(self, reports: Mapping[str, "Report"]) -> None:
+    def __init__(self, reports: Mapping[str, Measures]) -> None:
         reasons = {name: _why_meaningless(report) for name, report in reports.items()}
         # The models whose Excess describes their regions, whatever their recall.
         self.measured = [name for name, reason in reasons.items() if reason is None]
@@ -61,23 +61,23 @@ class Ranking:
         return [f"No rank for {listed(each)}: {text}" for text, each in names.items() if text]
 
 
-def _why_meaningless(report: "Report") -> Reason | None:
+def _why_meaningless(report: Measures) -> Reason | None:
     if not report.finished or report.excess_interval is None:
         return Reason("has no Excess")
     if report.never_rejects:
         return Reason("never rejects")
     recall = report.inputs.checks.training_recall if report.recall is None else report.recall
     if recall is not None and recall < _LEAST_RECALL:
-        return Reason("loses most real rows" if report.reach.high else "rejects every cell")
-    return Reason("accepts far more off the centres") if report.reach.is_understated else None
+        return Reason("loses most real rows" if report.acceptance.high else "rejects every cell")
+    return Reason("accepts far more off the centres") if report.acceptance.is_understated else None
 
 
-def _why_untested(report: "Report") -> Reason | None:
+def _why_untested(report: Measures) -> Reason | None:
     advice = "a model can buy any Excess by rejecting new rows."
     return Reason("no held-out recall", f"{advice} {report.recall_flaw}") if report.recall_flaw else None
 
 
-def _why_incomparable(report: "Report", best: "Report", name: str) -> Reason | None:
+def _why_incomparable(report: Measures, best: Measures, name: str) -> Reason | None:
     own, other = report.inputs.held_out, best.inputs.held_out
     assert own and other and report.recall is not None and best.recall is not None
     if own.fingerprint != other.fingerprint or set(report.classes) != set(best.classes):
@@ -95,13 +95,13 @@ def _why_incomparable(report: "Report", best: "Report", name: str) -> Reason | N
     return None
 
 
-def _standard_error(report: "Report") -> float:
+def _standard_error(report: Measures) -> float:
     """Of the recall, which is a mean over the classes."""
     recall, rows = report.per_class["recall"], report.per_class["test_rows"]
     return math.sqrt((recall * (1 - recall) / rows).sum()) / len(rows)
 
 
-def _interval(report: "Report") -> Interval:
+def _interval(report: Measures) -> Interval:
     """Where the cells' centres fall changes a count of n cells by up to about its root, however exact the scan."""
     assert report.excess_interval is not None
     low, high = report.excess_interval
@@ -117,7 +117,7 @@ def _interval(report: "Report") -> Interval:
     return max(low - spread, Fraction(0)), high + spread
 
 
-def _unresolved(report: "Report") -> Reason:
+def _unresolved(report: Measures) -> Reason:
     unknown = "A region that small can still hold many foreign inputs, which the attack `clean` tries."
     if report.exact:
         return Reason(

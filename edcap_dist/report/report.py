@@ -1,114 +1,65 @@
-"""The results of one model's scan."""
+"""The report on one model, and the forms in which it is handed on."""
 
 import os
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import pandas as pd
 
 from edcap_dist.core.criterion import MEASURES
-from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.values import json_lines, json_value, strict
-from edcap_dist.report import examples, outputs, text
-from edcap_dist.report.basis import FORMAT, FORMAT_VERSION, Basis
-from edcap_dist.report.gate import Decision, QualityGate, Standing
-from edcap_dist.report.measures import TEST_SCORES, Measures
-from edcap_dist.report.outputs import PathLike
-from edcap_dist.report.reach import Reach, reach_of
-from edcap_dist.report.recall import recall_flaw
-from edcap_dist.report.verdict import Verdict, named, verdict_on
-from edcap_dist.store.findings import Details
-from edcap_dist.store.results import ScanResult
+from edcap_dist.report import outputs, tables
+from edcap_dist.report.gate import Decision, GateFigures, QualityGate
+from edcap_dist.report.measures import FORMAT, FORMAT_VERSION, TEST_SCORES, Measures
+from edcap_dist.report.outputs import AttackTables, PathLike
+from edcap_dist.report.verdict import Verdict, verdict_on
 
-if TYPE_CHECKING:
-    from edcap_dist.report.page import Attacks
+_SCALARS = ["name", "finished", "running", "exact", "engine", "cells", "scanned_cells", "rejected_cells"]
+_SCALARS += ["accepted_share", *MEASURES, "log10_excess", "log10_approx", *TEST_SCORES]
+_SCALARS += ["shards", "damaged_shards", "seconds", "compile_seconds"]
 
 
 class Report(Measures):
-    """The figures, what they mean, and the forms in which they are handed on. docs/api.md lists them."""
+    """The result of one model's scan: its figures, its verdict and its counter-examples.
 
-    exact = True
+    `scan`, `estimate` and `open_scan` make reports. docs/api.md lists all their attributes.
 
-    # What only a scan has.
-    shards: int = 0
-    compile_seconds: float | None = None
-    running: bool = False
-    damaged_shards: int | None = None
+    Attributes
+    ----------
+    excess, deficit, coating, approx, pref
+        The criterion's measures over all classes. They are NaN if undefined, and None without labelled rows.
+    per_class
+        A DataFrame of the counts and measures of each class.
+    precision, recall, f_score
+        Scores of the test rows, as means over the classes.
+    accepted_share
+        The share of the cells that get a class.
 
-    def __init__(self, name: str, outcome: ScanResult) -> None:
-        done = outcome.done
-        self._adopt(name, outcome.inputs, done.counts if done.finished else None)
-        self.scanned_cells: int = done.scanned_cells
-        self.engine: str = ", ".join(done.engines)
-        self.shards, self.running = done.shards, outcome.running
-        self.seconds, self.compile_seconds = outcome.seconds, outcome.compile_seconds
-        self.damaged_shards = None if outcome.damaged is None else len(outcome.damaged)
-
-    @property
-    def basis(self) -> Basis:
-        return Basis.of(self.grid, self.inputs.data_fingerprint)
-
-    @cached_property
-    def reach(self) -> Reach:
-        """How much of the box the model accepts, on the cells' centres and off them."""
-        return reach_of(self)
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> report = ed.scan(lambda x: x[:, 0] > 0.5, [[0.0], [1.0]], [False, True], grid=ed.Grid([(0, 1)], 8))
+    >>> report.excess, report.deficit, report.verdict.warnings
+    (6.0, 0.0, ['never-rejects'])
+    """
 
     @cached_property
     def verdict(self) -> Verdict:
+        """What the figures mean, in plain words."""
         return verdict_on(self)
 
-    @property
-    def recall_flaw(self) -> str | None:
-        """Why `recall` is not the held-out recall of every class."""
-        return recall_flaw(self.inputs)
-
-    @cached_property
-    def deficit_causes(self) -> pd.DataFrame | None:
-        """By class, the training cells that have another label, by the reason."""
-        causes = self.inputs.checks.deficit_causes
-        return causes and pd.DataFrame(msgspec.structs.asdict(causes), self.per_class.index)
-
-    @cached_property
-    def details(self) -> Details:
-        if (found := self.inputs.details and self.inputs.details()) is None:
-            raise InputError(
-                f"{self.name} has no counter-examples or pictures. A store gets them when its scan finishes,"
-                " unless details are switched off; running the scan again adds them."
-            )
-        return found
-
-    @cached_property
-    def notes(self) -> list[str]:
-        """What was left out or is undefined, and why."""
-        return [*self.inputs.notes, *self._remarks()]
-
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON: what is undefined is None, and counts past 2^53 are decimal strings."""
-        scalars = (
-            "name",
-            "finished",
-            "running",
-            "exact",
-            "engine",
-            "cells",
-            "scanned_cells",
-            "rejected_cells",
-            "accepted_share",
-        )
-        figures = (
-            *MEASURES,
-            "log10_excess",
-            "log10_approx",
-            *TEST_SCORES,
-            "shards",
-            "damaged_shards",
-            "seconds",
-            "compile_seconds",
-        )
+        """Give the figures, the verdict and the grid as plain values.
+
+        Returns
+        -------
+        dict
+            Strict JSON: what is undefined is None, and counts past 2^53 are decimal strings.
+        """
         return {
-            **strict({name: getattr(self, name) for name in (*scalars, *figures)}),
+            **strict({name: getattr(self, name) for name in _SCALARS}),
             "per_class": self._records(),
             "any_class": self.any_class and strict(self.any_class),
             "reject_label": json_value(self.reject_label),
@@ -118,24 +69,51 @@ class Report(Measures):
             "checks": msgspec.to_builtins(self.inputs.checks),
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            **msgspec.to_builtins(Standing.of_report(self)),
+            **msgspec.to_builtins(GateFigures.of_report(self)),
         }
 
     def to_json(self, path: PathLike) -> None:
-        """Save `to_dict()`, as a baseline for `gate`."""
+        """Save `to_dict()`, as a baseline for `gate`.
+
+        Parameters
+        ----------
+        path
+            A file or s3:// URL. An existing file is replaced only if it is of the same kind.
+        """
         outputs.JSON.write(path, json_lines([self.to_dict()]) + "\n")
 
-    def to_html(self, path: PathLike, attacks: "Attacks | None" = None) -> None:
-        """Write the audit as one page that needs no network. `attacks` are results of `ed.attack`."""
+    def to_html(self, path: PathLike, attacks: AttackTables | None = None) -> None:
+        """Write the audit as one page that needs no network.
+
+        Parameters
+        ----------
+        path
+            A file or s3:// URL. An existing file is replaced only if it is of the same kind.
+        attacks
+            A result of `ed.attack`, or a mapping from titles to several, to show on the page.
+        """
         from edcap_dist.report.page import page
 
         outputs.HTML.write(path, page({self.name: self}, attacks))
 
     def counterexamples(self, count: int = 10, save: PathLike | None = None) -> pd.DataFrame:
-        """Varied points far from the data that the model accepts, each with the nearest row. `save` is a CSV file."""
-        table = examples.table(self, count)
+        """Give varied points far from the data that the model accepts.
+
+        Parameters
+        ----------
+        count
+            The most points to give, up to 100.
+        save
+            A CSV file to write them to.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Each point in the rows' own units, with the model's answer and the nearest row.
+        """
+        table = outputs.counterexamples(self, count)
         if save is not None:
-            outputs.CSV.write(save, examples.as_csv(table))
+            outputs.CSV.write(save, outputs.as_csv(table))
         return table
 
     @checks_keywords
@@ -147,7 +125,22 @@ class Report(Measures):
         baseline: "Report | str | os.PathLike[str] | None" = None,
         tolerance: float = 0.0,
     ) -> Decision:
-        """Whether the model meets these limits, and is no worse than a report or a file from `to_json`."""
+        """Check that the model meets these limits, as a step of continuous integration.
+
+        Parameters
+        ----------
+        max_excess, min_recall
+            The highest Excess and the lowest held-out recall that pass. `max_excess` needs `min_recall`.
+        baseline
+            A report, or a file from `to_json`, than which the model must be no worse.
+        tolerance
+            The share by which either figure may be worse than the baseline's.
+
+        Returns
+        -------
+        Decision
+            True if the gate is passed. Its `failures` give the reasons if it is not.
+        """
         limits = {"max_excess": max_excess, "min_recall": min_recall, "tolerance": tolerance}
         return QualityGate.of(limits, baseline).decide([self])
 
@@ -155,13 +148,12 @@ class Report(Measures):
         """The results by class, each column of one type, for Parquet."""
         rows = self._records()
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        mixed = {
-            name for name, values in columns.items() if len({type(v) for v in values if v is not None}) > 1
-        }
+        types = {name: {type(each) for each in values} - {type(None)} for name, values in columns.items()}
+        mixed = {name for name in columns if len(types[name]) > 1}
         return {name: list(map(str, values)) if name in mixed else values for name, values in columns.items()}
 
     def __repr__(self) -> str:
-        return text.report(self, self.name)
+        return tables.as_text({self.name: self})
 
     def _repr_html_(self) -> str:
         from edcap_dist.report.page import fragment
@@ -171,10 +163,3 @@ class Report(Measures):
     def _records(self) -> list[dict[str, Any]]:
         rows = zip(self.classes, self._rows, strict=True)
         return [{"class": json_value(label), **strict(row)} for label, row in rows]
-
-    def _remarks(self) -> list[str]:
-        pairs = zip(self.classes, self._rows, strict=True)
-        untrained = [label for label, row in pairs if row.get("training_cells") == 0]
-        return (
-            [f"No training row has {named(untrained)}, so some measures are undefined."] if untrained else []
-        )

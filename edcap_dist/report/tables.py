@@ -1,17 +1,16 @@
-"""A report's figures as rows of text, for the terminal and for the page alike."""
+"""A report's tables, which the terminal and the page share, and the whole report as text."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from edcap_dist.core.criterion import MEASURES
-from edcap_dist.report.numbers import rounded, share, span
+from edcap_dist.report.formatting import TextTable, literal, rounded, share, span
+from edcap_dist.report.measures import Measures
 from edcap_dist.report.ranking import Ranking
-
-if TYPE_CHECKING:
-    from edcap_dist.report.report import Report
+from edcap_dist.report.verdict import verdict_on
 
 _HEADINGS = {
     "model": "model",
@@ -31,75 +30,79 @@ _OVERALL = (*MEASURES, "precision", "recall", "f_score")
 _FORMATS = {"excess": ",.2f", "approx": ".3g"}
 
 
-@dataclass(frozen=True)
-class TextTable:
-    headings: list[str]
-    rows: list[list[str]]  # each starts with its name
-    notes: Sequence[str] = ()
-
-    @staticmethod
-    def of(
-        prepared: str, rows: Sequence[tuple[Any, dict[str, str]]], leave_out: Sequence[str] = ()
-    ) -> "TextTable":
-        shown = [name for name in _HEADINGS if name not in leave_out and any(name in row for _, row in rows)]
-        lines = [[str(label), *(row.get(name, "") for name in shown)] for label, row in rows]
-        return TextTable([prepared, *(_HEADINGS[name] for name in shown)], lines)
+def as_text(reports: Mapping[str, Measures]) -> str:
+    """Each report with its verdict, and then the table that compares them, if there are several."""
+    parts = []
+    for name, report in reports.items():
+        body = [str(by_class(report)), repr(verdict_on(report))] if report.finished else [progress(report)]
+        parts.append("\n".join([f"{literal(name)}: {title(report)}", *body, *map(literal, report.notes)]))
+    models = by_model(reports)
+    return "\n\n".join(parts if models is None else [*parts, str(models)])
 
 
-def title(scan: "Report") -> str:
-    kind = "" if scan.exact else f", ESTIMATE from {scan.scanned_cells:,} evaluations"
-    return f"{scan.grid.describe()}, {scan.engine}{kind}" if scan.finished else scan.grid.describe()
+def table_of(
+    heading: str, rows: Sequence[tuple[Any, dict[str, str]]], leave_out: Sequence[str] = ()
+) -> TextTable:
+    """The table of these named rows, with a column for each figure that any of them has."""
+    shown = [name for name in _HEADINGS if name not in leave_out and any(name in row for _, row in rows)]
+    lines = [[str(label), *(row.get(name, "") for name in shown)] for label, row in rows]
+    return TextTable([heading, *(_HEADINGS[name] for name in shown)], lines)
 
 
-def progress(scan: "Report") -> str:
-    done = f"{1000 * scan.scanned_cells // scan.cells / 10}% is scanned, in {scan.shards:,} shards."
-    return f"Running: {done}" if scan.running else f"Unfinished: {done} Run the scan again to continue."
+def title(report: Measures) -> str:
+    kind = "" if report.exact else f", ESTIMATE from {report.scanned_cells:,} evaluations"
+    return f"{report.grid.describe()}, {report.engine}{kind}" if report.finished else report.grid.describe()
 
 
-def by_class(scan: "Report") -> TextTable:
-    columns = {name: column.tolist() for name, column in scan.per_class.items()}
+def progress(report: Measures) -> str:
+    done = f"{1000 * report.scanned_cells // report.cells / 10}% is scanned, in {report.shards:,} shards."
+    return f"Running: {done}" if report.running else f"Unfinished: {done} Run the scan again to continue."
+
+
+def by_class(report: Measures) -> TextTable:
+    columns = {name: column.tolist() for name, column in report.per_class.items()}
     rows = [
         (label, _cells({name: values[index] for name, values in columns.items()}))
-        for index, label in enumerate(scan.classes)
+        for index, label in enumerate(report.classes)
     ]
-    totals = [("overall", _overall(scan)), ("any class", _cells(scan.any_class))] if scan.any_class else []
-    return TextTable.of("class", [*rows, *totals], leave_out=("excess_interval",))
+    totals = (
+        [("overall", _overall(report)), ("any class", _cells(report.any_class))] if report.any_class else []
+    )
+    return table_of("class", [*rows, *totals], leave_out=("excess_interval",))
 
 
-def deficit_causes(scan: "Report") -> TextTable | None:
-    if scan.deficit_causes is None or not scan.deficit_causes.any(axis=None):
+def deficit_causes(report: Measures) -> TextTable | None:
+    if report.deficit_causes is None or not report.deficit_causes.any(axis=None):
         return None
-    rows = [
-        [str(label), *(f"{count:,}" for count in counts)]
-        for label, *counts in scan.deficit_causes.itertuples()
-    ]
+    causes = report.deficit_causes.itertuples()
+    rows = [[str(label), *(f"{count:,}" for count in counts)] for label, *counts in causes]
     return TextTable(["class", "shared with the winner", "only the centre missed", "a row missed"], rows)
 
 
-def by_model(scans: Mapping[str, "Report"]) -> TextTable | None:
+def by_model(reports: Mapping[str, Measures]) -> TextTable | None:
     """None unless several are finished."""
-    ranking = Ranking(scans)
+    ranking = Ranking(reports)
     rows = [
-        (name, summary(scan) | ({} if scan.excess is None else {"rank": ranking.shown(name)}))
-        for name, scan in scans.items()
-        if scan.finished
+        (name, summary(report) | ({} if report.excess is None else {"rank": ranking.shown(name)}))
+        for name, report in reports.items()
+        if report.finished
     ]
-    prepared = "model" if all(scan.exact for scan in scans.values()) else "model (ESTIMATES)"
-    return replace(TextTable.of(prepared, rows), notes=ranking.notes) if len(rows) > 1 else None
+    heading = "model" if all(report.exact for report in reports.values()) else "model (ESTIMATES)"
+    return replace(table_of(heading, rows), notes=ranking.notes) if len(rows) > 1 else None
 
 
-def summary(scan: "Report") -> dict[str, str]:
-    return _overall(scan) | {"accepted_share": share(scan.reach.share)}
+def summary(report: Measures) -> dict[str, str]:
+    return _overall(report) | {"accepted_share": share(report.acceptance.share)}
 
 
-def _overall(scan: Any) -> dict[str, str]:
-    row = {name: getattr(scan, name) for name in _OVERALL}
-    if scan.exact or scan.excess_interval is None:
+def _overall(report: Any) -> dict[str, str]:
+    row = {name: getattr(report, name) for name in _OVERALL}
+    if report.exact or report.excess_interval is None:
         return _cells(row)
-    row |= {name: getattr(scan, name) for name in ("log10_excess", "log10_approx")}
-    rough = scan.log10_excess_high - scan.log10_excess_low > 1
-    cells = _cells(row | {"rough": rough}) | {"excess_interval": span(*scan.excess_interval)}
-    return cells | {"excess": "none found"} if scan.excess_interval[1] and not scan.excess else cells
+    row |= {name: getattr(report, name) for name in ("log10_excess", "log10_approx")}
+    rough = report.log10_excess_high - report.log10_excess_low > 1
+    cells = _cells(row | {"rough": rough}) | {"excess_interval": span(*report.excess_interval)}
+    return cells | {"excess": "none found"} if report.excess_interval[1] and not report.excess else cells
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, str]:

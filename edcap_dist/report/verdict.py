@@ -1,16 +1,13 @@
 """What a report means, in plain words. Each finding answers a way in which the bare criterion misleads."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from edcap_dist.core.advice import LEAST_COVERAGE
 from edcap_dist.core.criterion import log10
-from edcap_dist.core.values import counted, listed
-from edcap_dist.report.numbers import rounded, share, span
-from edcap_dist.report.text import literal
-
-if TYPE_CHECKING:
-    from edcap_dist.report.report import Report
+from edcap_dist.core.values import counted
+from edcap_dist.report.formatting import literal, named, rounded, share, span
+from edcap_dist.report.measures import Measures
 
 _LOW_RECALL, _LOW_CLASS_RECALL = 0.8, 0.5
 # More held-out rows than this outside the box are no longer the few extremes that any sample has.
@@ -21,6 +18,8 @@ _INVERTED_GAP = 0.05
 
 
 class Finding(NamedTuple):
+    """One statement of a verdict."""
+
     topic: str
     warning: bool
     text: str
@@ -38,29 +37,14 @@ class Verdict(tuple[Finding, ...]):
         return "\n".join(f"{'!' if each.warning else '-'} {literal(each.text)}" for each in self)
 
 
-def verdict_on(report: "Report") -> Verdict:
-    checks = (
-        _acceptance,
-        _recall,
-        _off_centre,
-        _inverted,
-        _empty_classes,
-        _deficit,
-        _outliers,
-        _outside,
-        _grid,
-        _scope,
-    )
-    return Verdict(finding for check in checks for finding in check(report)) if report.finished else Verdict()
+def verdict_on(report: Measures) -> Verdict:
+    return Verdict(each for check in _CHECKS for each in check(report)) if report.finished else Verdict()
 
 
-def _acceptance(report: "Report") -> Iterator[Finding]:
-    reach, excess = report.reach, report.excess_interval
-    recall = (
-        ""
-        if report.recall is None or report.recall_flaw
-        else f", at a held-out recall of {report.recall:.2f}"
-    )
+def _acceptance(report: Measures) -> Iterator[Finding]:
+    acceptance, excess = report.acceptance, report.excess_interval
+    has_recall = report.recall is not None and not report.recall_flaw
+    recall = f", at a held-out recall of {report.recall:.2f}" if has_recall else ""
     if report.never_rejects:
         text = f"Never rejects: it accepts the whole box{recall}."
         if not report.exact:
@@ -68,18 +52,22 @@ def _acceptance(report: "Report") -> Iterator[Finding]:
         if excess:
             text += " Its Excess only measures the grid, and cannot rank it. A guard can add a reject option."
         yield Finding("never-rejects", True, text)
-    elif not reach.high:
+    elif not acceptance.high:
         text = f"Rejects every cell{recall}." + " An Excess of 0 is therefore no merit." * bool(excess)
         yield Finding("rejects-all", True, text)
     else:
-        interval = "" if reach.low == reach.high else f" ({share(reach.low)} to {share(reach.high)})"
-        text = f"Accepts {share(reach.share)} of the box{interval}{recall}."
+        interval = (
+            ""
+            if acceptance.low == acceptance.high
+            else f" ({share(acceptance.low)} to {share(acceptance.high)})"
+        )
+        text = f"Accepts {share(acceptance.share)} of the box{interval}{recall}."
         if excess:
             text += f" Excess is {span(*excess)}."
         yield Finding("acceptance", False, text)
 
 
-def _recall(report: "Report") -> Iterator[Finding]:
+def _recall(report: Measures) -> Iterator[Finding]:
     if report.recall is None:
         if (own := report.inputs.checks.training_recall) is not None:
             text = (
@@ -99,37 +87,32 @@ def _recall(report: "Report") -> Iterator[Finding]:
         yield Finding("low-recall", True, f"Held-out recall is below {_LOW_CLASS_RECALL} for {named(low)}.")
 
 
-def _off_centre(report: "Report") -> Iterator[Finding]:
-    reach = report.reach
-    if not reach.points:
+def _off_centre(report: Measures) -> Iterator[Finding]:
+    acceptance = report.acceptance
+    if not acceptance.points:
         if report.inputs.checks.off_centre is not None:
-            yield Finding(
-                "off-centre",
-                True,
-                "The model fails away from the cells' centres, so it was not checked there.",
-            )
+            text = "The model fails away from the cells' centres, so it was not checked there."
+            yield Finding("off-centre", True, text)
         return
-    seen = (
-        f"Off the cells' centres it accepts {share(reach.accepted_points / reach.points)}"
-        f" of {reach.points:,} random points"
-    )
-    if reach.is_understated:
+    accepted = share(acceptance.accepted_points / acceptance.points)
+    seen = f"Off the cells' centres it accepts {accepted} of {acceptance.points:,} random points"
+    if acceptance.is_understated:
         text = f"{seen}, far more than of the cells."
         if excess := report.excess_interval:
-            least = excess[0] + reach.excess_off_centre
+            least = excess[0] + acceptance.excess_off_centre
             text += f" By those points Excess is at least {rounded(log10(least))}."
         yield Finding("off-centre", True, f"{text} Scan a finer grid, or one of another size.")
-    elif reach.is_overstated:
+    elif acceptance.is_overstated:
         yield Finding("off-centre", False, f"{seen}, so this grid overstates its regions.")
     elif not report.never_rejects:
         yield Finding("off-centre", False, f"{seen}, which agrees with the grid.")
 
 
-def _inverted(report: "Report") -> Iterator[Finding]:
-    reach, own = report.reach, report.inputs.checks.training_recall
-    if len(report.classes) > 1 or own is None or not reach.accepted_points:
+def _inverted(report: Measures) -> Iterator[Finding]:
+    acceptance, own = report.acceptance, report.inputs.checks.training_recall
+    if len(report.classes) > 1 or own is None or not acceptance.accepted_points:
         return
-    foreign = reach.accepted_points / reach.points
+    foreign = acceptance.accepted_points / acceptance.points
     if own < max(_LOW_CLASS_RECALL, foreign - _INVERTED_GAP):
         text = (
             f"It looks inverted: it accepts only {share(own)} of its own rows, and {share(foreign)} of random points."
@@ -138,16 +121,16 @@ def _inverted(report: "Report") -> Iterator[Finding]:
         yield Finding("inverted", True, text)
 
 
-def _empty_classes(report: "Report") -> Iterator[Finding]:
+def _empty_classes(report: Measures) -> Iterator[Finding]:
     regions = report.per_class["region_cells"]
-    if report.reach.high and (empty := regions.index[regions == 0].tolist()):
+    if report.acceptance.high and (empty := regions.index[regions == 0].tolist()):
         text = f"No {'' if report.exact else 'known '}cell has {named(empty)}."
         if report.approx is not None:
             text += " Approx is then undefined, and such a class adds nothing to Excess."
         yield Finding("empty-classes", True, text)
 
 
-def _deficit(report: "Report") -> Iterator[Finding]:
+def _deficit(report: Measures) -> Iterator[Finding]:
     if (causes := report.deficit_causes) is None or not causes.any(axis=None):
         return
     parts = {
@@ -160,15 +143,14 @@ def _deficit(report: "Report") -> Iterator[Finding]:
     yield Finding("deficit", False, f"Deficit comes from {sum(parts.values()):,} of {total}: {by_cause}.")
 
 
-def _outliers(report: "Report") -> Iterator[Finding]:
+def _outliers(report: Measures) -> Iterator[Finding]:
     if outliers := report.inputs.checks.outliers:
         stretched = [
             f"{each.feature} {each.stretch:,.1f} times ({counted(each.rows, 'row')}, up to {each.value:.6g})"
             for each in outliers[:_NAMED_OUTLIERS]
         ]
-        stretched += [counted(len(outliers) - len(stretched), "more feature")] * (
-            len(outliers) > len(stretched)
-        )
+        if unnamed := len(outliers) - len(stretched):
+            stretched.append(counted(unnamed, "more feature"))
         text = (
             f"Outliers stretch the box: {'; '.join(stretched)}. That adds space which is easy to reject, and crowds"
             " the other rows into few cells. Correct them, or give a grid with your own bounds."
@@ -176,7 +158,7 @@ def _outliers(report: "Report") -> Iterator[Finding]:
         yield Finding("outliers", True, text)
 
 
-def _outside(report: "Report") -> Iterator[Finding]:
+def _outside(report: Measures) -> Iterator[Finding]:
     if (held_out := report.inputs.held_out) and held_out.outside:
         text = (
             f"{held_out.outside:,} of {counted(held_out.rows, 'held-out row')} lie{'s' * (held_out.outside == 1)}"
@@ -185,7 +167,7 @@ def _outside(report: "Report") -> Iterator[Finding]:
         yield Finding("outside", held_out.outside > _MANY_OUTSIDE * held_out.rows, text)
 
 
-def _grid(report: "Report") -> Iterator[Finding]:
+def _grid(report: Measures) -> Iterator[Finding]:
     if (fit := report.inputs.checks.fit) and fit.coverage < LEAST_COVERAGE:
         text = (
             f"The grid is finer than the rows can fill: {share(1 - fit.coverage)} of them are alone in their cell."
@@ -194,7 +176,7 @@ def _grid(report: "Report") -> Iterator[Finding]:
         yield Finding("fine-grid", False, text)
 
 
-def _scope(report: "Report") -> Iterator[Finding]:
+def _scope(report: Measures) -> Iterator[Finding]:
     if report.excess is not None:
         text = (
             "This concerns inputs far from the data. Only an attack shows what small changes to real rows do."
@@ -202,5 +184,16 @@ def _scope(report: "Report") -> Iterator[Finding]:
         yield Finding("scope", False, text)
 
 
-def named(labels: list[Any]) -> str:
-    return f"class {labels[0]!r}" if len(labels) == 1 else f"the classes {listed(map(repr, labels))}"
+# In the order in which their findings are shown. A new topic is one more function here.
+_CHECKS = [
+    _acceptance,
+    _recall,
+    _off_centre,
+    _inverted,
+    _empty_classes,
+    _deficit,
+    _outliers,
+    _outside,
+    _grid,
+    _scope,
+]

@@ -17,7 +17,7 @@ from edcap_dist.cli.main import main
 from edcap_dist.files.contents import read_toml
 from edcap_dist.job.definition import build_recipes, load_job
 from edcap_dist.job.remote import Bundle
-from edcap_dist.report.frames import markdown
+from edcap_dist.report.formatting import markdown
 from edcap_dist.store.locations import store_path
 
 ROOT = Path(__file__).parents[2]

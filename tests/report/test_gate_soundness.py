@@ -11,7 +11,7 @@ from sklearn.model_selection import train_test_split
 
 import edcap_dist as ed
 from benchmarks import regions
-from edcap_dist.audit.diagnostics.copies import copied_rows
+from edcap_dist.audit.diagnostics.checks import copied_rows
 from edcap_dist.cli.main import main
 from tests.report.models import ON_IRIS, REJECT, X_TEST, Y_TEST, X, Y, near_means, near_rows
 

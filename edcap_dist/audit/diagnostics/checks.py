@@ -1,9 +1,11 @@
-"""The checks behind a verdict: each is a way in which the bare criterion is known to mislead."""
+"""The checks behind a verdict, which every scan runs. Each covers a way in which the bare criterion misleads."""
+
+import math
 
 import numpy as np
 import pandas as pd
 
-from edcap_dist.audit.diagnostics.probe import Probe, Rows, spread
+from edcap_dist.audit.diagnostics.points import PointLabeller, Rows, spread
 from edcap_dist.core.advice import Fit, fit_of
 from edcap_dist.core.criterion import TrainingCells, distinct_rows
 from edcap_dist.core.errors import EdcapError
@@ -17,22 +19,36 @@ _RECALLED_ROWS = 2048
 _ROWS_AN_OUTLIER, _FEWEST_ROWS, _STRETCH = 200, 20, 2.0
 _MOST_OUTLIERS = 20
 
+# Copies count if a random split has less than this chance of so many, and they add this share to a class's rows.
+_CHANCE, _SHARE = 1e-3, 0.05
+_EXPONENTS = np.geomspace(0.02, 20, 24)[:, None]
+# Values this near, as a share of their range, differ only by how they were written or parsed.
+_GRAIN = 2.0**-30
 
-def off_centre(probe: Probe) -> list[int] | None:
-    """Counts by label. They are all 0 if the model answers only at the centres."""
-    if probe.own.decoder.reject_label is None and probe.classes not in probe.own.decoder.score_labels:
+
+def off_centre(labeller: PointLabeller) -> list[int] | None:
+    """The counts by label of random points. They are all 0 if the model answers only at the centres."""
+    if (
+        labeller.own.decoder.reject_label is None
+        and labeller.classes not in labeller.own.decoder.score_labels
+    ):
         return None
-    random, wanted = np.random.default_rng(0), min(max(_FEWEST_POINTS, probe.space.grid.cells), _MOST_POINTS)
-    batches = (probe.space.draw(random, min(probe.batch, left)) for left in range(wanted, 0, -probe.batch))
+    random, wanted = (
+        np.random.default_rng(0),
+        min(max(_FEWEST_POINTS, labeller.space.grid.cells), _MOST_POINTS),
+    )
+    batches = (
+        labeller.space.draw(random, min(labeller.batch, left)) for left in range(wanted, 0, -labeller.batch)
+    )
     try:
-        labels = np.concatenate(list(map(probe.labels, batches)))
+        labels = np.concatenate(list(map(labeller.labels, batches)))
     except EdcapError:
-        return [0] * (probe.classes + 1)
-    return np.bincount(labels, minlength=probe.classes + 1).tolist()
+        return [0] * (labeller.classes + 1)
+    return np.bincount(labels, minlength=labeller.classes + 1).tolist()
 
 
 def check_rows(
-    probe: Probe, rows: Rows, located: np.ndarray, used: np.ndarray, training: TrainingCells
+    labeller: PointLabeller, rows: Rows, located: np.ndarray, used: np.ndarray, training: TrainingCells
 ) -> tuple[DeficitCauses, float, Fit]:
     """Deficit by cause, the recall of the rows and the grid's fit. `used` lists the rows behind the training cells."""
     owners, (_, cell, _) = rows.owners[used], training.distinct
@@ -42,16 +58,11 @@ def check_rows(
     won = np.bincount(cell, ~missed)[cell] > 0
     suspects, sample = np.flatnonzero((missed & ~won)[entry]), spread(np.arange(len(used)), _RECALLED_ROWS)
     asked, wrong = np.union1d(suspects, sample), np.zeros(len(used), bool)
-    wrong[asked] = probe.own.label_rows(rows.X.iloc[used[asked]]) != owners[asked]
+    wrong[asked] = labeller.own.label_rows(rows.X.iloc[used[asked]]) != owners[asked]
     has_wrong_row = np.bincount(entry, wrong) > 0
     causes = (missed & won, missed & ~won & ~has_wrong_row, missed & ~won & has_wrong_row)
-    return (
-        DeficitCauses(
-            *(np.bincount(training.owners[each], minlength=probe.classes).tolist() for each in causes)
-        ),
-        float(1 - wrong[sample].mean()),
-        fit_of(cell[entry, None], owners),
-    )
+    by_class = (np.bincount(training.owners[each], minlength=labeller.classes).tolist() for each in causes)
+    return DeficitCauses(*by_class), float(1 - wrong[sample].mean()), fit_of(cell[entry, None], owners)
 
 
 def outliers(X: pd.DataFrame, grid: Grid) -> tuple[Outlier, ...]:
@@ -73,3 +84,55 @@ def outliers(X: pd.DataFrame, grid: Grid) -> tuple[Outlier, ...]:
             stretch = (axis.high - axis.low) / (kept[-1] - kept[0])
             found.append(Outlier(axis.name, len(values) - len(kept), float(furthest), float(stretch)))
     return tuple(sorted(found, key=lambda outlier: -outlier.stretch)[:_MOST_OUTLIERS])
+
+
+def copied_rows(X: pd.DataFrame, owners: np.ndarray, test: pd.DataFrame, test_owners: np.ndarray) -> int:
+    """The test rows that are training rows too, or 0 if the table's own repeats explain them."""
+    classes = np.concatenate([owners, test_owners])
+    keys = classes.astype(np.uint64)
+    for (_, column), (_, other) in zip(X.items(), test.items(), strict=True):
+        keys = pd.util.hash_array(keys) + _codes(np.asarray(column), np.asarray(other)).astype(np.uint64)
+    rows, distinct = pd.factorize(keys)
+    trained, tested = (np.bincount(part, minlength=len(distinct)) for part in np.split(rows, [len(X)]))
+    copies = int(tested[trained > 0].sum())
+    # An even split of very few distinct rows can give the same half twice.
+    is_same = np.array_equal(trained, tested) and len(distinct) > 2 * (classes.max() + 1)
+    if not copies or is_same or (copies == len(test) and trained.max() == 1):
+        return copies
+    owner = np.zeros(len(distinct), np.intp)
+    owner[rows] = classes
+    return copies if _are_too_many(trained, tested, owner) else 0
+
+
+def _are_too_many(trained: np.ndarray, tested: np.ndarray, owner: np.ndarray) -> bool:
+    """Whether a random split of each class would seldom put the distinct rows on the two sides in this way."""
+    times, in_test = trained + tested, np.bincount(owner, tested > 0)
+    to_test = np.bincount(owner, tested)[owner] / np.bincount(owner, times)[owner]
+    # Too many rows are on both sides, or too many of those that occur once are on the training side.
+    for seen, chances in (
+        ((trained > 0) & (tested > 0), np.maximum(1 - to_test**times - (1 - to_test) ** times, 0)),
+        ((times == 1) & (tested == 0), (times == 1) * (1 - to_test)),
+    ):
+        surplus = np.bincount(owner, seen - chances)[in_test > 0] / in_test[in_test > 0]
+        # Chernoff's bound on the chance of so many.
+        each, repeats = np.unique(chances, return_counts=True)
+        logs = np.log1p(each * np.expm1(_EXPONENTS)) @ repeats - _EXPONENTS[:, 0] * seen.sum()
+        if surplus.mean() > _SHARE and logs.min() < math.log(_CHANCE):
+            return True
+    return False
+
+
+def _codes(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """A whole number for each value of both columns, which is the same for a value in any type."""
+    try:
+        values = np.concatenate([one.astype(np.float64), other.astype(np.float64)])
+    except (TypeError, ValueError):
+        return pd.factorize(np.concatenate([one.astype(object), other.astype(object)]))[0]
+    with np.errstate(all="ignore"):
+        for narrow in (np.float32, np.float16):
+            rounded = values.astype(narrow)
+            kept = rounded == values
+            if kept.all() or not (kept[: len(one)].all() or kept[len(one) :].all()):
+                continue
+            values = rounded.astype(np.float64) if np.isfinite(rounded).all() else values
+        return pd.factorize(np.rint((values - values.min()) / (np.ptp(values) * _GRAIN or 1)))[0]

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist.audit.diagnostics.distances import Ruler
-from edcap_dist.audit.diagnostics.islands import Part
-from edcap_dist.audit.diagnostics.probe import Probe, spread
-from edcap_dist.audit.diagnostics.regions import Region
+from edcap_dist.audit.diagnostics.points import DistanceMetric, PointLabeller, spread
+from edcap_dist.audit.diagnostics.regions import IslandPoints, Region
 from edcap_dist.core.space import Space
 from edcap_dist.core.values import json_value
 from edcap_dist.store.findings import _FEWEST, _MOST_VALUES, MOST_EXAMPLES, Example
@@ -21,28 +19,28 @@ _USUAL = 0.95
 _DIGITS = 4
 
 
-def spacing(ruler: Ruler, rows: np.ndarray) -> float:
+def spacing(metric: DistanceMetric, rows: np.ndarray) -> float:
     """The distance within which nearly every row has another."""
-    gaps = ruler.nearest(spread(rows, _SPACED_ROWS), rows, apart=1e-6)[1]
+    gaps = metric.nearest(spread(rows, _SPACED_ROWS), rows, apart=1e-6)[1]
     return float(np.quantile(gaps, _USUAL)) if np.isfinite(gaps).all() else 0.0
 
 
 def examples(
-    probe: Probe,
-    ruler: Ruler,
+    labeller: PointLabeller,
+    metric: DistanceMetric,
     regions: Mapping[int, Region],
-    islands: Sequence[Part],
+    islands: Sequence[IslandPoints],
     rows: np.ndarray,
     owners: np.ndarray,
     far: float,
 ) -> list[Example]:
     """The classes and the islands take turns, so that the first few already vary. `far` is the least distance."""
-    space = probe.space
+    space = labeller.space
     most = int(np.clip(_MOST_VALUES // rows.shape[1], _FEWEST, MOST_EXAMPLES))
     share = -(-most // max(1, sum(len(region.points) > 0 for region in regions.values())))
     queues: list[list[tuple[int, int | None, np.ndarray]]] = []
     on_islands = [
-        (part.label, place, _varied(ruler, regions[part.label], part.places, 1)[0])
+        (part.label, place, _varied(metric, regions[part.label], part.places, 1)[0])
         for place, part in enumerate(islands)
     ]
     for label, region in regions.items():
@@ -51,17 +49,17 @@ def examples(
         some = min(_CANDIDATES, _CANDIDATES_AN_EXAMPLE * share)
         remotest = region.remotest[~np.isin(region.remotest, elsewhere)]
         candidates = np.union1d(remotest[:some], np.sort(remotest)[:some])
-        queues.append([(label, None, point) for point in _varied(ruler, region, candidates, share)])
+        queues.append([(label, None, point) for point in _varied(metric, region, candidates, share)])
     chosen = [each for each in chain.from_iterable(zip_longest(*queues, on_islands)) if each is not None]
     if not chosen:
         return []
     labels, exact = np.array([label for label, _, _ in chosen]), np.array([point for _, _, point in chosen])
     # A point is shown as it was tested, so one that rounding would move out of its region keeps all its digits.
     points = _rounded(space, exact, rows)
-    points = np.where((probe.labels(points) == labels)[:, None], points, exact)
-    nearest, distances = ruler.nearest(points, rows)
+    points = np.where((labeller.labels(points) == labels)[:, None], points, exact)
+    nearest, distances = metric.nearest(points, rows)
     on_island = np.array([island is not None for _, island, _ in chosen])
-    kept = np.flatnonzero((probe.labels(points) == labels) & (on_island | (distances > far)))[:most]
+    kept = np.flatnonzero((labeller.labels(points) == labels) & (on_island | (distances > far)))[:most]
     values, nearest_values = (_plain(space.table(each[kept])) for each in (points, rows[nearest]))
     owners = owners[nearest].tolist()
     return [
@@ -70,18 +68,18 @@ def examples(
             chosen[each][1],
             round(float(distances[each]), _DIGITS),
             values[place],
-            owners[each] if owners[each] < probe.classes else None,
+            owners[each] if owners[each] < labeller.classes else None,
             nearest_values[place],
         )
         for place, each in enumerate(kept)
     ]
 
 
-def _varied(ruler: Ruler, region: Region, places: np.ndarray, count: int) -> np.ndarray:
-    """Each is the candidate furthest from the rows and from those before it."""
+def _varied(metric: DistanceMetric, region: Region, places: np.ndarray, count: int) -> np.ndarray:
+    """Farthest-point sampling: each is the candidate furthest from the rows and from those before it."""
     if not len(candidates := region.points[places]):
         return candidates
-    room, apart = region.remoteness[places], ruler.between(candidates, candidates)
+    room, apart = region.remoteness[places], metric.between(candidates, candidates)
     chosen = [room.argmax()]
     while len(chosen) < count and (room := np.minimum(room, apart[chosen[-1]])).max() > 1e-6:
         chosen.append(room.argmax())

@@ -1,13 +1,58 @@
-"""Distances between points, with each feature's range as the unit. Two texts are 0 or 1 apart."""
+"""Labels and distances for any points of the box, on the cells' centres or off them."""
+
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from edcap_dist.core.space import Space
+from edcap_dist.lowering.calling.labellers import ModelLabeller
+
+# A model has the points in batches of this many numbers, so that wide rows take no more memory than narrow ones.
+BATCH_VALUES = 1 << 20
 
 _PAIRS_AT_ONCE = 1 << 18
 
 
-class Ruler:
+@dataclass(frozen=True)
+class Rows:
+    """Real rows, with their classes."""
+
+    X: pd.DataFrame  # a column for each axis
+    owners: np.ndarray  # each row's class; the number of classes for a row that should be rejected
+
+
+@dataclass(frozen=True)
+class PointLabeller:
+    """A model that can be asked about any point of its box."""
+
+    space: Space
+    own: ModelLabeller
+
+    @property
+    def classes(self) -> int:
+        """Also the label that means "rejected"."""
+        return self.own.classes
+
+    @property
+    def batch(self) -> int:
+        return max(1, BATCH_VALUES // len(self.space.low))
+
+    def labels(self, points: np.ndarray) -> np.ndarray:
+        """The model's own label for each point."""
+        batches = (points[start : start + self.batch] for start in range(0, len(points), self.batch))
+        labels = [self.own.label_rows(self.space.table(batch)) for batch in batches]
+        return np.concatenate([np.empty(0, np.int64), *labels])
+
+
+def spread(items: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the items, from all along them."""
+    return items[np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(np.int64)]
+
+
+class DistanceMetric:
+    """Euclidean distance, with each feature's range as the unit. Two texts are 0 or 1 apart."""
+
     def __init__(self, space: Space) -> None:
         axes = space.grid.axes
         self._space, self._text = space, np.array([axis.is_text for axis in axes])
@@ -18,7 +63,7 @@ class Ruler:
         }
 
     def between(self, these: np.ndarray, those: np.ndarray) -> np.ndarray:
-        """`(these, those)`."""
+        """The distances, with a row for each of these points and a column for each of those."""
         return np.sqrt(self._squares(these, those).clip(0))
 
     def nearest(
