@@ -26,9 +26,7 @@ class Tabulated(nn.Module):
         axes, cells = np.array(features.axes), np.array([len(each) for each in features.values])
         free = space.free[axes]
         self.straight = all(step is not None for step in features.steps)
-        self.exact = all(
-            step is not None or not moves for step, moves in zip(features.steps, free, strict=True)
-        )
+        self.exact = not (free & [step is None for step in features.steps]).any()
         # A unit point's position among the centres is `unit * scale + shift`.
         scale, shift = np.where(free, cells, 1.0), np.where(free, -0.5, 0.0)
         if self.straight:

@@ -28,6 +28,8 @@ class Labelled(NamedTuple):
 
 
 class Engine(ABC):
+    """A way to label the cells of boxes."""
+
     name: str
     device: str  # "cpu" or "cuda"
     batch_cells: int  # the most that one call should be given

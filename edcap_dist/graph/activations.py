@@ -19,7 +19,7 @@ _GELU_LINEAR, _GELU_CUBIC = sqrt(8 / pi), 0.044715 * sqrt(8 / pi)
 
 @dataclass(frozen=True)
 class Function:
-    """Each callable takes the node's `arguments` last."""
+    """An activation, with the facts that bounds need. Each callable takes the node's `arguments` last."""
 
     exact: Callable[..., np.ndarray]
     # The same function of one `engines.codegen.vectors.Vector`.

@@ -20,10 +20,8 @@ def matrix(pairs: Sequence[Any], classes: int) -> list[Numbers]:
     q: list[Numbers] = [[0.0] * classes for _ in range(classes)]
     for (first, second), wins in zip(itertools.combinations(range(classes), 2), pairs, strict=True):
         loses = 1 - wins
-        q[first][first], q[second][second] = (
-            loses * loses + q[first][first],
-            wins * wins + q[second][second],
-        )
+        q[first][first] = loses * loses + q[first][first]
+        q[second][second] = wins * wins + q[second][second]
         q[first][second] = q[second][first] = wins * loses * -1
     return q
 

@@ -39,22 +39,21 @@ class Features:
     @cached_property
     def steps(self) -> list[float | None]:
         """From one cell to the next, for the features that lie on a line but for rounding."""
-        return [step if error <= _STRAIGHT * abs(v).max() else None for v, (step, error) in self._lines]
+        return [step for step, _ in self._fitted_lines]
 
     @cached_property
     def line_error(self) -> np.ndarray:
         """How far each feature strays from its line, if it has one."""
-        return np.array(
-            [0 if s is None else e for s, (_, (_, e)) in zip(self.steps, self._lines, strict=True)]
-        )
+        return np.array([error for _, error in self._fitted_lines])
 
     @cached_property
-    def _lines(self) -> list[tuple[np.ndarray, tuple[float, float]]]:
-        def line(values: np.ndarray) -> tuple[float, float]:
+    def _fitted_lines(self) -> list[tuple[float | None, float]]:
+        def line(values: np.ndarray) -> tuple[float | None, float]:
             step = float(values[-1] - values[0]) / max(1, len(values) - 1)
-            return step, abs(values - values[0] - step * np.arange(len(values))).max()
+            error = abs(values - values[0] - step * np.arange(len(values))).max()
+            return (step, error) if error <= _STRAIGHT * abs(values).max() else (None, 0)
 
-        return [(values, line(values)) for values in self.values]
+        return [line(values) for values in self.values]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,4 +1,4 @@
-"""Rewrites a graph into an equal one that is cheaper to run."""
+"""Constant folding: rewrites a graph into an equal one that is cheaper to run."""
 
 from collections.abc import Sequence
 
@@ -44,14 +44,9 @@ def is_painted(node: nodes.Node) -> bool:
 def is_sum_over_axes(node: nodes.Distances, axes: Sequence[int]) -> bool:
     """Whether each coordinate follows one axis, given the axis of each feature."""
     layer = node.source
-    return (
-        isinstance(layer, nodes.Affine)
-        and is_first_layer(layer)
-        and all(
-            len({axes[feature] for feature in np.flatnonzero(column).tolist()}) <= 1
-            for column in layer.weights.T
-        )
-    )
+    if not (isinstance(layer, nodes.Affine) and is_first_layer(layer)):
+        return False
+    return all(len({axes[f] for f in np.flatnonzero(column).tolist()}) <= 1 for column in layer.weights.T)
 
 
 def _simplified(node: nodes.Node) -> nodes.Node:
@@ -62,9 +57,8 @@ def _simplified(node: nodes.Node) -> nodes.Node:
         case nodes.Rescale(nodes.Affine(source, weights, bias), shift, scale):
             return nodes.Affine(source, weights * scale, (bias - shift) * scale)
         case nodes.Affine(nodes.Rescale(source, shift, scale), weights, bias):
-            return _simplified(
-                nodes.Affine(source, scale[:, None] * weights, bias - (shift * scale) @ weights)
-            )
+            merged = nodes.Affine(source, scale[:, None] * weights, bias - (shift * scale) @ weights)
+            return _simplified(merged)
         case nodes.Affine(nodes.Affine(source, inner, inner_bias) as first, weights, bias):
             # Merging across a bottleneck would add work.
             if is_first_layer(first) or source.width * node.width <= inner.size + weights.size:

@@ -55,11 +55,8 @@ class Forest(nodes.Unary):
     def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The leaf, the unit and the value of each value but 0. Most leaves have one, however many the classes."""
         leaves, offsets = np.nonzero(self.values)
-        return (
-            leaves,
-            np.repeat(self.units, np.diff(self.leaf_starts))[leaves] + offsets,
-            self.values[leaves, offsets],
-        )
+        units = np.repeat(self.units, np.diff(self.leaf_starts))[leaves] + offsets
+        return leaves, units, self.values[leaves, offsets]
 
     @cached_property
     def low(self) -> np.ndarray:

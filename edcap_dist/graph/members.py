@@ -1,4 +1,4 @@
-"""Finds the members of an ensemble: subgraphs that differ only in their weights."""
+"""The members of an ensemble, which are subgraphs that differ only in their weights, and what nodes cost."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -48,13 +48,11 @@ def _work(node: nodes.Node) -> int:
 
 def _structure(root: nodes.Node) -> Hashable:
     position = {node: index for index, node in enumerate(nodes.walk(root))}
-    return tuple(
-        node
-        if isinstance(node, Forest | nodes.Distances | nodes.Nearest)
-        else (
-            type(node),
-            *(position[source] for source in node.sources),
-            *(value.shape if isinstance(value, np.ndarray) else value for value in node.parameters()),
-        )
-        for node in position
-    )
+
+    def signature(node: nodes.Node) -> Hashable:
+        if isinstance(node, Forest | nodes.Distances | nodes.Nearest):
+            return node
+        shapes = (value.shape if isinstance(value, np.ndarray) else value for value in node.parameters())
+        return type(node), *(position[source] for source in node.sources), *shapes
+
+    return tuple(map(signature, position))

@@ -247,9 +247,8 @@ class Graph:
         for node in self.nodes:
             digest.update(repr((type(node).__name__, [position[source] for source in node.sources])).encode())
             for value in node.parameters():
-                digest.update(
-                    value.encode() if isinstance(value, str) else np.asarray(value, "<f8").tobytes()
-                )
+                data = value.encode() if isinstance(value, str) else np.asarray(value, "<f8").tobytes()
+                digest.update(data)
         return digest.hexdigest()
 
 

@@ -18,7 +18,7 @@ _FEWEST_INPUTS, _FEWEST_OUTPUTS = 32, 24
 
 @dataclass(frozen=True)
 class Quantised:
-    """The layer is `bias` plus, for each run, `steps * (round(x * scales - offsets) @ weights)`."""
+    """A quantised layer: `bias` plus, for each run, `steps * (round(x * scales - offsets) @ weights)`."""
 
     scales: np.ndarray  # (inputs,)
     offsets: np.ndarray  # (inputs,) whole numbers

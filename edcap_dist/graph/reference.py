@@ -35,7 +35,7 @@ def evaluate(points: np.ndarray, *roots: nodes.Node) -> list[np.ndarray]:
 def labels(graph: nodes.Graph, points: np.ndarray) -> np.ndarray:
     """The `(n,)` class indices at the `(n, features)` points; `graph.classes` means "reject"."""
     with np.errstate(over="ignore", invalid="ignore"):
-        scores, *gate = evaluate(points, graph.scores, *([] if graph.gate is None else [graph.gate]))
+        *gate, scores = evaluate(points, *graph.roots)
     undefined = np.isnan(np.hstack([scores, *gate])).any(axis=1)
     if undefined.any():
         raise InputError(f"The model's scores are NaN at {np.asarray(points)[undefined][0].tolist()}.")

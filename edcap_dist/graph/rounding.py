@@ -6,6 +6,7 @@ Errors of a `Step` or `Vote` itself are not carried on: a cell where one could f
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ _COUPLING_GAIN = 32
 
 @dataclass(frozen=True)
 class KernelArithmetic:
-    """Where a kernel's arithmetic is not that of the graph as written."""
+    """The ways in which a kernel's arithmetic differs from that of the graph as written."""
 
     input_error: np.ndarray
     tabled: frozenset[nodes.Node]  # worked out beforehand, in float64
@@ -158,9 +159,8 @@ def _slice(_: _Context, node: nodes.Slice, x: Bound) -> Bound:
 
 def _rescale(context: _Context, node: nodes.Rescale, x: Bound) -> Bound:
     ends, gain = ((x.low - node.shift) * node.scale, (x.high - node.shift) * node.scale), abs(node.scale)
-    carried = Bound(
-        np.minimum(*ends), np.maximum(*ends), x.error * gain, joint_error=x.error_norm * gain.max()
-    )
+    low, high = np.minimum(*ends), np.maximum(*ends)
+    carried = Bound(low, high, x.error * gain, joint_error=x.error_norm * gain.max())
     return context.rounded(carried, 4, (x.size + abs(node.shift)) * gain, x.size.max())
 
 
@@ -175,11 +175,8 @@ def _affine(context: _Context, node: nodes.Affine, x: Bound) -> Bound:
         terms = np.minimum(terms, SUMMED_TOGETHER + len(weights) // SUMMED_TOGETHER + 1)
     roundings = 2 if tabled else terms + 1
     # The spectral norm takes a while, and gains nothing where the layer's own rounding is the larger.
-    if (
-        np.max(roundings) * context.roundoff * np.linalg.norm(x.size)
-        < x.error_norm
-        < context.precision.largest
-    ):
+    own = np.max(roundings) * context.roundoff * np.linalg.norm(x.size)
+    if own < x.error_norm < context.precision.largest:
         carried = replace(carried, joint_error=x.error_norm * _spectral_norm(weights))
     if kernel and kernel.quantises and is_worth_quantising(node):
         layer = quantised(node, x.low - x.error, x.high + x.error)
@@ -235,9 +232,8 @@ def _distances(context: _Context, node: nodes.Distances, x: Bound) -> Bound:
     far = np.maximum(abs(x.low - points), abs(x.high - points))
     low, high = (near**power).sum(axis=1), (far**power).sum(axis=1)
     shift = _shift(node, x, FLOAT64.roundoff if tabled else context.roundoff)
-    error = (shift * (2 * far + shift) ** (power - 1)).sum(axis=1) + _expansion_error(
-        node, x, context.roundoff
-    )
+    error = (shift * (2 * far + shift) ** (power - 1)).sum(axis=1)
+    error += _expansion_error(node, x, context.roundoff)
     return context.rounded(Bound(low, high, error), 3 if tabled else points.shape[1] + 3, high)
 
 
@@ -306,9 +302,7 @@ RULES = nodes.RuleTable[Callable[..., Bound]](
 )
 
 
-def _within(
-    node: nodes.Node, low: float, high: float, error: np.ndarray | float = 0, grain: float = 0
-) -> Bound:
+def _within(node: nodes.Node, low: float, high: float, error: Any = 0, grain: float = 0) -> Bound:
     """The bound of a node whose units all have one range."""
     zeros = np.zeros(node.width)
     return Bound(zeros + low, zeros + high, zeros + error, grain)

@@ -66,7 +66,7 @@ def fresh_devices():
 
 def _forget_kernels():
     kernels.forget()
-    for cached in (painting._kernel, painter._sweep_kernel, painter._uploaded_plan):
+    for cached in (painting._kernel, painter._sweep_kernel, painter._plan):
         cached.cache_clear()
 
 

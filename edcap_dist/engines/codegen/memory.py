@@ -12,13 +12,7 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.engines.codegen.program import (
-    I32,
-    Index,
-    Integer,
-    Program,
-    as_value,
-)
+from edcap_dist.engines.codegen.program import I32, Index, Integer, Program, as_value
 from edcap_dist.engines.codegen.vectors import Operand, Vector
 from edcap_dist.graph import nodes
 from edcap_dist.graph.forests import Forest
@@ -58,9 +52,7 @@ class Buffer:
         return Vector(self._program, self._program.load(self._memory, index))
 
     def __setitem__(self, index: Index, vector: Operand) -> None:
-        self._program.builder.store(
-            Vector.of(self._program, vector).value, self._program.address(self._memory, index)
-        )
+        self._program.store(Vector.of(self._program, vector).value, self._memory, index)
 
     def lane(self, index: Index, lane: Index) -> ir.Value:
         return self._program.builder.load(self._lane_address(index, lane))
@@ -70,13 +62,13 @@ class Buffer:
 
     def _lane_address(self, index: Index, lane: Index) -> ir.Value:
         program = self._program
-        scalars = program.builder.bitcast(program.address(self._memory, index), program.real.as_pointer())
+        scalars = program.address_as(program.real, self._memory, index)
         return program.address(scalars, lane)
 
 
 @dataclass(frozen=True)
 class TableSection:
-    """The tables hold their parts of the node's sum or, given a `rate`, 2 ** max(rate * part, least)."""
+    """One node's units in the tables: their parts of its sum or, given a `rate`, 2 ** max(rate * part, least)."""
 
     node: nodes.Affine | nodes.Distances
     rate: float = 0.0
@@ -95,7 +87,10 @@ class MemoryLayout:
 
 @dataclass(frozen=True)
 class Operands:
-    """In a loop over members, a method that takes a sequence takes an item for each member, or one for them all."""
+    """The arrays that a kernel reads, recorded in its `layout` as they are asked for.
+
+    In a loop over members, a method that takes a sequence takes an item for each member, or one for them all.
+    """
 
     program: Program
     layout: MemoryLayout
@@ -131,9 +126,8 @@ class Operands:
     def array(self, values: np.ndarray) -> ir.Value:
         """A pointer to the values, as int32 or as the kernel's floats."""
         whole = values.dtype.kind != "f"
-        self.layout.arrays.append(
-            values.astype("int32" if whole else f"float{self.program.config.bits}", "C")
-        )
+        dtype = "int32" if whole else f"float{self.program.config.bits}"
+        self.layout.arrays.append(values.astype(dtype, "C"))
         return self._last_array(I32 if whole else self.program.real)
 
     def member_array(self, arrays: Sequence[np.ndarray]) -> ir.Value:

@@ -29,6 +29,10 @@ class CodegenConfig:
         return ir.FloatType() if self.bits == 32 else ir.DoubleType()
 
 
+# For kernels that work on single integers.
+SCALAR = CodegenConfig(gpu=False, bits=32, lanes=1, accumulators=1, unrolled=0, row_block=1, stripes=1)
+
+
 @dataclass(frozen=True)
 class Splat(ir.Value):
     """A constant with one value in every lane. llvmlite would spell out each lane, which is slow."""
@@ -41,6 +45,8 @@ class Splat(ir.Value):
 
 
 class Program:
+    """An LLVM function under construction."""
+
     def __init__(self, function: ir.Function, config: CodegenConfig) -> None:
         self.config = config
         self.module = function.module
@@ -69,10 +75,8 @@ class Program:
         builder = program.builder
         arguments = [*pointers, *(Integer(builder, value) for value in function.args[len(arrays) :])]
         if config.gpu:
-            block, width, thread = (
-                Integer(builder, builder.zext(program.call(f"llvm.nvvm.read.ptx.sreg.{part}.x", I32), I64))
-                for part in ("ctaid", "ntid", "tid")
-            )
+            names = (f"llvm.nvvm.read.ptx.sreg.{part}.x" for part in ("ctaid", "ntid", "tid"))
+            block, width, thread = (program.unsigned(program.call(name, I32)) for name in names)
             task = block * width + thread
             with builder.if_then(task < arguments[-1]):
                 yield program, arguments, task
@@ -107,6 +111,16 @@ class Program:
     def load(self, pointer: ir.Value, index: "Index") -> ir.Value:
         return self.builder.load(self.address(pointer, index))
 
+    def store(self, value: ir.Value, pointer: ir.Value, index: "Index") -> None:
+        self.builder.store(value, self.address(pointer, index))
+
+    def address_as(self, kind: ir.Type, pointer: ir.Value, index: "Index") -> ir.Value:
+        return self.builder.bitcast(self.address(pointer, index), kind.as_pointer())
+
+    def unsigned(self, value: ir.Value) -> "Integer":
+        """A truth value as 0 or 1, or a narrower integer widened."""
+        return Integer(self.builder, self.builder.zext(value, I64))
+
     def integer(self, pointer: ir.Value, index: "Index") -> "Integer":
         return Integer.of(self.builder, self.load(pointer, index))
 
@@ -137,6 +151,12 @@ class Program:
         index.add_incoming(following, builder.block)
         builder.cbranch(builder.icmp_signed("<", following, as_value(count)), body, after)
         builder.position_at_end(after)
+
+    @contextmanager
+    def loop_if_any(self, count: "Integer") -> Iterator["Integer"]:
+        """A loop that may not run at all."""
+        with self.builder.if_then(count >= 1), self.loop(count) as index:
+            yield index
 
     @contextmanager
     def loop_while(self, condition: Callable[[], ir.Value]) -> Iterator[None]:
@@ -204,9 +224,8 @@ class Integer:
     def __add__(self, other: "Index") -> "Integer":
         if isinstance(other, int):
             return Integer(self.builder, self.variable, self.offset + other)
-        return Integer(
-            self.builder, self.builder.add(self.variable, other.variable), self.offset + other.offset
-        )
+        total = self.builder.add(self.variable, other.variable)
+        return Integer(self.builder, total, self.offset + other.offset)
 
     def __mul__(self, other: "Index") -> "Integer":
         if isinstance(other, int):
@@ -224,6 +243,12 @@ class Integer:
 
     def __lt__(self, other: "Index") -> ir.Value:
         return self.builder.icmp_signed("<", as_value(self), as_value(other))
+
+    def __ge__(self, other: "Index") -> ir.Value:
+        return self.builder.not_(self < other)
+
+    def bit_field(self, shift: "Index", mask: "Index") -> "Integer":
+        return self._combine(self.builder.lshr, shift)._combine(self.builder.and_, mask)
 
     def minimum(self, other: "Index") -> "Integer":
         return Integer(self.builder, self.builder.select(self < other, as_value(self), as_value(other)))
@@ -254,35 +279,11 @@ class Variable:
     def set(self, value: Index) -> None:
         self.builder.store(as_value(value), self.memory)
 
+    def add(self, amount: Index) -> None:
+        self.set(self.get() + amount)
+
 
 def as_value(index: Index) -> ir.Value:
     if isinstance(index, int):
         return I64(index)
     return index.builder.add(index.variable, I64(index.offset)) if index.offset else index.variable
-
-
-SCALAR = CodegenConfig(gpu=False, bits=32, lanes=1, accumulators=1, unrolled=0, row_block=1, stripes=1)
-
-
-@contextmanager
-def loop_if_any(program: Program, count: Integer) -> Iterator[Integer]:
-    """A loop that may not run at all."""
-    with program.builder.if_then(at_least(count, 1)), program.loop(count) as index:
-        yield index
-
-
-def at_least(number: Integer, other: Index) -> ir.Value:
-    return number.builder.not_(number < other)
-
-
-def bit_field(word: Integer, shift: Index, mask: Index) -> Integer:
-    builder = word.builder
-    return Integer(builder, builder.and_(builder.lshr(as_value(word), as_value(shift)), as_value(mask)))
-
-
-def one_if(program: Program, condition: ir.Value) -> Integer:
-    return Integer(program.builder, program.builder.zext(condition, I64))
-
-
-def increase(variable: Variable, amount: Index) -> None:
-    variable.set(variable.get() + amount)

@@ -43,9 +43,8 @@ class Vector:
     def splat(program: Program, scalar: ir.Value) -> "Vector":
         builder, empty = program.builder, ir.Constant(program.vector, ir.Undefined)
         first = builder.insert_element(empty, scalar, I32(0))
-        return Vector(
-            program, builder.shuffle_vector(first, empty, ir.VectorType(I32, program.config.lanes)(None))
-        )
+        everywhere = ir.VectorType(I32, program.config.lanes)(None)
+        return Vector(program, builder.shuffle_vector(first, empty, everywhere))
 
     @staticmethod
     def read(program: Program, pointer: ir.Value, index: Index) -> "Vector":
@@ -69,7 +68,7 @@ class Vector:
     def load_whole(program: Program, pointer: ir.Value, first: Index) -> "Vector":
         """Neighbouring int32 values, one a lane."""
         builder, kind = program.builder, ir.VectorType(I32, program.config.lanes)
-        values = builder.load(builder.bitcast(program.address(pointer, first), kind.as_pointer()), align=4)
+        values = builder.load(program.address_as(kind, pointer, first), align=4)
         return Vector(program, builder.sitofp(values, program.vector))
 
     @staticmethod
@@ -161,12 +160,8 @@ class Vector:
         return q / (q + _avx512("scalef", polynomial(fraction, numerator), power))
 
     def intrinsic(self, name: str, *others: "Operand", fastmath: Sequence[str] = ()) -> "Vector":
-        arguments = [self.value, *map(self._value, others)]
-        return self.like(
-            self.program.call(
-                f"llvm.{name}.{self._suffix}", self.program.vector, *arguments, fastmath=fastmath
-            )
-        )
+        name, arguments = f"llvm.{name}.{self._suffix}", [self.value, *map(self._value, others)]
+        return self.like(self.program.call(name, self.program.vector, *arguments, fastmath=fastmath))
 
     def total(self) -> ir.Value:
         """The sum over the lanes, in any order."""
@@ -202,6 +197,11 @@ class Mask:
         narrow = builder.trunc(bits, ir.IntType(lanes))
         return Mask(program, builder.bitcast(narrow, ir.VectorType(ir.IntType(1), lanes)))
 
+    @staticmethod
+    def first_lanes(program: Program, count: Integer) -> "Mask":
+        """The lanes that hold a cell or a box. The last vector of a list may have spare ones."""
+        return Vector.lane_numbers(program).compare("<", Vector.count(program, count))
+
     def __and__(self, other: "Mask") -> "Mask":
         return Mask(self.program, self.program.builder.and_(self.value, other.value))
 
@@ -216,9 +216,8 @@ class Mask:
         return Vector(self.program, self.program.builder.select(self.value, *choices))
 
     def any(self) -> ir.Value:
-        return self.program.call(
-            f"llvm.vector.reduce.or.v{self.program.config.lanes}i1", ir.IntType(1), self.value
-        )
+        name = f"llvm.vector.reduce.or.v{self.program.config.lanes}i1"
+        return self.program.call(name, ir.IntType(1), self.value)
 
     def each_lane(self, body: Callable[[Integer], object]) -> None:
         """Run the body for each true lane, by taking the lowest set bit in turn."""
@@ -242,8 +241,8 @@ class Mask:
         def store(lane: Integer) -> None:
             for number, row in enumerate(rows):
                 value = builder.extract_element(row, as_value(lane))
-                builder.store(value, program.address(target, stride * number + slot.get()))
-            slot.set(slot.get() + 1)
+                program.store(value, target, stride * number + slot.get())
+            slot.add(1)
 
         self.each_lane(store)
 

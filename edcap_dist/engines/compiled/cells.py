@@ -28,10 +28,8 @@ class TabledCells:
     def entries(self, unit: Index) -> tuple[Vector, Vector]:
         program, config = self.program, self.program.config
         alignment = min(16, config.lanes * config.bits // 8)
-        return (
-            Vector.read(program, self.rows, unit * config.row_block),
-            Vector(program, program.builder.load(program.address(self.columns, unit), align=alignment)),
-        )
+        row = Vector.read(program, self.rows, unit * config.row_block)
+        return row, row.like(program.builder.load(program.address(self.columns, unit), align=alignment))
 
     def painted(self, sums: ir.Value, stride: Integer) -> Callable[[Index], Vector]:
         return lambda unit: Vector.load_whole(self.program, sums, stride * unit + self.place)
@@ -117,9 +115,7 @@ def feature_at(operands: Operands, features: Features, feature: int, index: Vect
 
 def look_up(operands: Operands, values: np.ndarray, index: Vector) -> Vector:
     program, table = operands.program, operands.array(values)
-    return Vector.gather(program, [program.load(table, lane) for lane in lanes_of(program, index.whole())])
-
-
-def lanes_of(program: Program, integers: Any) -> list[Integer]:
-    builder, lanes = program.builder, range(program.config.lanes)
-    return [Integer.of(builder, builder.extract_element(integers, I32(lane))) for lane in lanes]
+    builder, indices = program.builder, index.whole()
+    scalars = (builder.extract_element(indices, I32(lane)) for lane in range(program.config.lanes))
+    places = [Integer.of(builder, scalar) for scalar in scalars]
+    return Vector.gather(program, [program.load(table, place) for place in places])

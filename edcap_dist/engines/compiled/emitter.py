@@ -9,20 +9,11 @@ from edcap_dist.engines.codegen.program import Index
 from edcap_dist.engines.codegen.vectors import Units, Vector
 from edcap_dist.engines.compiled import proof_flags
 from edcap_dist.engines.compiled.cells import Cells
-from edcap_dist.engines.compiled.layers import (
-    emit_layer,
-    is_often_zero,
-)
+from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
 from edcap_dist.engines.compiled.neighbours import emit_nearest
 from edcap_dist.engines.compiled.optimisations import choose_rules
 from edcap_dist.engines.compiled.specification import KernelSpec
-from edcap_dist.engines.compiled.walk import (
-    LabelRule,
-    LabelWalk,
-    NearTies,
-    NodeGroup,
-    sources,
-)
+from edcap_dist.engines.compiled.walk import LabelRule, LabelWalk, NearTies, NodeGroup, sources
 from edcap_dist.engines.forests.traversal import emit_forest_sums
 from edcap_dist.graph import coupling, nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
@@ -137,7 +128,7 @@ def _coupling(walk: LabelWalk, group: NodeGroup) -> Units:
         with program.builder.if_then(going.any()):
             for index, share in enumerate(coupling.sweep(q, p, qp, pqp)):
                 shares[index] = going.choose(share, p[index])
-        sweeps.set(sweeps.get() + 1)
+        sweeps.add(1)
     near_ties.require(0 - excess[0], margin)
     return shares.__getitem__
 

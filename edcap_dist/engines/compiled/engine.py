@@ -137,9 +137,8 @@ class CompiledEngine(Engine):
         if cells <= _FEW_CELLS and cells * self._work <= _WORK_OF_A_LAUNCH:
             return False
         self._referred += cells
-        return self._referred * (self._work + 1000) > _WORK_OF_COMPILING or self.kernels.has(
-            KernelKind.LIST, axes
-        )
+        repaid = self._referred * (self._work + 1000) > _WORK_OF_COMPILING
+        return repaid or self.kernels.has(KernelKind.LIST, axes)
 
     def _first_pass(self, labels: Any, box: Box) -> LaunchResult:
         kernel = self.kernels.kernel(KernelKind.TABLES, len(box.shape))
@@ -150,9 +149,8 @@ class CompiledEngine(Engine):
             if result.unsure is not None:
                 return result
         counts, unsure = [], []
-        for part, at in box.slabs(
-            kernel.most_cells if box.cells > kernel.most_cells else max(1, box.cells // 4)
-        ):
+        most = kernel.most_cells if box.cells > kernel.most_cells else max(1, box.cells // 4)
+        for part, at in box.slabs(most):
             result = self._first_pass(None if labels is None else labels[at], part)
             counts.append(result.counts)
             unsure.append(result.unsure + at.start)

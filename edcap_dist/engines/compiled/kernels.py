@@ -102,7 +102,7 @@ class LabellingKernel:
     """
 
     def __init__(
-        self, spec: KernelSpec, device: Device, kind: labelling.KernelKind, axes: int, check: SpotCheck
+        self, spec: KernelSpec, device: Device, kind: KernelKind, axes: int, check: SpotCheck
     ) -> None:
         features, self.check = spec.features, check
         self._device, self._graph, self.precision = device, spec.graph, spec.precision
@@ -120,10 +120,8 @@ class LabellingKernel:
         rows, (row_table, column_table) = math.prod(box.shape[:split]), self.tables.of(box, split)
         painted = {forest: painter.paint(box) for forest, painter in self._painters.items()}
         columns = box.cells // rows
-        segment = self._segment(rows, columns)
-        return self._run(
-            box.cells, rows, columns, segment, labels, painted, row_table=row_table, column_table=column_table
-        )
+        tables = {"row_table": row_table, "column_table": column_table}
+        return self._run(box.cells, rows, columns, self._segment(rows, columns), labels, painted, **tables)
 
     def run_boxes(self, boxes: Any, columns: int, labels: Any) -> LaunchResult:
         """The boxes have at most `columns` cells each."""
@@ -131,7 +129,7 @@ class LabellingKernel:
         return self._run(cells, count, columns, columns, labels, {}, boxes=boxes, box_stride=count)
 
     def run_list(self, boxes: Any, columns: int, places: Any, labels: Any) -> LaunchResult:
-        """The cells at these places of boxes. The outcome's places, and the labels', are positions in the list."""
+        """The cells at these places of boxes. The result's places, and the labels', are positions in the list."""
         given = {"boxes": boxes, "box_stride": boxes.shape[1], "box_columns": columns, "listed": places}
         return self._run(len(places), 1, len(places), self._segment(1, len(places)), labels, {}, **given)
 

@@ -31,7 +31,7 @@ class KernelKind(Enum):
 
 
 class Arguments(NamedTuple):
-    """A task labels one segment of one row."""
+    """The labelling kernel's arguments. A task labels one segment of one row."""
 
     pool: Any
     row_table: Any  # (rows / row_block, units, row_block)
@@ -91,11 +91,8 @@ class _TaskWriter:
 
     def emit_task(self, kind: KernelKind, number: Integer) -> None:
         program, arguments, lanes = self.program, self.arguments, self.program.config.lanes
-        task = {
-            KernelKind.TABLES: self._in_tables,
-            KernelKind.BOXES: self._in_box,
-            KernelKind.LIST: self._in_list,
-        }[kind](number)
+        start = self._in_box if kind is KernelKind.BOXES else self._in_list
+        task = self._in_tables(number) if kind is KernelKind.TABLES else start(number)
         counted, stripe = possible_labels(self.spec.graph) - 1, number % program.config.stripes
         in_registers = range(counted if counted <= _REGISTER_COUNTERS else 0)
         counters, countable = Buffer(program, len(in_registers)), Buffer(program, 1)
@@ -108,8 +105,8 @@ class _TaskWriter:
             self._store(labels, place, room)
             countable[0], doubtful = labels, slack.compare("<", 0.0)
             with program.builder.if_then(program.builder.or_(doubtful.any(), room < lanes), likely=False):
-                self._list_unsure(self._present(room) & doubtful, place, counted)
-                countable[0] = (self._present(room) & ~doubtful).choose(labels, _NOT_COUNTED)
+                self._list_unsure(Mask.first_lanes(program, room) & doubtful, place, counted)
+                countable[0] = (Mask.first_lanes(program, room) & ~doubtful).choose(labels, _NOT_COUNTED)
             labels = countable[0]
             for label in in_registers:
                 counters[label] = labels.compare("==", label).choose(counters[label] + 1, counters[label])
@@ -156,9 +153,8 @@ class _TaskWriter:
             # Lane by lane in a loop, which keeps the kernel short.
             rows, fields = 2 * self.axes + 1, Buffer(program, 2 * self.axes + 2)
             with program.loop(lanes) as lane:
-                place = program.load(
-                    arguments.listed, (first + turn * lanes + lane).minimum(arguments.columns + -1)
-                )
+                position = (first + turn * lanes + lane).minimum(arguments.columns + -1)
+                place = program.load(arguments.listed, position)
                 box, offset = (part(place, box_columns) for part in (builder.udiv, builder.urem))
                 for row in range(rows):
                     fields.set_lane(row, lane, self._field(row, Integer.of(builder, box)))
@@ -173,10 +169,6 @@ class _TaskWriter:
         value = self.program.load(self.arguments.boxes, self.arguments.box_stride * row + box)
         return self.program.builder.sitofp(value, self.program.real)
 
-    def _present(self, room: Integer) -> Mask:
-        """The lanes that hold a cell. The last vector of a row may have spare ones."""
-        return Vector.lane_numbers(self.program).compare("<", Vector.count(self.program, room))
-
     def _store(self, labels: Vector, place: Integer, room: Integer) -> None:
         builder, lanes, pointer = self.program.builder, self.program.config.lanes, self.arguments.labels
         with builder.if_then(builder.icmp_unsigned("!=", pointer, pointer.type(None))):
@@ -184,17 +176,14 @@ class _TaskWriter:
             values, start = builder.trunc(labels.whole(), narrow), self.program.address(pointer, place)
 
             def store_lane(lane: Index) -> None:
-                builder.store(
-                    builder.extract_element(values, as_value(lane)), self.program.address(start, lane)
-                )
+                self.program.store(builder.extract_element(values, as_value(lane)), start, lane)
 
             with builder.if_else(room < lanes, likely=False) as (partly, wholly):
                 with partly:
-                    self._present(room).each_lane(store_lane)
+                    Mask.first_lanes(self.program, room).each_lane(store_lane)
                 with wholly:
-                    builder.store(
-                        values, builder.bitcast(start, narrow.as_pointer()), align=narrow.element.width // 8
-                    )
+                    target = builder.bitcast(start, narrow.as_pointer())
+                    builder.store(values, target, align=narrow.element.width // 8)
 
     def _list_unsure(self, unsure: Mask, place: Integer, counter: int) -> None:
         builder = self.program.builder
@@ -202,10 +191,7 @@ class _TaskWriter:
         def append(lane: Index) -> None:
             slot = self._count(counter, 0, 1)
             with builder.if_then(slot < self.arguments.capacity):
-                builder.store(
-                    builder.trunc(as_value(place + lane), I32),
-                    self.program.address(self.arguments.unsure, slot),
-                )
+                self.program.store(builder.trunc(as_value(place + lane), I32), self.arguments.unsure, slot)
 
         unsure.each_lane(append)
 

@@ -46,10 +46,10 @@ class NonzeroUnits:
         return nonzero
 
     def offer(self, position: Index, value: Vector) -> None:
-        builder, slot = self._program.builder, self._kept.get()
+        slot = self._kept.get()
         self._values[slot] = value
-        builder.store(as_value(position), self._program.address(self._positions, slot))
-        self._kept.set(slot + Integer(builder, builder.zext(value.compare("!=", 0.0).any(), I64)))
+        self._program.store(as_value(position), self._positions, slot)
+        self._kept.set(slot + self._program.unsigned(value.compare("!=", 0.0).any()))
 
     @property
     def count(self) -> Integer:
@@ -82,16 +82,10 @@ def emit_layer(
     (blocks, size), run = blocks_of(outputs, program.config), min(inputs, SUMMED_TOGETHER)
     runs = -(-inputs // run)
     padded = [np.pad(matrix, ((0, runs * run - inputs), (0, blocks * size - outputs))) for matrix in weights]
-    layer = _Layer(
-        walk,
-        walk.parameter([matrix.reshape(runs, run, blocks, size).swapaxes(1, 2) for matrix in padded]),
-        Buffer(program, blocks * size),
-        blocks,
-        size,
-        run,
-        # A GPU's threads would part ways, and no longer share each weight's load.
-        sparse and blocks >= _BLOCKS_WORTH_A_TEST and inputs >= 16 and not program.config.gpu,
-    )
+    weight = walk.parameter([matrix.reshape(runs, run, blocks, size).swapaxes(1, 2) for matrix in padded])
+    # A GPU's threads would part ways, and no longer share each weight's load.
+    sparse = sparse and blocks >= _BLOCKS_WORTH_A_TEST and inputs >= 16 and not program.config.gpu
+    layer = _Layer(walk, weight, Buffer(program, blocks * size), blocks, size, run, sparse)
     bias = walk.parameter([np.pad(b, (0, blocks * size - outputs)) for b in biases or [np.zeros(outputs)]])
     if runs == 1:
         layer.emit_run(x, 0, inputs, bias if biases else lambda _: 0.0)
@@ -226,8 +220,8 @@ def _through(walk: GraphWalk, layers: NodeGroup, x: NonzeroUnits) -> NonzeroUnit
     needed, kept = program.allocate(I64, outputs + size), program.variable(0)
 
     def keep(unit: Index) -> None:
-        program.builder.store(as_value(unit), program.address(needed, kept.get()))
-        kept.set(kept.get() + 1)
+        program.store(as_value(unit), needed, kept.get())
+        kept.add(1)
 
     for part, highest in enumerate(_highest(walk, layers, x)):
         first = part * program.config.lanes
@@ -259,13 +253,11 @@ def _highest(walk: GraphWalk, layers: NodeGroup, x: NonzeroUnits) -> list[Vector
     program, (inputs, outputs), lanes = walk.program, layers[0].weights.shape, walk.program.config.lanes
     parts = -(-outputs // lanes)
     rows = [np.vstack([n.bias, np.maximum(n.weights, 0), np.minimum(n.weights, 0)]) for n in layers]
-    table = walk.operands.member_array(
-        [np.pad(each, ((0, 0), (0, parts * lanes - outputs))) for each in rows]
-    )
+    padding = (0, 0), (0, parts * lanes - outputs)
+    table = walk.operands.member_array([np.pad(each, padding) for each in rows])
 
     def row(number: Index, part: int) -> Vector:
-        start = program.address(table, (number * parts + part) * lanes)
-        pointer = program.builder.bitcast(start, program.vector.as_pointer())
+        pointer = program.address_as(program.vector, table, (number * parts + part) * lanes)
         return Vector(program, program.builder.load(pointer, align=4))
 
     def step(index: Index, sums: list[Vector]) -> list[Vector]:

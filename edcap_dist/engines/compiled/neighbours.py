@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from edcap_dist.engines.codegen.memory import Buffer
-from edcap_dist.engines.codegen.program import I64, Index, Integer, as_value
+from edcap_dist.engines.codegen.program import I64, Index, as_value
 from edcap_dist.engines.codegen.vectors import Units, Vector
 from edcap_dist.engines.compiled.walk import GraphWalk, LabelWalk, NodeGroup, sources
 from edcap_dist.graph import nodes, rounding
@@ -42,9 +42,8 @@ def _tree(node: nodes.Nearest) -> _Tree:
         if level < depth:
             split_features.append(widest := np.argmax(high - low, axis=1))
             order = points[np.arange(len(points)), :, widest].argpartition(points.shape[1] // 2, axis=1)
-            points = np.take_along_axis(points, order[..., None], axis=1).reshape(
-                2 * len(points), -1, rows.shape[1]
-            )
+            points = np.take_along_axis(points, order[..., None], axis=1)
+            points = points.reshape(2 * len(points), -1, rows.shape[1])
     # Counting one projection is much faster than counting rows, and can only overestimate.
     direction = np.random.default_rng(0).random(rows.shape[1] - 1)
     repeats = np.unique((node.source.points * direction).sum(axis=1), return_counts=True)[1].max()
@@ -90,15 +89,14 @@ class _Search:
 
     def emit(self) -> None:
         walk, program, builder, tree = self.walk, self.walk.program, self.walk.program.builder, self.tree
-        hulls, points, split_features = map(
-            walk.operands.array, (tree.hulls, tree.points, tree.split_features)
-        )
+        arrays = tree.hulls, tree.points, tree.split_features
+        hulls, points, split_features = map(walk.operands.array, arrays)
         (leaves, leaf_points, stride), features = tree.points.shape, tree.hulls.shape[1]
         walk.each_unit(self.kept, lambda slot: self._keep(slot, walk.vector(self._far), walk.vector(-1.0)))
         stack, height = program.allocate(I64, tree.depth + 2), program.variable(1)
         builder.store(I64(1), stack)
 
-        with program.loop_while(lambda: builder.not_(height.get() < 1)):
+        with program.loop_while(lambda: height.get() >= 1):
             height.set(top := height.get() + -1)
             here = program.integer(stack, top)
 
@@ -116,33 +114,26 @@ class _Search:
                     feature = program.integer(split_features, here)
                     border = program.load(hulls, (here * 2 * features + feature) * 2 + 1)
                     above = builder.fcmp_ordered(">", self.x(feature).lane(program.config.lanes // 2), border)
-                    side = Integer(builder, builder.zext(above, I64))
-                    builder.store(as_value(here * 2 + 1 - side), program.address(stack, top))
-                    builder.store(as_value(here * 2 + side), program.address(stack, top + 1))
+                    side = program.unsigned(above)
+                    program.store(as_value(here * 2 + 1 - side), stack, top)
+                    program.store(as_value(here * 2 + side), stack, top + 1)
                     height.set(top + 2)
                 with leaf, program.loop(leaf_points) as number:
                     first = ((here + -leaves) * leaf_points + number) * stride
                     distance = self._length(lambda f: self.x(f) - Vector.read(program, points, first + f))
                     with builder.if_then(self._matters(distance)):
-                        self._insert(
-                            distance.minimum(self._far), Vector.read(program, points, first + features)
-                        )
+                        distance = distance.minimum(self._far)
+                        self._insert(distance, Vector.read(program, points, first + features))
 
     def votes(self) -> tuple[Units, Vector]:
         """Points within the margin of the kth may fall either side, which matters only if their classes differ."""
         walk, program, k = self.walk, self.walk.program, self.node.k
         kth, votes = self.distances[k - 1], Buffer(program, self.node.classes)
-        sure = walk.held(
-            lambda i: self.distances[i].compare("<", kth - self.margin).choose(1.0, 0.0), self.kept
-        )
-        near = walk.held(
-            lambda i: self.distances[i].compare("<=", kth + self.margin).choose(1.0, 0.0), self.kept
-        )
-        weights = (
-            walk.held(lambda i: sure(i) * self._weight(self.distances[i]), k)
-            if self.node.by_distance
-            else sure
-        )
+        distance, kept, margin = self.distances, self.kept, self.margin
+        sure = weights = walk.held(lambda i: distance[i].compare("<", kth - margin).choose(1.0, 0.0), kept)
+        near = walk.held(lambda i: distance[i].compare("<=", kth + margin).choose(1.0, 0.0), kept)
+        if self.node.by_distance:
+            weights = walk.held(lambda i: sure(i) * self._weight(distance[i]), k)
         places_left = k - walk.fold(k, 0.0, lambda total, i: total + sure(i))
 
         def vote(owner: Index, carried: list[Vector]) -> list[Vector]:

@@ -125,9 +125,8 @@ def _largest_input(group: NodeGroup, spec: KernelSpec) -> float:
 def _overlapped(walk: LabelWalk, units: Units, width: int) -> Units:
     """A CPU overlaps the long chains of neighbouring units only if nothing stands between them."""
     config = walk.program.config
-    return (
-        walk.held(units, width) if not config.gpu and width * ELEMENTWISE_WORK <= config.unrolled else units
-    )
+    is_unrolled = width * ELEMENTWISE_WORK <= config.unrolled
+    return walk.held(units, width) if is_unrolled and not config.gpu else units
 
 
 def _is_narrow_sum(group: NodeGroup, spec: KernelSpec, config: CodegenConfig) -> bool:
@@ -159,9 +158,7 @@ def _narrow_sum(walk: LabelWalk, group: NodeGroup) -> Units:
             walk.fill(sums, width, lambda i: value.multiply_add(weight(row + i), sums[i]), work=2)
 
         run = ir.VectorType(program.real, length)
-        rows = builder.load(
-            builder.bitcast(program.address(cells.rows, start + first), run.as_pointer()), align=4
-        )
+        rows = builder.load(program.address_as(run, cells.rows, start + first), align=4)
         near = builder.fcmp_ordered(">", rows, run([walk.spec.precision.roundoff] * length))
         walk.fill(sums, width, lambda _: 0.0, work=1)
         Mask(program, near).each_lane(add_term)

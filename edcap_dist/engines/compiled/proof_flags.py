@@ -29,9 +29,8 @@ def gate_goes_first(graph: nodes.Graph) -> bool:
 def of_parts(graph: nodes.Graph) -> np.ndarray:
     """The bit of each part of the scores. It is 0, and never set, for a part of several units or past the last bit."""
     single = np.array([part.width == 1 for part in graph.scores.sources]) & has_parts(graph)
-    return np.where(
-        single & (single.cumsum() <= _MOST_PARTS), 2.0 ** np.minimum(single.cumsum(), _MOST_PARTS), 0
-    )
+    numbers = single.cumsum()
+    return np.where(single & (numbers <= _MOST_PARTS), 2.0 ** np.minimum(numbers, _MOST_PARTS), 0)
 
 
 def of_units(graph: nodes.Graph) -> np.ndarray:

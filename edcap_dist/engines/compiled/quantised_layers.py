@@ -46,9 +46,8 @@ def emit_quantised_layer(walk: GraphWalk, group: NodeGroup) -> Units:
                 value, row = paired[index], first + index * size
                 return [_dot(total, value, program.load(table, row + k)) for k, total in enumerate(sums)]
 
-            for column, total in enumerate(
-                program.reduce(pairs, [walk.vector(0.0)] * size, add_pair, size + 2)
-            ):
+            totals = program.reduce(pairs, [walk.vector(0.0)] * size, add_pair, size + 2)
+            for column, total in enumerate(totals):
                 unit, real = block * size + column, total.like(builder.sitofp(_bits(total), program.vector))
                 result[unit] = real.multiply_add(step(number * (blocks * size) + unit), result[unit])
     return result.__getitem__
@@ -68,9 +67,8 @@ def _bits(x: Vector) -> ir.Value:
 def _paired(first: Vector, second: Vector) -> Vector:
     """The low halves of both, in one lane."""
     builder, lanes = first.program.builder, first.program.config.lanes
-    halves = (
-        builder.bitcast(each.value, ir.VectorType(ir.IntType(16), 2 * lanes)) for each in (first, second)
-    )
+    shorts = ir.VectorType(ir.IntType(16), 2 * lanes)
+    halves = (builder.bitcast(each.value, shorts) for each in (first, second))
     order = [2 * (lane + lanes * part) for lane in range(lanes) for part in (0, 1)]
     joined = builder.shuffle_vector(*halves, ir.VectorType(I32, 2 * lanes)(order))
     return first.like(builder.bitcast(joined, first.program.vector))

@@ -24,10 +24,10 @@ class KernelSpec:
     tabled: frozenset[nodes.Node]
     # For each node, the most that each unit can differ between the kernel and the reference.
     deviation: dict[nodes.Node, np.ndarray]
-    # The part of that drift which is the reference's own.
+    # The part of that deviation which is the reference's own.
     reference_error: dict[nodes.Node, np.ndarray]
     sizes: dict[nodes.Node, np.ndarray]
-    grains: dict[nodes.Node, float]  # that divides every value of a node that has no drift; else 0
+    grains: dict[nodes.Node, float]  # that divides every value of a node that has no deviation; else 0
     quantised: dict[nodes.Node, Quantised]  # the layers that work in 16-bit whole numbers
 
     def margin(self, node: nodes.Node) -> np.ndarray:
@@ -78,12 +78,7 @@ def specify(
 
 def _tabled(graph: nodes.Graph, features: Features) -> list[nodes.Node]:
     searched = {node.source for node in graph.nodes if isinstance(node, nodes.Nearest)}
-    distances = [
-        node
-        for node in graph.nodes
-        if isinstance(node, nodes.Distances)
-        and node not in searched
-        and is_sum_over_axes(node, features.axes)
-    ]
+    distances = [n for n in graph.nodes if isinstance(n, nodes.Distances) and n not in searched]
+    distances = [node for node in distances if is_sum_over_axes(node, features.axes)]
     few = sum(node.width for node in distances) <= _MOST_TABLED_DISTANCES
     return [node for node in graph.nodes if is_first_layer(node) or is_painted(node)] + distances * few

@@ -25,6 +25,8 @@ Spans = tuple[tuple[int, int, int], ...]
 
 
 class Tables:
+    """Builds the tables of one kernel for each box."""
+
     def __init__(
         self,
         tabled: Sequence[TableSection],
@@ -55,11 +57,8 @@ class Tables:
         for rows, split in {rows: split for split, rows in rows_by_split}.items():
             columns = -(-box.cells // rows // lanes) * lanes
             if (rows + columns) * self.units <= self._device.most_table_entries or box.cells == 1:
-                padded_rows = max(rows, self._config.row_block)
-                costs[split] = (
-                    padded_rows * (columns * self._cell_cost + _ROW_COST)
-                    + (rows + columns) * self.units * _ENTRY_COST
-                )
+                labelling = max(rows, self._config.row_block) * (columns * self._cell_cost + _ROW_COST)
+                costs[split] = labelling + (rows + columns) * self.units * _ENTRY_COST
         return min(costs, key=costs.__getitem__, default=None)
 
     def of(self, box: Box, split: int) -> tuple[Any, Any]:

@@ -57,9 +57,8 @@ class Verifier:
     def run_boxes(self, kernel: LabellingKernel, boxes: Any, columns: int, labels: Any) -> LaunchResult:
         def launch(boxes: Any, columns: int) -> _Launch:
             locate = partial(self._cells_at, boxes, columns)
-            return _Launch(
-                partial(kernel.run_boxes, boxes, columns), boxes.shape[1] * columns, columns, locate
-            )
+            places = boxes.shape[1] * columns
+            return _Launch(partial(kernel.run_boxes, boxes, columns), places, columns, locate)
 
         def tests() -> list[_Launch]:
             sizes = np.full(self.sample_size // 4, _SMALL_BOX_CELLS)
@@ -96,9 +95,8 @@ class Verifier:
         if self._row_cells is not None and len(self._row_cells):
             half = len(sizes) // 2
             starts[:half] = self._row_cells[np.linspace(0, len(self._row_cells) - 1, half).astype(int)]
-        sides = 2 ** random.multinomial(
-            np.log2(sizes).astype(int), shape.clip(max=2) / shape.clip(max=2).sum()
-        )
+        odds = shape.clip(max=2)
+        sides = 2 ** random.multinomial(np.log2(sizes).astype(int), odds / odds.sum())
         lengths = np.minimum(random.integers(sides // 2, sides) + 1, (shape - starts).clip(min=1))
         return np.vstack([starts.T, lengths.T, np.zeros(len(sizes))]).astype(np.int32)
 
@@ -117,14 +115,10 @@ class Verifier:
             samples = [self._sample(check, each, each.run(None), None, size) for each in launches]
             return self.compare(check, *map(np.concatenate, zip(*samples, strict=True)))
 
-        return check.run(
-            partial(launch.run, labels),
-            lambda result: np.flatnonzero(result.counts).tolist(),
-            check_tests,
-            lambda result: self.compare(
-                check, *self._sample(check, launch, result, labels, self.sample_size)
-            ),
-        )
+        def check_launch(result: LaunchResult) -> set[int]:
+            return self.compare(check, *self._sample(check, launch, result, labels, self.sample_size))
+
+        return check.run(partial(launch.run, labels), labels_counted, check_tests, check_launch)
 
     def _sample(
         self, check: SpotCheck, launch: _Launch, result: LaunchResult, labels: Any, size: int
@@ -162,3 +156,7 @@ class Verifier:
 
     def _cells_at(self, boxes: Any, columns: int, places: np.ndarray) -> np.ndarray:
         return cells_at(self._device, boxes, columns, self._device.upload(places))
+
+
+def labels_counted(result: Any) -> list[int]:
+    return np.flatnonzero(result.counts).tolist()

@@ -112,7 +112,7 @@ def sources(group: NodeGroup, position: int = 0) -> NodeGroup:
 
 
 def parts_of(group: NodeGroup, config: CodegenConfig, work: int = 1) -> Iterator[NodeGroup]:
-    """The parts of a Sum or Concat. Look-alike ones form one group, and so a loop, if they are too long to unroll."""
+    """The parts of a Sum or Concat. Look-alike ones that are too long to unroll form one group, for a loop."""
     position = 0
     for run in members.lookalikes(group[0].parts):
         if len(group) == 1 and len(run) > 1 and work * members.work(*run) > config.unrolled:
@@ -149,7 +149,8 @@ class NearTies:
     def argmax(self, walk: GraphWalk[Units], group: NodeGroup) -> Vector:
         """The index of the first largest unit. Too small a lead uses up the slack."""
         scores, spec = walk.value(group), walk.spec
-        # Where some units drift far more than others, each is raised by its own drift, and the winner pays for its own.
+        # Where some units can deviate far more than others, each is raised by its own deviation, and the
+        # winner pays for its own.
         uneven = group not in self.exact and any(
             spec.deviation[node].min() < spec.deviation[node].max() / 4 for node in group
         )

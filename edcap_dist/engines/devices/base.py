@@ -24,6 +24,8 @@ _COMPILER_LOCK = threading.Lock()
 
 
 class Device(ABC):
+    """Hardware that compiles kernels, holds their arrays and launches them."""
+
     name: str
     arrays: ModuleType  # numpy or torch, for the operations that they spell alike
     place: str  # the `device=` of those operations
@@ -101,9 +103,8 @@ class Device(ABC):
 
 def widest_layer(graph: nodes.Graph) -> int:
     """Of the layers that are summed in registers, which the first is not."""
-    return max(
-        (n.width for n in graph.nodes if isinstance(n, nodes.Affine) and not is_first_layer(n)), default=1
-    )
+    layers = (node for node in graph.nodes if isinstance(node, nodes.Affine) and not is_first_layer(node))
+    return max((layer.width for layer in layers), default=1)
 
 
 def target_machine(triple: str, processor: str, features: str = "", **options: Any) -> binding.TargetMachine:

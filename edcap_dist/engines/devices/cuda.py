@@ -9,14 +9,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from cuda.bindings import driver
 from llvmlite import ir
 
-from edcap_dist.core.errors import RunError
+from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.engines.codegen.program import CodegenConfig
 from edcap_dist.engines.devices import ptx
 from edcap_dist.engines.devices.base import Device, Launch
 from edcap_dist.graph.nodes import Graph
+
+try:
+    from cuda.bindings import driver
+except ImportError as error:
+    raise InputError(
+        "A scan on a GPU needs the package cuda-bindings, which is the extra `gpu`. "
+        "Run `pip install cuda-bindings`, or pass device='cpu'."
+    ) from error
 
 _THREADS_A_BLOCK = 128
 # One thread prepares a launch while another's runs. More would only fight over Python's lock.

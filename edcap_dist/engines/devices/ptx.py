@@ -29,9 +29,8 @@ def config(bits: int, graph: Graph) -> CodegenConfig:
 
 def bounds_config(bits: int) -> CodegenConfig:
     """A box's forms take all of a thread's registers, and stay in them only if the layers are written out."""
-    return CodegenConfig(
-        True, bits, 1, _REGISTERS_FOR_SUMS * 32 // bits, unrolled=2000, row_block=1, stripes=1024
-    )
+    accumulators = _REGISTERS_FOR_SUMS * 32 // bits
+    return CodegenConfig(True, bits, 1, accumulators, unrolled=2000, row_block=1, stripes=1024)
 
 
 def assemble(module: ir.Module, capability: tuple[int, int] = _CAPABILITY) -> str:

@@ -15,21 +15,7 @@ from dataclasses import replace
 from llvmlite import ir
 
 from edcap_dist.engines.codegen.memory import Records
-from edcap_dist.engines.codegen.program import (
-    I32,
-    I64,
-    SCALAR,
-    Index,
-    Integer,
-    Program,
-    as_value,
-    at_least,
-    bit_field,
-    increase,
-    loop_if_any,
-    one_if,
-)
-from edcap_dist.engines.forests import kernels
+from edcap_dist.engines.codegen.program import I32, I64, SCALAR, Index, Integer, Program, as_value
 from edcap_dist.engines.forests.traversal import leaf_of
 
 # An axis: its field in a word, its length in the box, and the rows that one step along it spans.
@@ -46,7 +32,7 @@ ZEROS, DISCARDED = 0, 1
 
 
 def _index_on(axes: Records, axis: Integer, cell: Integer) -> Integer:
-    return bit_field(cell, axes[axis, _SHIFT], axes[axis, _MASK])
+    return cell.bit_field(axes[axis, _SHIFT], axes[axis, _MASK])
 
 
 def build_patches() -> ir.Module:
@@ -62,27 +48,27 @@ def build_patches() -> ir.Module:
             slot = count.get().minimum(capacity)
             for field, value in enumerate(fields):
                 patches[slot, field] = value
-            increase(count, wanted)
+            count.add(wanted)
 
         append(1, 0, last_cell, 0, roots[tree])
         with program.loop_while(lambda: patch.get() < count.get().minimum(capacity)):
             first = patches[patch.get(), _FIRST]
             last, node = (program.variable(patches[patch.get(), field]) for field in (_LAST, _NODE))
-            with program.loop_while(lambda: at_least(node.get(), 0)):
+            with program.loop_while(lambda: node.get() >= 0):
                 split = node.get()
                 axis, cut = splits[split, _AXIS], program.variable(splits[split, _CUTS])
                 low, high = (_index_on(axes, axis, cell) + starts[axis] for cell in (first, last.get()))
                 # Most splits have one cut, which is passed without a branch.
-                increase(cut, one_if(program, at_least(low, cuts[cut.get()])))
-                with program.loop_while(lambda: at_least(low, cuts[cut.get()])):
-                    increase(cut, 1)
+                cut.add(program.unsigned(low >= cuts[cut.get()]))
+                with program.loop_while(lambda: low >= cuts[cut.get()]):
+                    cut.add(1)
                 beyond, step = cuts[cut.get()].minimum(high + 1), axes[axis, _STEP]
-                is_cut = one_if(program, at_least(high, beyond))
+                is_cut = program.unsigned(high >= beyond)
                 append(is_cut, first + (beyond - low) * step, last.get(), patch.get(), split)
                 last.set(last.get() - (high + 1 - beyond) * step)
-                node.set(splits[split, bit_field(cut.get() - splits[split, _CUTS], 0, 1)])
+                node.set(splits[split, (cut.get() - splits[split, _CUTS]).bit_field(0, 1)])
             patches[patch.get(), _NODE] = leaf_of(node.get())
-            increase(patch, 1)
+            patch.add(1)
         total[0] = count.get()
     return program.module
 
@@ -93,28 +79,25 @@ def build_corners() -> ir.Module:
     `starts` comes as zeros, two more than there are lines, and leaves with the first corner of each line.
     """
     with Program.kernel("list_corners", SCALAR, [I64] * 3 + [I32] * 5, 8) as (program, given, _):
-        sizes = len(kernels._AXIS_FIELDS), len(kernels.PATCH_FIELDS), 1, 1, 1, 1, *[len(CORNER_FIELDS)] * 2
-        axes, found, total, leaves, offsets, starts, listed, ordered = map(
-            Records, [program] * 8, given, sizes
-        )
+        sizes = len(_AXIS_FIELDS), len(PATCH_FIELDS), 1, 1, 1, 1, *[len(CORNER_FIELDS)] * 2
+        records = map(Records, [program] * 8, given, sizes)
+        axes, found, total, leaves, offsets, starts, listed, ordered = records
         patch_count, span, levels, rows, lines, column_mask, capacity, _ = given[8:]
         builder, count = program.builder, program.variable(0)
 
         with program.loop(patch_count) as patch:
-            first, last = found[patch, kernels._FIRST], found[patch, kernels._LAST]
+            first, last = found[patch, _FIRST], found[patch, _LAST]
             row, corners = _rows_of_corners(program, axes, levels, first, last, offsets)
-            own, beneath = (
-                found[p, kernels._NODE] * (span + 1) for p in (patch, found[patch, kernels._BENEATH])
-            )
+            own, beneath = (found[p, _NODE] * (span + 1) for p in (patch, found[patch, _BENEATH]))
             with program.loop(span) as unit:
                 value = leaves[own + unit + 1] - leaves[beneath + unit + 1]
                 with builder.if_then(builder.icmp_signed("!=", as_value(value), I64(0))):
                     start, first_line = count.get(), (leaves[own] + unit) * rows + row
-                    increase(count, corners)
+                    count.add(corners)
                     with builder.if_then(count.get() < capacity + 1), program.loop(corners) as corner:
                         line, opposite = first_line + offsets[corner], _parity(corner)
-                        listed[start + corner, _FIRST_COLUMN] = bit_field(first, 0, column_mask)
-                        listed[start + corner, _LAST_COLUMN] = bit_field(last, 0, column_mask)
+                        listed[start + corner, _FIRST_COLUMN] = first.bit_field(0, column_mask)
+                        listed[start + corner, _LAST_COLUMN] = last.bit_field(0, column_mask)
                         listed[start + corner, _VALUE] = value * (opposite * -2 + 1)
                         listed[start + corner, _LINE] = line
                         starts[line + 2] += 1
@@ -123,9 +106,9 @@ def build_corners() -> ir.Module:
         with builder.if_then(count.get() < capacity + 1):
             running = program.variable(0)
             with program.loop(lines) as line:
-                increase(running, starts[line + 2])
+                running.add(starts[line + 2])
                 starts[line + 2] = running.get()
-            with loop_if_any(program, count.get()) as corner:
+            with program.loop_if_any(count.get()) as corner:
                 line = listed[corner, _LINE]
                 slot = starts[line + 1]
                 starts[line + 1] = slot + 1
@@ -140,19 +123,19 @@ def _rows_of_corners(
     """The row of the patch's first corner, and how many it has. `offsets` gets each one's distance from that row."""
     row, count = program.variable(0), program.variable(1)
     offsets[0] = 0
-    with loop_if_any(program, levels) as level:
-        low, past = kernels._index_on(axes, level, first), kernels._index_on(axes, level, last) + 1
-        increase(row, low * axes[level, kernels._ROWS])
-        with program.builder.if_then(past < axes[level, kernels._LENGTH]):
+    with program.loop_if_any(levels) as level:
+        low, past = _index_on(axes, level, first), _index_on(axes, level, last) + 1
+        row.add(low * axes[level, _ROWS])
+        with program.builder.if_then(past < axes[level, _LENGTH]):
             # Each corner so far gets an opposite, whose number has one more bit set.
             with program.loop(count.get()) as corner:
-                offsets[count.get() + corner] = offsets[corner] + (past - low) * axes[level, kernels._ROWS]
-            increase(count, count.get())
+                offsets[count.get() + corner] = offsets[corner] + (past - low) * axes[level, _ROWS]
+            count.add(count.get())
     return row.get(), count.get()
 
 
 def _parity(number: Integer) -> Integer:
-    return bit_field(Integer(number.builder, number.builder.ctpop(as_value(number))), 0, 1)
+    return Integer(number.builder, number.builder.ctpop(as_value(number))).bit_field(0, 1)
 
 
 def build_sweep(gpu: bool, lanes: int) -> ir.Module:
@@ -175,7 +158,7 @@ def build_sweep(gpu: bool, lanes: int) -> ir.Module:
             return builder.shuffle_vector(one, vector(ir.Undefined), vector(None))
 
         def at(pointer: ir.Value, index: Index) -> ir.Value:
-            return builder.bitcast(program.address(pointer, index), vector.as_pointer())
+            return program.address_as(vector, pointer, index)
 
         def add_corner(corner: Integer, cells: ir.Value) -> None:
             # A field that goes below zero borrows its guard bit, so this compares on all axes at once.
@@ -193,9 +176,9 @@ def build_sweep(gpu: bool, lanes: int) -> ir.Module:
             column, line = first_column + block * lanes, unit * rows + row
             builder.store(vector(None), total)
             cells, first = builder.load(at(columns, column), align=4), starts[line]
-            with loop_if_any(program, starts[line + 1] - first) as corner:
+            with program.loop_if_any(starts[line + 1] - first) as corner:
                 add_corner(first + corner, cells)
-            with loop_if_any(program, levels) as level:
+            with program.loop_if_any(levels) as level:
                 source, target = (links[row * levels + level, end] * pitch + column for end in (0, 1))
                 summed = builder.add(builder.load(total), builder.load(at(running, source), align=4))
                 builder.store(summed, total)

@@ -6,7 +6,7 @@ A plan then lays the box out as rows, for its leading axes, by columns, for the 
 
 import math
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -58,9 +58,8 @@ def fixed_point(forest: Forest) -> FixedPoint:
     def lost(values: np.ndarray) -> np.ndarray:
         return abs(np.rint(values * scale) / scale - values)
 
-    return FixedPoint(
-        scale, lost(forest.bias) + forest.total(forest.by_tree(np.maximum, lost(forest.values)))
-    )
+    by_trees = forest.total(forest.by_tree(np.maximum, lost(forest.values)))
+    return FixedPoint(scale, lost(forest.bias) + by_trees)
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,8 @@ class IndexedForest:
     roots: np.ndarray  # (trees,)
     splits: np.ndarray  # (splits, 4): both children, the axis, and the place of the first cut
     cuts: np.ndarray
-    leaves: (
-        np.ndarray
-    )  # (leaves, 1 + span): the first unit and the values. The first leaf is zeros, in no tree.
+    # (leaves, 1 + span): the first unit and the values. The first leaf is zeros, in no tree.
+    leaves: np.ndarray
 
     @staticmethod
     def of(forest: Forest, features: Features) -> "IndexedForest":
@@ -133,13 +131,13 @@ _COSTS = {
 class Packing:
     """Cells as words. Each axis that is longer than one has a field, with a guard bit above it."""
 
-    axes: np.ndarray  # (axes, 5) as `patches` describes them, with cells in place of rows
+    axes: np.ndarray  # (axes, 5) as `kernels` describes them, with cells in place of rows
     last_cell: int
 
 
 @dataclass(frozen=True)
 class PaintingPlan:
-    """What the kernels of `corners` and `sweep` take."""
+    """How boxes of one shape are painted. `links` and `columns` are on the device."""
 
     levels: np.ndarray  # the rows of `Packing.axes` for the leading axes that are longer than one
     links: np.ndarray
@@ -174,7 +172,8 @@ def cheapest_split(shape: tuple[int, ...], units: int, patches: int, costs: _Cos
     return min((split for split in range(len(shape) + 1) if _bits(shape[split:]) <= _COLUMN_BITS), key=cost)
 
 
-def _plan(shape: tuple[int, ...], split: int, lanes: int) -> PaintingPlan:
+@lru_cache(16)
+def _plan(shape: tuple[int, ...], split: int, device: Device) -> PaintingPlan:
     axes, length = _packing(shape).axes, math.prod(shape[split:])
     columns, guards = np.zeros(1, np.int64), 0
     for _, mask, step, size, _ in axes[split:].tolist():
@@ -190,7 +189,8 @@ def _plan(shape: tuple[int, ...], split: int, lanes: int) -> PaintingPlan:
         links[:, level, 0] = np.where(index == 0, ZEROS, kept)
         links[:, level, 1] = np.where(index == size - 1, DISCARDED, kept)
         first += int(stride)
-    padded = np.pad(columns, (0, -length % lanes)).astype(np.int32)
+    padded = np.pad(columns, (0, -length % _COSTS[device.name].lanes)).astype(np.int32)
+    links, padded = (device.finished(device.upload(array)) for array in (links, padded))
     return PaintingPlan(levels, links, first, padded, length, (1 << _bits(shape[split:])) - 1, guards)
 
 
@@ -216,6 +216,8 @@ _SCRATCH, _HOST = _Memory(), Cpu()
 
 
 class Painter:
+    """Paints one forest over boxes, on one device."""
+
     def __init__(self, forest: Forest, features: Features, device: Device) -> None:
         """The forest reads the graph's input, or a slice of it."""
         self._forest, self._fields = IndexedForest.of(forest, features), _Memory()
@@ -241,7 +243,7 @@ class Painter:
             # A patch mostly changes one unit or two. Rounding the count lets boxes share the choice.
             changes = 1 << (len(found) * min(self._span, 2)).bit_length()
             split = cheapest_split(box.shape, self._width, changes, self._costs)
-            plan = _uploaded_plan(box.shape, split, self._device)
+            plan = _plan(box.shape, split, self._device)
             if (corners := self._corners(found, plan)) is not None:
                 self._sweep_rows(plan, *corners, field, first_cell)
                 return
@@ -281,18 +283,10 @@ class Painter:
         running = _SCRATCH.array("running", max(sums, running_stride * self._width), self._device)
         arrays = starts, corners, plan.links, plan.columns, running, field
         sizes = plan.guards, rows, levels, plan.length, blocks, groups
-        self._sweep(
-            (*arrays, *sizes, running_stride, first_cell, field.shape[1], pitch, groups * self._width)
-        )
+        strides = running_stride, first_cell, field.shape[1], pitch
+        self._sweep((*arrays, *sizes, *strides, groups * self._width))
         # Another thread may drop the plan from its cache, and its memory must not be reused meanwhile.
         self._device.finished(field)
-
-
-@lru_cache(16)
-def _uploaded_plan(shape: tuple[int, ...], split: int, device: Device) -> PaintingPlan:
-    plan = _plan(shape, split, _COSTS[device.name].lanes)
-    links, columns = (device.finished(device.upload(array)) for array in (plan.links, plan.columns))
-    return replace(plan, links=links, columns=columns)
 
 
 @cache

@@ -8,18 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from edcap_dist.engines.codegen.memory import Buffer, Records
-from edcap_dist.engines.codegen.program import (
-    I32,
-    I64,
-    Index,
-    Integer,
-    Program,
-    as_value,
-    at_least,
-    increase,
-    loop_if_any,
-    one_if,
-)
+from edcap_dist.engines.codegen.program import I32, I64, Index, Integer, Program, as_value
 from edcap_dist.engines.codegen.vectors import Mask, Units, Vector
 from edcap_dist.graph.forests import Forest, rounded_down
 
@@ -102,13 +91,13 @@ class _Queue:
 
     def keep(self, condition: ir.Value) -> None:
         """What was written to the free slot."""
-        increase(self._tail, one_if(self._program, condition))
+        self._tail.add(self._program.unsigned(condition))
 
     @contextmanager
     def until_empty(self) -> Iterator[tuple[Integer, ir.Value]]:
         with self._program.loop_while(lambda: self._head.get() < self._tail.get()):
             slot = self._head.get() % self._size + self._first
-            increase(self._head, 1)
+            self._head.add(1)
             yield self._steps[slot, _NODE], as_value(self._steps[slot, _LANES])
 
 
@@ -125,9 +114,8 @@ class _CellTraversal:
         # A lane is at one node of each tree, so a queue is at most half full.
         size = 2 * together * program.config.lanes
         self._steps = Records(program, program.allocate(I64, 2 * 3 * size), 2)
-        self._shared, self._lone, self._leaves = (
-            _Queue(program, self._steps, n * size, size) for n in range(3)
-        )
+        queues = (_Queue(program, self._steps, number * size, size) for number in range(3))
+        self._shared, self._lone, self._leaves = queues
 
         leaves, units, values = forest.terms
         self._starts = Records(program, upload(np.searchsorted(leaves, np.arange(len(forest.values) + 1))))
@@ -174,7 +162,7 @@ class _CellTraversal:
         program = self._program
         with self._leaves.until_empty() as (node, lanes):
             reaching, first = Mask.of_bits(program, lanes), self._starts[leaf_of(node)]
-            with loop_if_any(program, self._starts[leaf_of(node) + 1] - first) as term:
+            with program.loop_if_any(self._starts[leaf_of(node) + 1] - first) as term:
                 unit, value = self._units[first + term], Vector.read(program, self._values, first + term)
                 before = self.sums[unit]
                 self.sums[unit] = reaching.choose(before + value, before)
@@ -228,8 +216,8 @@ class _IntervalTraversal:
         with program.loop(self._span) as unit:
             self._least_leaf[unit], self._greatest_leaf[unit] = math.inf, -math.inf
         self._push(self._trees[tree, 0], Mask(program, self._mask_type(1)))
-        with program.loop_while(lambda: at_least(self._waiting.get(), 1)):
-            increase(self._waiting, -1)
+        with program.loop_while(lambda: self._waiting.get() >= 1):
+            self._waiting.add(-1)
             node, lanes = self._nodes[self._waiting.get()], program.load(self._lanes, self._waiting.get())
             reaching = Mask(program, builder.bitcast(lanes, self._mask_type))
             with builder.if_else(node < 0) as (at_leaf, at_split):
@@ -261,5 +249,5 @@ class _IntervalTraversal:
         with program.builder.if_then(reaching.any()):
             self._nodes[place] = node
             lanes = program.builder.bitcast(reaching.value, self._lanes.type.pointee)
-            program.builder.store(lanes, program.address(self._lanes, place))
-            increase(self._waiting, 1)
+            program.store(lanes, self._lanes, place)
+            self._waiting.add(1)

@@ -8,6 +8,7 @@ from edcap_dist.engines.codegen.memory import Buffer, Operands
 from edcap_dist.engines.codegen.program import Index
 from edcap_dist.engines.codegen.vectors import Mask, Operand, Units, Vector
 from edcap_dist.engines.compiled import proof_flags
+from edcap_dist.engines.compiled.proof_flags import GATE_PASSES, is_unset
 from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.engines.compiled.walk import NodeGroup, sources
 from edcap_dist.engines.forests.traversal import emit_forest_bounds
@@ -33,20 +34,18 @@ def emit_proof(spec: KernelSpec, operands: Operands, centres: Units, radii: Unit
     label[0], known, shares = UNDECIDED, walk.flags, walk.shares
     if graph.gate is None:
         return Proof(walk.winner(), known[0], shares.__getitem__)
-    with program.builder.if_then(proof_flags.is_unset(flags, proof_flags.GATE_PASSES).any()):
+    with program.builder.if_then(is_unset(flags, GATE_PASSES).any()):
         inner, margin = walk.branch(), float(spec.reference_error[graph.gate][0])
         rejects, passes = signs(inner, inner.value((graph.gate,)), 0, margin, walk.priorities)
         label[0] = rejects.choose(graph.classes, UNDECIDED)
-        walk.set_flag(proof_flags.GATE_PASSES, passes)
+        walk.set_flag(GATE_PASSES, passes)
     if proof_flags.gate_goes_first(graph):
-        wanted = ~proof_flags.is_unset(known[0], proof_flags.GATE_PASSES)
+        wanted = ~is_unset(known[0], GATE_PASSES)
     else:
         wanted = label[0].compare("==", UNDECIDED)
     with program.builder.if_then(wanted.any()):
         winner = walk.winner()
-        stands = winner.compare("==", graph.classes) | ~proof_flags.is_unset(
-            known[0], proof_flags.GATE_PASSES
-        )
+        stands = winner.compare("==", graph.classes) | ~is_unset(known[0], GATE_PASSES)
         label[0] = stands.choose(winner, UNDECIDED).maximum(label[0])
     return Proof(label[0], known[0], shares.__getitem__)
 
@@ -77,7 +76,7 @@ class BoundsWalk(AffineWalk):
 
     def set_flag(self, bit: Operand, where: Mask) -> None:
         known = self.flags[0]
-        self.flags[0] = (where & proof_flags.is_unset(known, bit)).choose(known + bit, known)
+        self.flags[0] = (where & is_unset(known, bit)).choose(known + bit, known)
 
     def winner(self) -> Vector:
         graph = self.spec.graph
@@ -154,7 +153,7 @@ def _forest(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
     return walk.intervals(node.width, lambda unit: (least[unit], greatest[unit]), size, slack)
 
 
-_FOLDED = "folded into an Affine"
+_FOLDED, _VISITED = "folded into an Affine", "every cell is visited instead"
 RULES = nodes.RuleTable[Callable[[BoundsWalk, NodeGroup], AffineForms]](
     {
         nodes.Constant: _constant,
@@ -172,8 +171,13 @@ RULES = nodes.RuleTable[Callable[[BoundsWalk, NodeGroup], AffineForms]](
         nodes.Sum: linear.combine,
         nodes.Concat: _concat,
     },
-    lacks=dict.fromkeys([nodes.Input, nodes.Slice], _FOLDED)
-    | dict.fromkeys([nodes.Normalise, nodes.Nearest, nodes.Coupling], "never pruned"),
+    lacks={
+        nodes.Input: _FOLDED,
+        nodes.Slice: _FOLDED,
+        nodes.Normalise: _VISITED,
+        nodes.Nearest: _VISITED,
+        nodes.Coupling: _VISITED,
+    },
 )
 
 

@@ -1,6 +1,7 @@
 """The affine forms of nodes that are not linear: a linear relaxation, and an error that covers the curve."""
 
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -10,7 +11,7 @@ from edcap_dist.engines.codegen.program import Index
 from edcap_dist.engines.codegen.vectors import FRACTION_BITS, Units, Vector, polynomial
 from edcap_dist.engines.compiled.layers import emit_layer
 from edcap_dist.engines.compiled.walk import NodeGroup, sources
-from edcap_dist.engines.pruning.forms import AffineForms, AffineWalk, leader_of
+from edcap_dist.engines.pruning.forms import AffineForms, AffineWalk, FormBuffer, leader_of
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS, LOG2_E
 
@@ -92,7 +93,7 @@ def _rough_log2(x: Vector) -> Vector:
 
 def elementwise(walk: AffineWalk, group: NodeGroup) -> AffineForms:
     node, x = group[0], walk.source(group)
-    program, result = walk.program, walk.buffer(x.width)
+    program, result = walk.program, FormBuffer(walk, x.width)
     gains, own_errors = Buffer(program, x.width), Buffer(program, x.width)
     widening = walk.rounding_error(x.size)
     rounding_error = walk.rounding_error(x.size.multiply_add(*_rounding_terms(node)) * (1 / 8))
@@ -101,11 +102,9 @@ def elementwise(walk: AffineWalk, group: NodeGroup) -> AffineForms:
         radius = walk.radius(x, unit) + widening
         band = _relax(node, x.centre(unit), radius)
         gains[unit], own_errors[unit] = band.slope, (own := band.error + rounding_error)
-        result.centres[unit], result.errors[unit] = (
-            band.centre,
-            abs(band.slope).multiply_add(x.error(unit), own),
-        )
-        walk.each_symbol(lambda symbol: result.set_slope(symbol, unit, x.slope(symbol, unit) * band.slope))
+        error = abs(band.slope).multiply_add(x.error(unit), own)
+        result.centres[unit], result.errors[unit] = band.centre, error
+        result.set_slopes(unit, lambda symbol: x.slope(symbol, unit) * band.slope)
         return size.maximum(abs(band.slope).multiply_add(radius, abs(band.centre) + own))
 
     def traced_error(outer: Units) -> Vector:
@@ -122,9 +121,7 @@ def norm(walk: AffineWalk, group: NodeGroup) -> AffineForms:
     inverse = 1 / (length + (rounding_error := walk.rounding_error(x.size * x.width, x.width)))
     direction = walk.held(lambda unit: x.centre(unit) * inverse, x.width)
     slopes = Buffer(walk.program, walk.symbols)
-    walk.each_symbol(
-        lambda f: slopes.__setitem__(f, walk.weighted(direction, lambda i: x.slope(f, i), x.width)), 64
-    )
+    walk.fill(slopes, walk.symbols, lambda f: walk.weighted(direction, partial(x.slope, f), x.width), work=64)
     error = walk.final_error(x, direction)
     spread = walk.spread(slopes.__getitem__)
     least, half_gap = length - spread - error, Buffer(walk.program, 1)
@@ -143,9 +140,8 @@ def norm(walk: AffineWalk, group: NodeGroup) -> AffineForms:
                 errors[unit] = walk.final_error(x, walk.held(walk.only(unit), x.width))
             write_gap(errors.__getitem__)
     centre, error = length + half_gap[0], error + half_gap[0] + rounding_error * 8
-    return AffineForms(
-        1, lambda _: centre, lambda symbol, _: slopes[symbol], lambda _: error, centre + spread + error
-    )
+    size = centre + spread + error
+    return AffineForms(1, lambda _: centre, lambda symbol, _: slopes[symbol], lambda _: error, size)
 
 
 def product(walk: AffineWalk, group: NodeGroup) -> AffineForms:
@@ -154,7 +150,7 @@ def product(walk: AffineWalk, group: NodeGroup) -> AffineForms:
 
 
 def _times(walk: AffineWalk, a: AffineForms, b: AffineForms) -> AffineForms:
-    result, size = walk.buffer(a.width), a.size * b.size
+    result, size = FormBuffer(walk, a.width), a.size * b.size
     rounding_error, square = walk.rounding_error(size * 2), a is b
 
     def write(unit: Index) -> None:
@@ -162,12 +158,9 @@ def _times(walk: AffineWalk, a: AffineForms, b: AffineForms) -> AffineForms:
         # A square's second-order term has one sign.
         second_order = walk.radius(a, unit) * walk.radius(b, unit) * (0.5 if square else 1)
         result.centres[unit] = left.multiply_add(right, second_order if square else 0.0)
-        result.errors[unit] = (
-            abs(left) * b.error(unit) + abs(right) * a.error(unit) + second_order + rounding_error
-        )
-        walk.each_symbol(
-            lambda f: result.set_slope(f, unit, left * b.slope(f, unit) + right * a.slope(f, unit))
-        )
+        first_order = abs(left) * b.error(unit) + abs(right) * a.error(unit)
+        result.errors[unit] = first_order + second_order + rounding_error
+        result.set_slopes(unit, lambda f: left * b.slope(f, unit) + right * a.slope(f, unit))
 
     walk.each_unit(a.width, write, _RELAXATION_WORK)
     return result.forms(size + rounding_error)
@@ -176,7 +169,7 @@ def _times(walk: AffineWalk, a: AffineForms, b: AffineForms) -> AffineForms:
 def squared_distances(walk: AffineWalk, group: NodeGroup) -> AffineForms:
     """With x = c + d: |c - p|^2 + 2 (c - p).d + |d|^2. The last term is the same for every point."""
     node, x = group[0], walk.source(group)
-    result = walk.buffer(node.width)
+    result = FormBuffer(walk, node.width)
     point = walk.parameter([node.points])
     centre = walk.held(x.centre, x.width)
     reach = x.size + float(abs(node.points).max())
@@ -190,23 +183,18 @@ def squared_distances(walk: AffineWalk, group: NodeGroup) -> AffineForms:
         common, apart = walk.weighted(centre, slopes, x.width), emit_layer(walk, [node.points.T], slopes)
         walk.each_unit(node.width, lambda unit: result.set_slope(symbol, unit, common - apart(unit)))
 
-    def write(unit: Index) -> None:
-        result.centres[unit] = (
-            walk.sum_of_powers(lambda f: centre(f) - point(unit * x.width + f), x.width) + half_square
-        )
+    def centre_of(unit: Index) -> Vector:
+        return walk.sum_of_powers(lambda f: centre(f) - point(unit * x.width + f), x.width) + half_square
 
     def traced_error(outer: Units) -> Vector:
         common = abs(walk.fold(node.width, 0.0, lambda total, unit: total + outer(unit))) * half_square
-        return walk.fold(node.width, 0.0, lambda total, unit: total + abs(outer(unit))).multiply_add(
-            own, common
-        )
+        weight = walk.fold(node.width, 0.0, lambda total, unit: total + abs(outer(unit)))
+        return weight.multiply_add(own, common)
 
     walk.each_symbol(carry, work=max(128, node.points.size))
-    walk.each_unit(node.width, write, _RELAXATION_WORK)
+    walk.fill(result.centres, node.width, centre_of, _RELAXATION_WORK)
     error = half_square + own
-    return AffineForms(
-        node.width, result.centres.__getitem__, result.slope, lambda _: error, size + own, traced_error
-    )
+    return replace(result.forms(size + own, traced_error), error=lambda _: error)
 
 
 def softmax(walk: AffineWalk, group: NodeGroup) -> AffineForms:

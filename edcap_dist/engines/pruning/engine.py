@@ -47,10 +47,8 @@ def _spec(kernels: KernelCache) -> KernelSpec:
 class PruningEngine(Engine):
     def __init__(self, dense: CompiledEngine, axes: int, leaf_cells: int, stopped: threading.Event) -> None:
         """An undecided box of up to `leaf_cells` is visited. A box can take long, so `stopped` cuts in."""
-        self.name = "compiled and pruned"
-        self.device = dense.device
-        self.thread_safe = True
-        self.batch_cells = MOST_BOX_CELLS
+        self.name, self.device = "compiled and pruned", dense.device
+        self.thread_safe, self.batch_cells = True, MOST_BOX_CELLS
         self._dense, self._axes, self._leaf_cells, self._stopped = dense, axes, leaf_cells, stopped
         self._kernels, self._device = dense.kernels, dense.kernels.device
         spec = _spec(self._kernels)
@@ -79,28 +77,25 @@ class PruningEngine(Engine):
             while pending:
                 if self._stopped.is_set():
                     raise CancelledError
-                proved_counts, children, leaves, proved = self.verifier.branch(
-                    pending.pop(), self._leaf_cells, keep_labels
-                )
+                branching = self.verifier.branch(pending.pop(), self._leaf_cells, keep_labels)
+                proved_counts, children, leaves, proved = branching
                 counts += proved_counts + self.label_leaves(leaves, labels, box)
                 if labels is not None:
                     self._fill(labels, box, proved[:, proved[-1] != background])
                 pending += _batches(children, self.prover.batch_boxes)
-            self.prover.check.require(
-                counts.sum() == box.cells and counts.min() >= 0, "it lost or gained cells"
-            )
+            is_possible = counts.sum() == box.cells and counts.min() >= 0
+            self.prover.check.require(is_possible, "it lost or gained cells")
             return Labelled(counts, None if labels is None else device.to_host(labels))
 
     def label_leaves(self, leaves: Any, labels: Any = None, parent: Box | None = None) -> np.ndarray:
-        """Visit each cell of these boxes, and count them. `labels` are those of the `frame` around them."""
+        """Visit each cell of these boxes, and count them. `labels` are those of the `parent` box around them."""
         counts = np.zeros(self._kernels.graph.classes + 1, np.int64)
         if not self.shares_launches:
             for leaf in map(box_of, self._device.to_host(leaves).T):
                 counts += self._label_large(leaf, labels, parent)
         else:
-            for batch in _batches(
-                leaves, max(1, min(self._device.most_cells, self._dense.batch_cells) // self._leaf_cells)
-            ):
+            most_cells = min(self._device.most_cells, self._dense.batch_cells)
+            for batch in _batches(leaves, max(1, most_cells // self._leaf_cells)):
                 counts += self._label_small(self._device.packed(batch), labels, parent)
         return counts
 
@@ -111,13 +106,8 @@ class PruningEngine(Engine):
         counts, unsure, _ = result = self._dense.verifier.run_boxes(kernel, leaves, columns, found)
         self._kernels.record(kernel, KernelKind.BOXES, result)
         if unsure is None:
-            return np.sum(
-                [
-                    self._label_small(device.packed(h), labels, parent)
-                    for h in _batches(leaves, -(-count // 2))
-                ],
-                0,
-            )
+            halves = map(device.packed, _batches(leaves, -(-count // 2)))
+            return np.sum([self._label_small(half, labels, parent) for half in halves], axis=0)
         counts += self._dense.settle(found, leaves, columns, unsure)
         if labels is not None and parent is not None:
             self.verifier.paint(labels, parent, leaves, found, columns)

@@ -15,9 +15,10 @@ from edcap_dist.graph.rounding import FLOAT64
 
 @dataclass(frozen=True)
 class AffineForms:
-    """At each cell of a lane's box, unit i is within `error(i)` of `centre(i) + sum(slope(f, i) * z[f])`.
+    """An affine form for each unit of a node, with a box in each lane.
 
-    z is the cell's features, each scaled to run from -1 to 1 over the box.
+    At each cell of the box, unit i is within `error(i)` of `centre(i) + sum(slope(f, i) * z[f])`.
+    The symbols z are the cell's features, each scaled to run from -1 to 1 over the box.
     """
 
     width: int
@@ -30,10 +31,10 @@ class AffineForms:
 
 
 class FormBuffer:
-    def __init__(self, walk: GraphWalk, symbols: int, width: int) -> None:
-        self.width = width
+    def __init__(self, walk: "AffineWalk", width: int) -> None:
+        self._walk, self.width = walk, width
         self.centres, self.errors = Buffer(walk.program, width), Buffer(walk.program, width)
-        self._slopes = Buffer(walk.program, symbols * width)
+        self._slopes = Buffer(walk.program, walk.symbols * width)
 
     def slope(self, symbol: Index, unit: Index) -> Vector:
         return self._slopes[symbol * self.width + unit]
@@ -41,10 +42,12 @@ class FormBuffer:
     def set_slope(self, symbol: Index, unit: Index, value: Vector | float) -> None:
         self._slopes[symbol * self.width + unit] = value
 
+    def set_slopes(self, unit: Index, slopes: Units) -> None:
+        self._walk.each_symbol(lambda symbol: self.set_slope(symbol, unit, slopes(symbol)))
+
     def forms(self, size: Vector, traced_error: Callable[[Units], Vector] | None = None) -> AffineForms:
-        return AffineForms(
-            self.width, self.centres.__getitem__, self.slope, self.errors.__getitem__, size, traced_error
-        )
+        centre, error = self.centres.__getitem__, self.errors.__getitem__
+        return AffineForms(self.width, centre, self.slope, error, size, traced_error)
 
 
 @dataclass(kw_only=True)
@@ -57,19 +60,17 @@ class AffineWalk(GraphWalk[AffineForms]):
 
     def rounding_error(self, size: Vector, roundings: float = 0) -> Vector:
         """What so many roundings at this size, and those of adding up a form, can amount to."""
-        precision = self.spec.precision
-        return size.multiply_add(
-            (roundings + self.symbols + 8) * precision.roundoff, precision.underflow**0.5
-        )
-
-    def buffer(self, width: int) -> FormBuffer:
-        return FormBuffer(self, self.symbols, width)
+        relative = (roundings + self.symbols + 8) * self.spec.precision.roundoff
+        return size.multiply_add(relative, self.spec.precision.underflow**0.5)
 
     def each_symbol(self, body: Callable[[Index], object], work: int = 2) -> None:
         self.program.repeat(self.symbols, body, work)
 
+    def sum_of_sizes(self, units: Units, width: int) -> Vector:
+        return self.fold(width, -0.0, lambda total, unit: total + abs(units(unit)), work=2)
+
     def spread(self, slopes: Units) -> Vector:
-        return self.fold(self.symbols, -0.0, lambda total, symbol: total + abs(slopes(symbol)), work=2)
+        return self.sum_of_sizes(slopes, self.symbols)
 
     def radius(self, x: AffineForms, unit: Index) -> Vector:
         return self.spread(lambda symbol: x.slope(symbol, unit)) + x.error(unit)
@@ -158,19 +159,16 @@ class Leader:
 
 def leader_of(walk: AffineWalk, x: AffineForms) -> Leader:
     slopes = Buffer(walk.program, walk.symbols)
-    walk.each_symbol(lambda symbol: slopes.__setitem__(symbol, x.slope(symbol, 0)))
+    walk.fill(slopes, walk.symbols, lambda symbol: x.slope(symbol, 0), work=2)
 
     def step(before: Index, carried: list[Vector]) -> list[Vector]:
         unit, ahead = before + 1, x.centre(before + 1).compare(">", carried[1])
-        walk.each_symbol(
-            lambda symbol: slopes.__setitem__(symbol, ahead.choose(x.slope(symbol, unit), slopes[symbol]))
-        )
+        walk.fill(slopes, walk.symbols, lambda f: ahead.choose(x.slope(f, unit), slopes[f]), work=2)
         own = Vector.count(walk.program, unit), x.centre(unit), x.error(unit)
         return [ahead.choose(new, old) for new, old in zip(own, carried, strict=True)]
 
-    index, centre, error = walk.program.reduce(
-        x.width - 1, [walk.vector(0.0), x.centre(0), x.error(0)], step, 64
-    )
+    first = [walk.vector(0.0), x.centre(0), x.error(0)]
+    index, centre, error = walk.program.reduce(x.width - 1, first, step, 64)
     return Leader(index, centre, slopes.__getitem__, error)
 
 

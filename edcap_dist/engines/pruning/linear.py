@@ -11,7 +11,7 @@ from edcap_dist.engines.codegen.program import Index
 from edcap_dist.engines.codegen.vectors import Mask, Units, Vector
 from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
 from edcap_dist.engines.compiled.walk import NodeGroup
-from edcap_dist.engines.pruning.forms import AffineForms, AffineWalk
+from edcap_dist.engines.pruning.forms import AffineForms, AffineWalk, FormBuffer
 from edcap_dist.graph import nodes
 
 
@@ -36,7 +36,7 @@ def layer(walk: AffineWalk, group: NodeGroup) -> AffineForms:
     weights, biases, width = [n.weights for n in group], [n.bias for n in group], group[0].width
     largest = walk.parameter([np.array([abs(n.weights).sum(axis=0).max(), abs(n.bias).max()]) for n in group])
     size, sparse = x.size.multiply_add(largest(0), largest(1)), is_often_zero(group[0].source)
-    rounding_error, result = walk.rounding_error(size, x.width), walk.buffer(width)
+    rounding_error, result = walk.rounding_error(size, x.width), FormBuffer(walk, width)
 
     def carry(symbol: Index) -> None:
         slopes = emit_layer(walk, weights, lambda unit: x.slope(symbol, unit), sparse=sparse)
@@ -44,18 +44,14 @@ def layer(walk: AffineWalk, group: NodeGroup) -> AffineForms:
 
     def traced_error(outer: Units) -> Vector:
         inner = emit_layer(walk, [matrix.T for matrix in weights], outer)
-        return _total(walk, outer, width).multiply_add(rounding_error, walk.error_of_sum(x, inner))
+        return walk.sum_of_sizes(outer, width).multiply_add(rounding_error, walk.error_of_sum(x, inner))
 
     centres = emit_layer(walk, weights, x.centre, biases, sparse)
     errors = emit_layer(walk, [abs(matrix) for matrix in weights], x.error)
     walk.each_symbol(carry, work=max(128, weights[0].size))
+    grown = size + rounding_error
     return AffineForms(
-        width,
-        centres,
-        result.slope,
-        lambda unit: errors(unit) + rounding_error,
-        size + rounding_error,
-        traced_error,
+        width, centres, result.slope, lambda i: errors(i) + rounding_error, grown, traced_error
     )
 
 
@@ -69,7 +65,7 @@ def rescale(walk: AffineWalk, group: NodeGroup) -> AffineForms:
 
     def traced_error(outer: Units) -> Vector:
         inner = walk.held(lambda unit: outer(unit) * scale(unit), x.width)
-        return _total(walk, outer, x.width).multiply_add(rounding_error, walk.error_of_sum(x, inner))
+        return walk.sum_of_sizes(outer, x.width).multiply_add(rounding_error, walk.error_of_sum(x, inner))
 
     return AffineForms(
         x.width,
@@ -86,16 +82,14 @@ def combine(
 ) -> AffineForms:
     """A Sum or Concat. A part that `may_win` rules out in every lane is skipped, and scores least."""
     node, program = group[0], walk.program
-    adding, result, size = isinstance(node, nodes.Sum), walk.buffer(node.width), Buffer(program, 1)
+    adding, result, size = isinstance(node, nodes.Sum), FormBuffer(walk, node.width), Buffer(program, 1)
     traceable: list[tuple[AffineForms, Index]] = []
     size[0] = 0.0
 
     def write(unit: Index, centre: Vector, slopes: Units, error: Vector, add: bool) -> None:
         result.centres[unit] = centre + result.centres[unit] if add else centre
         result.errors[unit] = error + result.errors[unit] if add else error
-        walk.each_symbol(
-            lambda f: result.set_slope(f, unit, slopes(f) + result.slope(f, unit) if add else slopes(f))
-        )
+        result.set_slopes(unit, lambda f: slopes(f) + result.slope(f, unit) if add else slopes(f))
 
     def place(inner: AffineWalk, part: NodeGroup, _: Index, start: Index) -> None:
         x, first = inner.value(part), 0 if adding else start
@@ -119,17 +113,14 @@ def combine(
 
     def traced_error(outer: Units) -> Vector:
         errors = (walk.error_of_sum(x, _from(outer, first)) for x, first in traceable)
-        return _total(walk, outer, node.width).multiply_add(rounding_error, reduce(Vector.__add__, errors))
+        return walk.sum_of_sizes(outer, node.width).multiply_add(
+            rounding_error, reduce(Vector.__add__, errors)
+        )
 
-    forms = result.forms(
-        size[0] + rounding_error, traced_error if len(traceable) == len(node.parts) else None
-    )
+    is_traceable = len(traceable) == len(node.parts)
+    forms = result.forms(size[0] + rounding_error, traced_error if is_traceable else None)
     return replace(forms, error=lambda unit: result.errors[unit] + rounding_error)
 
 
 def _from(units: Units, first: Index) -> Units:
     return lambda unit: units(first + unit)
-
-
-def _total(walk: AffineWalk, weights: Units, width: int) -> Vector:
-    return walk.fold(width, -0.0, lambda total, unit: total + abs(weights(unit)), work=2)

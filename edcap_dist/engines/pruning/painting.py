@@ -1,6 +1,7 @@
 """Writes the labels of many small boxes into those of the box that holds them."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.codegen.program import I32, I64, CodegenConfig, Integer, Program
+from edcap_dist.engines.codegen.program import I32, I64, SCALAR, Integer, Program
 from edcap_dist.engines.devices.base import Device, Launch
 
 
@@ -33,23 +34,21 @@ def _kernel(device: Device, axes: int, label_bytes: int, copying: bool) -> Launc
 
 def build(gpu: bool, axes: int, label_bytes: int, copying: bool) -> Program:
     label = ir.IntType(8 * label_bytes)
-    scalar = CodegenConfig(gpu, 32, 1, 1, unrolled=1, row_block=1, stripes=1)
+    scalar = replace(SCALAR, gpu=gpu)
     with Program.kernel("paint", scalar, (label, label, I32, I64), 3) as (program, arguments, box):
         (labels, sources, boxes, strides, origin, columns, count), builder = arguments, program.builder
         fields = [program.integer(boxes, count * row + box) for row in range(2 * axes + 1)]
         steps = [program.integer(strides, axis) for axis in range(axes)]
-        source = program.variable(box * columns)
+        source, own = program.variable(box * columns), fields[-1].variable
 
         def fill(axis: int, place: Integer) -> None:
             if axis < axes:
                 with program.loop(fields[axes + axis]) as index:
                     fill(axis + 1, place + (fields[axis] + index) * steps[axis])
                 return
-            value = (
-                program.load(sources, source.get()) if copying else builder.trunc(fields[-1].variable, label)
-            )
-            builder.store(value, program.address(labels, place))
-            source.set(source.get() + 1)
+            value = program.load(sources, source.get()) if copying else builder.trunc(own, label)
+            program.store(value, labels, place)
+            source.add(1)
 
         fill(0, origin * -1)
     return program

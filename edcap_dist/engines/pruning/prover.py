@@ -15,7 +15,7 @@ from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.engines.devices.base import Device, Executable, widest_layer
 from edcap_dist.engines.faults import SpotCheck
 from edcap_dist.engines.pruning.bounds import UNDECIDED, Proof, emit_proof
-from edcap_dist.graph import members, nodes, reference
+from edcap_dist.graph import members, reference
 
 CHILDREN, LEAVES, PROVED = range(3)
 # Where no feature has a priority, the feature that matters most is cut.
@@ -28,7 +28,7 @@ _USUAL_AXES = 16
 
 
 class BranchArguments(NamedTuple):
-    """Lists of boxes are as `cells.Boxes` describes them."""
+    """The proving kernel's arguments. Lists of boxes are as `cells.Boxes` describes them."""
 
     pool: Any
     directory: Any
@@ -50,11 +50,8 @@ def build(
 ) -> tuple[Program, MemoryLayout]:
     """`sensitivities`: how much each feature matters for each unit that it changes."""
     arrays, layout = (config.real, I64, I32, I32, I32, I32, I64, I64), MemoryLayout()
-    with Program.kernel("branch", config, arrays, len(BranchArguments._fields) - len(arrays)) as (
-        program,
-        given,
-        task,
-    ):
+    integers = len(BranchArguments._fields) - len(arrays)
+    with Program.kernel("branch", config, arrays, integers) as (program, given, task):
         given[0].attributes.align = 16
         arguments = BranchArguments(*given)
         operands = Operands(program, layout, arguments.pool, arguments.directory)
@@ -74,9 +71,7 @@ class _BranchWriter:
     def emit_task(self, task: Integer) -> None:
         program, arguments, builder = self.program, self.arguments, self.program.builder
         first = task * program.config.lanes
-        present = Vector.lane_numbers(program).compare(
-            "<", Vector.count(program, arguments.box_count - first)
-        )
+        present = Mask.first_lanes(program, arguments.box_count - first)
 
         def read(row: int) -> Vector:
             # Spare lanes repeat the first, so they never keep a member from being skipped.
@@ -84,9 +79,8 @@ class _BranchWriter:
             return present.choose(values, Vector.splat(program, values.lane(0)))
 
         centres, radii = self._features(Boxes.read(read, self.axes))
-        proof = emit_proof(
-            self.spec, self.operands, centres.__getitem__, radii.__getitem__, read(2 * self.axes)
-        )
+        flags = read(2 * self.axes)
+        proof = emit_proof(self.spec, self.operands, centres.__getitem__, radii.__getitem__, flags)
         boxes, undecided = Boxes.read(read, self.axes), proof.label.compare("==", UNDECIDED)
         self._count(present & ~undecided, boxes, proof.label, task % program.config.stripes)
         with builder.if_then(builder.icmp_unsigned("!=", arguments.proved, arguments.proved.type(None))):
@@ -127,32 +121,24 @@ class _BranchWriter:
         share = (proof.priorities(len(axes)) + _LEAST_PRIORITY) / total
         most, chosen = Vector.of(program, -1.0), Vector.of(program, 0.0)
         for axis, length in enumerate(boxes.lengths):
-            parts = [
-                reaches[f].multiply_add(share, proof.priorities(f))
-                for f, own in enumerate(axes)
-                if own == axis
-            ]
-            priorities = reduce(Vector.__add__, parts, Vector.of(program, 0.0))
+            on_axis = (feature for feature, own in enumerate(axes) if own == axis)
+            parts = [reaches[f].multiply_add(share, proof.priorities(f)) for f in on_axis]
+            priority = reduce(Vector.__add__, parts, Vector.of(program, 0.0))
             # Not "greater", so that bounds which overflowed into NaN still choose an axis.
-            better = length.compare(">", 1.0) & ~priorities.compare("<=", most)
-            most, chosen = better.choose(priorities, most), better.choose(axis, chosen)
+            better = length.compare(">", 1.0) & ~priority.compare("<=", most)
+            most, chosen = better.choose(priority, most), better.choose(axis, chosen)
         cuts = [chosen.compare("==", a).choose((n * 0.5).floor(), 0.0) for a, n in enumerate(boxes.lengths)]
-        lower = [
-            cut.compare(">", 0.0).choose(cut, length) for cut, length in zip(cuts, boxes.lengths, strict=True)
-        ]
-        return Boxes(boxes.starts, lower, proof.flags), Boxes(
-            [start + cut for start, cut in zip(boxes.starts, cuts, strict=True)],
-            [length - cut for length, cut in zip(boxes.lengths, cuts, strict=True)],
-            proof.flags,
-        )
+        lower = [cut.compare(">", 0.0).choose(cut, n) for cut, n in zip(cuts, boxes.lengths, strict=True)]
+        starts = [start + cut for start, cut in zip(boxes.starts, cuts, strict=True)]
+        upper = [length - cut for length, cut in zip(boxes.lengths, cuts, strict=True)]
+        return Boxes(boxes.starts, lower, proof.flags), Boxes(starts, upper, proof.flags)
 
     def _count(self, proved: Mask, boxes: Boxes, labels: Vector, stripe: Integer) -> None:
         program, builder = self.program, self.program.builder
         wide = ir.VectorType(I64, program.config.lanes)
         cells, owners = program.allocate(wide), Buffer(program, 1)
-        builder.store(
-            reduce(builder.mul, (builder.zext(length.whole(), wide) for length in boxes.lengths)), cells
-        )
+        lengths = (builder.zext(length.whole(), wide) for length in boxes.lengths)
+        builder.store(reduce(builder.mul, lengths), cells)
         owners[0] = labels
 
         def count(lane: Integer) -> None:
@@ -168,15 +154,12 @@ class _BranchWriter:
         stride = arguments.stride * (2 if which == CHILDREN else 1)
         with program.builder.if_then(chosen.any()):
             slot = program.add_to(program.address(arguments.lengths, which), as_value(chosen.count()))
-            chosen.pack(
-                [row.whole() for row in boxes.rows],
-                program.address(target, Integer(program.builder, slot)),
-                stride,
-            )
+            rows = [row.whole() for row in boxes.rows]
+            chosen.pack(rows, program.address(target, Integer(program.builder, slot)), stride)
 
 
 class Branching(NamedTuple):
-    """Lists of boxes are on the device."""
+    """The result of one step. Lists of boxes are on the device."""
 
     counts: np.ndarray  # by label, of the cells of the proved boxes
     children: Any
@@ -202,23 +185,22 @@ class Prover:
         padded[:, :count] = boxes[:, boxes[-1].argsort(stable=True)] if boxes[-1].any() else boxes
         lists = [device.empty((rows, count * room), "int32") for room in (2, 1, keep_proved)]
         totals = device.zeros(3 + (self._classes + 1) * self._config.stripes, "int64")
-        self._executable.launch(
-            BranchArguments(
-                pool=self._executable.pool,
-                directory=self._executable.directory({}),
-                boxes=padded,
-                children=lists[CHILDREN],
-                leaves=lists[LEAVES],
-                proved=lists[PROVED] if keep_proved else 0,
-                lengths=totals[:3],
-                counts=totals[3:],
-                box_stride=count + lanes,
-                stride=count,
-                box_count=count,
-                leaf_cells=leaf_cells,
-                tasks=-(-count // lanes),
-            )
+        arguments = BranchArguments(
+            pool=self._executable.pool,
+            directory=self._executable.directory({}),
+            boxes=padded,
+            children=lists[CHILDREN],
+            leaves=lists[LEAVES],
+            proved=lists[PROVED] if keep_proved else 0,
+            lengths=totals[:3],
+            counts=totals[3:],
+            box_stride=count + lanes,
+            stride=count,
+            box_count=count,
+            leaf_cells=leaf_cells,
+            tasks=-(-count // lanes),
         )
+        self._executable.launch(arguments)
         totals = device.to_host(totals)
         halves, leaves = totals[:2].tolist()
         is_possible = min(halves, leaves) >= 0 and halves // 2 + leaves <= count
@@ -248,11 +230,8 @@ def sensitivities(spec: KernelSpec) -> np.ndarray:
     graph, features = spec.graph, spec.features
     half_range, random = features.hull[1] - features.origin, np.random.default_rng(0)
     points, others = random.uniform(-half_range, half_range, (2, _SAMPLED_POINTS, len(half_range)))
-    moved = [
-        np.where(np.arange(len(half_range)) == feature, others, points) for feature in range(len(half_range))
-    ]
-    roots: list[nodes.Node] = [graph.scores] if graph.gate is None else [graph.gate]
-    scores = reference.evaluate(np.vstack([points, *moved]), *roots)[0].reshape(len(moved) + 1, -1)
+    moved = [np.where(is_moved, others, points) for is_moved in np.eye(len(half_range), dtype=bool)]
+    scores = reference.evaluate(np.vstack([points, *moved]), graph.roots[0])[0].reshape(len(moved) + 1, -1)
     change = abs(scores[1:] - scores[0]).mean(axis=1)
     # A feature that mattered at none of these points may matter elsewhere.
     return (change / (change.max() or 1) + 0.05) / np.where(half_range > 0, half_range, 1)

@@ -1,8 +1,8 @@
-"""Foretells what pruning a box would cost, by following a random sample of its branches down to the leaves."""
+"""The survey: Knuth's estimate of what pruning a box would cost, from a random sample of its branches."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ _TRIED_CHUNKS, _TRIAL_SECONDS = 64, 0.15
 
 @dataclass(frozen=True)
 class Forecast:
+    """The estimated time to prune a box at one size of leaf, and where in the box it goes."""
+
     leaf_cells: int
     # Cells drawn by the time that they take, `(n, axes)`, and the seconds of one thread that each stands for.
     samples: np.ndarray
@@ -45,9 +47,8 @@ class Forecast:
         return len(self.samples) * self.resolution
 
     def within(self, box: Box) -> "Forecast":
-        return replace(
-            self, samples=self.samples[((self.samples >= box.start) & (self.samples < box.stop)).all(1)]
-        )
+        inside = ((self.samples >= box.start) & (self.samples < box.stop)).all(axis=1)
+        return replace(self, samples=self.samples[inside])
 
 
 def survey_seconds(engine: Engine, axes: int) -> float:
@@ -56,9 +57,8 @@ def survey_seconds(engine: Engine, axes: int) -> float:
         return np.inf
     assert isinstance(engine, CompiledEngine)
     leaves = sum(len(node.values) for node in engine.kernels.graph.nodes if isinstance(node, Forest))
-    return (
-        _SAMPLING_SECONDS + _COMPILING_RATIO * engine.kernels.first_compile_seconds + _SECONDS_A_LEAF * leaves
-    )
+    compiling = _COMPILING_RATIO * engine.kernels.first_compile_seconds
+    return _SAMPLING_SECONDS + compiling + _SECONDS_A_LEAF * leaves
 
 
 class Survey:
@@ -67,9 +67,7 @@ class Survey:
     ) -> None:
         """`cells_per_second` is the dense engine's speed."""
         self._dense, self.box, self._rate, self._device = dense, box, cells_per_second, dense.kernels.device
-        self.engine: Callable[[int], PruningEngine] = lambda leaf: PruningEngine(
-            dense, len(box.shape), leaf, stopped
-        )
+        self.engine = partial(PruningEngine, dense, len(box.shape), stopped=stopped)
         pruning, self._random = self.engine(1), np.random.default_rng(0)
         self._prover, self._branch = pruning.prover, pruning.verifier.branch
         # The undecided boxes so far are about `_weight` times the sample, and took so many bounds to find.
@@ -155,9 +153,8 @@ class Survey:
         leaves = self._sample if self._sample.shape[1] else self._device.upload(box_array(self.box))
         drawn = self._device.to_host(self._taken(leaves, self._drawn(self._cells(leaves), _SAMPLED_CELLS)))
         starts, lengths = np.split(drawn[:-1], 2)
-        return Forecast(
-            leaf_cells, (starts + self._random.integers(lengths)).T.astype(np.int32), seconds / _SAMPLED_CELLS
-        )
+        cells = (starts + self._random.integers(lengths)).T.astype(np.int32)
+        return Forecast(leaf_cells, cells, seconds / _SAMPLED_CELLS)
 
     def _drawn(self, chances: np.ndarray, count: int) -> np.ndarray:
         """A position from each of `count` runs of equal chance. Neighbours stay together, as they do in a scan."""

@@ -8,13 +8,14 @@ import numpy as np
 from edcap_dist.core.box import Box, unravelled
 from edcap_dist.engines.base import device_label_type
 from edcap_dist.engines.compiled.engine import CompiledEngine
+from edcap_dist.engines.compiled.verifier import labels_counted
 from edcap_dist.engines.faults import SpotCheck
 from edcap_dist.engines.pruning import painting
 from edcap_dist.engines.pruning.prover import Branching, Prover
 
 # The prover is first tried on boxes of up to 2 ** this many cells, and on some generations of their halves.
 _LARGEST_TEST_BOX, _TEST_GENERATIONS, _TEST_LEAF_CELLS = 20, 6, 2
-_TEST_FRAME_CELLS, _PAINTED_SAMPLE = 4096, 256
+_TEST_PARENT_CELLS, _PAINTED_SAMPLE = 4096, 256
 
 
 class PruningVerifier:
@@ -29,42 +30,35 @@ class PruningVerifier:
             again = result if keep_proved else prover.branch(boxes, leaf_cells, True)
             return compare(*self._corners(self._proved(boxes, result.counts, again)))
 
-        return prover.check.run(
-            partial(prover.branch, boxes, leaf_cells, keep_proved),
-            lambda result: np.flatnonzero(result.counts).tolist(),
-            lambda: compare(*self._corners(self._test_proofs())),
-            check,
-        )
+        def check_tests() -> set[int]:
+            return compare(*self._corners(self._test_proofs()))
+
+        launch = partial(prover.branch, boxes, leaf_cells, keep_proved)
+        return prover.check.run(launch, labels_counted, check_tests, check)
 
     def paint(self, labels: Any, parent: Box, boxes: Any, sources: Any = None, columns: int = 0) -> None:
         """As `painting.paint`."""
         if not boxes.shape[1]:
             return
         device, copying = self._device, sources is not None
-        check = self._kernels.once(
-            ("painting", self._axes, copying), lambda: self._kernels.new_check("painting", "integer")
-        )
+        key = "painting", self._axes, copying
+        check = self._kernels.once(key, lambda: self._kernels.new_check("painting", "integer"))
 
         def test() -> set[int]:
-            small = next(parent.slabs(_TEST_FRAME_CELLS))[0]
+            small = next(parent.slabs(_TEST_PARENT_CELLS))[0]
             parts = [part for part, _ in small.slabs(small.cells // 5)][::2]
             classes, most = self._kernels.graph.classes, parts[0].cells
             listed = device.upload(np.array([[*part.start, *part.shape, 1] for part in parts], np.int32).T)
-            values = self._random.integers(1, classes + 1, len(parts) * most).astype(
-                device_label_type(classes)
-            )
-            given = device.zeros(small.cells, values.dtype.name), small, listed
+            dtype = device_label_type(classes)
+            values = self._random.integers(1, classes + 1, len(parts) * most).astype(dtype)
+            given = device.zeros(small.cells, dtype), small, listed
             arguments = (*given, device.upload(values) if copying else None, most)
             painting.paint(device, *arguments)
             return self._check_painted(check, *arguments)
 
         arguments = labels, parent, boxes, sources, columns
-        check.run(
-            partial(painting.paint, device, *arguments),
-            lambda _: (),
-            test,
-            lambda _: self._check_painted(check, *arguments),
-        )
+        launch = partial(painting.paint, device, *arguments)
+        check.run(launch, lambda _: (), test, lambda _: self._check_painted(check, *arguments))
 
     def _test_proofs(self) -> np.ndarray:
         """Halves that are proved only just, beside a boundary, are where unsound bounds show."""
@@ -111,11 +105,9 @@ class PruningVerifier:
         starts, lengths = np.split(chosen[:-1], 2)
         offsets = self._random.integers(lengths.prod(axis=0))
         places = (starts.T + unravelled(offsets, lengths) - parent.start) @ painting.strides_of(parent)
-        wanted = (
-            chosen[-1]
-            if sources is None
-            else device.to_host(sources[device.upload(owners * columns + offsets)])
-        )
+        wanted = chosen[-1]
+        if sources is not None:
+            wanted = device.to_host(sources[device.upload(owners * columns + offsets)])
         same = np.array_equal(device.to_host(labels[device.upload(places)]), wanted)
         check.require(same, "it put labels in the wrong cells")
         return set()
