@@ -86,9 +86,8 @@ class Boundary(Search):
         self._start(batch, nearest)
         self._walk(batch, nearest)
         for position, epsilon in enumerate(self.epsilons):
-            points = self.space.moved(
-                batch.points, self.distance.within(nearest.best_within(epsilon), epsilon)
-            )
+            changes = self.distance.within(nearest.best_within(epsilon), epsilon)
+            points = self.space.moved(batch.points, changes)
             yield Trials(position, points, np.arange(len(points)), np.isinf(nearest.sizes[:, 0]))
 
     def _answers(self, points: np.ndarray) -> np.ndarray:
@@ -102,7 +101,7 @@ class Boundary(Search):
         return ((answers != truth) & ((answers < len(self.victim.classes)) | (not self._aware))).sum(axis=0)
 
     def _start(self, batch: Batch, nearest: _Nearest) -> None:
-        """A rejecting model accepts little noise, so the nearest rows that it gives another class come first."""
+        """Finds starting points. A rejecting model accepts little noise, so near rows of other classes come first."""
         everyone, top = np.arange(len(batch.points)), nearest.sizes.shape[1] - 1
         nearest.reached(everyone, np.zeros_like(batch.points))
 
@@ -125,7 +124,7 @@ class Boundary(Search):
             nearest.shorten(rows, towards(rows, self.space.draw(batch.random, len(rows))), 0)
 
     def _walk(self, batch: Batch, nearest: _Nearest) -> None:
-        """The levels take turns from the highest down, so each gains from the steps of those above it.
+        """Shortens the changes. The levels take turns from the highest down, so each gains from those above it.
 
         A row passes a turn on if that level is out of its reach, is within every budget, or no longer gains.
         """
@@ -135,9 +134,8 @@ class Boundary(Search):
         sideways, inwards = np.full((2, len(unit), levels, 1 + self._aware), _FIRST_STRIDE)
         enough, directions = max(self.epsilons[0], _SHORTEST_STRIDE), self._directions(batch.random)
         for step in range(steps):
-            going = (
-                np.isfinite(nearest.sizes) & (nearest.sizes > enough) & (inwards.max(2) > _SHORTEST_STRIDE)
-            )
+            gaining = inwards.max(2) > _SHORTEST_STRIDE
+            going = np.isfinite(nearest.sizes) & (nearest.sizes > enough) & gaining
             if not len(rows := np.flatnonzero(going.any(axis=1))):
                 return
             turn = levels - 1 - step * levels // steps
@@ -155,7 +153,7 @@ class Boundary(Search):
             strides[rows, level, kind] = (strides[rows, level, kind] * factors).clip(max=_LONGEST_STRIDE)
 
     def _directions(self, random: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
-        """Kind 0 is white noise. Kind 1 is a difference of two rows, to which many models respond far more."""
+        """Draws directions: white noise (kind 0), or a difference of two rows, to which many models respond more."""
         free = self.space.free
         others = (self.space.unit(self.others) * free).astype(np.float32)
 
@@ -169,7 +167,7 @@ class Boundary(Search):
 
 
 def _chosen_kinds(inwards: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Given each row's stride inwards for each kind. All succeed equally often, so the longer gains more."""
+    """A kind of direction for each row. Both succeed equally often, so the longer inward stride gains more."""
     if inwards.shape[1] == 1:
         return np.zeros(len(inwards), int)
     share = inwards[:, 1] / inwards.sum(axis=1)

@@ -30,6 +30,8 @@ _ONE_JUDGE = threading.Lock()
 
 @dataclass(frozen=True)
 class Campaign:
+    """One search, and the models that judge its points."""
+
     search: Search
     judges: Mapping[str, Victim]
     keeps_rows: bool
@@ -44,14 +46,12 @@ class Campaign:
         backend: Backend,
         advanced: Callable[[int, int], object],
     ) -> dict[str, AttackCounts]:
-        """`truth` numbers the rows' classes as the searched model does, and `truths` as each judge does."""
+        """Each judge's counts. `truth` has the searched model's class indices, and `truths` each judge's."""
         seed = secrets.randbits(64) if options.random_state is None else options.random_state
         size = _batch_rows(*points.shape)
         cuts = [slice(first, first + size) for first in range(0, len(points), size)]
         tasks = (
-            _Task(
-                cut.start, seed, points[cut], truth[cut], {name: each[cut] for name, each in truths.items()}
-            )
+            _Task(cut.start, seed, points[cut], truth[cut], {name: truths[name][cut] for name in truths})
             for cut in cuts
         )
         wide = points.shape[1] >= _WIDE
@@ -64,12 +64,12 @@ class Campaign:
             thread_safe=self.search.victim.thread_safe and len(cuts) >= (threads or hardware.cores()),
             can_use_gpu=self.search.can_use_gpu and (wide or options.device == "cuda"),
         )
-        totals, done = self._empty_tallies(), 0
+        totals, done = self._empty_counts(), 0
         advanced(done, len(points))
         with backend.executor(workload) as executor:
-            for rows, tallies in executor.map(tasks):
-                for name, tally in tallies.items():
-                    totals[name].merge(tally)
+            for rows, counts in executor.map(tasks):
+                for name, more in counts.items():
+                    totals[name].merge(more)
                 advanced(done := done + rows, len(points))
         return totals
 
@@ -80,7 +80,7 @@ class Campaign:
         return replace(self, search=self.search.on(device), judges=judges)
 
     def attack(self, task: "_Task") -> dict[str, AttackCounts]:
-        search, tallies = self.search, self._empty_tallies()
+        search, counts = self.search, self._empty_counts()
         # Only the detailed tables tell new faults from old ones.
         detailed = search.probes or search.options.per_class
         before = {
@@ -90,10 +90,8 @@ class Campaign:
         for trials in search.run(batch):
             sizes = self._checked_sizes(batch, trials)
             for name, judge in self.judges.items():
-                truth, answers = (
-                    task.truths[name][trials.sources],
-                    _in_turn(judge, judge.sweep, trials.points),
-                )
+                truth = task.truths[name][trials.sources]
+                answers = _in_turn(judge, judge.sweep, trials.points)
                 truth = truth if search.keeps_labels else np.full_like(truth, len(judge.classes))
                 old, kept = before[name][:, trials.sources] if detailed else answers, None
                 if self.keeps_rows:
@@ -103,12 +101,12 @@ class Campaign:
                     kept = Kept(*(each[own != truth] for each in kept)) if search.probes else kept
                 judged = Judged(task.first, trials.epsilon, truth, old, answers, trials.unstarted, kept)
                 if self.pooled:
-                    tallies[name].uncounted.append(judged)
+                    counts[name].uncounted.append(judged)
                 else:
-                    tallies[name].count(judged)
-        return tallies
+                    counts[name].count(judged)
+        return counts
 
-    def _empty_tallies(self) -> dict[str, AttackCounts]:
+    def _empty_counts(self) -> dict[str, AttackCounts]:
         return {name: AttackCounts.empty(self.search, judge) for name, judge in self.judges.items()}
 
     def _checked_sizes(self, batch: Batch, trials: Trials) -> np.ndarray:

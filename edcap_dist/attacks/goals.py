@@ -15,7 +15,7 @@ _SHARPNESS = 8.0
 
 
 class Progress(NamedTuple):
-    """A value for each row."""
+    """How near each row is to the goal."""
 
     value: Tensor  # smooth, to be raised
     merit: Tensor  # of two points, the one with more is incorrect at all thresholds that the other is

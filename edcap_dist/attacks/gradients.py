@@ -39,16 +39,16 @@ _DECODER_LAYERS, _DECODER_ROWS, _DECODER_EPOCHS, _DECODER_NOISE = (32, 64), 8192
 
 
 class Assessment(NamedTuple):
-    """For each row. See `goals.Progress`."""
+    """How each row fares, as in `goals.Progress`, and its gradient."""
 
     merit: Tensor
     done: Tensor
-    slope: Tensor  # of no use once all of the search has elapsed
+    gradient: Tensor  # of no use once all of the search has elapsed
 
 
 @dataclass(frozen=True)
 class Differentiable:
-    """`outputs` takes `(rows, features)` unit points, and gives what `goal` takes."""
+    """A model with a goal. `outputs` takes `(rows, features)` unit points, and gives what `goal` takes."""
 
     outputs: nn.Module
     goal: goals.Goal
@@ -65,7 +65,7 @@ class Differentiable:
         return replace(self, outputs=outputs, goal=goal, rows_at_once=_GPU_ROWS, rough=None, device=device)
 
     def assess(self, unit: Tensor, truth: Tensor, elapsed: float) -> Assessment:
-        """`elapsed` is a share of the search. No row is done on the word of the rough form."""
+        """Assesses rows once a share `elapsed` of the search is over. Only the exact form may call a row done."""
         found = self._assess(self.rough or self.outputs, unit, truth, elapsed)
         if self.rough and found.done.any():
             rows = found.done.nonzero()[:, 0]
@@ -81,8 +81,10 @@ class Differentiable:
                 value = value if opening is None or elapsed >= 0.5 else opening
                 if climbing and not value.requires_grad:
                     raise _no_gradients("its scores are cut off from its input")
-                slope = torch.autograd.grad(value.sum(), rows)[0].nan_to_num_(0, 0, 0) if climbing else rows
-            parts.append((merit.detach().double(), done & self.exact, slope))
+                gradient = (
+                    torch.autograd.grad(value.sum(), rows)[0].nan_to_num_(0, 0, 0) if climbing else rows
+                )
+            parts.append((merit.detach().double(), done & self.exact, gradient))
         return Assessment(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
     @torch.no_grad()
@@ -120,20 +122,20 @@ def _form(victim: Victim, objective: str) -> Differentiable:
 
 def _own_inputs(victim: Victim, dtype: torch.dtype) -> tuple[Tabulated, list[GraphModule]]:
     """From unit points to what one of our classifiers sees. A table is enough, unless a Pipeline mixes columns."""
-    model, survey = victim.estimator, AxisTracer(victim.space.grid)
-    given = transformed(Columns(victim.labeller.feed.at(survey.cells), survey), victim.steps)
+    model, tracer = victim.estimator, AxisTracer(victim.space.grid)
+    given = transformed(Columns(victim.labeller.feed.at(tracer.cells), tracer), victim.steps)
     if isinstance(given, Columns):
-        unit = survey.input_for(model.member_inputs(given.table))
+        unit = tracer.input_for(model.member_inputs(given.table))
     else:
         unit = nodes.Rescale(given, model.shift_, model.scale_)
-    graph, features = survey.joined(nodes.Graph(unit, 1))
+    graph, features = tracer.joined(nodes.Graph(unit, 1))
     if isinstance(graph.scores, nodes.Input):
         return Tabulated(features, victim.space, dtype), []
     return Tabulated(features, victim.space, torch.float64), [GraphModule(graph.scores)]
 
 
 def _margins(victim: Victim) -> tuple[nn.Sequential, bool]:
-    """Those of the gates at the lowest recall that is asked for, and whether they are exact."""
+    """The gates' margins at the lowest recall that is asked for, and whether they are exact."""
     model, (table, mixing) = victim.estimator, _own_inputs(victim, torch.float64)
     model = model.at(min(victim.thresholds)) if victim.thresholds else model
     width = mixing[0].roots[0].width if mixing else len(table.scale)
@@ -145,10 +147,9 @@ def _of_guard(victim: Victim, objective: str) -> Differentiable:
     if objective == "paper":
         return inner
     gates, exact = _margins(victim)
-    outputs, rough = Beside(inner.outputs, gates), inner.rough and Beside(inner.rough, gates)
-    return Differentiable(
-        outputs, goals.Passed(inner.goal), exact and inner.exact, False, inner.rows_at_once, rough
-    )
+    outputs, rough = Parallel(inner.outputs, gates), inner.rough and Parallel(inner.rough, gates)
+    goal = goals.Passed(inner.goal)
+    return Differentiable(outputs, goal, exact and inner.exact, False, inner.rows_at_once, rough)
 
 
 def _of_gates(victim: Victim, objective: str) -> Differentiable:
@@ -159,8 +160,12 @@ def _of_gates(victim: Victim, objective: str) -> Differentiable:
 
 def _of_members(victim: Victim, objective: str) -> Differentiable:
     model, (table, mixing) = victim.estimator, _own_inputs(victim, torch.float32)
-    inputs = table, *mixing
-    members, head, goal = paper_aim(model) if objective == "paper" else aware_aim(model, victim.thresholds)
+    inputs, members = (table, *mixing), Members(model.members_)
+    if objective == "aware":
+        goal = _aware_goal(model, victim.thresholds)
+        head: nn.Module = nn.Identity() if isinstance(goal, goals.Quorum) else Mean()
+    else:
+        goal, head = goals.Misclassified(), _paper_head(model)
     # A vote of many hides their rounding. CCAT turns on fine differences.
     rounded = members.rounded() if len(model.members_) > 1 else None
     exact, rough = nn.Sequential(*inputs, members, head), rounded and nn.Sequential(*inputs, rounded, head)
@@ -185,9 +190,37 @@ def _of_scores(victim: Victim, objective: str) -> Differentiable:
     goal: goals.Goal = goals.Misclassified()
     if objective == "aware":
         goal = goals.Accepted(classes) if width > classes else goals.Confident(0.0)
-    return Differentiable(
-        nn.Sequential(table, scores), goal, table.exact, not isinstance(scores, GraphModule), rows
-    )
+    can_use_gpu = not isinstance(scores, GraphModule)
+    return Differentiable(nn.Sequential(table, scores), goal, table.exact, can_use_gpu, rows)
+
+
+def _paper_head(model: MemberClassifier) -> nn.Module:
+    """From the members' outputs to a score for each class, with no thought of rejection."""
+    if isinstance(model, RMAggNet):
+        return nn.Sequential(nn.Sigmoid(), Members(learned_decoder(model).members_), nn.Flatten())
+    return Mean()
+
+
+def _aware_goal(model: MemberClassifier, thresholds: Sequence[float]) -> goals.Goal:
+    """A wrong answer at the strictest of the thresholds, or else at the model's own."""
+    if isinstance(model, RMAggNet):
+        correct = model.at(min(thresholds)).corrected_bits if thresholds else model.corrected_bits
+        return goals.Codeword(model.codewords_, model.cut, correct)
+    if isinstance(model, Ensemble) and len(model.members_) > 1:
+        needed = model.at(max(thresholds, default=model.agreement)).needed_votes
+        return goals.Votes(max(needed, len(model.members_) // 2 + 1))
+    return goals.Confident(max(thresholds, default=model.confidence) if isinstance(model, CCAT) else 0.0)
+
+
+def learned_decoder(model: RMAggNet) -> MLP:
+    """A small network that takes the place of the Hamming step, trained on noisy codewords."""
+    random, classes = np.random.default_rng(0), np.arange(_DECODER_ROWS) % len(model.classes_)
+    words = model.codewords_[classes].astype(np.float64)
+    flipped = random.random(words.shape) < model.code_.correctable / (2 * words.shape[1])
+    # Clipped, the words span 0 to 1, so the network's own scaling of its inputs changes nothing.
+    noisy = (abs(words - flipped) + random.normal(0, _DECODER_NOISE, words.shape)).clip(0, 1)
+    decoder = MLP(layers=_DECODER_LAYERS, epochs=_DECODER_EPOCHS, batch_size=256, device="cpu")
+    return decoder.fit(noisy, classes)
 
 
 class ModuleScores(nn.Module):
@@ -199,12 +232,8 @@ class ModuleScores(nn.Module):
         self.module, self.dtype, self.shape = replica.module, replica.dtype, replica.row_shape
         self.threshold, self.order = decoder.threshold, np.argsort(decoder.score_labels).tolist()
         sample = replica(victim.labeller.feed.at(victim.probes))
-        self.gives_probabilities = (
-            sample.ndim == 2
-            and sample.shape[1] > 1
-            and sample.min() >= 0
-            and np.allclose(sample.sum(1), 1, 1e-2)
-        )
+        several = sample.ndim == 2 and sample.shape[1] > 1
+        self.gives_probabilities = several and sample.min() >= 0 and np.allclose(sample.sum(1), 1, 1e-2)
 
     def forward(self, points: Tensor) -> Tensor:
         scores = self.module(points.to(self.dtype).reshape(len(points), *self.shape))
@@ -218,37 +247,8 @@ class ModuleScores(nn.Module):
         return scores[:, self.order]
 
 
-class Aim(NamedTuple):
-    """`head` takes what `members` gives, and gives what `goal` takes."""
-
-    members: Members
-    head: nn.Module
-    goal: goals.Goal
-
-
-def paper_aim(model: MemberClassifier) -> Aim:
-    """A score for each class, with no thought of rejection."""
-    head: nn.Module = Mean()
-    if isinstance(model, RMAggNet):
-        head = nn.Sequential(nn.Sigmoid(), Members(learned_decoder(model).members_), nn.Flatten())
-    return Aim(Members(model.members_), head, goals.Misclassified())
-
-
-def aware_aim(model: MemberClassifier, thresholds: Sequence[float]) -> Aim:
-    """A wrong answer at the strictest of the thresholds, or else at the model's own."""
-    members = Members(model.members_)
-    if isinstance(model, RMAggNet):
-        correct = model.at(min(thresholds)).corrected_bits if thresholds else model.corrected_bits
-        return Aim(members, nn.Identity(), goals.Codeword(model.codewords_, model.cut, correct))
-    if isinstance(model, Ensemble) and len(model.members_) > 1:
-        needed = model.at(max(thresholds, default=model.agreement)).needed_votes
-        return Aim(members, nn.Identity(), goals.Votes(max(needed, len(model.members_) // 2 + 1)))
-    confidence = max(thresholds, default=model.confidence) if isinstance(model, CCAT) else 0.0
-    return Aim(members, Mean(), goals.Confident(confidence))
-
-
 class ByClass(nn.Module):
-    """Of EnAE's margins, the classes' and, if `gated`, a 0 for "reject" and the common member's."""
+    """Reorders EnAE's margins: the classes' and then, if `gated`, a 0 for "reject" and the common member's."""
 
     def __init__(self, gated: bool) -> None:
         super().__init__()
@@ -259,7 +259,7 @@ class ByClass(nn.Module):
         return torch.cat([by_class, torch.zeros_like(common), common], 1) if self.gated else by_class
 
 
-class Beside(nn.Module):
+class Parallel(nn.Module):
     def __init__(self, first: nn.Module, second: nn.Module) -> None:
         super().__init__()
         self.first, self.second = first, second
@@ -271,14 +271,3 @@ class Beside(nn.Module):
 class Mean(nn.Module):
     def forward(self, outputs: Tensor) -> Tensor:
         return outputs.mean(1)
-
-
-def learned_decoder(model: RMAggNet) -> MLP:
-    """A small network that takes the place of the Hamming step, trained on noisy codewords."""
-    random, classes = np.random.default_rng(0), np.arange(_DECODER_ROWS) % len(model.classes_)
-    words = model.codewords_[classes].astype(np.float64)
-    flipped = random.random(words.shape) < model.code_.correctable / (2 * words.shape[1])
-    # Clipped, the words span 0 to 1, so the network's own scaling of its inputs changes nothing.
-    noisy = (abs(words - flipped) + random.normal(0, _DECODER_NOISE, words.shape)).clip(0, 1)
-    decoder = MLP(layers=_DECODER_LAYERS, epochs=_DECODER_EPOCHS, batch_size=256, device="cpu")
-    return decoder.fit(noisy, classes)

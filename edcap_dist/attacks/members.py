@@ -1,4 +1,8 @@
-"""The members of one of our classifiers as one torch module, laid out for gradients with respect to its input."""
+"""The members of one of our classifiers as one torch module, laid out for gradients with respect to its input.
+
+Each of its frozen layers does the work of the same layer in several members, which lie side by side along the
+features or channels. An input as wide as one member's is shared by all.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -39,10 +43,8 @@ class Members(nn.Module):
             groups = groupby(members, lambda member: member.network)
             self.parts = nn.ModuleList(_dense(list(group)) for _, group in groups)
             return
-        modules, together = (
-            [module_of(member).module for member in members],
-            max(1, _MERGED_WEIGHTS // weights),
-        )
+        modules = [module_of(member).module for member in members]
+        together = max(1, _MERGED_WEIGHTS // weights)
         self.parts = nn.ModuleList(modules)
         merged = [_merged(modules[first : first + together]) for first in range(0, len(modules), together)]
         # A user's module may do anything between its layers.
@@ -66,9 +68,8 @@ class Members(nn.Module):
     def _agrees(self, parts: Sequence[nn.Module], tolerance: float) -> bool:
         rows = torch.rand(3, *self.shape, generator=torch.Generator().manual_seed(0))
         try:
-            ours, theirs = (
-                torch.cat([part(rows).flatten(1) for part in each], 1) for each in (self.parts, parts)
-            )
+            ours = torch.cat([part(rows).flatten(1) for part in self.parts], 1)
+            theirs = torch.cat([part(rows).flatten(1) for part in parts], 1)
             return bool((ours - theirs).abs().max() <= tolerance * ours.abs().max())
         except Exception:
             return False
@@ -86,13 +87,10 @@ class _Activation(nn.Module):
 def _dense(members: Sequence[FittedMember]) -> nn.Module:
     network, steps = members[0].network, nn.Sequential()
     for depth in range(len(network.layer_shapes)):
-        weight, bias = (
-            torch.from_numpy(
-                np.stack([member.weights[f"{name}{depth}"] for member in members], dtype=np.float32)
-            )
-            for name in ("weights", "bias")
-        )
-        steps.extend([Linear(weight, bias[..., 0]), _Activation(network.activation)])
+        weight = np.stack([member.weights[f"weights{depth}"] for member in members], dtype=np.float32)
+        bias = np.stack([member.weights[f"bias{depth}"][:, 0] for member in members], dtype=np.float32)
+        steps.append(Linear(torch.from_numpy(weight), torch.from_numpy(bias)))
+        steps.append(_Activation(network.activation))
     return steps[:-1]
 
 
@@ -100,11 +98,11 @@ def _dense(members: Sequence[FittedMember]) -> nn.Module:
 def _merged(modules: Sequence[nn.Module]) -> nn.Module:
     """A copy of the first, with layers that stand for those of all."""
     alike = zip(*(module.modules() for module in modules), strict=False)
-    return copy.deepcopy(modules[0], {id(same[0]): layer for same in alike if (layer := merged(same))})
+    return copy.deepcopy(modules[0], {id(same[0]): layer for same in alike if (layer := merged_layer(same))})
 
 
 class Linear(nn.Module):
-    """weight: `(members, outputs, inputs)`. bias: `(members, outputs)`."""
+    """Dense layers, with a `(members, outputs, inputs)` weight and a `(members, outputs)` bias."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
@@ -118,11 +116,8 @@ class Linear(nn.Module):
         inputs = inputs.unflatten(1, (members, width))
         if outputs == 1:  # Several times faster than a batch of products with one column.
             return (inputs * self.weight[:, 0]).sum(2) + self.bias[:, 0]
-        return (
-            torch.baddbmm(self.bias[:, None], inputs.transpose(0, 1), self.weight.mT)
-            .transpose(0, 1)
-            .flatten(1)
-        )
+        by_member = torch.baddbmm(self.bias[:, None], inputs.transpose(0, 1), self.weight.mT)
+        return by_member.transpose(0, 1).flatten(1)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -158,9 +153,10 @@ class Convolution(nn.Module):
 
 
 class _Narrow(torch.autograd.Function):
-    """The way back to an image's few channels leaves most vector lanes empty, and takes ten times the way forth.
+    """A convolution of an image with few channels, whose usual backward pass takes ten times the forward one.
 
-    Here it is a convolution from each block of outputs, whose channels are the pixels that the block has seen.
+    That pass leaves most vector lanes empty. Here it is a convolution from each block of outputs, whose
+    channels are the pixels that the block has seen.
     """
 
     @staticmethod
@@ -169,12 +165,12 @@ class _Narrow(torch.autograd.Function):
         return layer.convolved(images)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         layer, (height, width) = context.layer, context.size
         stride, (top, left) = layer.stride[0] * _BLOCK, layer.padding
-        below, right = (-size % _BLOCK for size in slope.shape[2:])
-        slope = functional.pad(slope, (0, right, 0, below)) if below or right else slope
-        patches = functional.conv2d(slope, layer.back, stride=_BLOCK)
+        below, right = (-size % _BLOCK for size in gradient.shape[2:])
+        gradient = functional.pad(gradient, (0, right, 0, below)) if below or right else gradient
+        patches = functional.conv2d(gradient, layer.back, stride=_BLOCK)
         seen = tuple(size + stride - layer.stride[0] for size in layer.weight.shape[2:])
         whole = tuple(size + stride * (n - 1) for size, n in zip(seen, patches.shape[2:], strict=True))
         padded = functional.fold(patches.flatten(2), whole, seen, stride=stride)
@@ -185,14 +181,14 @@ def _block_kernel(weight: Tensor, stride: int) -> Tensor:
     """`(pixels seen, outputs, block, block)`: the weights, shifted to each place in a block."""
     spare = stride * (_BLOCK - 1)
     shifts = product(range(0, spare + 1, stride), repeat=2)
-    shifted = torch.stack(
-        [functional.pad(weight, (x, spare - x, y, spare - y)).flatten(1).T for y, x in shifts], 2
+    shifted = [functional.pad(weight, (x, spare - x, y, spare - y)).flatten(1).T for y, x in shifts]
+    return (
+        torch.stack(shifted, 2).unflatten(2, (_BLOCK, _BLOCK)).contiguous(memory_format=torch.channels_last)
     )
-    return shifted.unflatten(2, (_BLOCK, _BLOCK)).contiguous(memory_format=torch.channels_last)
 
 
 class _Pool(nn.Module):
-    """Max pooling over windows that do not overlap. Its way back needs no sums, and so no copy of its input."""
+    """Max pooling over windows that do not overlap. Its backward pass needs no sums, and so no copy of its input."""
 
     def __init__(self, size: Any) -> None:
         super().__init__()
@@ -212,8 +208,8 @@ class _Pooling(torch.autograd.Function):
         return largest
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
-        return context.unpool(slope), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.unpool(gradient), None
 
 
 class _Flatten(nn.Flatten):
@@ -221,11 +217,11 @@ class _Flatten(nn.Flatten):
 
     def forward(self, signal: Tensor) -> Tensor:
         if signal.requires_grad and signal.ndim == 4:
-            signal.register_hook(lambda slope: slope.contiguous(memory_format=torch.channels_last))
+            signal.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
         return super().forward(signal)
 
 
-def merged(layers: Sequence[Any]) -> nn.Module | None:
+def merged_layer(layers: Sequence[Any]) -> nn.Module | None:
     """One layer for all of these, if their kind has one."""
     first = layers[0]
     if isinstance(first, nn.Linear):
@@ -237,9 +233,8 @@ def merged(layers: Sequence[Any]) -> nn.Module | None:
     if type(first) is nn.MaxPool2d and str(first) == str(nn.MaxPool2d(first.kernel_size)):
         return None if first.return_indices else _Pool(first.kernel_size)
     if isinstance(first, nn.BatchNorm1d | nn.BatchNorm2d):
-        joined = type(first)(
-            first.num_features * len(layers), first.eps, 0, first.affine, first.track_running_stats
-        )
+        features = first.num_features * len(layers)
+        joined = type(first)(features, first.eps, 0, first.affine, first.track_running_stats)
         for name, tensor in joined.state_dict().items():
             if tensor.ndim:
                 tensor.copy_(torch.cat([getattr(layer, name) for layer in layers]))

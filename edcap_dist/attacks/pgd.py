@@ -36,7 +36,7 @@ class _Rows(NamedTuple):
 
 
 class _Best(NamedTuple):
-    """For each row, so far."""
+    """The best point of each row so far."""
 
     change: Tensor
     merit: Tensor
@@ -64,10 +64,8 @@ class ProjectedGradient(Search):
         unit, free = self._tensor(self.space.unit(batch.points)), self._tensor(self.space.free)
         rows = _Rows(unit, torch.tensor(batch.truth, device=unit.device), -unit * free, (1 - unit) * free)
         search = self._last_points if self.options.objective == "paper" else self._best_points
-        for position, (epsilon, found) in enumerate(
-            zip(self.epsilons, search(rows, batch.random), strict=True)
-        ):
-            changes = self.distance.within(found.cpu().numpy().astype(np.float64), epsilon)
+        for position, found in enumerate(search(rows, batch.random)):
+            changes = self.distance.within(found.cpu().numpy().astype(np.float64), self.epsilons[position])
             yield Trials(position, self.space.moved(batch.points, changes), np.arange(len(changes)))
 
     def _last_points(self, rows: _Rows, random: np.random.Generator) -> Iterator[Tensor]:
@@ -76,30 +74,26 @@ class ProjectedGradient(Search):
             raise InputError(
                 "The papers' PGD needs each row's class. For rows of none, use the objective aware."
             )
-        size, free = (
-            self.options.step_size or _PAPER_STEP_SIZE[self.distance.name],
-            rows.highest > rows.lowest,
-        )
+        size = self.options.step_size or _PAPER_STEP_SIZE[self.distance.name]
+        free = rows.highest > rows.lowest
         for epsilon in self.epsilons:
             change = rows.inside(self._tensor(self.distance.draw(random, rows.unit.shape)) * epsilon)
             for step in range(self._steps if epsilon else 0):
-                slope = self._model.assess(rows.unit + change, rows.truth, step / self._steps).slope
-                heading = self.distance.steepest(slope if self.space.free.all() else slope.mul_(free))
-                change = rows.inside(
-                    self.distance.within(change.add_(heading, alpha=size * epsilon), epsilon)
-                )
+                gradient = self._model.assess(rows.unit + change, rows.truth, step / self._steps).gradient
+                heading = self.distance.steepest(gradient if self.space.free.all() else gradient.mul_(free))
+                change.add_(heading, alpha=size * epsilon)
+                change = rows.inside(self.distance.within(change, epsilon))
             yield change
 
     def _best_points(self, rows: _Rows, random: np.random.Generator) -> Iterator[Tensor]:
-        """Budgets rise, and a row that fools the model within one is not attacked again."""
+        """The aware form: the changes at each epsilon. A row that fools the model is not attacked again."""
         merit, done, _ = self._model.assess(rows.unit, rows.truth, elapsed=1)
         best = _Best(torch.zeros_like(rows.unit), merit, done)
         for epsilon in self.epsilons:
             for run in range(1 + self.options.restarts if epsilon else 0):
                 reach = epsilon if run or self.options.step_size else _FIRST_REACH * epsilon
-                self._climb(
-                    rows, best, self._tensor(self.distance.draw(random, rows.unit.shape)) * reach, epsilon
-                )
+                starts = self._tensor(self.distance.draw(random, rows.unit.shape)) * reach
+                self._climb(rows, best, starts, epsilon)
             yield best.change
 
     def _climb(self, everyone: _Rows, best: _Best, starts: Tensor, epsilon: float) -> None:
@@ -108,7 +102,7 @@ class ProjectedGradient(Search):
         heading = torch.zeros_like(change)
         for step in range(self._steps + 1 if len(active) else 0):
             change = rows.inside(change)
-            merit, done, slope = self._model.assess(rows.unit + change, rows.truth, step / self._steps)
+            merit, done, gradient = self._model.assess(rows.unit + change, rows.truth, step / self._steps)
             better = (done | (merit >= best.merit[active])).nonzero()[:, 0]
             best.change.index_copy_(0, active[better], change.index_select(0, better))
             best.merit[active[better]], best.done[active] = merit[better], done
@@ -116,14 +110,13 @@ class ProjectedGradient(Search):
                 return
             if done.any():
                 rows = rows.only(going := (~done).nonzero()[:, 0])
-                active, change, heading, slope = (
-                    each.index_select(0, going) for each in (active, change, heading, slope)
+                active, change, heading, gradient = (
+                    each.index_select(0, going) for each in (active, change, heading, gradient)
                 )
             # A feature that is pressed against the box would use up a Euclidean step for nothing.
-            slope = slope.mul_(rows.inside(slope.sign().add_(change)).sub_(change).sign_().abs_())
-            heading = self.distance.steepest(slope).add_(
-                heading, alpha=0 if self.options.step_size else _MOMENTUM
-            )
+            gradient = gradient.mul_(rows.inside(gradient.sign().add_(change)).sub_(change).sign_().abs_())
+            momentum = 0 if self.options.step_size else _MOMENTUM
+            heading = self.distance.steepest(gradient).add_(heading, alpha=momentum)
             size = self.options.step_size or _FIRST_STEP_SIZE * (1 + cos(pi * step / self._steps)) / 2
             change = self.distance.within(change.add_(heading, alpha=size * epsilon), epsilon)
 

@@ -17,7 +17,7 @@ _COUNTS = ("rows", *SHARES, *_CHANGES, "no_start", "predicted")
 
 
 class Kept(NamedTuple):
-    """A value for each point that was kept."""
+    """The points that are kept to be saved. Each field has a value for each point."""
 
     row: np.ndarray
     epsilon: np.ndarray  # its position
@@ -39,7 +39,7 @@ class Judged(NamedTuple):
     kept: Kept | None
 
     def or_stronger(self, other: "Judged", classes: int) -> "Judged":
-        """With the other's point for each row where that fools the model at more thresholds."""
+        """A copy with the other's point for each row where that fools the model at more thresholds."""
         own, its = (((each.after != self.truth) & (each.after < classes)).sum(0) for each in (self, other))
         better, kept = its > own, self.kept
         if kept and other.kept:
@@ -51,6 +51,8 @@ class Judged(NamedTuple):
 
 @dataclass
 class AttackCounts:
+    """What one judge made of the points so far."""
+
     counts: np.ndarray  # (epsilons, thresholds, classes + 1, _COUNTS), by true class but for "predicted"
     kept: list[Kept] = field(default_factory=list)
     needs_starts: bool = False
@@ -70,9 +72,7 @@ class AttackCounts:
             correct, incorrect = ~rejected & (new == truth), ~rejected & (new != truth)
             changes = was_right & incorrect, was_right & rejected & (new != old), ~was_right & (new != truth)
             unstarted = slice(0) if judged.unstarted is None else judged.unstarted
-            chosen = [
-                truth[each] for each in (slice(None), correct, rejected, incorrect, *changes, unstarted)
-            ]
+            chosen = [truth, *(truth[each] for each in (correct, rejected, incorrect, *changes, unstarted))]
             counts += np.column_stack([np.bincount(each, minlength=labels) for each in (*chosen, new)])
 
     def merge(self, other: "AttackCounts") -> None:
@@ -84,7 +84,7 @@ class AttackCounts:
     def count_strongest(self, others: Sequence["AttackCounts"]) -> None:
         """Counts each row once, by the best point of any search within the budget. The own search wins a tie."""
         classes, best = self.counts.shape[2] - 1, dict[tuple[int, int], Judged]()
-        for judged in (each for tally in (self, *others) for each in tally.uncounted):
+        for judged in (each for counts in (self, *others) for each in counts.uncounted):
             place = judged.first, judged.epsilon
             best[place] = best[place].or_stronger(judged, classes) if place in best else judged
         for first, epsilon in sorted(best):
@@ -100,33 +100,31 @@ class AttackResult:
 
     search: Search
     judge: Victim
-    tally: AttackCounts
+    totals: AttackCounts
     rows: np.ndarray
 
     def table(self, per_class: bool) -> pd.DataFrame:
         """A line for each epsilon and threshold, and if asked for each class that has rows."""
         lines = []
         thresholds: Sequence[float | None] = (*self.judge.thresholds,) or (None,)
-        for epsilon, by_threshold in zip(self.search.epsilons, self.tally.counts, strict=True):
+        for epsilon, by_threshold in zip(self.search.epsilons, self.totals.counts, strict=True):
             for threshold, counts in zip(thresholds, by_threshold, strict=True):
-                line: dict[str, Any] = {"epsilon": epsilon} | (
-                    {} if threshold is None else {"threshold": threshold}
-                )
+                line: dict[str, Any] = {"epsilon": epsilon}
+                if threshold is not None:
+                    line["threshold"] = threshold
                 present = np.flatnonzero(counts[:, 0]).tolist()
                 if per_class:
                     labels = [*self.judge.classes, None]
-                    lines += [
-                        line | {"class": labels[each]} | self._figures(counts, [each], True)
-                        for each in present
-                    ]
+                    for each in present:
+                        lines.append(line | {"class": labels[each]} | self._figures(counts, [each], True))
                 else:
                     lines.append(line | self._figures(counts, present, self.search.probes))
         return pd.DataFrame(lines)
 
     @property
     def kept(self) -> Kept:
-        """By epsilon and then by row, whatever order the workers finished in."""
-        kept = Kept(*map(np.concatenate, zip(*self.tally.kept, strict=True)))
+        """The kept points by epsilon and then by row, whatever order the workers finished in."""
+        kept = Kept(*map(np.concatenate, zip(*self.totals.kept, strict=True)))
         order = np.lexsort((kept.row, kept.epsilon))
         return Kept(*(each[order] for each in kept))
 
@@ -146,7 +144,7 @@ class AttackResult:
 
     def _figures(self, counts: np.ndarray, classes: list[int], detailed: bool) -> dict[str, float]:
         total = dict(zip(_COUNTS, counts[classes].sum(axis=0).tolist(), strict=True))
-        shares = (*SHARES, "no_start") if self.tally.needs_starts else SHARES
+        shares = (*SHARES, "no_start") if self.totals.needs_starts else SHARES
         figures = {name: total[name] / total["rows"] for name in shares}
         if not detailed:
             return figures

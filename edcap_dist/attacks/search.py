@@ -1,4 +1,7 @@
-"""What every method is given, and what it gives back."""
+"""The interface of an attack method, the norms of its budget, and the methods that ask no model.
+
+Changes are `(rows, features)`, in shares of each feature's range.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -26,6 +29,8 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class Distance(ABC):
+    """A norm that a budget is measured in."""
+
     name: str
 
     @abstractmethod
@@ -44,7 +49,7 @@ class Distance(ABC):
         """Changes spread evenly over the ball of size 1."""
 
 
-class Largest(Distance):
+class LInfinity(Distance):
     name = "linf"
 
     def size(self, changes: np.ndarray) -> np.ndarray:
@@ -84,7 +89,7 @@ def lengths(changes: Changes) -> Changes:
     return ((changes * changes).sum(1)[:, None] ** 0.5).clip(min=_TINY)
 
 
-DISTANCES = {each.name: each for each in (Largest(), Euclidean())}
+DISTANCES = {each.name: each for each in (LInfinity(), Euclidean())}
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,7 @@ class Search(ABC):
 
     @property
     def points_a_row(self) -> int:
-        """How many it has judged for each row."""
+        """How many points it hands to the judges for each row."""
         return len(self.epsilons)
 
     def on(self, device: str) -> Self:
@@ -162,7 +167,7 @@ class Noise(Search):
 
 
 class Shuffled(Search):
-    """Each feature comes from another row, so every value is plausible and their combination is not."""
+    """Rows whose features each come from another row: every value is plausible and their combination is not."""
 
     keeps_labels = False
 
@@ -172,6 +177,8 @@ class Shuffled(Search):
 
 
 class OneFeature(Search):
+    """The probe of Gurina and Eliseev: each feature in turn is moved by evenly spaced offsets."""
+
     settings = ("epsilons", "steps")
 
     def prepare(self) -> None:
@@ -192,6 +199,6 @@ class OneFeature(Search):
                 sources, feature, offset = np.unravel_index(numbers, (rows, len(features), len(offsets)))
                 points, column = batch.points[sources], features[feature]
                 points[np.arange(len(points)), column] += epsilon * offsets[offset] * space.span[column]
-                yield Trials(
-                    position, points.clip(space.low, space.high) if space.is_closed else points, sources
-                )
+                if space.is_closed:
+                    points = points.clip(space.low, space.high)
+                yield Trials(position, points, sources)

@@ -1,4 +1,4 @@
-"""The real classifier, which has the last word on every row."""
+"""What is attacked: the box in which rows may move, and the real classifier, which judges every row."""
 
 import copy
 from collections.abc import Sequence
@@ -32,7 +32,9 @@ _RECALLS = (0.8, 0.9, 0.95, 0.99)
 
 
 class AttackSpace(space.Space):
-    """Text, categories and features with a few whole values have levels, as in a scan, and stay as they are.
+    """Where rows may move.
+
+    Text, categories and features with a few whole values have levels, as in a scan, and stay as they are.
 
     bounds: (low, high) for all features or for each, in place of their ranges. All numbers then move.
     pixels: all features share one range.
@@ -87,7 +89,7 @@ def _axes(table: pd.DataFrame, bounds: Sequence[Any] | None) -> list[Axis]:
 
 
 class Victim:
-    """Answers are indices into `classes`, and the number of classes means "rejected"."""
+    """An attacked model. Its answers are indices into `classes`, and the number of classes means "rejected"."""
 
     def __init__(
         self,
@@ -103,7 +105,8 @@ class Victim:
         # The values that a sweep goes through. Any model with probabilities has a confidence to sweep.
         self.thresholds: Sequence[float] = options.thresholds or ()
         if isinstance(self.estimator, ThresholdedClassifier):
-            self.thresholds = self.estimator.swept(options.thresholds) if _sweeps(options) else ()
+            sweeps = options.sweep or options.thresholds is not None
+            self.thresholds = self.estimator.swept(options.thresholds) if sweeps else ()
         elif isinstance(self.estimator, GatedClassifier):
             self.thresholds = _recalls(self.estimator, options)
         elif options.thresholds or (options.sweep and reading.confidence is not None):
@@ -118,7 +121,7 @@ class Victim:
 
     @property
     def thread_safe(self) -> bool:
-        """Known only of our own dense classifiers."""
+        """Whether threads may share the model, which is known only of our own dense classifiers."""
         return isinstance(self.model, MemberClassifier) and self.model.members_[0].network.is_dense
 
     def on(self, device: str) -> Self:
@@ -134,7 +137,7 @@ class Victim:
         return inner
 
     def truth(self, y: pd.Series | None, rows: int) -> np.ndarray:
-        """Rows without labels belong to no class."""
+        """The class index of each row. Rows without labels belong to no class."""
         if y is None:
             return np.full(rows, len(self.classes))
         return self.labeller.decoder.index(np.asarray(y), "There is a row with the label")
@@ -169,7 +172,3 @@ def _recalls(model: GatedClassifier, options: AttackOptions) -> Sequence[float]:
             "This model's gates lie at its worst training rows, so it has no thresholds to sweep."
         )
     return ()
-
-
-def _sweeps(options: AttackOptions) -> bool:
-    return options.sweep or options.thresholds is not None

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import Tags
 
 from edcap_dist.classifiers.gated import GatedClassifier
-from edcap_dist.classifiers.gates.coordinates import straight
+from edcap_dist.classifiers.gates.coordinates import identity_transform
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
 from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
 from edcap_dist.classifiers.members.plan import (
@@ -18,7 +18,7 @@ from edcap_dist.classifiers.members.plan import (
     Member,
     rows_by_class,
 )
-from edcap_dist.classifiers.parameters import Count, Widths, checked, plain
+from edcap_dist.classifiers.parameters import Count, GateName, OutlierDetector, Widths, checked, plain
 from edcap_dist.classifiers.rows import reject_label_for, unit_inputs, unit_map
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
@@ -33,20 +33,49 @@ _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-9, 1e-12
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
-    """A one-class member for all rows, the common one, and then one for each class.
+    """An ensemble of one-class members: a common one for all rows, and then one for each class.
 
     A row is rejected if the common member rejects it or no class accepts it. Otherwise it gets the class to
     which it is least strange.
 
-    synthesis: chooses each member among several starts, and calibrates them to `recall`. Without it, each is
-        the paper's plain auto-encoder, which accepts errors up to its worst in training.
-    member: "autoencoder", "gaussian", "svm", or a scikit-learn outlier detector.
-    starts: the auto-encoders to choose each member from; by default four, and fewer for many classes.
-    layers: the hidden widths, or a list of them for each member: the common one, then the sorted classes.
+    Parameters
+    ----------
+    synthesis : bool, default True
+        Chooses each member among several starts, and calibrates them to `recall`. Without it, each is the
+        paper's plain auto-encoder, which accepts errors up to its worst in training.
+    member : {"autoencoder", "gaussian", "svm"} or an outlier detector, default "autoencoder"
+    starts : int, optional
+        The auto-encoders to choose each member from; by default four, and fewer for many classes.
+    layers : tuple, optional
+        The hidden widths, or a tuple of them for each member: the common one, then the sorted classes.
+    recall, log_scale, reject_label
+        As for `Guard`.
+    activation, epochs, batch_size, learning_rate, decay, validation_fraction, device, random_state
+        As for `MLP`, but by default with "tanh", batches of 256, and 200 steps at a learning rate of 0.03
+        (6,000 at 0.01 without synthesis).
+
+    Attributes
+    ----------
+    members_ : list
+        The members that are networks.
+    thresholds_ : ndarray
+        The largest error that each member accepts.
+    gates_ : Gates
+        The fitted one-class models, and the held-out scores that calibrate them.
+    reject_label_, classes_, feature_levels_, n_features_in_, feature_names_in_
+        As for `RMAggNet`.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ed.EnAE(member="gaussian").fit(X, y).predict([[5.0, 3.4, 1.5, 0.2], [4.4, 4.1, 6.8, 0.2]])
+    array([ 0, -1])
     """
 
     synthesis: bool = True
-    member: Any = "autoencoder"
+    member: GateName | OutlierDetector = "autoencoder"
     starts: Count | None = None
     layers: tuple[Count | Widths, ...] | None = None
     activation: ActivationName = "tanh"
@@ -55,10 +84,11 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
     kind: ClassVar[str] = "enae"
 
     def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
-        """Without `y`, all rows have the class 1. See `Classifier.fit` for the options."""
+        """Fit the estimator, with the options of `MLP.fit`. Without `y`, all rows have the class 1."""
         return super().fit(X, np.ones(np.shape(X)[:1], int) if y is None else y, **options)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The label of each row of `X`, which is `reject_label_` for a rejected one."""
         points, level, indices = self._points(X), self.level, []
         for values in self._strangeness(points):
             accepted = np.maximum(values[:, 0], values[:, 1:].min(axis=1)) <= level
@@ -77,12 +107,10 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
 
     @property
     def members_(self) -> list[FittedMember]:
-        """Those that are networks."""
         return [gate.body for gate in self.gates_.each if isinstance(gate.body, FittedMember)]
 
     @property
     def thresholds_(self) -> np.ndarray:
-        """The largest error that each member accepts."""
         return np.array([gate.spread for gate in self.gates_.each]) * self.level
 
     @classmethod
@@ -94,10 +122,23 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
         classes: Sequence[Any],
         activation: ActivationName = "tanh",
     ) -> Self:
-        """A fitted plain EnAE from auto-encoders trained elsewhere: the common one, then one for each class.
+        """A fitted plain EnAE from auto-encoders that were trained elsewhere.
 
-        members: for each, the `(weights, bias)` of every layer `h @ weights + bias`; the last is linear.
-        bounds: each feature's (low, high), which the members see as 0 and 1.
+        Parameters
+        ----------
+        members : sequence
+            The common member, then one for each class. Each is the `(weights, bias)` of every layer
+            `h @ weights + bias`, of which the last is linear.
+        thresholds : sequence of float
+            The largest error that each member accepts.
+        bounds : sequence
+            Each feature's (low, high), which the members see as 0 and 1.
+        classes : sequence
+        activation : str, default "tanh"
+
+        Returns
+        -------
+        EnAE
         """
         if not len(members) == len(thresholds) == len(classes) + 1 or not np.all(np.array(thresholds) > 0):
             raise InputError(
@@ -121,7 +162,7 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
                     f"The layers of member {index} do not lead from {width} features back to {width}."
                 )
             gates.append(Gate(None, FittedMember(network, arrays, 0, 0.0), float(thresholds[index])))
-        model.gates_ = Gates(straight(width), tuple(gates))
+        model.gates_ = Gates(identity_transform(width), tuple(gates))
         return model
 
     def check_parameters(self) -> None:
@@ -152,26 +193,25 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
             self.gates_ = self._plain_gates(points, labels, context)
             return
         autoencoders = Autoencoders(self, context, self._layers(self.layers), self.activation, self.starts)
-        synthesis = Synthesis(
-            gate_type(self.member, autoencoders), float(self.recall), True, bool(self.log_scale), context.seed
-        )
+        wanted_type = gate_type(self.member, autoencoders)
+        synthesis = Synthesis(wanted_type, float(self.recall), True, bool(self.log_scale), context.seed)
         self.gates_ = synthesis.run(points, labels, self._unit_node())
 
     def _plain_gates(self, points: np.ndarray, labels: np.ndarray, context: FitContext) -> Gates:
         unit, classes = self._unit_node(), [None, *range(len(self.classes_))]
-        members = [
-            Member(each, None, only) for each, only in zip(self._plain_networks(), classes, strict=True)
-        ]
+        networks = self._plain_networks()
+        members = [Member(network, None, only) for network, only in zip(networks, classes, strict=True)]
         inputs = unit_inputs(points, unit)
         training = self.plan(
             inputs, labels, members, "reconstruction", context.seed, _PLAIN_STEPS, _PLAIN_LEARNING_RATE
         )
-        bend, gates, seen = straight(unit.width), [], [np.arange(len(points)), *rows_by_class(labels)]
+        identity, gates = identity_transform(unit.width), []
+        seen = [np.arange(len(points)), *rows_by_class(labels)]
         for member, rows in zip(context.train(training, self.device), seen, strict=True):
             gate = Gate(None, member)
-            worst = max(errors.max() for errors in Gates(bend, (gate,)).strangeness(points[rows], unit))
+            worst = max(errors.max() for errors in Gates(identity, (gate,)).strangeness(points[rows], unit))
             gates.append(replace(gate, spread=float(worst) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN))
-        return Gates(bend, tuple(gates))
+        return Gates(identity, tuple(gates))
 
     def _plain_networks(self) -> list[Architecture]:
         width = self._unit_node().width

@@ -1,20 +1,19 @@
-"""What all the classifiers share as scikit-learn estimators: their rows, labels and parameters."""
+"""The base of all our classifiers: what they share as scikit-learn estimators."""
 
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from edcap_dist.classifiers.parameters import Label, Whole, check_parameters, checked, plain
+from edcap_dist.classifiers.members.checkpoints import Progress
+from edcap_dist.classifiers.parameters import RandomState, Whole, check_parameters, checked, plain
 from edcap_dist.classifiers.rows import (
     as_input_errors,
     check_finite,
@@ -29,27 +28,105 @@ from edcap_dist.classifiers.rows import (
 from edcap_dist.classifiers.training import FitContext
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
+from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.store.locations import Location, store_path
 
-if TYPE_CHECKING:
-    from edcap_dist.runtime.cluster.connection import Cluster
+# scikit-learn ships no types, and mypy lets the constructor of a class with an untyped base take any keyword.
+MYPY = False
+if MYPY:
 
+    class ClassifierMixin: ...
+
+    class BaseEstimator:
+        def __getattr__(self, name: str) -> Any: ...
+        def __getstate__(self) -> Any: ...
+        def __sklearn_tags__(self) -> Any: ...
+
+else:
+    from sklearn.base import BaseEstimator, ClassifierMixin
 
 _ROWS: dict[str, Any] = {"dtype": (np.float64, np.float32), "allow_nd": True, "ensure_all_finite": False}
 
 
-class RowReader(BaseEstimator):
-    """Turns tables and images into `(rows, features)` points, the input of the graph."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class Classifier(ClassifierMixin, BaseEstimator, ABC):
+    """An estimator whose fields are its parameters. It reads rows and labels, and a subclass fits and decides."""
 
+    random_state: RandomState = 0
+
+    # The name in recipes and model files.
+    kind: ClassVar[str]
     _fewest_classes: ClassVar[int] = 2
     # Otherwise such a level has the index -1.
     _refuses_unseen_levels: ClassVar[bool] = True
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        cluster: Cluster | None = None,
+        checkpoints: str | Path | Location | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Fit the estimator. A fit that fails leaves it as it was.
+
+        Parameters
+        ----------
+        X : DataFrame or array
+            The rows in your own units, or images of shape (n, channels, height, width) or (n, height, width).
+        y : array-like
+            The label of each row.
+        cluster : Cluster, optional
+            Trains the networks with Ray Train instead of in this process.
+        checkpoints : str or Path, optional
+            A folder or s3:// URL from which the same call continues after an interruption.
+        progress : callable, optional
+            Called with the epochs done and the epochs in all, summed over the networks.
+
+        Returns
+        -------
+        self
+        """
+        self.check_parameters()
+        draft = type(self)(**self.get_params(deep=False))
+        draft._fit(X, y, FitContext(self._seed(checkpoints), cluster, checkpoints, progress))
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(vars(draft))
+        return self
 
     def member_inputs(self, X: Any) -> np.ndarray:
         """The `(rows, inputs)` values that the members see."""
         return reference.evaluate(self._points(X), self._unit_node())[0]
 
+    def check_parameters(self) -> None:
+        """Raises for any parameter that is wrong whatever the data."""
+        check_parameters(type(self), self.get_params(deep=False))
+        if not isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            checked("random_state", self.random_state, Whole | None)
+
+    @abstractmethod
+    def check_fitted_parts(self) -> None:
+        """Raises if the fitted attributes, read from a file, do not make one classifier."""
+
+    @abstractmethod
+    def _fit(self, X: Any, y: Any, context: FitContext) -> None: ...
+
+    def _seed(self, checkpoints: str | Path | Location | None) -> int:
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            return int.from_bytes(self.random_state.bytes(4))
+        if self.random_state is None and checkpoints is not None:
+            # A fresh seed would never find its checkpoints again.
+            return zlib.crc32(os.fsencode(str(store_path(checkpoints))))
+        return int(np.random.SeedSequence(self.random_state).generate_state(1)[0])
+
+    def _labels(self) -> np.ndarray:
+        """The user's label for each index that the decision gives."""
+        rejects = hasattr(self, "reject_label")
+        return with_reject_label(self.classes_, self.reject_label_) if rejects else self.classes_
+
     def _read_training_rows(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Learns the classes and the features' ranges, and returns the points and their class indices."""
         check_labels(y)
         self.feature_levels_ = find_levels(X)
         with as_input_errors():
@@ -60,6 +137,8 @@ class RowReader(BaseEstimator):
             raise InputError(
                 f"{type(self).__name__} needs two classes or more, and y has one class. EnAE takes one."
             )
+        if hasattr(self, "reject_label"):
+            self.reject_label_ = reject_label_for(self.classes_, plain(self.reject_label))
         points = rows.reshape(len(rows), -1)
         check_finite(points, getattr(self, "feature_names_in_", None))
         self.input_shape_ = self._input_shape(rows.shape[1:])
@@ -72,6 +151,7 @@ class RowReader(BaseEstimator):
         return (1, *row_shape) if len(row_shape) == 2 else row_shape
 
     def _points(self, X: Any) -> np.ndarray:
+        """A table or images as `(rows, features)` numbers, which are the input of the graph."""
         check_is_fitted(self)
         with as_input_errors():
             if len(self.input_shape_) > 1 and np.ndim(X) > 2:
@@ -91,73 +171,3 @@ class RowReader(BaseEstimator):
     def _unit_node(self, point: nodes.Node | None = None) -> nodes.Node:
         point = point or nodes.Input(len(self.shift_))
         return unit_node(point, self.shift_, self.scale_, self.feature_levels_)
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class Classifier(ClassifierMixin, RowReader, ABC):
-    random_state: Any = 0
-
-    # The name in recipes and model files.
-    kind: ClassVar[str]
-
-    @abstractmethod
-    def _fit(self, X: Any, y: Any, context: FitContext) -> None: ...
-
-    @abstractmethod
-    def check_fitted_parts(self) -> None:
-        """Raises if the fitted attributes, read from a file, do not make one classifier."""
-
-    def check_parameters(self) -> None:
-        """Refuses whatever is wrong with the parameters whatever the data."""
-        check_parameters(type(self), self.get_params(deep=False))
-        if not isinstance(self.random_state, np.random.RandomState | np.random.Generator):
-            checked("random_state", self.random_state, Whole | None)
-
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        *,
-        cluster: "Cluster | None" = None,
-        checkpoints: str | Path | Location | None = None,
-        progress: Callable[[int, int], object] | None = None,
-    ) -> Self:
-        """A fit that fails leaves the estimator as it was.
-
-        cluster: trains the networks with Ray Train instead of in this process.
-        checkpoints: a folder or s3:// URL from which the same call continues after an interruption.
-        progress: called with the epochs done and the epochs in all, summed over the networks.
-        """
-        self.check_parameters()
-        draft = type(self)(**self.get_params(deep=False))
-        draft._fit(X, y, FitContext(self._seed(checkpoints), cluster, checkpoints, progress))
-        self.__dict__.pop("feature_names_in_", None)
-        self.__dict__.update(vars(draft))
-        return self
-
-    def _labels(self) -> np.ndarray:
-        """The user's label for each index that the decision gives."""
-        return self.classes_
-
-    def _seed(self, checkpoints: str | Path | Location | None) -> int:
-        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
-            return int.from_bytes(self.random_state.bytes(4))
-        if self.random_state is None and checkpoints is not None:
-            # A fresh seed would never find its checkpoints again.
-            return zlib.crc32(os.fsencode(str(store_path(checkpoints))))
-        return int(np.random.SeedSequence(self.random_state).generate_state(1)[0])
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class RejectingClassifier(Classifier):
-    """reject_label: what `predict` gives for a rejected row; by default -1, or "rejected" among text."""
-
-    reject_label: Label | None = None
-
-    def _read_training_rows(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        points, labels = super()._read_training_rows(X, y)
-        self.reject_label_ = reject_label_for(self.classes_, plain(self.reject_label))
-        return points, labels
-
-    def _labels(self) -> np.ndarray:
-        return with_reject_label(self.classes_, self.reject_label_)

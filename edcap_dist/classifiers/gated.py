@@ -1,29 +1,26 @@
-"""What Guard and EnAE share: one-class gates, and a recall that needs no refit."""
+"""The base of Guard and EnAE."""
 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import msgspec
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from edcap_dist.classifiers.estimator import RejectingClassifier
+from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.gates.fitted import Gates
+from edcap_dist.classifiers.parameters import Label, OpenShare
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 
-Recall = Annotated[float, msgspec.Meta(gt=0, lt=1)]
-
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class GatedClassifier(RejectingClassifier):
-    """recall: the share of new rows, like the training rows, that the gates accept.
-    log_scale: whether features that are never negative may go on a logarithmic scale, where that fits better.
-    """
+class GatedClassifier(Classifier):
+    """A classifier that rejects by one-class gates, at a recall that needs no refit."""
 
-    recall: Recall = 0.97
+    reject_label: Label | None = None
+    recall: OpenShare = 0.97
     log_scale: bool = True
 
     if TYPE_CHECKING:  # Not a parameter, so the dataclass must not see it.
@@ -39,11 +36,12 @@ class GatedClassifier(RejectingClassifier):
         return model
 
     def strangeness(self, X: Any) -> np.ndarray:
-        """`(rows, gates)`. A gate accepts a row up to `level`."""
+        """The `(rows, gates)` outlier scores, about 1 for a usual row. A gate accepts a row up to `level`."""
         return np.vstack([*self._strangeness(self._points(X))])
 
     @property
     def level(self) -> float:
+        """The conformal threshold on strangeness that gives the recall."""
         check_is_fitted(self)
         self.check_parameters()
         return self.gates_.level(float(self.recall))
@@ -54,14 +52,13 @@ class GatedClassifier(RejectingClassifier):
         return hasattr(self, "gates_") and len(self.gates_.held_out) > 1
 
     def margins(self, unit: nodes.Node) -> nodes.Node:
-        """From `member_inputs` to a unit for each gate, which is above 0 where the gate accepts."""
+        """A node from `member_inputs` to a unit for each gate, which is above 0 where the gate accepts."""
         return nodes.Concat(tuple(self.gates_.score_nodes(unit, -1, self.level)))
 
     def check_fitted_parts(self) -> None:
         self.check_parameters()
-        if self.scale_.shape != self.shift_.shape or self.gates_.bend.zeros.shape != (
-            self._unit_node().width,
-        ):
+        width = self._unit_node().width
+        if self.scale_.shape != self.shift_.shape or self.gates_.bend.zeros.shape != (width,):
             raise InputError("its gates do not fit its features")
         if not np.isfinite([*self._strangeness(self.shift_[None])]).all():
             raise InputError("its gates give no numbers")

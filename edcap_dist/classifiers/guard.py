@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
-from edcap_dist.classifiers.parameters import plain
+from edcap_dist.classifiers.parameters import GateName, OutlierDetector, plain
 from edcap_dist.classifiers.rows import as_input_errors, reject_label_for
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError, RunError
@@ -31,15 +31,48 @@ _TRIED_ROWS = 16
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Guard(GatedClassifier, Guarded):
-    """A one-class gate for each class. A row that some gate accepts gets the model's answer; any other is rejected.
+    """Any classifier behind a one-class gate for each class.
 
-    estimator: any model that a scan takes. An unfitted scikit-learn estimator is cloned and fitted.
-    gate: "gaussian", "autoencoder", "svm", or an outlier detector of scikit-learn or PyOD.
-    threshold: a model's single output means its last class above this.
+    A row that some gate accepts gets the model's own answer, and any other is rejected.
+
+    Parameters
+    ----------
+    estimator : object
+        Any model that a scan takes. An unfitted scikit-learn estimator is cloned and fitted.
+    recall : float, default 0.97
+        The share of new rows, like the training rows, that the gates accept. It needs no refit.
+    gate : {"gaussian", "autoencoder", "svm"} or an outlier detector of scikit-learn or PyOD, default "gaussian"
+        A Gaussian gate limits the Mahalanobis distance from its class.
+    log_scale : bool, default True
+        Whether features that are never negative may go on a logarithmic scale, where that fits better.
+    threshold : float, optional
+        A model's single output means its last class above this.
+    reject_label : str, int or float, optional
+        What `predict` gives for a rejected row; by default the model's own, or else -1 or "rejected".
+    random_state : int, RandomState, Generator or None, default 0
+
+    Attributes
+    ----------
+    estimator_ : object
+        The fitted model.
+    gates_ : Gates
+        The fitted one-class models, and the held-out scores that calibrate them.
+    reject_label_, classes_, feature_levels_, n_features_in_, feature_names_in_
+        As for `RMAggNet`.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> guard = ed.Guard(DecisionTreeClassifier(random_state=0)).fit(X, y)
+    >>> guard.predict([[5.0, 3.4, 1.5, 0.2], [4.4, 4.1, 6.8, 0.2]])
+    array([ 0, -1])
     """
 
     estimator: Any = field(kw_only=False)
-    gate: Any = "gaussian"
+    gate: GateName | OutlierDetector = "gaussian"
     threshold: float | None = None
 
     kind: ClassVar[str] = "guard"
@@ -54,6 +87,7 @@ class Guard(GatedClassifier, Guarded):
         return self._accepts(self._points(X))
 
     def predict(self, X: Any) -> np.ndarray:
+        """The model's label for each row of `X` that a gate accepts, and `reject_label_` for any other."""
         points = self._points(X)
         return self._answers(X, points, self._accepts(points))
 
@@ -93,11 +127,10 @@ class Guard(GatedClassifier, Guarded):
             raise InputError(f"{error} (given {self.n_features_in_} features)") from error.__cause__
 
     def __getstate__(self) -> dict[str, Any]:
-        """TorchScript and exported programs do not pickle, and our own copy of one does."""
+        """TorchScript and exported programs do not pickle, so our own copy of one stands in."""
         state, torch = super().__getstate__(), sys.modules.get("torch")
-        if torch and isinstance(
-            state.get("estimator_"), torch.jit.ScriptModule | torch.export.ExportedProgram
-        ):
+        model = state.get("estimator_")
+        if torch and isinstance(model, torch.jit.ScriptModule | torch.export.ExportedProgram):
             return state | {"estimator": self._runnable, "estimator_": self._runnable}
         return state
 

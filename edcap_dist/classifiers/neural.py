@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar, Self
@@ -11,18 +11,16 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from edcap_dist.classifiers.estimator import Classifier, RejectingClassifier
+from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.members.plan import (
-    ACTIVATION_ARGUMENTS,
     ActivationName,
     Architecture,
-    FittedMember,
     LossName,
     Member,
     NetworkName,
     Training,
 )
-from edcap_dist.classifiers.parameters import ShareBelowOne, Widths, checked
+from edcap_dist.classifiers.parameters import Label, ShareBelowOne, Widths, checked
 from edcap_dist.classifiers.rows import unit_inputs
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
@@ -34,14 +32,15 @@ _USUAL_STEPS = 2000
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class MemberClassifier(Classifier, TrainingSettings, GraphClassifier):
-    """Networks trained apart, and a rule that turns their outputs into a label."""
+    """Networks, the members, that are trained apart, and a rule that turns their outputs into a label."""
+
+    layers: Widths | None = None
+    activation: ActivationName = "relu"
+    dropout: ShareBelowOne = 0.0
 
     # The fitted arrays that a model file holds beside the weights and the features' ranges.
     fitted_arrays: ClassVar[tuple[str, ...]] = ()
-    _loss: ClassVar[LossName]
-
-    @abstractmethod
-    def _plan_members(self, seed: int) -> Sequence[Member]: ...
+    _loss: ClassVar[LossName] = "cross_entropy"
 
     @abstractmethod
     def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
@@ -52,9 +51,13 @@ class MemberClassifier(Classifier, TrainingSettings, GraphClassifier):
         self.members_ = context.train(self._plan_training(points, labels, context.seed), self.device)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The label of each row of `X`, which is `reject_label_` for a rejected one."""
         graph = self.to_graph()
         if graph is None:
-            return self._labels()[self._decide(self.member_outputs(X))]
+            outputs = self.member_outputs(X)
+            return self._labels()[
+                reference.labels(self._rule_over(outputs), outputs.reshape(len(outputs), -1))
+            ]
         return self._labels()[reference.labels(graph, self._points(X))]
 
     def member_outputs(self, X: Any) -> np.ndarray:
@@ -85,19 +88,27 @@ class MemberClassifier(Classifier, TrainingSettings, GraphClassifier):
 
     def _member_nodes(self) -> list[nodes.Node]:
         unit = self._unit_node()
-        return [dense_node(member, unit) for member in self.members_]
-
-    def _decide(self, outputs: np.ndarray) -> np.ndarray:
-        """Class indices from `member_outputs`."""
-        return reference.labels(self._rule_over(outputs), outputs.reshape(len(outputs), -1))
+        return [member.node(unit) for member in self.members_]
 
     def _rule_over(self, outputs: np.ndarray) -> nodes.Graph:
         """The rule alone, with the members' outputs side by side as its input."""
         _, members, width = outputs.shape
         joined = nodes.Input(members * width)
-        return self._rule(
-            [nodes.Slice(joined, start, start + width) for start in range(0, joined.width, width)]
-        )
+        parts = [nodes.Slice(joined, start, start + width) for start in range(0, joined.width, width)]
+        return self._rule(parts)
+
+    def _default_layers(self) -> tuple[int, ...]:
+        return (max(8, 2 * len(self.classes_)),)
+
+    def _network(self, outputs: int) -> Architecture:
+        hidden = self._default_layers() if self.layers is None else tuple(map(int, self.layers))
+        shape = (self._unit_node().width,)
+        return Architecture("dense", shape, outputs, hidden, self.activation, float(self.dropout))
+
+    def _plan_members(self, seed: int) -> list[Member]:
+        """By default one member, which tells all classes apart."""
+        classes = len(self.classes_)
+        return [Member(self._network(classes), tuple(range(classes)))]
 
     def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
         members = self._plan_members(seed)
@@ -107,51 +118,12 @@ class MemberClassifier(Classifier, TrainingSettings, GraphClassifier):
         return self.plan(inputs, labels, members, self._loss, seed, _USUAL_STEPS, rate)
 
 
-def dense_node(member: FittedMember, unit: nodes.Node) -> nodes.Node:
-    node, activation = unit, member.network.activation
-    for depth in range(len(member.network.layer_shapes)):
-        if depth:
-            node = nodes.Activation(node, activation, ACTIVATION_ARGUMENTS.get(activation, ()))
-        weights, bias = member.weights[f"weights{depth}"], member.weights[f"bias{depth}"]
-        node = nodes.Affine(node, np.ascontiguousarray(weights.T, np.float64), bias[:, 0].astype(np.float64))
-    return node
-
-
 @dataclass(kw_only=True, eq=False, repr=False)
-class DenseClassifier(MemberClassifier):
-    """layers: a dense member's hidden widths; by default one layer of two units a class, and at least 8.
+class ThresholdedClassifier(MemberClassifier):
+    """A classifier with any network as its members, which rejects by a threshold that needs no refit."""
 
-    dropout: the share of each hidden layer's units that a training step leaves out.
-    """
-
-    layers: Widths | None = None
-    activation: ActivationName = "relu"
-    dropout: ShareBelowOne = 0.0
-
-    def _default_layers(self) -> tuple[int, ...]:
-        return (max(8, 2 * len(self.classes_)),)
-
-    def _network(self, outputs: int) -> Architecture:
-        hidden = self._default_layers() if self.layers is None else tuple(map(int, self.layers))
-        return Architecture(
-            "dense", (self._unit_node().width,), outputs, hidden, self.activation, float(self.dropout)
-        )
-
-    def _full_classifier(self) -> Member:
-        """A member that tells all classes apart."""
-        classes = len(self.classes_)
-        return Member(self._network(classes), tuple(range(classes)))
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
-    """network: "dense", "mnist", "cifar10", "resnet18", a torch module that each member copies with fresh
-        weights, or a function from (input_shape, outputs) to a module. Modules give logits.
-    input_shape: (channels, height, width), where images come as flat rows.
-    augment: whether training images are mirrored and turned by up to 10 degrees at random.
-    """
-
-    network: Any = "dense"
+    reject_label: Label | None = None
+    network: NetworkName | Callable[..., Any] = "dense"
     input_shape: Widths | None = None
     augment: bool = False
 
@@ -164,10 +136,11 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
 
     @abstractmethod
     def _class_scores(self, outputs: Sequence[nodes.Node]) -> nodes.Node:
-        """They do not depend on the threshold."""
+        """A score for each class, which does not depend on the threshold."""
 
     @abstractmethod
-    def _reject_score(self) -> float: ...
+    def _reject_score(self) -> float:
+        """The score that the best class must reach at the current threshold."""
 
     def _rule(self, outputs: Sequence[nodes.Node]) -> nodes.Graph:
         limit = nodes.Constant(np.array([self._reject_score()]))
@@ -176,7 +149,18 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
     def sweep(self, X: Any, y: Any = None, thresholds: Iterable[float] | None = None) -> pd.DataFrame:
         """The shares of correct, rejected and incorrect rows at each threshold. The members run once.
 
-        Without `y` the rows belong to no class, so any answer is incorrect.
+        Parameters
+        ----------
+        X : DataFrame or array
+        y : array-like, optional
+            The rows' labels. Without them the rows belong to no class, so any answer is incorrect.
+        thresholds : iterable of float, optional
+            Values of `correct`, `agreement` or `confidence`; by default all, the strictest first.
+
+        Returns
+        -------
+        DataFrame
+            A row for each threshold, with the columns `correct`, `rejected` and `incorrect`.
         """
         thresholds = self.swept(thresholds)
         by_threshold = self.answers(X, thresholds)
@@ -214,9 +198,8 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
         by_class = rule.scores.sources[0]
         winners = reference.labels(nodes.Graph(by_class, rule.classes), flat)
         limits = np.array([self._unchecked_at(threshold)._reject_score() for threshold in thresholds])
-        return np.where(
-            reference.evaluate(flat, by_class)[0].max(axis=1) >= limits[:, None], winners, rule.classes
-        )
+        best_scores = reference.evaluate(flat, by_class)[0].max(axis=1)
+        return np.where(best_scores >= limits[:, None], winners, rule.classes)
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -243,24 +226,21 @@ class ThresholdedClassifier(RejectingClassifier, DenseClassifier):
         if self.input_shape is None:
             return super()._input_shape(row_shape)
         shape = super()._input_shape(tuple(map(int, self.input_shape)))
-        if prod(shape) != prod(row_shape) or (
-            len(row_shape) > 1 and shape != super()._input_shape(row_shape)
-        ):
+        other_images = len(row_shape) > 1 and shape != super()._input_shape(row_shape)
+        if prod(shape) != prod(row_shape) or other_images:
             raise InputError(f"input_shape is {shape}, and the rows have shape {row_shape}.")
         return shape
 
     def _network(self, outputs: int) -> Architecture:
         if self.network == "dense":
             return super()._network(outputs)
-        images = len(self.input_shape_) > 1
         if isinstance(self.network, str) and (len(self.input_shape_) != 3 or min(self.input_shape_[1:]) < 8):
             raise InputError(
                 f"network {self.network!r} takes images (channels, height, width) of at least 8 by 8, and the"
                 f" rows have shape {self.input_shape_}. Flat rows need input_shape."
             )
-        return Architecture(
-            self.network, self.input_shape_ if images else (self._unit_node().width,), outputs
-        )
+        shape = self.input_shape_ if len(self.input_shape_) > 1 else (self._unit_node().width,)
+        return Architecture(self.network, shape, outputs)
 
     def _plan_training(self, points: np.ndarray, labels: np.ndarray, seed: int) -> Training:
         training = super()._plan_training(points, labels, seed)

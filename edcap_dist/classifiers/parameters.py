@@ -1,9 +1,9 @@
-"""Constructor parameters are checked against their annotations, in `fit` and in recipes alike."""
+"""The types of the constructors' parameters, and the check of values against them in `fit` and in recipes."""
 
 from collections.abc import Mapping
 from dataclasses import fields
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Protocol, get_args, get_origin
 
 import msgspec
 import numpy as np
@@ -17,6 +17,15 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=float(np.finfo(np.float32).max
 ShareBelowOne = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Widths = tuple[Count, ...]
 Label = str | int | float
+OpenShare = Annotated[float, msgspec.Meta(gt=0, lt=1)]
+RandomState = int | np.random.RandomState | np.random.Generator | None
+GateName = Literal["gaussian", "autoencoder", "svm"]
+# These may be objects, which msgspec cannot check, so their estimators do.
+_CHECKED_BY_HAND = ("random_state", "network", "gate", "member")
+
+
+class OutlierDetector(Protocol):
+    def decision_function(self, X: Any, /) -> Any: ...
 
 
 def check_parameters(estimator_type: type, values: Mapping[str, Any]) -> None:
@@ -26,7 +35,8 @@ def check_parameters(estimator_type: type, values: Mapping[str, Any]) -> None:
             close = get_close_matches(str(name), annotations, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(sorted(annotations))}."
             raise InputError(f"{estimator_type.__name__} has no parameter {name!r}. {hint}")
-        checked(name, value, annotations[name])
+        if name not in _CHECKED_BY_HAND:
+            checked(name, value, annotations[name])
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
@@ -40,7 +50,7 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Without numpy's types, which parameter searches hand out."""
+    """The value without numpy's types, which parameter searches hand out."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return [plain(each) for each in value] if isinstance(value, list | tuple) else value

@@ -1,4 +1,4 @@
-"""The Reed-Muller aggregation network of Fentham, Parker and Ryan."""
+"""The Reed-Muller aggregation network of Fentham, Parker and Ryan, and its choice of codewords."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers.members.plan import LossName, Member
 from edcap_dist.classifiers.neural import ThresholdedClassifier
-from edcap_dist.classifiers.parameters import Whole
+from edcap_dist.classifiers.parameters import OpenShare, Whole
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 
@@ -135,17 +135,53 @@ def _least(words: np.ndarray, faults: np.ndarray) -> np.ndarray:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RMAggNet(ThresholdedClassifier):
-    """Each class has a codeword, and each member learns one bit of it.
+    """A Reed-Muller aggregation network. Each class has a codeword, and each member learns one bit of it.
 
-    m, r: the code RM(r, m), with 2^m members. By default m is the smallest from 4 that holds the classes.
-    correct: how many bits may differ from a class's codeword; by default all that the code corrects.
-    tau: a member's bit is 1 where the sigmoid of its output is above this.
+    A row is rejected if the members' bits are far from every codeword.
+
+    Parameters
+    ----------
+    m, r : int
+        The code RM(r, m), with 2^m members. By default r is 1, and m the smallest from 4 that holds the classes.
+    correct : int, optional
+        How many bits may differ from a codeword; by default all that the code corrects. It needs no refit.
+    tau : float, default 0.5
+        A member's bit is 1 where the sigmoid of its output is above this.
+    reject_label : str, int or float, optional
+        What `predict` gives for a rejected row; by default -1, or "rejected" among text.
+    network : {"dense", "mnist", "cifar10", "resnet18"}, torch module or function, default "dense"
+        Each member copies a module with fresh weights, or calls a function of (input_shape, outputs) for one.
+        Modules give logits.
+    input_shape : tuple of int, optional
+        (channels, height, width), where images come as flat rows.
+    augment : bool, default False
+        Whether training images are mirrored and turned by up to 10 degrees at random.
+    layers, activation, dropout, epochs, batch_size, learning_rate, decay, validation_fraction, device, random_state
+        As for `MLP`.
+
+    Attributes
+    ----------
+    reject_label_ : str, int or float
+        What `predict` gives for a rejected row.
+    codewords_ : ndarray of shape (classes, members)
+    code_ : ReedMuller
+    classes_, members_, feature_levels_, n_features_in_, feature_names_in_
+        As for `MLP`.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = ed.RMAggNet(m=4, epochs=50).fit(X, y)
+    >>> print(model.code_, model.predict(X[[0, 149]]))
+    RM(1, 4) = [16,5,8] [0 2]
     """
 
     m: Annotated[int, msgspec.Meta(ge=1, le=LARGEST_M)] | None = None
     r: Whole = 1
     correct: Whole | None = None
-    tau: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.5
+    tau: OpenShare = 0.5
 
     kind: ClassVar[str] = "rmaggnet"
     fitted_arrays: ClassVar[tuple[str, ...]] = ("codewords_", "order_")
@@ -182,7 +218,7 @@ class RMAggNet(ThresholdedClassifier):
             )
         return code.correctable if self.correct is None else int(self.correct)
 
-    def _plan_members(self, seed: int) -> Sequence[Member]:
+    def _plan_members(self, seed: int) -> list[Member]:
         classes, r = len(self.classes_), int(self.r)
         code = ReedMuller.holding(classes, r) if self.m is None else ReedMuller(r, int(self.m))
         self._corrected(code)
@@ -197,9 +233,8 @@ class RMAggNet(ThresholdedClassifier):
         mismatches = []
         for output, wanted in zip(outputs, self.codewords_.T.astype(np.float64), strict=True):
             bit = nodes.Step(nodes.Affine(output, np.ones((1, 1)), np.array([-self.cut])))
-            mismatches.append(
-                nodes.Affine(bit, 2 * wanted[None] - 1, -wanted)
-            )  # -1 for each class that differs
+            # -1 for each class whose bit differs
+            mismatches.append(nodes.Affine(bit, 2 * wanted[None] - 1, -wanted))
         return nodes.Sum(tuple(mismatches))
 
     def _reject_score(self) -> float:

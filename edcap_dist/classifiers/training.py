@@ -28,28 +28,9 @@ from edcap_dist.store.locations import Location
 _FEWEST_DEFAULT_EPOCHS = 10
 
 
-@dataclass(frozen=True)
-class FitContext:
-    """What one call of `fit` was given besides the rows."""
-
-    seed: int
-    cluster: "Cluster | None"
-    checkpoints: str | Path | Location | None
-    progress: Callable[[int, int], object] | None
-
-    def train(self, training: Training, device: Device) -> list[FittedMember]:
-
-        return fit_members(training, device, self.cluster, self.checkpoints, self.progress)
-
-
 @dataclass(kw_only=True, eq=False, repr=False)
 class TrainingSettings:
-    """epochs: by default, as many as give the classifier's usual number of steps.
-    batch_size: None takes all rows at once.
-    learning_rate: Adam's; by default, one that suits the networks.
-    decay: "cosine" lowers the rate to zero over the epochs.
-    validation_fraction: the share of rows held out to choose each member's best checkpoint.
-    """
+    """The parameters of every classifier that trains networks. `MLP` describes them."""
 
     epochs: Count | None = None
     batch_size: Count | None = 64
@@ -68,6 +49,7 @@ class TrainingSettings:
         usual_steps: int,
         usual_rate: float,
     ) -> Training:
+        """The usual steps and learning rate count where `epochs` and `learning_rate` are None."""
         draft = Training(
             inputs=inputs,
             labels=labels,
@@ -94,35 +76,42 @@ def stratified_holdout(labels: np.ndarray, share: float, seed: int) -> np.ndarra
     return held_out
 
 
-def fit_members(
-    training: Training,
-    device: Device,
-    cluster: Cluster | None,
-    checkpoints: str | Path | Location | None,
-    progress: Progress | None,
-) -> list[FittedMember]:
-    if not isinstance(cluster, Cluster | None):
-        raise InputError(f"cluster must be a Cluster, such as Cluster('local', workers=2), not {cluster!r}.")
+@dataclass(frozen=True)
+class FitContext:
+    """What one call of `fit` was given besides the rows."""
 
-    @lru_cache(maxsize=1)  # The caller hears of changes only.
-    def report(done: int) -> None:
-        if progress is not None:
-            progress(done, training.member_epochs)
+    seed: int
+    cluster: Cluster | None
+    checkpoints: str | Path | Location | None
+    progress: Progress | None
 
-    if cluster is None:
-        store = CheckpointStore(None if checkpoints is None else folder_for(training, checkpoints), report)
-        _train(training, range(len(training.members)), store, device, checkpoints is not None)
-        return _collect(training, store)
+    def train(self, training: Training, device: Device) -> list[FittedMember]:
+        cluster, checkpoints, members = self.cluster, self.checkpoints, range(len(training.members))
+        if not isinstance(cluster, Cluster | None):
+            raise InputError(
+                f"cluster must be a Cluster, such as Cluster('local', workers=2), not {cluster!r}."
+            )
 
-    # Even without the user's folder, a worker that replaces a lost one needs its checkpoints.
-    with TemporaryDirectory(prefix="edcap-dist-", ignore_cleanup_errors=True) as scratch:
-        folder = folder_for(training, scratch if checkpoints is None else checkpoints)
-        store = CheckpointStore(folder)
-        if not all(_finished(training, store, index) for index in range(len(training.members))):
-            with cluster:
-                _train_on(cluster, training, device, folder, Path(scratch), report)
-        report(training.member_epochs)
-        return _collect(training, store)
+        @lru_cache(maxsize=1)  # The caller hears of changes only.
+        def report(done: int) -> None:
+            if self.progress is not None:
+                self.progress(done, training.member_epochs)
+
+        if cluster is None:
+            folder = None if checkpoints is None else folder_for(training, checkpoints)
+            store = CheckpointStore(folder, report)
+            _train(training, members, store, device, checkpoints is not None)
+            return _collect(training, store)
+
+        # Even without the user's folder, a worker that replaces a lost one needs its checkpoints.
+        with TemporaryDirectory(prefix="edcap-dist-", ignore_cleanup_errors=True) as scratch:
+            folder = folder_for(training, scratch if checkpoints is None else checkpoints)
+            store = CheckpointStore(folder)
+            if not all(_finished(training, store, index) for index in members):
+                with cluster:
+                    _train_on(cluster, training, device, folder, Path(scratch), report)
+            report(training.member_epochs)
+            return _collect(training, store)
 
 
 def _train(
@@ -169,7 +158,6 @@ def _collect(training: Training, store: CheckpointStore) -> list[FittedMember]:
             raise RunError(
                 f"The checkpoint of member {index} was changed or removed during training. Train again."
             )
-        fitted.append(
-            FittedMember(member.network, snapshot.best_weights, snapshot.best_epoch, snapshot.best_loss)
-        )
+        weights = snapshot.best_weights
+        fitted.append(FittedMember(member.network, weights, snapshot.best_epoch, snapshot.best_loss))
     return fitted

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import edcap_dist as ed
-from edcap_dist.attacks.search import Largest
+from edcap_dist.attacks.search import LInfinity
 
 SHARES = ["correct", "rejected", "incorrect"]
 X, Y = load_iris(return_X_y=True)
@@ -125,7 +125,7 @@ def test_a_few_rows_come_from_all_classes():
 
 def test_a_search_that_overspends_is_caught(monkeypatch):
     monkeypatch.setattr(
-        Largest, "within", lambda _, changes, epsilon: changes.clip(-1.01 * epsilon, 1.01 * epsilon)
+        LInfinity, "within", lambda _, changes, epsilon: changes.clip(-1.01 * epsilon, 1.01 * epsilon)
     )
     with pytest.raises(ed.RunError, match="left its budget"):
         ed.attack(LINEAR, X, Y)

@@ -23,13 +23,13 @@ _INVERTED_SHARE = 0.8
 
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """Its lead for "inlier" (or for "outlier", where `slope` is positive), mapped to the scale of distances.
+    """A fitted detector, with its score mapped to the scale of distances by `slope` and `offset`.
 
-    Most leads level off far from the data, so the distance past `reach` is added, which closes the gate.
+    Most scores level off far from the data, so the distance past `reach` is added, which closes the gate.
     """
 
     model: Any
-    # Whether the lead is that of the model's graph, which may be another rising function than `decision_function`.
+    # Whether the score is that of the model's graph, which may be another rising function than `decision_function`.
     lowers: bool
     slope: float = 1.0
     offset: float = 0.0
@@ -45,9 +45,9 @@ class Detector:
 
     def errors(self, coordinates: np.ndarray) -> np.ndarray:
         beyond = np.maximum(np.linalg.norm(coordinates, axis=1) - self.reach, 0)
-        return self.leads(coordinates) * self.slope + self.offset + beyond
+        return self.scores(coordinates) * self.slope + self.offset + beyond
 
-    def leads(self, coordinates: np.ndarray) -> np.ndarray:
+    def scores(self, coordinates: np.ndarray) -> np.ndarray:
         if self.lowers:
             return reference.evaluate(coordinates, self._graph.scores)[0][:, 0]
         if self._depends_on_batch(coordinates.shape[1]):
@@ -57,14 +57,13 @@ class Detector:
     def is_inverted(self, width: int, near: np.ndarray | None = None) -> bool:
         """Whether it prefers far points to the `near` ones, which are by default around the centre."""
         rays = self.reach * _directions(width)
-        inner, outer = (self.leads(each) for each in (rays / _FAR if near is None else near, rays * _FAR))
+        inner, outer = (self.scores(each) for each in (rays / _FAR if near is None else near, rays * _FAR))
         return bool(np.mean(self.slope * (outer[:, None] - inner) < 0) > _INVERTED_SHARE)
 
     def _depends_on_batch(self, width: int) -> bool:
         if width not in self._batched:
-            self._batched[width] = depends_on_batch(
-                self.model.decision_function, self.reach * _directions(width)
-            )
+            points = self.reach * _directions(width)
+            self._batched[width] = depends_on_batch(self.model.decision_function, points)
         return self._batched[width]
 
     @cached_property
@@ -78,7 +77,7 @@ class Detector:
 
 
 def fit_detectors(template: Any, sets: Sequence[np.ndarray], seed: int) -> list[Detector | None]:
-    """One for each set of rows, or None where it cannot tell them apart."""
+    """A detector for each set of rows, or None where it cannot tell them apart."""
     name, usual = type(template).__name__, 1 if is_pyod(template) else -1
     fitted = []
     for rows in sets:
@@ -95,23 +94,22 @@ def fit_detectors(template: Any, sets: Sequence[np.ndarray], seed: int) -> list[
 
 def _fit(model: Any, rows: np.ndarray, seed: int, sign: int) -> Detector | None:
     """`sign` is 1 if the detector's library gives stranger rows higher scores. The rows have the last word."""
-    seeds = [
-        name for name, value in model.get_params().items() if name.endswith("random_state") and value is None
-    ]
+    parameters = model.get_params()
+    seeds = [name for name, value in parameters.items() if name.endswith("random_state") and value is None]
     model.set_params(**dict.fromkeys(seeds, seed)).fit(rows)
     distances, width = np.linalg.norm(rows, axis=1), rows.shape[1]
     detector = Detector(model, hasattr(model, "n_features_in_"), sign, reach=float(distances.max()))
     try:
-        leads = detector.leads(rows)
+        scores = detector.scores(rows)
     except NotLowered:
-        leads = (detector := replace(detector, lowers=False)).leads(rows)
-    if not np.isfinite(leads).all():
+        scores = (detector := replace(detector, lowers=False)).scores(rows)
+    if not np.isfinite(scores).all():
         raise ValueError("its scores are not all numbers. Choose another detector.")
-    if not leads.std() > 1e-9 * abs(leads).max():
+    if not scores.std() > 1e-9 * abs(scores).max():
         return None
     sign *= -1 if detector.is_inverted(width, rows[:_DIRECTIONS]) else 1
-    slope = float(sign * distances.std() / leads.std())
-    detector = replace(detector, slope=slope, offset=float(distances.mean() - slope * leads.mean()))
+    slope = float(sign * distances.std() / scores.std())
+    detector = replace(detector, slope=slope, offset=float(distances.mean() - slope * scores.mean()))
     if detector.is_inverted(width):
         raise ValueError("it prefers far points to those amid the rows. Choose another detector.")
     return detector

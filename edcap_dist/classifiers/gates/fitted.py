@@ -1,4 +1,4 @@
-"""Fitted gates. Each gives a row a strangeness: about 1 for a usual row of its class, and more further out."""
+"""Fitted gates. Each gives a row an outlier score, its strangeness: about 1 for a usual row of its class."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,19 +9,20 @@ import numpy as np
 from edcap_dist.classifiers.gates.coordinates import LogTransform, Whitening
 from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.members.plan import FittedMember
-from edcap_dist.classifiers.neural import dense_node
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.blocks.basics import affine, scaled
 
 _BATCH_VALUES = 1 << 22
 _TAIL_SHARE = 0.1
 
-# An auto-encoder, a detector, or nothing, which leaves the Gaussian's own distance.
+# What scores the whitened rows: an auto-encoder, a detector, or nothing, which leaves the Mahalanobis distance.
 Body = FittedMember | Detector | None
 
 
 @dataclass(frozen=True, eq=False)
 class Gate:
+    """One class's one-class model. Fingerprints and pickles depend on its fields' names, and on those of `Gates`."""
+
     frame: Whitening | None  # None for the paper's plain auto-encoder
     body: Body
     spread: float = 1.0  # the error at which the strangeness is 1
@@ -33,7 +34,7 @@ class Gate:
         return self.body.is_inverted(len(self.frame.spreads))
 
     def error_node(self, x: nodes.Node, negated: nodes.Node | None = None) -> nodes.Node:
-        """Gates without a frame can share `negated`, which is minus `x`."""
+        """The error as a node. Gates without a whitening can share `negated`, which is minus `x`."""
         if self.frame is None:
             return nodes.Norm(self._residuals(x, negated))
         if isinstance(self.body, Detector):
@@ -43,7 +44,7 @@ class Gate:
     def _residuals(self, x: nodes.Node, negated: nodes.Node | None = None) -> nodes.Node:
         if not isinstance(self.body, FittedMember):
             return x
-        return nodes.Sum((dense_node(self.body, x), negated or scaled(x, -1)))
+        return nodes.Sum((self.body.node(x), negated or scaled(x, -1)))
 
     def strangeness(self, rows: np.ndarray) -> np.ndarray:
         # A row whose error overflows is as strange as can be. The product rounds as the graph's does.
@@ -57,7 +58,7 @@ class Gate:
 
 @dataclass(frozen=True, eq=False)
 class Gates:
-    """They read unit inputs, and all accept up to one level of strangeness."""
+    """The gates of a classifier. They read unit inputs, and all accept up to one level of strangeness."""
 
     bend: LogTransform
     each: tuple[Gate, ...]
@@ -65,7 +66,7 @@ class Gates:
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def level(self, recall: float) -> float:
-        """A new row is as likely in any gap between held-out ones. Past the last, the tail is exponential."""
+        """The conformal threshold for this recall. Past the last held-out row, the tail is taken as exponential."""
         count = len(self.held_out)
         if count < 2:
             return 1.0
@@ -76,13 +77,16 @@ class Gates:
 
     def score_nodes(self, unit: nodes.Node, sign: float = 1, offset: float = 0) -> list[nodes.Node]:
         """For each gate, `sign * strangeness + offset`."""
-        bent = self.bend.node(unit)
-        negated = scaled(bent, -1)
-        return [affine(gate.error_node(bent, negated), [[sign / gate.spread]], offset) for gate in self.each]
+        transformed = self.bend.node(unit)
+        negated = scaled(transformed, -1)
+        return [
+            affine(gate.error_node(transformed, negated), [[sign / gate.spread]], offset)
+            for gate in self.each
+        ]
 
     def strangeness(self, points: np.ndarray, unit: nodes.Node) -> Iterator[np.ndarray]:
         """`(rows, gates)` for one batch of points after another. `unit` is the node that makes unit inputs of them."""
-        bent, size = self.bend.node(unit), max(256, _BATCH_VALUES // max(len(self.each), unit.width))
+        transformed, size = self.bend.node(unit), max(256, _BATCH_VALUES // max(len(self.each), unit.width))
         for start in range(0, len(points), size):
-            [rows] = reference.evaluate(points[start : start + size], bent)
+            [rows] = reference.evaluate(points[start : start + size], transformed)
             yield np.column_stack([gate.strangeness(rows) for gate in self.each])

@@ -1,17 +1,24 @@
-"""The synthesis loop: fit gates from several starts, keep each class's tightest, and calibrate them together.
+"""Fitting gates, by the synthesis loop: try several starts, keep each class's tightest, and calibrate them together.
 
-Every start is also fitted without each fold of the rows, so all thresholds rest on rows that a gate has not seen.
+Every start is also fitted without each fold of the rows, so the threshold is cross-conformal: it rests on rows
+that a gate has not seen.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 from scipy.special import logsumexp, ndtri
 
-from edcap_dist.classifiers.gates.coordinates import Whitening, choose_bend, fit_frames, grain_of, straight
+from edcap_dist.classifiers.gates.coordinates import (
+    Whitening,
+    choose_log_transform,
+    fit_whitenings,
+    identity_transform,
+    rounding_variance,
+)
 from edcap_dist.classifiers.gates.detectors import fit_detectors
 from edcap_dist.classifiers.gates.fitted import Body, Gate, Gates
 from edcap_dist.classifiers.members.plan import (
@@ -21,22 +28,22 @@ from edcap_dist.classifiers.members.plan import (
     Member,
     rows_by_class,
 )
+from edcap_dist.classifiers.parameters import GateName
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.calling.adapters import detector_labels
 
-GateName = Literal["gaussian", "autoencoder", "svm"]
-# How far the first and the last start shake their rows, as a share of the cloud's radius. Less fits finer shapes.
+# The noise on the rows of the first and the last start, as a share of the cloud's radius. Less fits finer shapes.
 _BLURS = 0.8, 0.1
 _STEPS, _LEARNING_RATE = 200, 0.03
 # The default number of starts falls from the most to one where the networks would have more inputs than this in all.
 _MOST_STARTS, _AFFORDABLE_INPUTS = 4, 1280
 # A smaller class cannot show a shape, and its gate stays Gaussian.
-FEWEST_ROWS = 8
+_FEWEST_ROWS = 8
 
-# More rows than these add time and nothing else: for a class's frame, for its body, and to calibrate on.
-_FRAME_ROWS, _FRAME_VALUES, _BODY_ROWS, _HELD_OUT_ROWS = 8192, 1 << 21, 1024, 4000
+# More rows than these add time and nothing else: for a class's whitening, for its model, and to calibrate on.
+_WHITENING_ROWS, _WHITENING_VALUES, _BODY_ROWS, _HELD_OUT_ROWS = 8192, 1 << 21, 1024, 4000
 # In setting a class's spread, the mean of all classes counts for so many of its own held-out rows.
 _BORROWED_ROWS = 15
 # Later starts fit finer shapes and win more often by luck, so each must be tighter by about this share.
@@ -51,17 +58,19 @@ _REACH = 1.5
 
 @dataclass(frozen=True)
 class GateType:
+    """How to fit many sets of rows at once, each of which comes in its own whitened coordinates."""
+
     # From the sets of rows and the class that each is of, to a body for each set: one such list for each start.
     fit: Callable[[Sequence[np.ndarray], Sequence[int]], list[list[Body]]]
     folds: int
-    sees_rest: bool = True  # the last coordinate of a frame that has a rest
+    sees_rest: bool = True  # whether it gets the distance from the principal axes, where there is one
 
 
 @dataclass(frozen=True)
 class Autoencoders:
-    """Each learns to reconstruct its rows, and not the negatives that are scattered around them."""
+    """Fits auto-encoders, which learn to reconstruct their rows and not the negatives scattered around them."""
 
-    schedule: TrainingSettings
+    settings: TrainingSettings
     context: FitContext
     # The hidden widths for each class, or none for the default.
     layers: Sequence[tuple[int, ...]] = ()
@@ -74,22 +83,17 @@ class Autoencoders:
         # Evenly between the ends, so that a lone start is a moderate one.
         blurs = np.geomspace(*_BLURS, 2 * starts + 1)[1::2] if starts < 3 else np.geomspace(*_BLURS, starts)
         usual = (int(np.clip(2 * width, 12, 32)),)
-        networks = [
-            Architecture(
-                "dense", (width,), width, self.layers[owner] if self.layers else usual, self.activation
-            )
-            for owner in owners
-        ]
+        layers = [self.layers[owner] if self.layers else usual for owner in owners]
+        networks = [Architecture("dense", (width,), width, hidden, self.activation) for hidden in layers]
         members = [
             Member(network, only_class=index, blur=blur)
             for blur in blurs.tolist()
             for index, network in enumerate(networks)
         ]
         inputs, labels = np.vstack(sets, dtype=np.float32), np.arange(len(sets)).repeat([*map(len, sets)])
-        training = self.schedule.plan(
-            inputs, labels, members, "contrast", self.context.seed, _STEPS, _LEARNING_RATE
-        )
-        fitted: list[Body] = [*self.context.train(training, self.schedule.device)]
+        seed = self.context.seed
+        training = self.settings.plan(inputs, labels, members, "contrast", seed, _STEPS, _LEARNING_RATE)
+        fitted: list[Body] = [*self.context.train(training, self.settings.device)]
         return [fitted[start : start + len(sets)] for start in range(0, len(fitted), len(sets))]
 
 
@@ -111,56 +115,59 @@ def gate_type(wanted: Any, autoencoders: Autoencoders) -> GateType:
         return GateType(lambda sets, _: [[None] * len(sets)], folds=10)
     if wanted == "autoencoder":
         return GateType(autoencoders, folds=4, sees_rest=False)
-    templates = _machines() if wanted == "svm" else [wanted]
+    templates = [wanted]
+    if wanted == "svm":
+        from sklearn.svm import OneClassSVM
+
+        templates = [OneClassSVM(gamma=gamma, nu=0.25) for gamma in (0.1, 1.0, 6.0)]
     seed = autoencoders.context.seed
     return GateType(lambda sets, _: [[*fit_detectors(t, sets, seed)] for t in templates], folds=5)
 
 
-def _machines() -> list[Any]:
-    from sklearn.svm import OneClassSVM
-
-    return [OneClassSVM(gamma=gamma, nu=0.25) for gamma in (0.1, 1.0, 6.0)]
-
-
 class RadialSample:
-    """Points at even distances from a class's mean in random directions, and the volume that each stands for.
+    """An importance sample of the volume that a gate accepts, to which its Excess on any grid is proportional.
 
+    The points lie at even distances from a class's mean, in random directions.
     In many dimensions a grid, or points drawn evenly from the box, would all miss a tight gate.
     """
 
     def __init__(
-        self, frame: Whitening, rows: np.ndarray, box: np.ndarray, random: np.random.Generator
+        self, whitening: Whitening, rows: np.ndarray, box: np.ndarray, random: np.random.Generator
     ) -> None:
-        axes = frame.axes.shape[1]
+        axes = whitening.axes.shape[1]
         directions = random.normal(size=(_POINTS, axes))
         radii = (np.arange(_POINTS) + 0.5) / _POINTS
-        along = frame.coordinates(rows)[:, :axes]
+        along = whitening.coordinates(rows)[:, :axes]
         reach = _REACH * np.quantile(np.linalg.norm(along, axis=1), 0.99)
         directions *= (reach * radii / np.linalg.norm(directions, axis=1))[:, None]
-        # Away from the frame's axes, if it has a rest, the points lie where rows do.
-        aside = rows - (along * frame.spreads[:axes]) @ frame.axes.T
-        points = aside[np.arange(_POINTS) % len(rows)] + (directions * frame.spreads[:axes]) @ frame.axes.T
+        # Away from the principal axes, the points lie where rows do.
+        aside = rows - (along * whitening.spreads[:axes]) @ whitening.axes.T
+        points = (
+            aside[np.arange(_POINTS) % len(rows)] + (directions * whitening.spreads[:axes]) @ whitening.axes.T
+        )
         inside = ((box[0] <= points) & (points <= box[1])).all(axis=1)
         # With many features nearly every point leaves the box somewhere, and the box is then no guide.
         kept = inside if inside.sum() >= _FEWEST_INSIDE else slice(None)
         self.points, self._log_weights = points[kept], (axes - 1) * np.log(radii[kept])
 
     def log_volume(self, accepted: np.ndarray) -> float:
-        """Up to a constant. A gate that accepts no point is broken, not tight."""
+        """The accepted volume's logarithm, up to a constant. A gate that accepts no point is broken, not tight."""
         return float(logsumexp(self._log_weights[accepted])) if accepted.any() else np.inf
 
 
 @dataclass(frozen=True)
 class _Fold:
-    """Each list has an entry for each gate."""
+    """One split of the rows. Each list has an entry for each gate."""
 
     kept: list[np.ndarray]
     held_out: list[np.ndarray]
-    frames: list[Whitening]
+    whitenings: list[Whitening]
 
 
 @dataclass(frozen=True)
 class Synthesis:
+    """The settings of the loop, which `run` carries out."""
+
     gate_type: GateType
     recall: float  # at which the starts are compared
     common: bool  # whether a first gate is for all rows, and must accept a row too
@@ -171,11 +178,13 @@ class Synthesis:
         random = np.random.default_rng(self.seed)
         groups = _groups(points, labels, unit, random)
         [[zeros]] = reference.evaluate(np.zeros((1, points.shape[1])), unit)
-        bend = choose_bend(groups, zeros) if self.log_scale else straight(unit.width)
-        groups = [bend.apply(rows) for rows in groups]
-        *folds, whole = self._folds(groups, grain_of(_mixed(groups), zeros))
+        log_transform = (
+            choose_log_transform(groups, zeros) if self.log_scale else identity_transform(unit.width)
+        )
+        groups = [log_transform.apply(rows) for rows in groups]
+        *folds, whole = self._folds(groups, rounding_variance(_mixed(groups), zeros))
         *by_fold, final = self._starts([*folds, whole])
-        box = bend.apply(np.array([np.zeros(unit.width), np.ones(unit.width)]))
+        box = log_transform.apply(np.array([np.zeros(unit.width), np.ones(unit.width)]))
 
         chosen, own = [], []
         for index, starts in enumerate(final):
@@ -184,7 +193,7 @@ class Synthesis:
             unseen = np.hstack([[twin.strangeness(rows) for twin in twins] for twins, rows in tried])
             start = 0
             if min(unseen.shape) > 1:
-                sample = RadialSample(whole.frames[index], whole.kept[index], box, random)
+                sample = RadialSample(whole.whitenings[index], whole.kept[index], box, random)
                 start = self._tightest(starts, unseen, sample)
             chosen.append(start)
             own.append(unseen[start])
@@ -197,10 +206,10 @@ class Synthesis:
             return tuple(replace(g, spread=g.spread * s) for g, s in zip(picked, spreads, strict=True))
 
         held_out = [self._joint(settled(gates), fold) for gates, fold in zip(by_fold, folds, strict=True)]
-        return Gates(bend, settled(final), np.sort(np.concatenate(held_out)))
+        return Gates(log_transform, settled(final), np.sort(np.concatenate(held_out)))
 
-    def _folds(self, groups: list[np.ndarray], grain: np.ndarray) -> list[_Fold]:
-        """As many as give enough held-out rows, and last one that keeps all rows."""
+    def _folds(self, groups: list[np.ndarray], rounding: np.ndarray) -> list[_Fold]:
+        """As many folds as give enough held-out rows, and then one that keeps all rows."""
         sizes, parts = np.array([len(rows) for rows in groups]), self.gate_type.folds
         parts = max(parts, ceil(sizes.sum() / _HELD_OUT_ROWS))
         numbers = np.split(np.arange(sizes.sum()) % parts, sizes.cumsum()[:-1])
@@ -213,27 +222,29 @@ class Synthesis:
                 rows[(each != number) & ok] for rows, each, ok in zip(groups, numbers, usual, strict=True)
             ]
             held_out = [rows[each == number] for rows, each in zip(groups, numbers, strict=True)]
-            frames = fit_frames(kept, grain)
+            whitenings = fit_whitenings(kept, rounding)
             if self.common:
                 kept, held_out = [_mixed(kept), *kept], [np.vstack(held_out), *held_out]
-                frames = fit_frames(kept[:1], grain) + frames
-            folds.append(_Fold(kept, held_out, frames))
+                whitenings = fit_whitenings(kept[:1], rounding) + whitenings
+            folds.append(_Fold(kept, held_out, whitenings))
         return folds
 
     def _starts(self, folds: list[_Fold]) -> list[list[list[Gate]]]:
-        """By fold, gate and start."""
-        gates = [[[Gate(frame, None)] for frame in fold.frames] for fold in folds]
-        large = [index for index, rows in enumerate(folds[-1].kept) if len(rows) >= FEWEST_ROWS]
+        """The candidate gates, by fold, gate and start."""
+        gates = [[[Gate(whitening, None)] for whitening in fold.whitenings] for fold in folds]
+        large = [index for index, rows in enumerate(folds[-1].kept) if len(rows) >= _FEWEST_ROWS]
         places = [(number, index) for number in range(len(folds)) for index in large]
         if not places:
             return gates
         rows = [folds[number].kept[index][:_BODY_ROWS] for number, index in places]
-        frames = [folds[number].frames[index] for number, index in places]
-        width = None if self.gate_type.sees_rest else frames[0].axes.shape[1]
-        sets = [frame.coordinates(each)[:, :width] for frame, each in zip(frames, rows, strict=True)]
+        whitenings = [folds[number].whitenings[index] for number, index in places]
+        width = None if self.gate_type.sees_rest else whitenings[0].axes.shape[1]
+        sets = [
+            whitening.coordinates(each)[:, :width] for whitening, each in zip(whitenings, rows, strict=True)
+        ]
         bodies = zip(*self.gate_type.fit(sets, [index for _, index in places]), strict=True)
-        for (number, index), frame, seen, starts in zip(places, frames, rows, bodies, strict=True):
-            gates[number][index] = [_in_distances(Gate(frame, body), seen) for body in starts]
+        for (number, index), whitening, seen, starts in zip(places, whitenings, rows, bodies, strict=True):
+            gates[number][index] = [_in_distances(Gate(whitening, body), seen) for body in starts]
         return gates
 
     def _tightest(self, starts: Sequence[Gate], unseen: np.ndarray, sample: RadialSample) -> int:
@@ -263,9 +274,9 @@ class Synthesis:
 def _groups(
     points: np.ndarray, labels: np.ndarray, unit: nodes.Node, random: np.random.Generator
 ) -> list[np.ndarray]:
-    """Each class's unit inputs, shuffled, and no more of them than a frame needs."""
+    """Each class's unit inputs, shuffled, and no more of them than its whitening needs."""
     by_class = map(random.permutation, rows_by_class(labels))
-    most = int(np.clip(_FRAME_VALUES // unit.width, _BODY_ROWS // 2, _FRAME_ROWS))
+    most = int(np.clip(_WHITENING_VALUES // unit.width, _BODY_ROWS // 2, _WHITENING_ROWS))
     return [reference.evaluate(points[rows[:most]], unit)[0] for rows in by_class]
 
 
@@ -280,7 +291,7 @@ def _strays(rows: np.ndarray) -> np.ndarray:
 def _mixed(groups: Sequence[np.ndarray]) -> np.ndarray:
     """Rows of all groups, in an order that gives any first part of them each group's share."""
     places = np.concatenate([(np.arange(len(rows)) + 0.5) / len(rows) for rows in groups])
-    return np.vstack(groups)[places.argsort(kind="stable")[:_FRAME_ROWS]]
+    return np.vstack(groups)[places.argsort(kind="stable")[:_WHITENING_ROWS]]
 
 
 def _in_distances(gate: Gate, rows: np.ndarray) -> Gate:

@@ -1,4 +1,4 @@
-"""Each loss maps a stack, its inputs and its `(members, rows)` targets to `(members, rows)` losses."""
+"""The losses. Each maps a stack, its inputs and its `(members, rows)` targets to `(members, rows)` values."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,15 +34,15 @@ def reconstruction(stack: Stack, inputs: Tensor, _: Tensor) -> Tensor:
 
 
 def contrast(stack: Stack, inputs: Tensor, _: Tensor, blurs: Tensor) -> Tensor:
-    """Rows, shaken a little, are to be reconstructed, and negatives that are scattered around them are not.
+    """Rows with a little noise are to be reconstructed, and negatives that are scattered around them are not.
 
     All members share the noise, so a member does not depend on the others in its stack.
     """
     rows, width = inputs.shape[1:]
-    shake, scatter = torch.randn(2, width, rows, device=inputs.device) / width**0.5
+    noise, scatter = torch.randn(2, width, rows, device=inputs.device) / width**0.5
     scatter *= 2 * torch.rand(rows, device=inputs.device)
     given = inputs.mT.contiguous()
-    both = torch.cat([given.addcmul(blurs, shake), given.addcmul(_SCATTER + 2 * blurs, scatter)], 2)
+    both = torch.cat([given.addcmul(blurs, noise), given.addcmul(_SCATTER + 2 * blurs, scatter)], 2)
     near, far = (stack(both.mT).mT - both).square().sum(1).chunk(2, 1)
     return near + _PUSH * (far / -2).exp()
 
@@ -56,7 +56,7 @@ def cross_entropy(stack: Stack, inputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def calibrated(stack: Stack, inputs: Tensor, targets: Tensor, adversary: Adversary) -> Tensor:
-    """CCAT: every other row is attacked, and the further it moved, the flatter its target."""
+    """CCAT's loss: every other row is attacked, and the further it moved, the flatter its target."""
     change = torch.zeros_like(inputs)
     change[:, ::2] = attack(stack, inputs[:, ::2], targets[:, ::2], adversary)
     size = change.flatten(2).abs().amax(2)
@@ -84,18 +84,15 @@ def attack(stack: Stack, inputs: Tensor, targets: Tensor, adversary: Adversary) 
     # Half of the rows start where they are, the others at a random distance.
     reach = per_row(torch.rand(targets.shape, device=inputs.device, dtype=inputs.dtype) * 2 - 1).clamp(min=0)
     change = ((torch.rand_like(inputs) * 2 - 1) * reach * adversary.epsilon).clamp(low, high)
-    best, slope = assess(change)
+    best, gradient = assess(change)
     direction, step = torch.zeros_like(inputs), torch.full_like(best, adversary.step_size)
     for _ in range(adversary.steps):
-        direction = direction.lerp(slope, 1 - _MOMENTUM)
+        direction = direction.lerp(gradient, 1 - _MOMENTUM)
         trial = change.addcmul(step, direction).clamp(low, high)
-        value, trial_slope = assess(trial)
+        value, trial_gradient = assess(trial)
         better = value >= best
-        change, slope, best = (
-            trial.where(better, change),
-            trial_slope.where(better, slope),
-            value.maximum(best),
-        )
+        change, gradient = trial.where(better, change), trial_gradient.where(better, gradient)
+        best = value.maximum(best)
         step = step.where(better, step / _BACKTRACK)
     stack.train(was_training)
     return change

@@ -1,4 +1,4 @@
-"""Members that train as one computation: their weights, their optimiser and their best checkpoint."""
+"""Members that train as one computation: their batches, weights, optimiser and best checkpoint."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -24,14 +24,17 @@ _VALIDATION_ROWS = {"cpu": 512, "cuda": 2048}
 _adam = partial(
     adam, fused=True, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
 )
-# An auto-encoder that starts with outputs near 0 starts as the Gaussian of its frame.
-_QUIET = 0.05
+# An auto-encoder that starts with outputs near 0 starts as the Gaussian of its class.
+_SMALL_GAIN = 0.05
 
 _LARGEST_TURN = radians(10)
 
 
 class Batches:
-    """A member with too few rows to fill a batch or an epoch goes round its rows again."""
+    """The rows that each member of a stack sees, in batches of one fixed shape.
+
+    A member with too few rows to fill a batch or an epoch goes round its rows again.
+    """
 
     def __init__(self, training: Training, indices: Sequence[int], inputs: Tensor) -> None:
         self._inputs, self._augment, device = inputs, training.augment, inputs.device
@@ -101,13 +104,12 @@ class MemberBatch:
         self.epoch = 0
         seeds = [training.seed_of(index) for index in indices]
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        self._stack: Stack = (
-            DenseStack(self.network, self._generators, _QUIET if training.loss == "contrast" else 1.0)
-            if self.network.is_dense
-            else Single(
-                self.network, seeds[0], bfloat16=inputs.is_cuda and torch.cuda.is_bf16_supported(False)
-            )
-        )
+        if self.network.is_dense:
+            last_gain = _SMALL_GAIN if training.loss == "contrast" else 1.0
+            self._stack: Stack = DenseStack(self.network, self._generators, last_gain)
+        else:
+            bfloat16 = inputs.is_cuda and torch.cuda.is_bf16_supported(False)
+            self._stack = Single(self.network, seeds[0], bfloat16)
         self._stack.to(self.device).train()
         self._batches = Batches(training, indices, inputs)
         self._loss = loss_of(training, indices, self.device)
@@ -134,9 +136,8 @@ class MemberBatch:
             torch.default_generator.manual_seed(self.training.seed + self.epoch)
         elif not self.network.is_dense or self.training.adversary is not None:
             # Modules, augmentation and the attack draw from the global generator; such members train alone.
-            torch.default_generator.manual_seed(
-                int(torch.randint(1 << 31, (), generator=self._generators[0]))
-            )
+            seed = torch.randint(1 << 31, (), generator=self._generators[0])
+            torch.default_generator.manual_seed(int(seed))
 
     def step(self) -> None:
         """One batch for every member. It never waits for the device, so a CUDA graph can record it."""
@@ -148,7 +149,7 @@ class MemberBatch:
         with torch.no_grad():
             _adam(self._parameters, gradients, self._means, self._squares, [], self._steps, lr=self._rate)
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """A step that leaves no trace, so that libraries choose their kernels before one is recorded."""
         changing = [*self._state.values(), *self._steps]
         before = [tensor.clone() for tensor in changing]
@@ -161,15 +162,13 @@ class MemberBatch:
     def validate(self) -> None:
         """Keeps each member's weights if they are its best; without validation rows, the latest are."""
         self._stack.eval()
-        parts = [
-            (self._loss(self._stack, x, y) * weights).sum(1) for x, y, weights in self._batches.validation()
-        ]
+        batches = self._batches.validation()
+        parts = [(self._loss(self._stack, x, y) * weights).sum(1) for x, y, weights in batches]
         self._stack.train()
         # An infinite weight can hide behind a saturated unit.
         extremes = [self._stack.by_member(each).flatten(1).abs().amax(1) for each in self._parameters]
-        losses, largest = (
-            torch.stack([torch.stack(parts).sum(0), torch.stack(extremes).amax(0)]).cpu().numpy()
-        )
+        both = torch.stack([torch.stack(parts).sum(0), torch.stack(extremes).amax(0)])
+        losses, largest = both.cpu().numpy()
         if not (sound := np.isfinite(losses) & np.isfinite(largest)).all():
             raise RunError(
                 f"Member {self.indices[sound.argmin()]} diverged by epoch {self.epoch}: its loss or weights"
@@ -184,9 +183,8 @@ class MemberBatch:
     def snapshot(self, position: int) -> Snapshot:
         resume: Arrays = {}
         if self.epoch < self.training.epochs:
-            resume = _arrays(self._state, position) | {
-                "generator": self._generators[position].get_state().numpy()
-            }
+            resume = _arrays(self._state, position)
+            resume["generator"] = self._generators[position].get_state().numpy()
         best_epoch, best_loss = int(self._best_epoch[position]), float(self._best_loss[position])
         return Snapshot(self.epoch, best_epoch, best_loss, _arrays(self._best, position), resume)
 
@@ -202,10 +200,9 @@ class MemberBatch:
 
 
 def _laid_out_like(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """Fused Adam walks both through memory in step."""
-    return (
-        gradient if gradient.stride() == parameter.stride() else torch.empty_like(parameter).copy_(gradient)
-    )
+    """The gradient with the parameter's strides, since fused Adam walks both through memory in step."""
+    alike = gradient.stride() == parameter.stride()
+    return gradient if alike else torch.empty_like(parameter).copy_(gradient)
 
 
 def _arrays(tensors: dict[str, Tensor], position: int) -> Arrays:

@@ -30,8 +30,15 @@ _RECTIFIER_GAIN = sqrt(2)
 _BATCH_ROWS = 500
 
 
+def choose_device(wanted: Device, worthwhile: bool) -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is 'cuda', but torch finds no CUDA device. Use 'cpu' or 'auto'.")
+    on_gpu = wanted == "cuda" or (wanted == "auto" and worthwhile and torch.cuda.is_available())
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
 class _FirstConvolution(nn.Conv2d):
-    """cuDNN has no fast half-precision kernel for one channel, so there it is a product with the patches."""
+    """A convolution that multiplies patches where cuDNN has no fast kernel: one channel in half precision."""
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if self.in_channels > 1 or not torch.is_autocast_enabled(images.device.type):
@@ -73,7 +80,7 @@ def cifar10(shape: Shape, outputs: int) -> nn.Module:
 
 
 def resnet18(shape: Shape, outputs: int) -> nn.Module:
-    """With a first convolution of 5x5 and stride 1, which suits small images."""
+    """ResNet-18 with a first convolution of 5x5 and stride 1, which suits small images."""
     layers: list[nn.Module] = [_normalised(shape[0], 64, 5), nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)]
     for channels, wide in ((64, 64), (64, 128), (128, 256), (256, 512)):
         layers += [_Residual(channels, wide), _Residual(wide, wide)]
@@ -84,9 +91,8 @@ class _Residual(nn.Module):
     def __init__(self, channels: int, wide: int) -> None:
         super().__init__()
         stride = wide // channels
-        self.body = nn.Sequential(
-            _normalised(channels, wide, 3, stride), nn.ReLU(), _normalised(wide, wide, 3)
-        )
+        first = _normalised(channels, wide, 3, stride)
+        self.body = nn.Sequential(first, nn.ReLU(), _normalised(wide, wide, 3))
         self.shortcut = nn.Identity() if stride == 1 else _normalised(channels, wide, 1, stride)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -106,7 +112,7 @@ _BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Modules draw from torch's global generator, which the caller gets back as it was."""
+    """Seeds torch's global generator, which modules draw from, and gives it back as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -197,9 +203,8 @@ class DenseStack(nn.Module):
         return tensor
 
     def _uniform(self, *shape: int) -> Tensor:
-        return torch.stack(
-            [torch.rand(shape, generator=each, dtype=torch.float32) for each in self.generators]
-        )
+        draws = [torch.rand(shape, generator=each, dtype=torch.float32) for each in self.generators]
+        return torch.stack(draws)
 
 
 class Single(nn.Module):
@@ -224,14 +229,8 @@ class Single(nn.Module):
         return tensor[None]
 
 
+# Both take `(members, rows, *input_shape)`, and give `(members, rows, outputs)`.
 Stack = DenseStack | Single
-
-
-def choose_device(wanted: Device, worthwhile: bool) -> torch.device:
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise InputError("device is 'cuda', but torch finds no CUDA device. Use 'cpu' or 'auto'.")
-    on_gpu = wanted == "cuda" or (wanted == "auto" and worthwhile and torch.cuda.is_available())
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 # Modules stay on their device between calls. Held here, they are not pickled with the classifier.

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from edcap_dist.graph import nodes
+
 ActivationName = Literal["tanh", "sigmoid", "relu", "leaky_relu", "elu", "silu"]
 NetworkName = Literal["dense", "mnist", "cifar10", "resnet18"]
 LossName = Literal["reconstruction", "contrast", "bit", "cross_entropy", "calibrated"]
@@ -20,6 +22,8 @@ _STAND_IN_ROWS = 512
 
 @dataclass(frozen=True)
 class Architecture:
+    """The shape of a member's network."""
+
     # A `NetworkName`, a torch module to copy, or a function from (input_shape, outputs) to a module.
     kind: Any
     input_shape: tuple[int, ...]
@@ -39,12 +43,12 @@ class Architecture:
 
     @property
     def layer_shapes(self) -> list[tuple[int, int]]:
-        """Of a dense network: the inputs and outputs of each layer."""
+        """The inputs and outputs of each layer of a dense network."""
         return list(zip((*self.input_shape, *self.hidden), (*self.hidden, self.outputs), strict=True))
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of a dense network: its arrays by name."""
+        """The shapes of a dense network's arrays, by name."""
         shapes: dict[str, tuple[int, ...]] = {}
         for depth, (inputs, outputs) in enumerate(self.layer_shapes):
             shapes |= {f"weights{depth}": (outputs, inputs), f"bias{depth}": (outputs, 1)}
@@ -53,12 +57,14 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Member:
+    """One network to train, and its task."""
+
     network: Architecture
     # What the member should answer for each class: a bit, or the index of an output. None for an auto-encoder.
     targets: tuple[int, ...] | None = None
     # The one class whose rows it sees, if not all.
     only_class: int | None = None
-    # How far the contrast loss shakes its rows.
+    # The size of the noise that the contrast loss adds to its rows.
     blur: float = 0.0
 
 
@@ -73,6 +79,8 @@ class Adversary:
 
 @dataclass(frozen=True, eq=False)
 class Training:
+    """All that decides the weights of the members."""
+
     inputs: np.ndarray  # (rows, *input_shape), float32 in [0, 1]
     labels: np.ndarray  # (rows,) class indices
     held_out: np.ndarray  # (rows,) True for validation rows
@@ -88,7 +96,7 @@ class Training:
 
     @cached_property
     def most_rows(self) -> int:
-        """That any member trains on."""
+        """The largest number of rows that any member trains on."""
         return max(len(self._rows[each.only_class][0]) for each in self.members)
 
     @property
@@ -105,7 +113,7 @@ class Training:
         return self.learning_rate * share
 
     def seed_of(self, index: int) -> int:
-        """Depends on nothing but the member, so it does not matter who trains it or beside which others."""
+        """A member's own seed, which does not depend on the worker or on the members beside it."""
         return int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0])
 
     def rows_of(self, index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -116,9 +124,8 @@ class Training:
     def _rows(self) -> dict[int | None, tuple[np.ndarray, np.ndarray]]:
         def split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             training, validation = rows[~self.held_out[rows]], rows[self.held_out[rows]]
-            return training, validation if len(validation) else training[
-                :: len(training) // _STAND_IN_ROWS + 1
-            ]
+            stand_ins = training[:: len(training) // _STAND_IN_ROWS + 1]
+            return training, validation if len(validation) else stand_ins
 
         seen: list[tuple[int | None, np.ndarray]] = [(None, np.arange(len(self.labels)))]
         return {name: split(rows) for name, rows in [*seen, *enumerate(rows_by_class(self.labels))]}
@@ -151,6 +158,16 @@ class FittedMember:
     # The epoch after which the weights were kept, and the mean loss of its validation rows then.
     epoch: int
     loss: float
+
+    def node(self, inputs: nodes.Node) -> nodes.Node:
+        """A dense member's outputs as a node of a graph."""
+        node, activation = inputs, self.network.activation
+        for depth in range(len(self.network.layer_shapes)):
+            if depth:
+                node = nodes.Activation(node, activation, ACTIVATION_ARGUMENTS.get(activation, ()))
+            weights = np.ascontiguousarray(self.weights[f"weights{depth}"].T, np.float64)
+            node = nodes.Affine(node, weights, self.weights[f"bias{depth}"][:, 0].astype(np.float64))
+        return node
 
 
 def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:

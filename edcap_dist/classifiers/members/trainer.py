@@ -25,28 +25,28 @@ _CACHED_VALUES, _FEWEST_STACKED = 1 << 17, 16
 _MOST_STREAMS = 16
 
 
-class Lane:
-    """Runs a cohort's steps one call at a time."""
+class Stepper:
+    """Runs the steps of a batch of members, one call at a time."""
 
     def __init__(self, member_batch: MemberBatch) -> None:
         self.member_batch = member_batch
 
     def active(self) -> AbstractContextManager[object]:
-        """Whatever touches the cohort does so inside this."""
+        """Whatever touches the members does so inside this."""
         return nullcontext()
 
     def step(self) -> None:
         self.member_batch.step()
 
-    def leaves_room(self, lanes: int) -> bool:
-        """Whether another lane should run beside this one and those before it."""
+    def leaves_room(self, steppers: int) -> bool:
+        """Whether another stepper should run beside this one and those before it."""
         return False
 
 
-class StreamLane(Lane):
-    """On a GPU a small step is nearly all launch overhead and fills little of the device.
+class CudaGraphStepper(Stepper):
+    """Records the step once as a CUDA graph, and replays it on a stream of its own.
 
-    So each cohort records its step once as a CUDA graph, and replays it on a stream of its own.
+    On a GPU a small step is nearly all launch overhead and fills little of the device.
     """
 
     def __init__(self, member_batch: MemberBatch) -> None:
@@ -56,7 +56,7 @@ class StreamLane(Lane):
         self.active = partial(torch.cuda.stream, self._stream)  # type: ignore[method-assign]
         self._run = member_batch.step
         with self.active():
-            member_batch.rehearse()
+            member_batch.warm_up()
             # A recording would silently freeze any Python logic in a user's module.
             if member_batch.network.is_built_in:
                 graph = torch.cuda.CUDAGraph()
@@ -73,9 +73,9 @@ class StreamLane(Lane):
         with self.active():
             self._run()
 
-    def leaves_room(self, lanes: int) -> bool:
+    def leaves_room(self, steppers: int) -> bool:
         free, total = torch.cuda.mem_get_info()
-        return lanes < _MOST_STREAMS and free > total / 2
+        return steppers < _MOST_STREAMS and free > total / 2
 
 
 def train_members(
@@ -86,19 +86,36 @@ def train_members(
     resumable: whether unfinished members are worth saving too.
     """
     device = choose_device(wanted, training.suits_a_gpu())
-    waiting = _cohorts(training, indices, store, device.type == "cuda")
+    waiting = _grouped(training, indices, store, device.type == "cuda")
     try:
         with torch_settings(training, device):
             inputs = torch.tensor(training.inputs, device=device)
             while waiting:
-                _run(_open_lanes(training, waiting, inputs, store), store, resumable)
+                _run(_open_steppers(training, waiting, inputs, store), store, resumable)
                 if device.type == "cuda":
                     torch.cuda.empty_cache()
     except torch.OutOfMemoryError as error:
         raise RunError(f"The GPU ran out of memory. Try a batch_size below {training.batch_size}.") from error
 
 
-def _cohorts(training: Training, indices: Sequence[int], store: Checkpoints, on_gpu: bool) -> list[list[int]]:
+@contextmanager
+def torch_settings(training: Training, device: torch.device) -> Iterator[None]:
+    """Sets torch up for training, and gives the caller's settings and random state back afterwards."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        if device.type == "cuda":
+            torch.cuda.manual_seed(training.seed)
+            stack.callback(torch.cuda.synchronize)
+        if device.type == "cuda" or not training.suits_a_gpu():
+            # Operations this small lose more in waking threads than they gain, above all on a busy machine.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
+
+
+def _grouped(training: Training, indices: Sequence[int], store: Checkpoints, on_gpu: bool) -> list[list[int]]:
     """The unfinished members, with the dense ones of one shape and epoch together."""
     groups: dict[tuple[Architecture, int] | int, list[int]] = defaultdict(list)
     for index in indices:
@@ -117,34 +134,34 @@ def _cohorts(training: Training, indices: Sequence[int], store: Checkpoints, on_
     return member_batches
 
 
-def _open_lanes(
+def _open_steppers(
     training: Training, waiting: list[list[int]], inputs: torch.Tensor, store: Checkpoints
-) -> list[Lane]:
-    """Takes as many waiting cohorts as the device runs side by side."""
-    lanes: list[Lane] = []
-    while waiting and (not lanes or lanes[-1].leaves_room(len(lanes))):
+) -> list[Stepper]:
+    """Takes as many waiting batches of members as the device runs side by side."""
+    steppers: list[Stepper] = []
+    while waiting and (not steppers or steppers[-1].leaves_room(len(steppers))):
         member_batch = MemberBatch(training, waiting.pop(0), inputs)
         for position, index in enumerate(member_batch.indices):
             if (snapshot := store.load(index)) is not None:
                 member_batch.restore(position, snapshot)
-        lanes.append(StreamLane(member_batch) if inputs.is_cuda else Lane(member_batch))
-    return lanes
+        steppers.append(CudaGraphStepper(member_batch) if inputs.is_cuda else Stepper(member_batch))
+    return steppers
 
 
-def _run(lanes: list[Lane], store: Checkpoints, resumable: bool) -> None:
-    training = lanes[0].member_batch.training
+def _run(steppers: list[Stepper], store: Checkpoints, resumable: bool) -> None:
+    training = steppers[0].member_batch.training
     steps = training.steps_per_epoch
     epochs_between_checks = ceil(_STEPS_BETWEEN_CHECKS / steps)
     next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
-    while lanes:
-        _run_epoch(lanes, steps)
+    while steppers:
+        _run_epoch(steppers, steps)
         now = time.monotonic()
         save_all, saving = resumable and now >= next_save, 0.0
-        for lane in lanes:
-            member_batch = lane.member_batch
+        for stepper in steppers:
+            member_batch = stepper.member_batch
             finished = member_batch.epoch == training.epochs
             checked = finished or member_batch.epoch % epochs_between_checks == 0
-            with lane.active():
+            with stepper.active():
                 if checked:
                     member_batch.validate()
                 if finished or save_all:
@@ -153,40 +170,23 @@ def _run(lanes: list[Lane], store: Checkpoints, resumable: bool) -> None:
                 store.advance(member_batch.indices, member_batch.epoch)
         if save_all:
             next_save = now + max(_SECONDS_BETWEEN_SAVES, saving / _LARGEST_SHARE_OF_TIME_SAVING)
-        lanes = [lane for lane in lanes if lane.member_batch.epoch < training.epochs]
+        steppers = [stepper for stepper in steppers if stepper.member_batch.epoch < training.epochs]
 
 
-def _run_epoch(lanes: list[Lane], steps: int) -> None:
-    for lane in lanes:
-        with lane.active():
-            lane.member_batch.start_epoch()
+def _run_epoch(steppers: list[Stepper], steps: int) -> None:
+    for stepper in steppers:
+        with stepper.active():
+            stepper.member_batch.start_epoch()
     for _ in range(steps):
-        for lane in lanes:
-            lane.step()
-    for lane in lanes:
-        lane.member_batch.epoch += 1
+        for stepper in steppers:
+            stepper.step()
+    for stepper in steppers:
+        stepper.member_batch.epoch += 1
 
 
 def _save(member_batch: MemberBatch, store: Checkpoints) -> float:
-    """Returns the seconds it took."""
+    """Saves every member, and returns the seconds that it took."""
     start = time.monotonic()
     for position, index in enumerate(member_batch.indices):
         store.save(index, member_batch.snapshot(position))
     return time.monotonic() - start
-
-
-@contextmanager
-def torch_settings(training: Training, device: torch.device) -> Iterator[None]:
-    """Sets torch up for training, and gives the caller's settings and random state back afterwards."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        if device.type == "cuda":
-            torch.cuda.manual_seed(training.seed)
-            stack.callback(torch.cuda.synchronize)
-        if device.type == "cuda" or not training.suits_a_gpu():
-            # Operations this small lose more in waking threads than they gain, above all on a busy machine.
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
-        yield
