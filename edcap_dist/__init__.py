@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from edcap_dist.core import old_pickles as _old_pickles  # noqa: F401  (it installs an import hook)
+
 # Resolved on first use, so that `--help` and the workers start without torch, Ray or Zarr.
 _MODULE_OF = {
     "CCAT": "classifiers.ccat",

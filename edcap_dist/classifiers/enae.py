@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.gates.coordinates import identity_transform
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
 from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
+from edcap_dist.classifiers.members.checkpoints import Progress
 from edcap_dist.classifiers.members.plan import (
     ActivationName,
     Architecture,
@@ -25,6 +27,8 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import NotLowered
 from edcap_dist.lowering.protocol import GraphClassifier
+from edcap_dist.runtime.cluster.connection import Cluster
+from edcap_dist.store.locations import Location
 
 _PLAIN_STEPS, _PLAIN_LEARNING_RATE = 6000, 0.01
 # A plain member's worst training row lies on its threshold, and must stay inside however sums are rounded.
@@ -83,9 +87,18 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
 
     kind: ClassVar[str] = "enae"
 
-    def fit(self, X: Any, y: Any = None, **options: Any) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        cluster: Cluster | None = None,
+        checkpoints: str | Path | Location | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
         """Fit the estimator, with the options of `MLP.fit`. Without `y`, all rows have the class 1."""
-        return super().fit(X, np.ones(np.shape(X)[:1], int) if y is None else y, **options)
+        y = np.ones(np.shape(X)[:1], int) if y is None else y
+        return super().fit(X, y, cluster=cluster, checkpoints=checkpoints, progress=progress)
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of each row of `X`, which is `reject_label_` for a rejected one."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Protocol, get_args, get_origin
 
 import msgspec
@@ -11,6 +10,7 @@ import numpy as np
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import Count as Count
 from edcap_dist.core.options import Share as Share
+from edcap_dist.core.options import suggestion
 
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=float(np.finfo(np.float32).max))]
@@ -32,8 +32,7 @@ def check_parameters(estimator_type: type, values: Mapping[str, Any]) -> None:
     annotations = {field.name: field.type for field in fields(estimator_type)}
     for name, value in values.items():
         if name not in annotations:
-            close = get_close_matches(str(name), annotations, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(sorted(annotations))}."
+            hint = suggestion(str(name), annotations)
             raise InputError(f"{estimator_type.__name__} has no parameter {name!r}. {hint}")
         if name not in _CHECKED_BY_HAND:
             checked(name, value, annotations[name])

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 _PACKAGE = "edcap_dist."
-# For each old module, where each of its pickled classes is now. A package that is gone needs an empty row.
+# For each old module, where its pickled classes and functions are now. A package that is gone needs an empty row.
 MOVED: dict[str, dict[str, str]] = {
     "grid": {"Axis": "core.grid.Axis", "Grid": "core.grid.Grid"},
     "members": {},
@@ -22,6 +22,18 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "classifiers.gates.bending": {"Bend": "classifiers.gates.coordinates.LogTransform"},
     "classifiers.gates.frames": {"Frame": "classifiers.gates.coordinates.Whitening"},
+    "lowering.adapters": {
+        "_on_shaped_rows": "lowering.calling.adapters._on_shaped_rows",
+        "_with_transform_output": "lowering.calling.adapters._with_transform_output",
+    },
+    "lowering.inputs": {"Feed": "lowering.calling.inputs.Feed"},
+    "lowering.labellers": {"ModelLabeller": "lowering.calling.labellers.ModelLabeller"},
+    "lowering.outputs": {"Decoder": "lowering.calling.outputs.Decoder"},
+    "lowering.replica": {
+        "Replica": "lowering.pytorch.network.TorchNetwork",
+        "ReplicaLabeller": "lowering.pytorch.network.TorchLabeller",
+    },
+    "lowering.onnx.signature": {"Port": "lowering.onnx.protos.Port"},
     "lowering.onnx.runtime": {"Runtime": "lowering.onnx.runtime.OnnxSession"},
 }
 
@@ -42,13 +54,13 @@ class _OldModules:
     def exec_module(self, module: ModuleType) -> None:
         moved = MOVED[module.__name__.removeprefix(_PACKAGE)]
 
-        def old_class(name: str) -> Any:
+        def find_moved(name: str) -> Any:
             if name not in moved:
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
             place, _, new_name = moved[name].rpartition(".")
             return getattr(import_module(_PACKAGE + place), new_name)
 
-        vars(module)["__getattr__"] = old_class
+        vars(module)["__getattr__"] = find_moved
         if (spec := module.__spec__) and spec.loader_state:  # The module still exists.
             module.__loader__ = spec.loader = spec.loader_state
             spec.loader_state.exec_module(module)

@@ -138,7 +138,7 @@ def build_recipes(job: Job, split: int = 0) -> dict[str, Any]:
         if entry.recipe is not None:
             model = build_estimator(entry.recipe)
             model = build_estimator({"kind": model.kind} | model.get_params(deep=False) | entry.parameters)
-            built[name] = model.set_params(random_state=model.random_state + split)
+            built[name] = model.set_params(random_state=model.get_params()["random_state"] + split)
     return built
 
 

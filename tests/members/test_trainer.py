@@ -7,6 +7,7 @@ import torch
 from sklearn.datasets import load_wine
 from torch import nn
 
+import edcap_dist as ed
 from edcap_dist.classifiers.members import trainer
 from edcap_dist.classifiers.members.checkpoints import CheckpointStore, folder_for
 from edcap_dist.classifiers.members.member_batch import Batches
@@ -188,3 +189,9 @@ def test_the_callers_random_state_and_torch_settings_are_left_alone(name):
 def test_asking_for_a_missing_gpu_is_an_error():
     with pytest.raises(InputError, match="no CUDA device"):
         trainer.train_members(plan(), [0], CheckpointStore(None), "cuda", resumable=False)
+
+
+def test_checkpoint_folders_keep_the_names_that_earlier_versions_gave_them(tmp_path):
+    rows = np.arange(12.0).reshape(6, 2)
+    ed.CCAT(epochs=1, attack_steps=1).fit(rows, [0, 1] * 3, checkpoints=tmp_path)
+    assert [folder.name for folder in tmp_path.iterdir()] == ["5ae72c10b086df07c1516510"]
