@@ -85,9 +85,9 @@ def _run(
         return drive(prepared, store, options, backend, observer, request.dry_run)
     with closing(ShownEstimate(name, options.samples, request.progress)) as shown:
         shown.planned(store.inputs, store.path)
-        return (
-            None if request.dry_run else estimate(prepared, store, located, options, backend, shown.advanced)
-        )
+        if request.dry_run:
+            return None
+        return estimate(prepared, store, located, options, backend, shown.advanced)
 
 
 def _report(name: str, result: ScanResult) -> Report:

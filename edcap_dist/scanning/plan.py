@@ -1,6 +1,7 @@
 """A scan's plan, from measured speed: whether to prune, the sizes of chunks and shards, and their order."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from edcap_dist.core.box import Box, slab_shape
 from edcap_dist.core.errors import InputError
@@ -11,7 +12,7 @@ from edcap_dist.engines.base import label_type
 from edcap_dist.engines.pruning.engine import MOST_BOX_CELLS
 from edcap_dist.engines.pruning.survey import Forecast
 from edcap_dist.runtime.executor import Capacity, Executor, Task
-from edcap_dist.scanning.worker import ScanShard, Speed, Worker
+from edcap_dist.scanning.worker import Speed, Worker
 
 # One more sample may fall where the model is this much faster than on average.
 _SECOND_LOOK_SECONDS, _LUCK = 0.05, 1.5
@@ -43,43 +44,6 @@ class Pruning:
     cells_per_second: float  # of one thread, over the whole grid
     compile_seconds: float
     forecast: Forecast | None  # None where labels are stored, which evens the cost out
-
-
-@dataclass(frozen=True)
-class SurveyGrid:
-    """The task that finds how best to prune the grid. Its result is None if that does not pay."""
-
-    cells_per_second: float  # when every cell is visited
-    fastest: float  # the most of those at which a survey is worth its cost
-    chunk: tuple[int, ...] | None  # if labels will be stored
-
-    def __call__(self, worker: Worker) -> Pruning | None:
-        # The small samples of a short scan can make it look long, so look again before compiling anything.
-        dense_rate = worker.sampled_rate(max(1, int(self.cells_per_second * _SECOND_LOOK_SECONDS)))
-        if dense_rate > _LUCK * self.fastest:
-            return None
-        survey = worker.survey(None, max(self.cells_per_second, dense_rate / _LUCK))
-        if (forecast := survey.best()) is None:
-            return None
-        if self.chunk is None:
-            rate = survey.box.cells / forecast.seconds
-        elif not (rate := survey.storing(forecast.leaf_cells, self.chunk)):
-            return None
-        engine = survey.engine(forecast.leaf_cells).description
-        compile_seconds = worker.engine.compile_seconds
-        return Pruning(engine, forecast.leaf_cells, rate, compile_seconds, None if self.chunk else forecast)
-
-
-@dataclass(frozen=True)
-class ForecastShard:
-    """The task that forecasts a part of the grid more finely."""
-
-    shard: Shard
-    leaf_cells: int
-    cells_per_second: float
-
-    def __call__(self, worker: Worker) -> tuple[Shard, Forecast]:
-        return self.shard, worker.survey(self.shard.box, self.cells_per_second).at(self.leaf_cells)
 
 
 @dataclass(frozen=True)
@@ -121,6 +85,45 @@ class Plan:
         return _SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
 
 
+class Schedule:
+    """Hands out a plan's shards. A pruned scan's cost is very uneven, so its shards are cut by forecast time."""
+
+    def __init__(self, plan: Plan, done: Reducer) -> None:
+        self._plan, forecast = plan, plan.pruning.forecast if plan.pruning else None
+        untouched = list(plan.partition.untouched(done))
+        # The last is the next.
+        self._pending = [(shard, forecast and forecast.within(shard.box)) for shard in reversed(untouched)]
+        self._forecast = forecast
+        self.share_done = 1 - sum(self._share(shard.box) for shard in untouched)
+
+    def take(self) -> Task | None:
+        plan = self._plan
+        while self._pending:
+            shard, forecast = self._pending.pop()
+            if halves := plan.halves(shard, forecast):
+                self._pending += [(half, forecast and forecast.within(half.box)) for half in reversed(halves)]
+            elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= _SAMPLES_A_SHARD:
+                return partial(_finer_forecast, shard, forecast.leaf_cells, plan.speed.cells_per_second)
+            else:
+                return partial(_scan_shard, shard, plan.pruning.leaf_cells if plan.pruning else None)
+        return None
+
+    def accept(self, result: FinishedShard | tuple[Shard, Forecast]) -> FinishedShard | None:
+        """A task's result, if it is a finished shard."""
+        if isinstance(result, tuple):
+            self._pending.append(result)
+            return None
+        self.share_done += self._share(result.box)
+        return result
+
+    def _share(self, box: Box) -> float:
+        even = box.cells / self._plan.grid.cells
+        if self._forecast is None:
+            return even
+        uneven = len(self._forecast.within(box).samples) / len(self._forecast.samples)
+        return _EVEN_SHARE * even + (1 - _EVEN_SHARE) * uneven
+
+
 def refuse_the_impossible(grid: Grid) -> None:
     if grid.cells > MOST_CELLS:
         raise InputError(
@@ -144,7 +147,7 @@ def make_plan(
     pruning, fastest = None, _SURVEY_SHARE * cells_left / (speed.survey_seconds * capacity.processors)
     if options.prune and speed.cells_per_second < fastest:
         stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
-        (pruning,) = executor.map([SurveyGrid(speed.cells_per_second, fastest, stored_chunk)])
+        (pruning,) = executor.map([partial(_best_pruning, speed.cells_per_second, fastest, stored_chunk)])
     forecast = pruning.forecast if pruning else None
     # Without labels, a pruned scan's shards need no chunks, and may be cut anywhere.
     partition = Partition(grid.shape, chunk or (1,) * len(grid.axes))
@@ -183,6 +186,40 @@ def make_plan(
     return replace(plan, shards=done.shards + shards_left)
 
 
+def _best_pruning(
+    cells_per_second: float, fastest: float, chunk: tuple[int, ...] | None, worker: Worker
+) -> Pruning | None:
+    """The task that finds how best to prune the grid; None if that does not pay.
+
+    `cells_per_second` is the speed when every cell is visited, and `fastest` the most at which a survey is worth its
+    cost. `chunk` is given if labels will be stored.
+    """
+    # The small samples of a short scan can make it look long, so look again before compiling anything.
+    dense_rate = worker.sampled_rate(max(1, int(cells_per_second * _SECOND_LOOK_SECONDS)))
+    if dense_rate > _LUCK * fastest:
+        return None
+    survey = worker.survey(None, max(cells_per_second, dense_rate / _LUCK))
+    if (forecast := survey.best()) is None:
+        return None
+    if chunk is None:
+        rate = survey.box.cells / forecast.seconds
+    elif not (rate := survey.storing(forecast.leaf_cells, chunk)):
+        return None
+    engine = survey.engine(forecast.leaf_cells).description
+    compile_seconds = worker.engine.compile_seconds
+    return Pruning(engine, forecast.leaf_cells, rate, compile_seconds, None if chunk else forecast)
+
+
+def _finer_forecast(
+    shard: Shard, leaf_cells: int, cells_per_second: float, worker: Worker
+) -> tuple[Shard, Forecast]:
+    return shard, worker.survey(shard.box, cells_per_second).at(leaf_cells)
+
+
+def _scan_shard(shard: Shard, leaf_cells: int | None, worker: Worker) -> FinishedShard:
+    return worker.run(shard, worker.context.labels, leaf_cells)
+
+
 def _refuse_the_endless(grid: Grid, capacity: Capacity, seconds: float, rate: float) -> None:
     if seconds > MOST_DAYS * 86400:
         raise InputError(
@@ -199,42 +236,3 @@ def _count(plan: Plan, shard: Shard, forecast: Forecast | None) -> int:
     if within and within.seconds > plan.shard_seconds and (halves := plan.halves(shard, within)):
         return sum(_count(plan, half, within) for half in halves)
     return plan.partition.count(shard, plan.shard_cells)
-
-
-class Schedule:
-    """Hands out a plan's shards. A pruned scan's cost is very uneven, so its shards are cut by forecast time."""
-
-    def __init__(self, plan: Plan, done: Reducer) -> None:
-        self._plan, forecast = plan, plan.pruning.forecast if plan.pruning else None
-        untouched = list(plan.partition.untouched(done))
-        # The last is the next.
-        self._pending = [(shard, forecast and forecast.within(shard.box)) for shard in reversed(untouched)]
-        self._forecast = forecast
-        self.share_done = 1 - sum(self._share(shard.box) for shard in untouched)
-
-    def take(self) -> Task | None:
-        plan = self._plan
-        while self._pending:
-            shard, forecast = self._pending.pop()
-            if halves := plan.halves(shard, forecast):
-                self._pending += [(half, forecast and forecast.within(half.box)) for half in reversed(halves)]
-            elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= _SAMPLES_A_SHARD:
-                return ForecastShard(shard, forecast.leaf_cells, plan.speed.cells_per_second)
-            else:
-                return ScanShard(shard, plan.pruning.leaf_cells if plan.pruning else None)
-        return None
-
-    def accept(self, result: FinishedShard | tuple[Shard, Forecast]) -> FinishedShard | None:
-        """A task's result, if it is a finished shard."""
-        if isinstance(result, tuple):
-            self._pending.append(result)
-            return None
-        self.share_done += self._share(result.box)
-        return result
-
-    def _share(self, box: Box) -> float:
-        even = box.cells / self._plan.grid.cells
-        if self._forecast is None:
-            return even
-        uneven = len(self._forecast.within(box).samples) / len(self._forecast.samples)
-        return _EVEN_SHARE * even + (1 - _EVEN_SHARE) * uneven

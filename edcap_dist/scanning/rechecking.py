@@ -33,26 +33,18 @@ def all_agree(
     order = np.random.default_rng(0).permutation(len(shards)).tolist()
     wanted = itertools.takewhile(lambda _: agree and time.monotonic() < end, order)
     # Those that are running finish, since workers that were stopped take no more tasks.
-    with closing(executor.map(_Recheck(shards[index], labels) for index in wanted)) as verdicts:
+    with closing(executor.map(partial(_agrees, shards[index], labels) for index in wanted)) as verdicts:
         for verdict in verdicts:
             agree &= verdict
     return agree
 
 
-@dataclass(frozen=True)
-class _Recheck:
-    """The task that scans one shard again."""
-
-    shard: FinishedShard
-    labels: Labels | None
-
-    def __call__(self, worker: Worker) -> bool:
-        shard, stored = self.shard, self.labels
-        compared = _ComparedLabels(stored.folder, stored.chunk, stored.classes) if stored else None
-        # A shard that was pruned may have far too many cells to visit.
-        leaf_cells = _LEAF_CELLS if "pruned" in shard.engine else None
-        again = worker.run(Shard(shard.box, shard.first), compared, leaf_cells)
-        return again.counts == shard.counts and not (compared and compared.differing)
+def _agrees(shard: FinishedShard, stored: Labels | None, worker: Worker) -> bool:
+    compared = _ComparedLabels(stored.folder, stored.chunk, stored.classes) if stored else None
+    # A shard that was pruned may have far too many cells to visit.
+    leaf_cells = _LEAF_CELLS if "pruned" in shard.engine else None
+    again = worker.run(Shard(shard.box, shard.first), compared, leaf_cells)
+    return again.counts == shard.counts and not (compared and compared.differing)
 
 
 @dataclass(frozen=True)

@@ -134,14 +134,3 @@ def labelling(prepared: PreparedModel, options: ScanOptions, cells: int) -> Work
         compiled=prepared.lowered is not None,
         uses_blas=work > _WORK_FOR_BLAS,
     )
-
-
-@dataclass(frozen=True)
-class ScanShard:
-    """The task of an exact scan."""
-
-    shard: Shard
-    leaf_cells: int | None = None
-
-    def __call__(self, worker: Worker) -> FinishedShard:
-        return worker.run(self.shard, worker.context.labels, self.leaf_cells)

@@ -12,10 +12,10 @@ from edcap_dist.core.values import LARGEST_EXACT_FLOAT
 from edcap_dist.store import manifest
 from edcap_dist.store.base import Columns, Store
 from edcap_dist.store.findings import checked_details
-from edcap_dist.store.identity import Match
 from edcap_dist.store.locations import Location
 from edcap_dist.store.manifest import Attributes
 from edcap_dist.store.persistent import (
+    Match,
     PersistentStore,
     StoreAccess,
     context_of,

@@ -15,15 +15,21 @@ from edcap_dist.core.criterion import TrainingCells
 from edcap_dist.core.errors import EdcapError, InputError, RunError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.shards import FinishedShard
-from edcap_dist.store import arrays, integrity, manifest
+from edcap_dist.store import arrays, manifest
 from edcap_dist.store.findings import Details, checked_details
-from edcap_dist.store.identity import ModelRecord
 from edcap_dist.store.inputs import ReportInputs
-from edcap_dist.store.labels import RECORDS, Labels
+from edcap_dist.store.labels import RECORDS, Labels, damaged_shards, describe_damage
 from edcap_dist.store.ledger import Ledger
 from edcap_dist.store.locations import Location, lease
 from edcap_dist.store.manifest import METADATA, Attributes
-from edcap_dist.store.persistent import bare_inputs, context_of, noted_if_unverified, record_in, stored_inputs
+from edcap_dist.store.persistent import (
+    ModelRecord,
+    bare_inputs,
+    context_of,
+    noted_if_unverified,
+    record_in,
+    stored_inputs,
+)
 from edcap_dist.store.results import ScanResult, reduced
 
 
@@ -160,7 +166,7 @@ def _result(folder: ScanFolder, leased: Location, verify: bool) -> ScanResult:
         inputs = bare_inputs(folder.attributes)  # The scan is being set up, or was stopped then.
     if not verify:
         return ScanResult(inputs, reduced(inputs, shards))
-    damaged = integrity.damaged_shards(folder.labels, shards) if folder.labels else []
+    damaged = damaged_shards(folder.labels, shards) if folder.labels else []
     if damaged:
         try:
             with lease.held(leased):
@@ -168,7 +174,7 @@ def _result(folder: ScanFolder, leased: Location, verify: bool) -> ScanResult:
             sequel = "The next run scans them again."
         except EdcapError as error:
             sequel = f"They could not be marked for the next run, so verify again later. {error}"
-        note = f"{integrity.describe(damaged)} {sequel}"
+        note = f"{describe_damage(damaged)} {sequel}"
     elif folder.labels:
         note = f"Verified the labels of {len(shards):,} shard{'s' * (len(shards) != 1)}."
     else:

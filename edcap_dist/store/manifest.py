@@ -148,7 +148,7 @@ def matching_attributes(folder: Location, wanted: Attributes) -> Attributes | No
 
 
 def require_same(folder: Location, stored: Attributes, wanted: Attributes) -> None:
-    """Refuses a store that differs in anything but the model, which identity.py compares."""
+    """Refuses a store that differs in anything but the model, which `ModelIdentity` compares."""
     if ("models" in stored) != ("models" in wanted):
         held = "several models" if "models" in stored else "a single model"
         raise InputError(f"{folder} holds the scan of {held}. Choose another path.")

@@ -11,15 +11,21 @@ from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.shards import FinishedShard
 from edcap_dist.engines.base import label_type
-from edcap_dist.store import arrays, integrity, manifest
+from edcap_dist.store import arrays, manifest
 from edcap_dist.store.base import Columns, Store
 from edcap_dist.store.folder import DamagedRecords, ScanFolder
-from edcap_dist.store.identity import Match
 from edcap_dist.store.inputs import have_same_labels
-from edcap_dist.store.labels import Labels, revoke_tokens
+from edcap_dist.store.labels import (
+    Labels,
+    damaged_shards,
+    first_mismatch,
+    holders_of_rare_labels,
+    revoke_tokens,
+    shows_damage,
+)
 from edcap_dist.store.ledger import LedgerWriter
 from edcap_dist.store.locations import Location
-from edcap_dist.store.persistent import PersistentStore, StoreAccess
+from edcap_dist.store.persistent import Match, PersistentStore, StoreAccess
 from edcap_dist.store.results import ScanResult
 
 # Zarr cannot write an array of more.
@@ -88,7 +94,7 @@ class ScanStore(PersistentStore):
         assert self._folder is not None
         shards, seconds = self.shards, _RECHECK_SECONDS
         if self._match is Match.SAME:
-            rarest = list(integrity.holders_of_rare_labels(shards).values())[:1]
+            rarest = list(holders_of_rare_labels(shards).values())[:1]
             shards = list({min(shards, key=lambda shard: shard.box.cells), *rarest})
         elif self._match is Match.DOUBTFUL:
             if self._access.dry_run:
@@ -203,15 +209,15 @@ class ScanStore(PersistentStore):
     def _sample_labels(self, labels: Labels) -> None:
         """Damaged shards are scanned again. Labels that are whole must be the model's."""
         model = self._prepared.labeller
-        if not integrity.shows_damage(labels, self.shards, self.inputs.grid.shape):
-            if (doubted := integrity.first_mismatch(self.shards, labels, model)) is None:
+        if not shows_damage(labels, self.shards, self.inputs.grid.shape):
+            if (doubted := first_mismatch(self.shards, labels, model)) is None:
                 return
-            if not integrity.damaged_shards(labels, [doubted]):
+            if not damaged_shards(labels, [doubted]):
                 self._refuse_or_restart()
                 return
         _log.warning("%s has damaged labels, so all are being checked.", self.path)
-        self.retract(integrity.damaged_shards(labels, self.shards))
-        if integrity.first_mismatch(self.shards, labels, model) is not None:
+        self.retract(damaged_shards(labels, self.shards))
+        if first_mismatch(self.shards, labels, model) is not None:
             self._refuse_or_restart()
 
     def _refuse_or_restart(self) -> None:

@@ -12,7 +12,7 @@ import zarr
 
 import edcap_dist as ed
 from edcap_dist.core.box import Box
-from edcap_dist.store import integrity as verification
+from edcap_dist.store import labels as verification
 from edcap_dist.store import manifest
 from edcap_dist.store.folder import ScanFolder
 from edcap_dist.store.ledger import LedgerWriter

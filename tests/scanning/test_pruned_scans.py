@@ -95,10 +95,8 @@ def test_shards_are_cut_by_their_work_and_a_stopped_scan_continues(
         "disk_budget_gb": 0,
     }
     model, finished, accept, tasks = linear([1.0, 1.0], -10_000.5), [], plan.Schedule.accept, []
-    forecast = plan.ForecastShard.__call__
-    monkeypatch.setattr(
-        plan.ForecastShard, "__call__", lambda *given: tasks.append(given) or forecast(*given)
-    )
+    forecast = plan._finer_forecast
+    monkeypatch.setattr(plan, "_finer_forecast", lambda *given: tasks.append(given) or forecast(*given))
 
     def accept_ten(self, result):
         if len(finished) == 10:

@@ -96,20 +96,6 @@ class BucketLocation(Location):
         entries = self._request("read", lambda client: client.list(self.key).collect())
         self.each(lambda entry: replace(self, key=entry["path"]).delete(), entries)
 
-    # A bucket has no folders, and an upload is durable once it is answered and leaves nothing if it is not.
-
-    def make_folder(self) -> bool:
-        return False
-
-    def flush(self) -> None:
-        pass
-
-    def delete_if_empty(self) -> None:
-        pass
-
-    def sweep(self) -> None:
-        pass
-
     def _request(self, verb: str, send: Callable[["S3Store"], Any], may_be_absent: bool = False) -> Any:
         from botocore.exceptions import BotoCoreError, ClientError
         from obstore.exceptions import BaseError

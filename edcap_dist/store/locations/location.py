@@ -71,20 +71,19 @@ class Location(ABC):
     def delete_all(self) -> None:
         """Remove this folder and all that is in it."""
 
-    @abstractmethod
+    # The next four have nothing to do in a bucket: it has no folders, and an upload is either durable or absent.
+
     def make_folder(self) -> bool:
         """Whether it had to be made."""
+        return False
 
-    @abstractmethod
-    def flush(self) -> None:
+    def flush(self) -> None:  # noqa: B027
         """Make this folder's list of files durable."""
 
-    @abstractmethod
-    def delete_if_empty(self) -> None:
+    def delete_if_empty(self) -> None:  # noqa: B027
         """Remove this folder, unless it has files."""
 
-    @abstractmethod
-    def sweep(self) -> None:
+    def sweep(self) -> None:  # noqa: B027
         """Remove what interrupted writes have left in this folder and below."""
 
     def update(self, content: bytes) -> None:
