@@ -178,7 +178,7 @@ def _attached(
             break
         known, size = _joined(parts), float(log_sum(np.array([part.pool.log_size for part in parts])))
         least, hits = -size - neglect, np.hstack([part.pool.cells for part in parts])
-        if not (cells := neglected_cells(labeller, label, known, hits, least, spare)).size:
+        if not (cells := _neglected_cells(labeller, label, known, hits, least, spare)).size:
             break
         initial, none = _refit(cells, np.ones(cells.shape[1]), labeller.shape, None, 0)[0], cells[:, :0]
         hits_of = partial(_neglected_hits, labeller, label, known, least)
@@ -214,10 +214,8 @@ def _initial_proposal(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray)
     parts: list[tuple[float, Proposal]] = []
     for cells in (anchors, found):
         if cells.size:
-            some, fit = (
-                cells[:, :_INITIAL_ANCHORS],
-                AutoregressiveProposal.fit(cells, np.ones(cells.shape[1]), shape),
-            )
+            some = cells[:, :_INITIAL_ANCHORS]
+            fit = AutoregressiveProposal.fit(cells, np.ones(cells.shape[1]), shape)
             for scale in scales:
                 parts.append((1 / len(scales), KernelDensityProposal(some, np.square(scale * shape), shape)))
             parts += [(1 / len(_INITIAL_POWERS), fit.flattened(power)) for power in _INITIAL_POWERS]
@@ -259,7 +257,7 @@ def _earned_share(
     return min(share, _MOST_KDE_SHARE) if gain > _LEAST_GAIN + _GAIN_AN_ANCHOR * kde.anchors.shape[1] else 0
 
 
-def neglected_cells(
+def _neglected_cells(
     labeller: DrawLabeller, label: int, proposal: Proposal, hits: np.ndarray, least: float, draws: int
 ) -> np.ndarray:
     """Cells of the region whose log probability is below `least`, from walks that start at the hits.

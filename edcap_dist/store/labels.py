@@ -32,11 +32,10 @@ _MOST_LISTED_CHUNKS, _MOST_SAMPLED_CHUNKS = 16_000, 256
 _CHUNKS_A_ROUND, _NAMED_SHARDS = 4096, 5
 # Up to here, a pass for each label is faster than a histogram.
 _FEW_LABELS = 12
-
-Item = TypeVar("Item")
-
 _SAMPLED_SHARDS, _CHUNKS_A_SHARD, _CELLS_A_SHARD = 8, 4, 2048
 _RAREST_LABELS, _CELLS_A_LABEL, _MOST_SEARCHED_CHUNKS = 8, 64, 64
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
