@@ -2,15 +2,41 @@
 
 
 class EdcapError(Exception):
-    """Base of every error raised on purpose."""
+    """The base of every error that the package raises on purpose.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> issubclass(ed.InputError, ed.EdcapError), issubclass(ed.RunError, ed.EdcapError)
+    (True, True)
+    """
 
 
 class InputError(EdcapError, ValueError):
-    """A table, model, option or store that cannot be used as given."""
+    """A table, model, option or store that cannot be used as given.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> ed.Grid([(1, 0)], cells=4)
+    Traceback (most recent call last):
+    edcap_dist.core.errors.InputError: The bounds of x1 must be finite and rising, not (1.0, 0.0).
+    """
 
 
 class RunError(EdcapError, RuntimeError):
-    """Work that began with valid input and could not finish."""
+    """Work that began with valid input and could not finish.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> def model(points):  # passes the first checks, and fails on a larger batch
+    ...     assert len(points) <= 1024, "too many"
+    ...     return points[:, 0] > 0.5
+    >>> ed.scan(model, grid=ed.Grid([(0, 1)] * 2, cells=2000))
+    Traceback (most recent call last):
+    edcap_dist.core.errors.RunError: The model raised AssertionError: too many
+    """
 
 
 class WrongResultError(RunError):

@@ -83,9 +83,24 @@ class Axis:
 class Grid:
     """A box in the user's units, cut into cells.
 
-    bounds: (low, high) for each feature, as a list or by name.
-    cells: the cells an axis, one number or one for each. `step` gives floor(1 / step) instead.
-    levels: by name or position, the features that take only the listed values. Their bounds are unused.
+    Parameters
+    ----------
+    bounds : list or dict
+        (low, high) for each feature, in order or by name.
+    cells : int or list of int, optional
+        The cells on each axis.
+    step : float, optional
+        In place of `cells`, a cell's side as a share of the range. It gives floor(1 / step) cells.
+    names : list of str, optional
+        The features' names, where `bounds` is a list.
+    levels : dict, optional
+        By name or position, the features that take only the listed values. Their bounds are unused.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> ed.Grid({"age": (18, 90), "sex": None}, cells=20, levels={"sex": ["f", "m"]})
+    <Grid of 20 x 2 = 40 cells>
     """
 
     axes: tuple[Axis, ...]

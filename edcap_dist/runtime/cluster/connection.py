@@ -28,14 +28,28 @@ _private_addresses: set[str] = set()
 
 
 class Cluster:
-    """Where work runs: "local" starts a private Ray on this machine; "auto" or an address joins one.
+    """The Ray cluster on which a call runs.
 
     A call that is given a cluster connects for its own duration. Inside `with cluster:` the
     connection stays open, so that several calls pay for one start. A process that is already connected
     to Ray can use only that cluster, as "auto" or by its address.
 
-    workers: the number of actors or training workers; by default, as many as the cluster suits.
-    start_timeout: seconds to wait for the first worker before giving up.
+    Parameters
+    ----------
+    address : str
+        "local" starts a private Ray on this machine. "auto", or a head node's host:port, joins a cluster.
+    workers : int, optional
+        The number of actors or training workers; by default, as many as the cluster suits.
+    start_timeout : float
+        The seconds to wait for the first worker before giving up.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> grid = ed.Grid([(0, 1)] * 2, cells=10)
+    >>> report = ed.scan(lambda x: x[:, 0] > 0.3, grid=grid, cluster=ed.Cluster("local", workers=1))
+    >>> report.per_class.region_cells.tolist()
+    [30, 70]
     """
 
     def __init__(
