@@ -1,4 +1,10 @@
-"""What is asked of a model, or of its graph, before a scan relies on it."""
+"""Checks of a graph against its model, which decide whether the graph may stand for the model.
+
+A float32 network and its weights in float64 differ in a thin layer along each boundary, whose volume is
+measured, and wherever a whole region ties in float32. No sample could rule that out, so the graph is read for it.
+"""
+
+from math import ceil
 
 import numpy as np
 
@@ -10,7 +16,6 @@ from edcap_dist.lowering.calling.labellers import ModelLabeller
 
 # The reference is slow, so a graph with very many units is checked at fewer cells.
 _CHECKED_VALUES, _FEWEST_CELLS = 1 << 20, 16
-
 _ROUNDOFF = rounding.FLOAT32.roundoff
 # Errors so many times float32's change so many times as many labels, which a small sample can count.
 _MAGNIFICATION, _MOST_CHANGED_SHARE = 1000, 3e-5
@@ -24,25 +29,23 @@ _SAMPLED_CELLS = 512
 def check_graph(graph: nodes.Graph, features: Features, own: ModelLabeller, cells: np.ndarray) -> None:
     """The graph must give the model's label at each cell that a kernel would not hand to the model anyway."""
     affordable = max(_FEWEST_CELLS, _CHECKED_VALUES // sum(node.width for node in graph.nodes))
-    cells = cells[:: -(-len(cells) // affordable)]
+    cells = cells[:: ceil(len(cells) / affordable)]
     points = features.at(cells)
     differing = reference.labels(graph, points) != own.label_cells(cells)
     if differing.any():
-        for cell in cells[differing][~is_near_a_flip(graph, features, points[differing])]:
+        for cell in cells[differing][~is_near_a_tie(graph, features, points[differing])]:
             raise NotLowered(f"its graph disagreed with it at the cell {cell.tolist()}")
 
 
-def is_near_a_flip(graph: nodes.Graph, features: Features, points: np.ndarray) -> np.ndarray:
+def is_near_a_tie(graph: nodes.Graph, features: Features, points: np.ndarray) -> np.ndarray:
     """At which points the model's own rounding could change the label."""
     bounds = rounding.model_bounds(graph, *features.hull)
     assert bounds is not None, "lowering lets no such graph through"
     signs = [node.source for node in graph.nodes if isinstance(node, nodes.Step)]
     signs += [] if graph.gate is None else [graph.gate]
     # Each with the place in sorted order where the winners end.
-    rankings = [
-        (graph.scores, -1),
-        *((node.source, -1) for node in graph.nodes if isinstance(node, nodes.Vote)),
-    ]
+    rankings = [(graph.scores, -1)]
+    rankings += [(node.source, -1) for node in graph.nodes if isinstance(node, nodes.Vote)]
     rankings += [(node.source, node.k) for node in graph.nodes if isinstance(node, nodes.Nearest)]
     values = reference.evaluate(points, *signs, *(node for node, _ in rankings))
     near = np.zeros(len(points), bool)
@@ -62,16 +65,15 @@ def float64_suffices(graph: nodes.Graph, features: Features, own: ModelLabeller,
         return False
     if _may_tie_over_a_region(graph, features):
         return False
-    cells = cells[:: -(-len(cells) // _SAMPLED_CELLS)]
+    cells = cells[:: ceil(len(cells) / _SAMPLED_CELLS)]
     points, labels = features.at(cells), own.label_cells(cells)
     with np.errstate(all="ignore"):
         perturbed = _perturbed_labels(graph, points)
     if perturbed is None:
         return False
     changed = perturbed != labels
-    return changed.mean() <= _MAGNIFICATION * _MOST_CHANGED_SHARE and np.array_equal(
-        reference.labels(graph, points[changed]), labels[changed]
-    )
+    are_few = changed.mean() <= _MAGNIFICATION * _MOST_CHANGED_SHARE
+    return are_few and np.array_equal(reference.labels(graph, points[changed]), labels[changed])
 
 
 def _perturbed_labels(graph: nodes.Graph, points: np.ndarray) -> np.ndarray | None:
@@ -108,7 +110,7 @@ def _rounded_size(node: nodes.Node, sources: list[np.ndarray], value: np.ndarray
 
 
 def _may_tie_over_a_region(graph: nodes.Graph, features: Features) -> bool:
-    """Scores that saturate can, and round weights can put a boundary through the centres of many cells."""
+    """Whether a whole region could tie: scores may saturate, or round weights put a boundary on many centres."""
     causes: dict[nodes.Node, set[nodes.Node]] = {}
     for node in graph.nodes:
         inherited = [causes[source] for source in node.sources]
@@ -139,7 +141,7 @@ def _is_curved(node: nodes.Activation) -> bool:
 
 def _is_fitted(weights: np.ndarray) -> bool:
     """Whether each unit has weights of several sizes that are not round numbers, in binary or in decimal."""
-    sizes = abs(weights[:: -(-len(weights) // 64)])
+    sizes = abs(weights[:: ceil(len(weights) / 64)])
     with np.errstate(all="ignore"):
         digits = sizes / 10 ** np.floor(np.log10(sizes) - 2)
         odd = (abs(digits - digits.round()) > 1e-3) & (np.frexp(sizes)[0] * 256 % 1 > 0)

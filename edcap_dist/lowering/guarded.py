@@ -18,30 +18,30 @@ from edcap_dist.graph.features import Features
 from edcap_dist.lowering import checks
 from edcap_dist.lowering.blocks.basics import NotLowered, against_zero
 from edcap_dist.lowering.blocks.columns import AxisTracer, Columns
-from edcap_dist.lowering.calling.black_box import fingerprint, steady_labels
+from edcap_dist.lowering.calling.black_box import deterministic_labels, fingerprint
 from edcap_dist.lowering.calling.labellers import ModelLabeller, call
 from edcap_dist.lowering.calling.library import library_name, stages
 from edcap_dist.lowering.calling.outputs import Decoder
 from edcap_dist.lowering.protocol import Guarded
 from edcap_dist.lowering.scikit.transformers import transformed
 
-_SCREENED_BATCH_CELLS = 1 << 22
+_GATED_BATCH_CELLS = 1 << 22
 # From so many cells, bounds on the gates repay their compiling.
 _WORTH_PRUNING, _LEAF_CELLS = 1 << 29, 256
 
 
 @dataclass(kw_only=True)
 class GatedLabeller(ModelLabeller):
-    """Rows go to the whole model. Cells go to the gates, and those that pass to the model behind them."""
+    """A guard's labeller. Cells go to its gates first, and only those that pass go to its model."""
 
     gate: ModelLabeller  # gives 0 for a cell that passes
     inner: ModelLabeller
-    compiled: tuple[nodes.Graph, Features] | None = None  # the gate again
+    compiled: tuple[nodes.Graph, Features] | None = None  # the gate as a graph, if it compiles
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.compiled is not None:
-            self.batch_cells = _SCREENED_BATCH_CELLS
+            self.batch_cells = _GATED_BATCH_CELLS
 
     def fit_batch_to_call(self, cells: np.ndarray) -> None:
         self.inner.fit_batch_to_call(cells)
@@ -71,10 +71,8 @@ class GatedLabeller(ModelLabeller):
     @cached_property
     def _engine(self) -> Engine:
         assert self.compiled is not None
-        dense, shape = (
-            CompiledEngine(*self.compiled, self.gate, device_named("cpu")),
-            [*map(len, self.feed.values)],
-        )
+        dense = CompiledEngine(*self.compiled, self.gate, device_named("cpu"))
+        shape = [len(axis) for axis in self.feed.values]
         if math.prod(shape) >= _WORTH_PRUNING and can_prune(dense, len(shape)):
             return PruningEngine(dense, len(shape), _LEAF_CELLS, threading.Event())
         return dense
@@ -85,7 +83,7 @@ class GatedLabeller(ModelLabeller):
 
 
 def is_guarded(model: Any) -> bool:
-    """A subclass may predict anything, and so runs as a black box."""
+    """Whether the model is, or ends in, our own guard. A subclass may predict anything."""
     estimator = stages(model)[-1]
     return isinstance(estimator, Guarded) and library_name(estimator, "edcap_dist") is not None
 
@@ -97,43 +95,40 @@ def behind_gates(model: Any, own: ModelLabeller) -> tuple[Any, ModelLabeller]:
         return guard.behind_gates(own.feed)
     from sklearn.pipeline import make_pipeline
 
-    return make_pipeline(*steps, guard.estimator_), replace(
-        own, predict=partial(_through, steps, guard.answers)
-    )
+    labeller = replace(own, predict=partial(_through, steps, guard.answers))
+    return make_pipeline(*steps, guard.estimator_), labeller
 
 
-def gate_of(model: Any, own: ModelLabeller, survey: AxisTracer) -> nodes.Node:
-    """Over inputs of the survey."""
+def gate_of(model: Any, own: ModelLabeller, tracer: AxisTracer) -> nodes.Node:
+    """The guard's gates as a node, which reads inputs that the tracer hands out."""
     *steps, guard = stages(model)
-    x = transformed(Columns(own.feed.at(survey.cells), survey), steps)
+    x = transformed(Columns(own.feed.at(tracer.cells), tracer), steps)
     if not isinstance(x, Columns):
         return guard.gate_node(x)
     points = guard.gate_inputs(x.table)
     if (points[:, list(guard.feature_levels_)] < 0).any():
         raise NotLowered("the grid has a level that its gates have not seen")
-    return guard.gate_node(survey.input_for(points.astype(np.float64)))
+    return guard.gate_node(tracer.input_for(points.astype(np.float64)))
 
 
 def gated_labeller(model: Any, own: ModelLabeller, inner: ModelLabeller) -> GatedLabeller:
     *steps, guard = stages(model)
-    passes = Decoder((True,), reject_label=False)
-    gate = ModelLabeller(
-        partial(_through, steps, guard.accepts), own.feed, passes, own.thread_safe, own.widest
-    )
+    accepts, passes = partial(_through, steps, guard.accepts), Decoder((True,), reject_label=False)
+    gate = ModelLabeller(accepts, own.feed, passes, own.thread_safe, own.widest)
     return GatedLabeller(
         own.predict, own.feed, own.decoder, inner.thread_safe, own.widest, gate=gate, inner=inner
     )
 
 
-def screened(
+def with_compiled_gates(
     model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray, notes: list[str]
 ) -> ModelLabeller:
     """A black box's labeller, with its gates compiled if it has any that compile. They are checked at these cells."""
     if not is_guarded(model) or len(grid.axes) > MOST_BOXED_FEATURES:
         return own
-    labeller, survey = gated_labeller(model, own, behind_gates(model, own)[1]), AxisTracer(grid)
+    labeller, tracer = gated_labeller(model, own, behind_gates(model, own)[1]), AxisTracer(grid)
     try:
-        graph, features = survey.joined(nodes.Graph(against_zero(gate_of(model, own, survey)), 1))
+        graph, features = tracer.joined(nodes.Graph(against_zero(gate_of(model, own, tracer)), 1))
         if obstacle(graph, features):
             return own
         checks.check_graph(graph, features, labeller.gate, cells)
@@ -143,12 +138,12 @@ def screened(
     return replace(labeller, compiled=(graph, features))
 
 
-def hidden_identity(model: Any, own: ModelLabeller, probes: np.ndarray, with_source: bool = True) -> str:
-    """What a guard's labels at random cells do not show, since its gates reject nearly all of them."""
+def inner_fingerprint(model: Any, own: ModelLabeller, probes: np.ndarray, with_source: bool = True) -> str:
+    """The fingerprint of a guard's model, which the guard's labels hide by rejecting nearly all cells."""
     if not is_guarded(model):
         return ""
     inner, labeller = behind_gates(model, own)
-    labels = steady_labels(labeller, probes) if with_source else labeller.label_cells(probes)
+    labels = deterministic_labels(labeller, probes) if with_source else labeller.label_cells(probes)
     return f"{stages(model)[-1].level!r} {fingerprint(inner, labels, with_source)}"
 
 

@@ -18,23 +18,22 @@ from edcap_dist.lowering import guarded
 from edcap_dist.lowering.blocks.basics import (
     NotLowered,
     affine,
-    against_zero,
-    scaled,
-    with_complement,
+    confidence_gate,
+    probabilities_of,
     with_input,
 )
 from edcap_dist.lowering.blocks.columns import AxisTracer, Columns, as_node
-from edcap_dist.lowering.calling import labellers
 from edcap_dist.lowering.calling.inputs import Feed
 from edcap_dist.lowering.calling.labellers import (
     ModelLabeller,
+    Network,
     graph_labeller,
     graph_scores,
-    one_at_a_time,
+    with_lock,
 )
 from edcap_dist.lowering.calling.library import library_name, stages
 from edcap_dist.lowering.calling.outputs import Decoder
-from edcap_dist.lowering.checks import check_graph, float64_suffices, is_near_a_flip
+from edcap_dist.lowering.checks import check_graph, float64_suffices, is_near_a_tie
 from edcap_dist.lowering.protocol import GraphClassifier
 from edcap_dist.lowering.scikit.estimators import heads_of
 from edcap_dist.lowering.scikit.transformers import transformed
@@ -45,13 +44,34 @@ _MOST_REFERRED_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Lowered:
+    """A model's graph, and the features that its input stands for."""
+
     graph: nodes.Graph
     features: Features
 
 
+def wrapped(model: Any, input_shape: Sequence[int] | None = None) -> Any:
+    """A torch or ONNX model as a `Network`, and any other as it is. A module gets rows of that shape."""
+    torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
+    if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        from edcap_dist.lowering.pytorch.network import TorchNetwork
+
+        if hasattr(model, "predict"):
+            raise InputError(
+                "The module has a predict of its own, which need not follow its scores. "
+                "Give a function that calls it, or torch.nn.Sequential(module) to use the scores."
+            )
+        return TorchNetwork(model, input_shape)
+    if onnx and isinstance(model, onnx.ModelProto):
+        from edcap_dist.lowering.onnx.network import OnnxNetwork
+
+        return OnnxNetwork(model)
+    return model
+
+
 def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
     """The graph, checked at these cells, and the labeller that settles its near-ties. `own` calls the model."""
-    if isinstance(model, labellers.Network):
+    if isinstance(model, Network):
         return _network(model, own, grid, cells)
     if not hasattr(model, "predict"):
         raise NotLowered("it is a function")
@@ -65,13 +85,13 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
         graph = _own_graph(estimator, nodes.Input(len(grid.axes)), own.decoder.confidence)
         labeller = graph_labeller(graph, feed)
     else:
-        survey, labeller = AxisTracer(grid), own
-        x = Columns(own.feed.at(survey.cells), survey)
+        tracer, labeller = AxisTracer(grid), own
+        x = Columns(own.feed.at(tracer.cells), tracer)
         if ours and not estimator.feature_levels_:
             graph = _own_graph(estimator, as_node(transformed(x, steps)), own.decoder.confidence)
         else:
             graph = _estimator_graph(model, x, own)
-        graph, features = survey.joined(graph)
+        graph, features = tracer.joined(graph)
     lowered = _compilable(graph, features)
     check_graph(graph, features, own, cells)
     return lowered, labeller
@@ -80,22 +100,21 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
 def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
     behind, its_own = guarded.behind_gates(model, own)
     inner, labeller = lower(behind, its_own, grid, cells)
-    survey = AxisTracer(grid)
-    gate, point = guarded.gate_of(model, own, survey), survey.input_for(inner.features.at(survey.cells))
+    tracer = AxisTracer(grid)
+    gate, point = guarded.gate_of(model, own, tracer), tracer.input_for(inner.features.at(tracer.cells))
     graph = with_input(inner.graph, point)
     if graph.gate is not None:
         gate = affine(nodes.Step(nodes.Concat((gate, graph.gate))), [[1], [1]], -0.5)
-    lowered = _compilable(*survey.joined(replace(graph, gate=gate)))
+    lowered = _compilable(*tracer.joined(replace(graph, gate=gate)))
     labeller = guarded.gated_labeller(model, own, labeller)
     # Where a network's weights in float64 stand for it, its runtime may differ near a tie.
-    check_graph(
-        lowered.graph, lowered.features, labeller if isinstance(behind, labellers.Network) else own, cells
-    )
+    expected = labeller if isinstance(behind, Network) else own
+    check_graph(lowered.graph, lowered.features, expected, cells)
     return lowered, labeller
 
 
 def _network(
-    network: labellers.Network, own: ModelLabeller, grid: Grid, cells: np.ndarray
+    network: Network, own: ModelLabeller, grid: Grid, cells: np.ndarray
 ) -> tuple[Lowered, ModelLabeller]:
     if network.bits < 32:
         raise NotLowered(f"it rounds to {network.bits} bits, which can change the label of any cell")
@@ -108,7 +127,7 @@ def _network(
     decoder.check_width(scores.width)
     graph = _decoding(decoder, scores)
     if confidence is not None:
-        graph = replace(graph, gate=doubt(probabilities_of(scores, decoder.logits), confidence))
+        graph = replace(graph, gate=confidence_gate(probabilities_of(scores, decoder.logits), confidence))
     lowered = _compilable(graph, features)
     # Whole regions of a forest tie, and how the runtime rounds decides them.
     if any(isinstance(node, Forest) for node in graph.nodes):
@@ -116,10 +135,15 @@ def _network(
     if network.bits == 64 or float64_suffices(graph, features, own, cells):
         return lowered, ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
     lowered = _compilable(replace(graph, in_float32=True), features)
-    if is_near_a_flip(lowered.graph, features, features.at(cells)).mean() > _MOST_REFERRED_SHARE:
+    if is_near_a_tie(lowered.graph, features, features.at(cells)).mean() > _MOST_REFERRED_SHARE:
         raise NotLowered("its own rounding to float32 could decide the labels of many cells")
     check_graph(lowered.graph, features, own, cells)
-    return lowered, one_at_a_time(own)
+    return lowered, with_lock(own)
+
+
+def ranking(scores: nodes.Node) -> nodes.Node:
+    """The scores without a last softmax, which never changes which is largest."""
+    return scores.source if isinstance(scores, nodes.Softmax) and scores.width > 1 else scores
 
 
 def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
@@ -134,7 +158,7 @@ def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
     graph, confidence = _decoding(own.decoder, heads.scores), own.decoder.confidence
     if confidence is None:
         return graph
-    return replace(graph, gate=doubt(heads.method("predict_proba"), heads.cut(confidence)))
+    return replace(graph, gate=confidence_gate(heads.method("predict_proba"), heads.cut(confidence)))
 
 
 def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | None) -> nodes.Graph:
@@ -142,10 +166,10 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
     if graph is None:
         raise NotLowered("its members are not dense networks")
     graph = with_input(graph, x)
+    if confidence is None:
+        return graph
     # Only `MLP` has probabilities, and its scores are their logits.
-    return (
-        graph if confidence is None else replace(graph, gate=doubt(nodes.Softmax(graph.scores), confidence))
-    )
+    return replace(graph, gate=confidence_gate(nodes.Softmax(graph.scores), confidence))
 
 
 def _decoding(decoder: Decoder, scores: nodes.Node) -> nodes.Graph:
@@ -181,39 +205,3 @@ def _numbers(axis: Axis, known_levels: list[Any] | None) -> np.ndarray:
         if level not in known_levels:
             raise InputError(f"{axis.name} has the level {level!r}, which the model was not trained on.")
     return np.array([known_levels.index(level) for level in axis.levels or axis.centres], np.float64)
-
-
-def wrapped(model: Any, input_shape: Sequence[int] | None = None) -> Any:
-    """A torch or ONNX model as a `Network`, and any other as it is. A module gets rows of that shape."""
-    torch, onnx = sys.modules.get("torch"), sys.modules.get("onnx")
-    if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
-        from edcap_dist.lowering.pytorch.network import TorchNetwork
-
-        if hasattr(model, "predict"):
-            raise InputError(
-                "The module has a predict of its own, which need not follow its scores. "
-                "Give a function that calls it, or torch.nn.Sequential(module) to use the scores."
-            )
-        return TorchNetwork(model, input_shape)
-    if onnx and isinstance(model, onnx.ModelProto):
-        from edcap_dist.lowering.onnx.network import OnnxNetwork
-
-        return OnnxNetwork(model)
-    return model
-
-
-def ranking(scores: nodes.Node) -> nodes.Node:
-    """The scores without a last softmax, which never changes which is largest."""
-    return scores.source if isinstance(scores, nodes.Softmax) and scores.width > 1 else scores
-
-
-def probabilities_of(scores: nodes.Node, logits: bool) -> nodes.Node:
-    if scores.width == 1:
-        return nodes.Softmax(against_zero(scores)) if logits else with_complement(scores)
-    return nodes.Softmax(scores) if logits else scores
-
-
-def doubt(probabilities: nodes.Node, confidence: float) -> nodes.Node:
-    """A gate: above 0 where every probability is below the confidence."""
-    below = nodes.Step(scaled(probabilities, -1, confidence))
-    return affine(below, np.ones((below.width, 1)), 0.5 - below.width)

@@ -1,7 +1,8 @@
-"""The subject of a scan: a user's model, checked, joined to a grid, and lowered if it can be."""
+"""The prepared model: a user's model, checked, joined to a grid, and lowered if it can be."""
 
 import hashlib
 import logging
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,20 +20,20 @@ from edcap_dist.engines.faults import KernelFault, KernelId
 from edcap_dist.lowering import guarded
 from edcap_dist.lowering.blocks.basics import NotLowered
 from edcap_dist.lowering.calling.adapters import own_labeller
-from edcap_dist.lowering.calling.black_box import fingerprint, refuse_hidden_nan, steady_labels
+from edcap_dist.lowering.calling.black_box import deterministic_labels, fingerprint, refuse_hidden_nan
 from edcap_dist.lowering.calling.inputs import feed_for
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network
 from edcap_dist.lowering.calling.library import is_all_library_code
 from edcap_dist.lowering.calling.outputs import Decoder
 from edcap_dist.lowering.lower import Lowered, lower, wrapped
 
-PROBE_CELLS = 1024
-_CHECKED_ROWS = 512
+_PROBE_CELLS, _CHECKED_ROWS = 1024, 512
+_ROUNDS = "The model rounds to less than float64, so a cell near a tie may differ on other hardware."
 
 
 @dataclass(frozen=True)
 class PreparedModel:
-    """Everything a worker needs, and all that travels to one."""
+    """A model joined to a grid. It is all that a worker needs, and all that is sent to one."""
 
     grid: Grid
     labeller: ModelLabeller
@@ -55,7 +56,7 @@ class PreparedModel:
         )
 
     def without(self, fault: KernelFault) -> "PreparedModel":
-        """The subject for another try, by the next slower way. Past the last dense kernel, that is another engine."""
+        """The model for another try without the faulty kernel. After the last dense one, it is a black box."""
         if (kernel := fault.kernel) in self.faulty:
             raise fault
         logging.getLogger(__name__).warning("%s", fault.note)
@@ -77,7 +78,7 @@ class PreparedModel:
 def prepare(
     model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions
 ) -> tuple[PreparedModel, ModelLabeller]:
-    """The subject, and a labeller that speaks in the user's labels and takes the user's rows."""
+    """The prepared model, and a labeller that takes the user's rows and has the user's labels."""
     try:
         return _prepare(wrapped(model, options.input_shape), grid, table, y, options)
     except RunError as error:
@@ -88,51 +89,54 @@ def prepare(
 def _prepare(
     model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions
 ) -> tuple[PreparedModel, ModelLabeller]:
-    probes, network = grid.sample(PROBE_CELLS), isinstance(model, Network)
+    probes, is_network = grid.sample(_PROBE_CELLS), isinstance(model, Network)
     own = own_labeller(model, feed_for(model, grid, table), probes, y, options)
-    notes = _notes_on(own.decoder)
-    cells = np.vstack([probes, row_cells := _cells_of(table, grid)])
+    notes, row_cells = _notes_on(own.decoder), _cells_of(table, grid)
+    cells = np.vstack([probes, row_cells])
     if options.engine == "auto":
         try:
-            lowered, reference = lower(model, own, grid, cells)
+            lowered, labeller = lower(model, own, grid, cells)
         except NotLowered as reason:
             notes.append(f"The model runs as a black box, because {reason}.")
-            own = guarded.screened(model, own, grid, cells, notes)
+            own = guarded.with_compiled_gates(model, own, grid, cells, notes)
         else:
-            identity = _identity(lowered.graph.fingerprint + lowered.features.fingerprint, options)
-            prepared = PreparedModel(
-                grid, reference, lowered, identity, True, tuple(notes), identity, row_cells
-            )
-            return prepared, reference if network else own
-    labels = steady_labels(own, probes)
-    shown = fingerprint(model, np.append(labels, own.label_cells(row_cells)), with_source=False)
-    identity = _identity(shown + guarded.hidden_identity(model, own, probes, with_source=False), options)
-    by_source = _identity(fingerprint(model, labels) + guarded.hidden_identity(model, own, probes), options)
+            digest = _with_options(lowered.graph.fingerprint + lowered.features.fingerprint, options)
+            prepared = PreparedModel(grid, labeller, lowered, digest, True, tuple(notes), digest, row_cells)
+            return prepared, labeller if is_network else own
+    by_name, by_source = _fingerprints(model, own, probes, row_cells, options)
     if is_all_library_code(model):
         refuse_hidden_nan(model, own.feed.at(probes))
-    if not network:
+    if not is_network:
         own.fit_batch_to_call(probes)
-    if network and model.rounds:
-        notes.append(
-            "The model rounds to less than float64, so a cell near a tie may differ on other hardware."
-        )
-    return PreparedModel(
-        grid, own, None, identity, network and model.can_use_gpu, tuple(notes), by_source
-    ), own
+    elif model.bits < 64:
+        notes.append(_ROUNDS)
+    can_use_gpu = is_network and model.can_use_gpu
+    return PreparedModel(grid, own, None, by_name, can_use_gpu, tuple(notes), by_source), own
+
+
+def _fingerprints(
+    model: Any, own: ModelLabeller, probes: np.ndarray, row_cells: np.ndarray, options: ScanOptions
+) -> tuple[str, str]:
+    """A black box's `fingerprint` and `source_fingerprint`."""
+    labels = deterministic_labels(own, probes)
+    by_name = fingerprint(model, np.append(labels, own.label_cells(row_cells)), with_source=False)
+    by_name += guarded.inner_fingerprint(model, own, probes, with_source=False)
+    by_source = fingerprint(model, labels) + guarded.inner_fingerprint(model, own, probes)
+    return _with_options(by_name, options), _with_options(by_source, options)
 
 
 def _cells_of(table: pd.DataFrame | None, grid: Grid) -> np.ndarray:
-    """Those of some of the rows. Random cells can all miss a small region."""
+    """The cells of some of the rows. Random cells can all miss a small region."""
     if table is None:
         return grid.sample(0)
-    cells = grid.locate(table.iloc[:: -(-len(table) // _CHECKED_ROWS)])
+    cells = grid.locate(table.iloc[:: math.ceil(len(table) / _CHECKED_ROWS)])
     return cells[(cells >= 0).all(axis=1)]
 
 
-def _identity(model_fingerprint: str, options: ScanOptions) -> str:
-    return hashlib.sha256(
-        repr((model_fingerprint, options.threshold, options.confidence)).encode()
-    ).hexdigest()
+def _with_options(model_fingerprint: str, options: ScanOptions) -> str:
+    """The model's fingerprint, together with the options that change its labels."""
+    parts = model_fingerprint, options.threshold, options.confidence
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _notes_on(decoder: Decoder) -> list[str]:

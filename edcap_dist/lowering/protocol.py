@@ -1,4 +1,4 @@
-"""What the package's own classifiers give the scan."""
+"""The interfaces through which the package's own classifiers hand over their graphs."""
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any

@@ -1,15 +1,12 @@
-"""What an estimator's methods give, as nodes, and the small pieces that such nodes are made of."""
+"""What every front end builds with: an estimator's heads, and short ways to make and rewire nodes."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from edcap_dist.graph import nodes
-
-if TYPE_CHECKING:
-    pass
 
 
 class NotLowered(Exception):
@@ -18,11 +15,12 @@ class NotLowered(Exception):
 
 @dataclass(frozen=True)
 class Heads:
-    """Each is in the order of `classes_`, and None where the model lacks it or it has no compiled form."""
+    """An estimator's `predict`, `predict_proba` and `decision_function`, as nodes.
 
-    scores: (
-        nodes.Node
-    )  # `predict` is the first largest; an outlier detector has one for inliers, then outliers
+    Each is in the order of `classes_`, and None where the model lacks it or it has no compiled form.
+    """
+
+    scores: nodes.Node  # the first largest wins; an outlier detector has inliers first, then outliers
     probabilities: nodes.Node | None = None
     decision: nodes.Node | None = None  # `decision_function`, which has one unit for two classes
     denominator: int | None = None  # if each probability is a whole number divided by this
@@ -43,7 +41,7 @@ class Heads:
 
 
 def counted(votes: nodes.Node, total: int) -> Heads:
-    """For whole votes. Comparing them undivided keeps their ties exact."""
+    """The heads of a model that counts whole votes. Comparing them undivided keeps their ties exact."""
     return Heads(votes, scaled(votes, 1 / total), denominator=total)
 
 
@@ -66,7 +64,7 @@ def picked(x: nodes.Node, units: Any) -> nodes.Node:
 
 
 def against_zero(lead: nodes.Node, first: bool = False) -> nodes.Node:
-    """Two scores, of which the second wins where the one unit is above 0; or the first."""
+    """Two scores, of which the second (or the `first`) wins where the one unit is above 0."""
     zero = nodes.Constant(np.zeros(1))
     return nodes.Concat((lead, zero) if first else (zero, lead))
 
@@ -77,7 +75,7 @@ def with_complement(probability: nodes.Node) -> nodes.Node:
 
 
 def rewired(graph: nodes.Graph, inputs: dict[nodes.Node, nodes.Node]) -> nodes.Graph:
-    """The graph with these nodes in place of its inputs."""
+    """The graph with some of its nodes replaced, and those that read them rebuilt."""
     copies = dict(inputs)
     for node in graph.nodes:
         if node not in copies:
@@ -88,3 +86,16 @@ def rewired(graph: nodes.Graph, inputs: dict[nodes.Node, nodes.Node]) -> nodes.G
 def with_input(graph: nodes.Graph, x: nodes.Node) -> nodes.Graph:
     """The graph with `x` in place of its input."""
     return rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})
+
+
+def probabilities_of(scores: nodes.Node, logits: bool) -> nodes.Node:
+    """Each class's probability. A single score stands for the second of two classes."""
+    if scores.width == 1:
+        return nodes.Softmax(against_zero(scores)) if logits else with_complement(scores)
+    return nodes.Softmax(scores) if logits else scores
+
+
+def confidence_gate(probabilities: nodes.Node, confidence: float) -> nodes.Node:
+    """A gate that is above 0 where every probability is below the confidence."""
+    below = nodes.Step(scaled(probabilities, -1, confidence))
+    return affine(below, np.ones((below.width, 1)), 0.5 - below.width)

@@ -20,7 +20,7 @@ _CHECKED_CELLS = 64
 
 
 class AxisTracer:
-    """A few cells that show which axis each column of a table follows, and its value at each cell of that axis.
+    """Finds, from a few cells, which axis each column of a table follows, and its values along that axis.
 
     In the first pass all axes run through their cells together. In each further pass only those run whose
     number has one bit set, so the passes in which a column changes spell its axis.
@@ -61,10 +61,10 @@ class AxisTracer:
 
 @dataclass(frozen=True)
 class Columns:
-    """What a step is given while each column still follows one axis."""
+    """The table that a step is given, for as long as each of its columns follows one axis."""
 
-    table: Any  # the real array, DataFrame or sparse matrix, with a row for each cell of the survey
-    survey: AxisTracer
+    table: Any  # the real array, DataFrame or sparse matrix, with a row for each of the tracer's cells
+    tracer: AxisTracer
 
     def through(self, transformer: Any) -> Self:
         # A transformer with copy=False writes into its input, which other members share.
@@ -77,7 +77,7 @@ class Columns:
     @cached_property
     def node(self) -> nodes.Node:
         try:
-            return self.survey.input_for(floats(self.table))
+            return self.tracer.input_for(floats(self.table))
         except (TypeError, ValueError):
             raise NotLowered("its estimator is given text") from None
 
@@ -86,7 +86,7 @@ Source = Columns | nodes.Node
 
 
 def as_node(x: Source) -> nodes.Node:
-    """For a step that computes in the type of its input."""
+    """The source as a node, for a step that computes in the type of its input and so needs float64."""
     if isinstance(x, nodes.Node):
         return x
     types = set(x.table.dtypes) if isinstance(x.table, pd.DataFrame) else {x.table.dtype}

@@ -1,4 +1,4 @@
-"""The layers that torch and ONNX share, on traced tensors."""
+"""The layers that torch and ONNX share, on traced tensors, and the check of a finished trace."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +37,7 @@ def dense(x: Any, weights: Any, bias: Any, product_factor: float = 1, bias_facto
 
 
 def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Tensor:
-    """With stored statistics, which like the weights have one entry for each position on axis 1."""
+    """Batch norm with stored statistics, which like the weights have one entry for each position on axis 1."""
     normalised = rescale(np.moveaxis(x, 1, -1), mean, 1 / np.sqrt(numbers(variance) + epsilon))
     return np.moveaxis(_weighted(normalised, weight, bias), -1, 1)
 
@@ -113,7 +113,7 @@ COMMON: dict[str, Callable[..., Tensor]] = {
 
 
 def check_trace(scores: nodes.Node, points: np.ndarray, own: np.ndarray, precision: np.dtype) -> None:
-    """`own` holds the runtime's `(n, outputs)` scores, or the `(n,)` position of the score that it chose."""
+    """Compares a trace with the runtime's `own` `(n, outputs)` scores, or the `(n,)` positions that it chose."""
     with np.errstate(all="ignore"):
         traced = reference.evaluate(points, scores)[0]
         if own.ndim == 1:

@@ -13,23 +13,23 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.blocks import basics
-from edcap_dist.lowering.blocks.basics import scaled
+from edcap_dist.lowering.blocks.basics import affine, picked, scaled
 
 Tensor = np.ndarray
 Axes = int | Sequence[int] | None
 _HIGHEST_POWER = 8
-
 # Rescalings that are the same on paper differ by less than this.
 _SAME = 1e-15
 
 
 class LogSoftmax(nodes.Softmax):
-    """Evaluates to the probabilities, not their logarithms, so it only ever stands last."""
+    """A log-softmax. It evaluates to the probabilities, not their logarithms, so it only ever stands last."""
 
 
 @dataclass(frozen=True, slots=True)
 class Unit:
+    """One element of a node's output."""
+
     node: nodes.Node
     index: int
 
@@ -59,19 +59,17 @@ def node_of(x: Tensor, last: bool = False) -> nodes.Node:
         if source is None:
             parts.append(nodes.Constant(numbers(list(run))))
             continue
-        picked = [unit.index for unit in run]
-        whole = picked == list(range(source.width))
+        indices = [unit.index for unit in run]
+        whole = indices == list(range(source.width))
         require(not isinstance(source, LogSoftmax) or (last and whole and x.size == source.width))
-        parts.append(source if whole else basics.picked(source, picked))
+        parts.append(source if whole else picked(source, indices))
     return parts[0] if len(parts) == 1 else nodes.Concat(tuple(parts))
 
 
 def rearranged(tensors: Sequence[Tensor], move: Callable[..., Sequence[np.ndarray]]) -> list[Tensor]:
     """The results of an operation that only moves elements, found by running it on their positions."""
     starts = np.cumsum([0, *(x.size for x in tensors)])
-    positions = [
-        np.arange(a, a + x.size, 1.0).reshape(x.shape) for a, x in zip(starts, tensors, strict=False)
-    ]
+    positions = [np.arange(starts[i], starts[i + 1], 1.0).reshape(x.shape) for i, x in enumerate(tensors)]
     elements = np.concatenate([x.astype(object).ravel() for x in tensors])
     return [elements[moved.astype(int).ravel()].reshape(moved.shape) for moved in move(*positions)]
 
@@ -83,9 +81,8 @@ def along(x: Tensor, axes: Axes, build: Callable[[nodes.Node], nodes.Node], redu
     moved = np.moveaxis(x, chosen.tolist(), last)
     outer, inner = moved.shape[: -len(chosen)], moved.shape[-len(chosen) :]
     results = np.array([units(build(node_of(row))) for row in moved.reshape(-1, np.prod(inner))])
-    return np.moveaxis(
-        results.reshape(outer + ((1,) * len(inner) if reduces else inner)), last, chosen.tolist()
-    )
+    shape = outer + ((1,) * len(inner) if reduces else inner)
+    return np.moveaxis(results.reshape(shape), last, chosen.tolist())
 
 
 def apply(x: Tensor, function: str, *arguments: float) -> Tensor:
@@ -113,7 +110,7 @@ def multiply(a: Any, b: Any) -> Tensor:
     if not is_traced(b):
         return rescale(a, scale=b) if is_traced(a) else numbers(a) * numbers(b)
     a, b = np.broadcast_arrays(a, b)
-    return units(product(node_of(a), node_of(b)), a.shape)
+    return units(_product(node_of(a), node_of(b)), a.shape)
 
 
 def negative(x: Any) -> Tensor:
@@ -153,7 +150,7 @@ def matmul(a: Any, b: Any) -> Tensor:
     require(b.ndim <= 2)
     weights = numbers(b).reshape(a.shape[-1], -1)
     rows = a.reshape(-1, a.shape[-1])
-    results = [units(basics.affine(node_of(row), weights)) for row in rows]
+    results = [units(affine(node_of(row), weights)) for row in rows]
     return np.array(results).reshape(a.shape[:-1] + b.shape[1:])
 
 
@@ -162,18 +159,22 @@ def reduced(kind: str, x: Tensor, axes: Axes, keep: bool) -> Tensor:
 
     def build(row: nodes.Node) -> nodes.Node:
         weights = np.full((row.width, 1), 1 / row.width if kind == "mean" else 1.0)
-        return nodes.Norm(row) if kind == "norm" else basics.affine(row, weights)
+        return nodes.Norm(row) if kind == "norm" else affine(row, weights)
 
     chosen = tuple(range(x.ndim) if axes is None or np.size(axes) == 0 else np.ravel(axes).tolist())
     result = along(x, chosen, build, reduces=True)
     return result if keep else result.squeeze(chosen)
 
 
-def product(a: nodes.Node, b: nodes.Node) -> nodes.Node:
-    return _gated(a, b) or _gated(b, a) or nodes.Product((a, b))
+def _product(a: nodes.Node, b: nodes.Node) -> nodes.Node:
+    """The product of two nodes. Exporters spell out SiLU, GELU and mish as products, which are fused again.
+
+    One activation is cheaper than a product, and its bounds are far tighter.
+    """
+    return _fused(a, b) or _fused(b, a) or nodes.Product((a, b))
 
 
-def _gated(x: nodes.Node, gate: nodes.Node) -> nodes.Node | None:
+def _fused(x: nodes.Node, gate: nodes.Node) -> nodes.Node | None:
     """The product as one activation, if `gate` is the right function of a multiple of `x`."""
     function, height, offset = _unscaled(gate)
     match function:

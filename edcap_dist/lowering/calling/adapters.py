@@ -43,10 +43,6 @@ def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: Sc
     return ModelLabeller(predict, feed, decoder, is_all_library_code(model), widest_matrix(model))
 
 
-def is_outlier_detector(model: Any) -> bool:
-    return detector_labels(model) is not None
-
-
 def stated_classes(model: Any) -> list[Any] | None:
     classes = getattr(model, "classes_", None)
     return None if classes is None or np.ndim(classes[0]) else [plain(label) for label in classes]
@@ -95,11 +91,10 @@ def _scorer(model: Any, feed: Feed, options: ScanOptions) -> Callable[[Any], Any
 
 
 def _rejecting(decoder: Decoder, sample: Any, level: float) -> Decoder:
+    """The decoder that also rejects below this level of confidence."""
     if len(decoder.outputs) == 1:
         raise InputError("confidence needs the probabilities of two or more classes, but the model has one.")
-    scores = np.asarray(sample)
-    if scores.dtype.kind != "f":
-        raise InputError("confidence needs probabilities or logits, but the model gives labels alone.")
+    scores = np.atleast_1d(sample)
     logits = are_logits(scores.reshape(len(scores), -1), decoder.threshold)
     reject_label = unused_label(decoder.outputs) if decoder.reject_label is None else decoder.reject_label
     return replace(decoder, reject_label=reject_label, confidence=level, logits=logits)
@@ -113,22 +108,17 @@ def _decoder(model: Any, sample: Callable[[], Any], y: Any, options: ScanOptions
         raise InputError("threshold is for a model that gives a single score, but this one predicts labels.")
     outputs = stated or options.classes or guess_outputs(sample(), y, options.reject_label, options.threshold)
     # A command line cannot tell the label -1 from the label "-1".
-    given = next(
-        (label for label in outputs if str(label) == str(options.reject_label)), options.reject_label
-    )
+    if (given := options.reject_label) is not None:
+        given = next((label for label in outputs if str(label) == str(given)), given)
     # One that is none of this model's classes may be meant for another model of a comparison.
-    if (
-        own_reject is not None
-        and options.reject_label is not None
-        and given in outputs
-        and given != own_reject
-    ):
+    if own_reject is not None and given not in (None, own_reject) and given in outputs:
         raise InputError(f"reject_label is {given!r}, but the model's own is {own_reject!r}.")
-    reject_label = own_reject if own_reject is not None or options.reject_label is None else given
-    return Decoder(tuple(outputs), reject_label, options.threshold)
+    return Decoder(tuple(outputs), given if own_reject is None else own_reject, options.threshold)
 
 
 class DetectorLabels(NamedTuple):
+    """What an outlier detector predicts for each kind of row."""
+
     inlier: int
     outlier: int
 
@@ -139,16 +129,17 @@ def is_pyod(model: Any) -> bool:
 
 
 def detector_labels(model: Any) -> DetectorLabels | None:
-    """None for a model that is no outlier detector. PyOD's carry scikit-learn's tag, but not its labels."""
+    """An outlier detector's labels, or None for another model. PyOD's have scikit-learn's tag but not its labels."""
     if is_pyod(model):
         return DetectorLabels(0, 1)
     estimator = stages(model)[-1]
     tagged = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
-    return (
-        DetectorLabels(1, -1)
-        if tagged and estimator.__sklearn_tags__().estimator_type == "outlier_detector"
-        else None
-    )
+    is_detector = tagged and estimator.__sklearn_tags__().estimator_type == "outlier_detector"
+    return DetectorLabels(1, -1) if is_detector else None
+
+
+def is_outlier_detector(model: Any) -> bool:
+    return detector_labels(model) is not None
 
 
 def depends_on_batch(score: Callable[[Any], Any], points: Any) -> bool:

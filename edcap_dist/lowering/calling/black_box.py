@@ -1,7 +1,8 @@
-"""What a black box shows of itself: a hash that is the same in any process, and its rough width."""
+"""What is asked of a black box before a scan: that its labels are well defined, and its fingerprint."""
 
 import hashlib
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network, call
+from edcap_dist.lowering.calling.library import package
 
 # BLAS rounds a row differently in other batches, which can move a cell that is all but tied.
 _CELLS_NEAR_A_TIE, _SCORE_ROUNDING = 2, 1e-4
@@ -18,7 +20,7 @@ _MOST_ODD_BATCHES = 64
 _STORED_NAMES = {"edcap_dist.TorchNetwork": "Replica"}
 
 
-def steady_labels(own: ModelLabeller, cells: np.ndarray) -> np.ndarray:
+def deterministic_labels(own: ModelLabeller, cells: np.ndarray) -> np.ndarray:
     """A black box's labels at these cells, which must depend on nothing but the cell."""
     labels, moved = own.label_cells(cells), 0
     # In order, like the batches of a scan.
@@ -28,7 +30,7 @@ def steady_labels(own: ModelLabeller, cells: np.ndarray) -> np.ndarray:
         raise InputError(
             "The model gives different labels or scores to the same cells when asked twice, so it has no regions."
         )
-    if moved > _CELLS_NEAR_A_TIE or any(_moves(own, cells, labels, size) for size in own.odd_batches(cells)):
+    if moved > _CELLS_NEAR_A_TIE or any(_varies(own, cells, labels, size) for size in own.odd_batches(cells)):
         raise InputError(
             "The model's label for a cell depends on the other cells in its batch, so it has no regions. "
             "Batch normalisation in training mode does this, and so does code that reads the batch's size."
@@ -37,20 +39,19 @@ def steady_labels(own: ModelLabeller, cells: np.ndarray) -> np.ndarray:
 
 
 def refuse_hidden_nan(estimator: Any, points: Any) -> None:
-    """An estimator's `predict` takes the first NaN for the largest score, and says nothing."""
+    """Refuses an estimator with NaN scores. Its `predict` takes a NaN for the largest, and says nothing."""
     for method in ("decision_function", "predict_proba"):
         if hasattr(estimator, method):
             with np.errstate(all="ignore"):
-                if np.isnan(call(getattr(estimator, method), points)).any():
-                    raise InputError(
-                        f"The model's {method} is NaN at some cells, so its labels mean nothing."
-                    )
+                scores = call(getattr(estimator, method), points)
+            if np.isnan(scores).any():
+                raise InputError(f"The model's {method} is NaN at some cells, so its labels mean nothing.")
             return
 
 
-def _moves(own: ModelLabeller, cells: np.ndarray, labels: np.ndarray, size: int) -> bool:
+def _varies(own: ModelLabeller, cells: np.ndarray, labels: np.ndarray, size: int) -> bool:
     """Whether the cells get other labels in batches of this size."""
-    count, moved = min(_MOST_ODD_BATCHES, -(-len(cells) // size)), set[int]()
+    count, moved = min(_MOST_ODD_BATCHES, math.ceil(len(cells) / size)), set[int]()
     # A model may refuse a size that no scan would give it.
     with suppress(RunError, InputError):
         for batch in np.arange(count * size).reshape(count, size) % len(cells):
@@ -69,7 +70,7 @@ def _has_noisy_scores(own: ModelLabeller, cells: np.ndarray) -> bool:
 
 
 def fingerprint(model: Any, probe_labels: np.ndarray, with_source: bool = True) -> str:
-    """From the model's source or only its name, its fitted arrays and its labels at fixed cells."""
+    """A hash of the model's source or only its name, its fitted arrays and its labels at fixed cells."""
     digest = hashlib.sha256(_source(model, with_source).encode() + probe_labels.astype("<i8").tobytes())
     for array in _arrays(model, set()):
         digest.update(np.ascontiguousarray(array).tobytes())
@@ -83,16 +84,15 @@ def widest_matrix(model: Any) -> int:
 
 def _source(model: Any, in_full: bool) -> str:
     code = model if inspect.isroutine(model) else type(model)
-    package = (getattr(code, "__module__", None) or "").partition(".")[0]
     # A library's source changes with its version, while its models stay the same.
-    if in_full and package not in ("sklearn", "torch", "edcap_dist"):
+    if in_full and package(code) not in ("sklearn", "torch", "edcap_dist"):
         with suppress(OSError, TypeError):
             return inspect.getsource(code)
-    return _STORED_NAMES.get(f"{package}.{code.__qualname__}", code.__qualname__)
+    return _STORED_NAMES.get(f"{package(code)}.{code.__qualname__}", code.__qualname__)
 
 
 def _arrays(value: Any, seen: set[int]) -> Iterator[np.ndarray]:
-    """Fitted parameters alone: other state, such as a cache or a count of calls, may change as the model runs."""
+    """The fitted parameters. Other state, such as a cache or a count of calls, may change as the model runs."""
     if id(value) in seen:
         return
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -107,6 +107,6 @@ def _arrays(value: Any, seen: set[int]) -> Iterator[np.ndarray]:
         yield np.frombuffer(value.digest, np.uint8)
     elif type(value).__module__ == "sklearn.tree._tree":
         yield from (value.feature, value.threshold, value.value.ravel())
-    elif type(value).__module__.partition(".")[0] in ("sklearn", "edcap_dist") and hasattr(value, "__dict__"):
+    elif package(type(value)) in ("sklearn", "edcap_dist") and hasattr(value, "__dict__"):
         seen.add(id(value))
         yield from _arrays(vars(value), seen)

@@ -1,4 +1,4 @@
-"""Presents cells and rows to a model the way it was fitted: as an array, or as named columns in its order."""
+"""A model's input for cells and rows, in the form that it was fitted on: an array, or named columns."""
 
 import math
 import re
@@ -20,6 +20,8 @@ _MOST_SHAPES = 4
 
 @dataclass(frozen=True)
 class Feed:
+    """Makes a model's input from cells or rows."""
+
     values: list[Any]  # for each axis, what the model is given at each cell
     order: list[int]  # the axis behind each of the model's columns
     names: list[str] | None  # of the model's columns, if it takes a DataFrame
@@ -36,8 +38,7 @@ class Feed:
         """The model's input for the box's cells. It is always new, since a model may keep it or write to it."""
         if self._numeric:
             return self._named(self._points(box))
-        spread = [_spread(self.values[axis], box, axis) for axis in self.order]
-        return self._assemble(spread)
+        return self._assemble([_spread(self.values[axis], box, axis) for axis in self.order])
 
     def rows(self, table: pd.DataFrame) -> Any:
         """The model's input for a table whose columns are the grid's axes."""
@@ -61,7 +62,7 @@ class Feed:
         return np.concatenate(self.values), np.cumsum([0, *map(len, self.values[:-1])])
 
     def _points(self, box: Box) -> np.ndarray:
-        """A batch differs from the one before in an axis or two, and copying the others is faster than writing them."""
+        """The box's centres. A batch differs from the last in an axis or two, so the others are copied."""
         if box.shape not in self._templates and len(self._templates) >= _MOST_SHAPES:
             self._templates.clear()
         idle = self._templates.setdefault(box.shape, [])
@@ -84,7 +85,7 @@ class Feed:
 
 
 def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
-    """Columns are matched by name where both sides have names, and by position otherwise."""
+    """The model's feed. Columns are matched by name where both sides have names, and else by position."""
     fitted = getattr(model, "feature_names_in_", None)
     expected = getattr(model, "n_features_in_", None)
     names = None if fitted is None else [str(name) for name in fitted]
@@ -119,11 +120,12 @@ def as_named_in(columns: list[str], names: list[str]) -> list[str]:
 
 
 def difference(expected: list[str], given: list[str]) -> str:
+    """The missing and the unexpected names, for an error message."""
     missing, extra = [n for n in expected if n not in given], [n for n in given if n not in expected]
-    parts = [
-        f"{verb} {listed(names)}" for verb, names in (("missing", missing), ("unexpected", extra)) if names
-    ]
-    return "; ".join(parts) or "a name is repeated"
+    kinds = {"missing": missing, "unexpected": extra}
+    return (
+        "; ".join(f"{kind} {listed(names)}" for kind, names in kinds.items() if names) or "a name is repeated"
+    )
 
 
 def _spread(values: Any, box: Box, axis: int) -> Any:

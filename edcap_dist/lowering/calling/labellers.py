@@ -1,4 +1,4 @@
-"""A model joined to a grid: the definition of each cell's label."""
+"""Labellers, which give the cells of a grid a model's own labels, and the interface of a network."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -22,14 +22,14 @@ from edcap_dist.lowering.calling.outputs import Decoder
 _BATCH_VALUES, _MOST_BATCH_CELLS, _FEWEST_BATCH_CELLS = 1 << 22, 1 << 15, 1 << 9
 # A call that takes this long whatever it is given, as a large forest's does, is worth larger batches.
 _COSTLY_CALL_SECONDS, _MOST_COSTLY_BATCH_CELLS = 1e-3, 1 << 18
-_TURN = threading.RLock()
-
 # A GPU batch holds a few tensors of the widest layer at once, and shares the card with other workers.
 _SHARE_OF_FREE_MEMORY = 1 / 16
 _LEAST_WIDTH, _MOST_GPU_BATCH_CELLS = 64, 1 << 22
+_LOCK = threading.RLock()
 
 
 def call(model: Callable[[Any], Any], points: Any) -> Any:
+    """The model's answer. An exception that it raises becomes a `RunError`."""
     try:
         return model(points)
     except EdcapError:
@@ -40,6 +40,8 @@ def call(model: Callable[[Any], Any], points: Any) -> Any:
 
 @dataclass
 class ModelLabeller(Labeller):
+    """A model with its feed and its decoder. It defines the label of each cell."""
+
     predict: Callable[[Any], Any]
     feed: Feed
     decoder: Decoder
@@ -87,15 +89,15 @@ class ModelLabeller(Labeller):
         return self.decoder.decode(call(self.predict, points), len(points))
 
 
-def one_at_a_time(own: ModelLabeller) -> ModelLabeller:
-    """The labeller for a kernel's threads to share, whether or not its model may be called from several."""
+def with_lock(own: ModelLabeller) -> ModelLabeller:
+    """A labeller that a kernel's threads may share, because they call the model one at a time."""
     if own.thread_safe:
         return own
-    return ModelLabeller(partial(_in_turn, own.predict), own.feed, own.decoder, True, own.widest)
+    return ModelLabeller(partial(_locked, own.predict), own.feed, own.decoder, True, own.widest)
 
 
-def _in_turn(predict: Callable[[Any], Any], points: Any) -> Any:
-    with _TURN:
+def _locked(predict: Callable[[Any], Any], points: Any) -> Any:
+    with _LOCK:
         return predict(points)
 
 
@@ -111,17 +113,13 @@ def graph_labeller(graph: nodes.Graph, feed: Feed) -> ModelLabeller:
 
 
 class Network(ABC):
-    """A model that is weights and a runtime.
+    """A torch or ONNX model: weights, and a runtime that scores points with them.
 
     It has `classes_`, `n_features_in_` and `feature_names_in_` where its file states them.
     """
 
     bits: int  # of the narrowest floats that its runtime computes in, once it has a labeller
     can_use_gpu: bool
-
-    @property
-    def rounds(self) -> bool:
-        return self.bits < 64
 
     @abstractmethod
     def __call__(self, points: Any) -> np.ndarray:
@@ -147,16 +145,15 @@ class Network(ABC):
 
 @dataclass
 class NetworkLabeller(ModelLabeller):
-    """A black box whose batches follow the device's free memory."""
+    """The labeller of a network that runs as a black box. Its batches follow the device's free memory."""
 
     def fit_batch_to(self, device: str, item_bytes: int) -> None:
         import torch
 
         free_bytes, _ = torch.cuda.mem_get_info(device)
         row_bytes = max(_LEAST_WIDTH, self.widest) * item_bytes
-        self.batch_cells = int(
-            np.clip(free_bytes * _SHARE_OF_FREE_MEMORY / row_bytes, 1, _MOST_GPU_BATCH_CELLS)
-        )
+        fitting = int(free_bytes * _SHARE_OF_FREE_MEMORY / row_bytes)
+        self.batch_cells = min(_MOST_GPU_BATCH_CELLS, max(1, fitting))
 
     @abstractmethod
     def is_out_of_memory(self, error: BaseException | None) -> bool: ...

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
-
-LIBRARIES = frozenset({"sklearn", "xgboost", "lightgbm", "edcap_dist"})
+_LIBRARIES = frozenset({"sklearn", "xgboost", "lightgbm", "edcap_dist"})
 # The libraries' classes also hold decorators and generated methods from these.
-_TRUSTED = LIBRARIES | {"abc", "builtins", "contextlib", "dataclasses", "functools", "reprlib", "typing"}
+_TRUSTED = _LIBRARIES | {"abc", "builtins", "contextlib", "dataclasses", "functools", "reprlib", "typing"}
 # Where decorators and descriptors keep the function that they call.
 _WRAPPED = "__wrapped__", "__func__", "fget", "func"
 # These hold a model that is never called, or that is examined on its own when it is lowered.
@@ -22,7 +21,7 @@ _IMMUTABLE_TYPE = 1 << 8
 
 def library_name(model: Any, library: str = "sklearn") -> str | None:
     """The class's name if the model and its fitted parts are the library's own. Others may predict anything."""
-    return type(model).__name__ if package(type(model)) == library and altered_part(model) is None else None
+    return type(model).__name__ if package(type(model)) == library and _altered_part(model) is None else None
 
 
 def is_all_library_code(model: Any) -> bool:
@@ -40,7 +39,7 @@ def is_all_library_code(model: Any) -> bool:
 def stages(model: Any) -> list[Any]:
     """The transformers and, last, the estimator inside any Pipelines and searches."""
     name = type(model).__name__
-    if name not in ("Pipeline", "FrozenEstimator", *_SEARCHES) or first_altered([model]) is not None:
+    if name not in ("Pipeline", "FrozenEstimator", *_SEARCHES) or _first_altered([model]) is not None:
         return [model]
     if name == "Pipeline":
         steps = [step for _, step in model.steps if step not in (None, "passthrough")]
@@ -51,14 +50,14 @@ def stages(model: Any) -> list[Any]:
 
 
 def described(model: Any) -> str:
-    """For a note on why the model has no graph."""
-    part = altered_part(model)
+    """The model's name, or that of its altered part, for a note on why it has no graph."""
+    part = _altered_part(model)
     if part is None:
         return type(model).__name__
-    return "a patched " * (package(type(part)) in LIBRARIES) + type(part).__name__
+    return "a patched " * (package(type(part)) in _LIBRARIES) + type(part).__name__
 
 
-def altered_part(model: Any) -> Any:
+def _altered_part(model: Any) -> Any:
     """The model or a part of its fitted state, at any depth, that is not as its library made it; else None."""
     level, seen = [model], set()
     while level:
@@ -72,18 +71,18 @@ def altered_part(model: Any) -> Any:
         for kind, parts in kinds.items():
             if issubclass(kind, list | tuple | dict | np.ndarray):
                 level += _objects(value for part in parts for value in _contents(part))
-            elif LIBRARIES.intersection(map(package, kind.__mro__)) or hasattr(parts[0], "predict"):
-                if (altered := first_altered(parts)) is not None:
+            elif _LIBRARIES.intersection(map(package, kind.__mro__)) or hasattr(parts[0], "predict"):
+                if (altered := _first_altered(parts)) is not None:
                     return altered
                 skipped, states = _skipped(kind), (getattr(part, "__dict__", {}) for part in parts)
                 level += _objects(state[name] for state in states for name in state.keys() - skipped)
     return None
 
 
-def first_altered(parts: list[Any]) -> Any:
+def _first_altered(parts: list[Any]) -> Any:
     """Among objects of one class, the first with a method that is not its library's own; else None."""
     kind = type(parts[0])
-    if package(kind) not in LIBRARIES:
+    if package(kind) not in _LIBRARIES:
         return parts[0]
     bases = [vars(base) for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE]
     values = (value for base in bases for value in base.values())
@@ -97,8 +96,14 @@ def first_altered(parts: list[Any]) -> Any:
     return None
 
 
-def package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+def package(code: Any) -> str:
+    """The top-level package that a class or a function says it is from."""
+    return str(getattr(code, "__module__", None)).partition(".")[0]
+
+
+def home_package(function: FunctionType) -> str:
+    """The package that a function runs in. `functools.wraps` copies `__module__`, but cannot disguise this."""
+    return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
 def _is_own(code: Any) -> bool:
@@ -110,8 +115,7 @@ def _is_own(code: Any) -> bool:
 
 @lru_cache(4096)
 def _is_own_function(function: FunctionType) -> bool:
-    # `functools.wraps` copies a function's `__module__`, but cannot copy its globals.
-    return function.__globals__.get("__name__", "").partition(".")[0] in _TRUSTED and _wraps_own(function)
+    return home_package(function) in _TRUSTED and _wraps_own(function)
 
 
 def _wraps_own(code: Any) -> bool:
@@ -127,7 +131,7 @@ def _is_code(kind: type) -> bool:
 
 @cache
 def _skipped(kind: type) -> frozenset[str]:
-    """An estimator's settings are no fitted parts: a rule examines those that a prediction calls."""
+    """The attributes not to examine. Settings are among them: a rule examines those that a prediction calls."""
     bases = [base for base in kind.__mro__ if "__init__" in vars(base) and hasattr(base, "get_params")]
     return _EXAMINED_APART.union(*(inspect.signature(vars(base)["__init__"]).parameters for base in bases))
 

@@ -1,4 +1,4 @@
-"""Turns what a model returns, labels or scores, into label indices."""
+"""Turns what a model returns, labels or scores, into label indices, and rejects by confidence."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,21 @@ from edcap_dist.core.values import in_order, listed, plain
 from edcap_dist.engines.base import MOST_CLASSES
 
 _FEW_SCORES = 8
-
 # Probabilities in half precision sum to 1 within this.
 _ROUNDING = 5e-3
 
 
+class Answers(NamedTuple):
+    """Both the labels and the scores of a model whose label need not be its likeliest class, such as an SVC."""
+
+    labels: Any
+    scores: Any
+
+
 @dataclass(frozen=True)
 class Decoder:
+    """What a model's answers mean. The classes have the indices 0, 1, ..., and "rejected" the next."""
+
     outputs: tuple[Any, ...]  # the label of each score, in order; the reject label may be one of them
     reject_label: Any = None
     threshold: float | None = None
@@ -47,9 +55,8 @@ class Decoder:
     def score_labels(self) -> np.ndarray:
         """The label index that each score stands for. Below a threshold, a single class is rejected."""
         indices = [self.index_of[label] for label in self.outputs]
-        return np.array(
-            [len(self.classes), *indices] if self.threshold is not None and len(indices) == 1 else indices
-        )
+        is_one_class = self.threshold is not None and len(indices) == 1
+        return np.array([len(self.classes), *indices] if is_one_class else indices)
 
     @property
     def is_argmax(self) -> bool:
@@ -59,7 +66,9 @@ class Decoder:
         chosen, scores = returned if isinstance(returned, Answers) else (returned, returned)
         labels = self._choose(chosen, rows)
         if self.confidence is not None:
-            labels[is_doubtful(self._scores(scores, rows), self.logits, self.confidence)] = len(self.classes)
+            labels[_is_below_confidence(self._scores(scores, rows), self.logits, self.confidence)] = len(
+                self.classes
+            )
         return labels
 
     def decode_runs(self, returned: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -85,10 +94,9 @@ class Decoder:
         if self.threshold is None and values.size == rows:
             return self.index(values.ravel(), "The model predicted")
         scores = self._scores(values, rows)
-        winners = (
-            _first_largest(scores) if self.threshold is None else scores[:, 0] > np.float64(self.threshold)
-        )
-        return self.score_labels.take(winners)
+        if self.threshold is None:
+            return self.score_labels.take(_first_largest(scores))
+        return self.score_labels.take(scores[:, 0] > np.float64(self.threshold))
 
     def _scores(self, returned: Any, rows: int) -> np.ndarray:
         scores = np.asarray(returned).reshape(rows, -1)
@@ -133,15 +141,12 @@ def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _first_largest(scores: np.ndarray) -> np.ndarray:
-    """numpy's argmax pays for each row, which for a few scores is as much as a small network costs."""
+    """Each row's argmax. numpy's own pays for each row, which for a few scores costs as much as a small network."""
     if scores.shape[1] > _FEW_SCORES:
         return scores.argmax(axis=1)
     columns = np.ascontiguousarray(scores.T)
-    largest, behind, winners = (
-        columns.max(axis=0),
-        np.ones(len(scores), bool),
-        np.zeros(len(scores), np.uint8),
-    )
+    largest = columns.max(axis=0)
+    behind, winners = np.ones(len(scores), bool), np.zeros(len(scores), np.uint8)
     for column in columns[:-1]:
         behind &= column != largest
         winners += behind
@@ -165,18 +170,10 @@ def guess_outputs(
     seen = in_order(values.ravel())
     if values.dtype.kind == "f" and not all(label.is_integer() for label in seen):
         raise InputError("The model returns fractions, not labels. If they are scores, give threshold.")
-    if values.dtype.kind in "iu" and all(
-        0 <= label < MOST_CLASSES for label in seen if label != reject_label
-    ):
-        return list(range(max([0, *(label for label in seen if label != reject_label)]) + 1))
+    classes = [label for label in seen if label != reject_label]
+    if values.dtype.kind in "iu" and all(0 <= label < MOST_CLASSES for label in classes):
+        return list(range(max(classes, default=0) + 1))
     return seen
-
-
-class Answers(NamedTuple):
-    """From a model whose label need not be its likeliest class, such as an SVC."""
-
-    labels: Any
-    scores: Any
 
 
 def answers(predict: Callable[[Any], Any], score: Callable[[Any], Any], points: Any) -> Answers:
@@ -186,10 +183,10 @@ def answers(predict: Callable[[Any], Any], score: Callable[[Any], Any], points: 
 
 def are_logits(scores: np.ndarray, threshold: float | None) -> bool:
     """Whether a sample of `(n, outputs)` scores needs a softmax. Logarithms of probabilities do."""
+    if scores.dtype.kind != "f" or (threshold is None and scores.shape[1] == 1):
+        raise InputError("confidence needs probabilities or logits, but the model gives labels alone.")
     if threshold is not None:
         return not (0 < threshold < 1 and _are_probabilities(scores))
-    if scores.shape[1] == 1:
-        raise InputError("confidence needs probabilities or logits, but the model gives labels alone.")
     if _in_unit_range(scores) and not _are_probabilities(scores):
         raise InputError(
             "The model's scores lie between 0 and 1 but do not sum to 1, so confidence cannot tell whether "
@@ -198,7 +195,7 @@ def are_logits(scores: np.ndarray, threshold: float | None) -> bool:
     return not _in_unit_range(scores)
 
 
-def is_doubtful(scores: np.ndarray, logits: bool, confidence: float) -> np.ndarray:
+def _is_below_confidence(scores: np.ndarray, logits: bool, confidence: float) -> np.ndarray:
     """Which rows of the `(n, outputs)` scores are rejected. One output stands for the second of two classes."""
     if logits:
         from scipy.special import expit, softmax  # It takes a tenth of a second to import.

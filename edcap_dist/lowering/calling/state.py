@@ -22,34 +22,21 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.lowering.calling.labellers import Network
+from edcap_dist.lowering.calling.library import home_package, package
 
 # Their code is known by name alone, since it changes with their version while their models stay the same.
-_LIBRARIES = sys.stdlib_module_names | {
-    *(
-        "edcap_dist",
-        "numpy",
-        "scipy",
-        "pandas",
-        "sklearn",
-        "joblib",
-        "torch",
-        "xgboost",
-        "lightgbm",
-        "catboost",
-    ),
-    *("onnx", "onnxruntime", "jax", "keras", "tensorflow", "numba", "pyod", "ray"),
-}
+_LIBRARIES = sys.stdlib_module_names | {"edcap_dist", "numpy", "scipy", "pandas", "joblib", "numba", "ray"}
+_LIBRARIES |= {"sklearn", "pyod", "xgboost", "lightgbm", "catboost"}
+_LIBRARIES |= {"torch", "onnx", "onnxruntime", "jax", "keras", "tensorflow"}
 _MOST_PARTS, _MOST_BYTES = 100_000, 1 << 30
 # A longer container of plain values is one part.
 _MOST_ITEMS, _MOST_NAMES = 64, 1024
 # They hold how long a search's fits took.
 _TIMINGS = ("cv_results_", "refit_time_")
 _PLAIN = (type(None), bool, int, float, complex, str)
-# No label depends on them: a model that draws random numbers is refused.
-_STATELESS = (
-    *(io.IOBase, type(threading.Lock()), type(threading.RLock()), threading.Thread),
-    *(np.random.RandomState, np.random.Generator),
-)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# No label depends on these: a model that draws random numbers is refused.
+_STATELESS = (*_LOCKS, threading.Thread, io.IOBase, np.random.RandomState, np.random.Generator)
 
 Children = list[tuple[Any, Any]]  # names and values
 
@@ -81,7 +68,7 @@ class State:
         self.complete &= not waiting
 
     def digest(self, without: Collection[str] = ()) -> str:
-        """Of all parts but these and those inside them."""
+        """A hash of all parts, without these and those inside them."""
         left_out, digest = set(without), hashlib.sha256()
         for key, (parent, own) in self._parts.items():
             if key in left_out or parent in left_out:
@@ -163,13 +150,13 @@ def _array(value: Any) -> tuple[Any, Children]:
     about: Children = [("layout", f"{array.shape} {array.dtype}"), *getattr(value, "__dict__", {}).items()]
     if array.dtype.names:  # The padding between the fields is arbitrary.
         return "records", [*about, *((name, array[name]) for name in array.dtype.names)]
-    return (
-        ("objects", [*about, ("items", array.ravel().tolist())]) if array.dtype.hasobject else (array, about)
-    )
+    if array.dtype.hasobject:
+        return "objects", [*about, ("items", array.ravel().tolist())]
+    return array, about
 
 
 def _code(value: Any) -> tuple[str, Children] | None:
-    """None for what is no function, class or module."""
+    """The contents of a function, class or module, and None for anything else."""
     match value:
         case FunctionType():
             held: Children = [("defaults", value.__defaults__), ("keywords", value.__kwdefaults__)]
@@ -200,7 +187,7 @@ def _code(value: Any) -> tuple[str, Children] | None:
 
 
 def _class_attributes(kind: type) -> Iterator[tuple[str, Any]]:
-    """Of a library's class, only the functions that were patched into it."""
+    """A class's attributes. Of a library's class, only the functions that were patched into it count."""
     is_users = not _is_library(kind)
     for name, value in vars(kind).items():
         if isinstance(value, FunctionType):
@@ -211,27 +198,23 @@ def _class_attributes(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def _instance(value: Any) -> tuple[str, Children]:
-    """By what it would be pickled as, which covers slots, partial functions and native models."""
+    """An object's contents as pickle sees them, which covers slots, partial functions and native models."""
     kind, attributes = type(value), getattr(value, "__dict__", None)
-    reduced = (
-        copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
-    )
+    reducer = copyreg.dispatch_table.get(kind)
+    reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):  # It goes by name, as a built-in or a cached function does.
         return reduced, [("wrapped", getattr(value, "__wrapped__", None))]
     arguments, state, items, pairs = [*reduced, None, None, None][1:5]
     # A user's class may compute with more than it pickles.
     unpickled = None if state is attributes or _is_library(kind) else attributes
-    return "object", list(
-        enumerate((kind, arguments, state, unpickled, list(items or ()), dict(pairs or ())))
-    )
+    parts = kind, arguments, state, unpickled, list(items or ()), dict(pairs or ())
+    return "object", list(enumerate(parts))
 
 
 def _globals_read(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """A module of the user's counts only with those of its members that the function names."""
-    named = _instructions(function.__code__)[2]
-    found = [
-        (name, function.__globals__.get(name)) for step, name in named if step in ("LOAD_GLOBAL", "LOAD_NAME")
-    ]
+    """The globals that a function reads. Of a user's module, only the members that it names count."""
+    named, scope = _instructions(function.__code__)[2], function.__globals__
+    found = [(name, scope.get(name)) for step, name in named if step in ("LOAD_GLOBAL", "LOAD_NAME")]
     found += [(f"import {name}", sys.modules.get(name)) for step, name in named if step == "IMPORT_NAME"]
     names, modules = dict.fromkeys(name for _, name in named), []
     for path, value in found:
@@ -258,12 +241,9 @@ def _instructions(code: CodeType) -> tuple[str, list[Any], list[tuple[str, str]]
 
 
 def _is_library(code: FunctionType | type | ModuleType) -> bool:
-    """A function goes by the module that it runs in, which `functools.wraps` does not disguise."""
-    if isinstance(code, FunctionType):
-        name = code.__globals__.get("__name__")
-    else:
-        name = code.__module__ if isinstance(code, type) else code.__name__
-    return str(name).partition(".")[0] in _LIBRARIES
+    if isinstance(code, ModuleType):
+        return code.__name__.partition(".")[0] in _LIBRARIES
+    return (package(code) if isinstance(code, type) else home_package(code)) in _LIBRARIES
 
 
 def _hash(content: Any) -> bytes:

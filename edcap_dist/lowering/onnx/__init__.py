@@ -1,4 +1,4 @@
-"""ONNX models: dense graphs lower, and the rest run in onnxruntime."""
+"""The front end for ONNX: dense graphs, SVMs and trees are lowered, and the rest run in onnxruntime."""
 
 from edcap_dist.core.errors import InputError
 

@@ -31,7 +31,7 @@ _CACHED_VALUES, _FEWEST_ROWS = 1 << 18, 256
 
 
 class OnnxNetwork(Network):
-    """It gives the model's first output of labels if there is one, and else its first of scores."""
+    """An ONNX model, which answers with its first output of labels, or else its first of scores."""
 
     def __init__(self, model: onnx.ModelProto, scoring: bool = False) -> None:
         if protos.external_locations(model):
@@ -101,7 +101,8 @@ class OnnxNetwork(Network):
 
     def _runtime_for(self, output: str, free: bool = False) -> OnnxSession:
         model = protos.giving(self.model, [output])
-        return OnnxSession.of(protos.with_free_batch(model) if free else model)
+        model = protos.with_free_batch(model) if free else model
+        return OnnxSession(model.SerializeToString(), protos.ports(model.graph))
 
     def _batches_alike(self, feed: Feed) -> bool:
         """Whether the model answers as before once its batch is free."""
@@ -113,26 +114,24 @@ class OnnxNetwork(Network):
                 batched = self._runtime_for(output, free=True)(points)
             except Exception:
                 return False
-            if batched.shape != expected.shape or not (
-                np.array_equal(batched, expected)
-                or (expected.dtype.kind == "f" and _close(batched, expected))
-            ):
+            if not (np.array_equal(batched, expected) or _close(batched, expected)):
                 return False
         return True
 
 
 def _close(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.shape != b.shape or b.dtype.kind != "f":
+        return False
     return bool((abs(a - b) <= _SAME_SCORES * abs(b).max()).all() and (a.argmax(1) == b.argmax(1)).all())
 
 
 def _narrowed_to(node: onnx.NodeProto) -> np.dtype:
-    """The operators of the ML domain give float32 whatever they are given."""
+    """The type that a node rounds to. The operators of the ML domain give float32 whatever they are given."""
     cast = protos.attributes(node).get("to") if node.op_type == "Cast" else onnx.TensorProto.DOUBLE
     if cast in (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16):
         return np.dtype(np.float16)
-    return np.dtype(
-        np.float32 if cast != onnx.TensorProto.DOUBLE or node.domain == "ai.onnx.ml" else np.float64
-    )
+    is_double = cast == onnx.TensorProto.DOUBLE and node.domain != "ai.onnx.ml"
+    return np.dtype(np.float64 if is_double else np.float32)
 
 
 @dataclass

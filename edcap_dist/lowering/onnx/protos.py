@@ -1,4 +1,4 @@
-"""What an ONNX model takes and gives, as its file states it."""
+"""Reads what an ONNX model takes and gives, and makes copies of it that run faster or take more."""
 
 import copy
 import math
@@ -75,9 +75,8 @@ def outputs(graph: onnx.GraphProto) -> tuple[str, str]:
 
 
 def _presents_scores(node: onnx.NodeProto) -> bool:
-    return node.op_type == "ZipMap" or (
-        node.op_type == "ArgMax" and not attributes(node).get("select_last_index")
-    )
+    is_first_largest = node.op_type == "ArgMax" and not attributes(node).get("select_last_index")
+    return is_first_largest or node.op_type == "ZipMap"
 
 
 def stated_classes(graph: onnx.GraphProto) -> list[Any] | None:
@@ -153,7 +152,7 @@ def messages(root: Any, kind: type) -> Iterator[Any]:
 
 
 def giving(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
-    """Without the nodes that these outputs do not need, which onnxruntime would run all the same."""
+    """A copy with only these outputs and the nodes that they need, since onnxruntime would run all."""
     model = copy.deepcopy(model)
     made_by, needed, order = producers(model.graph), set(), []
     pending = [(name, False) for name in outputs]
@@ -173,14 +172,14 @@ def giving(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
 
 
 def with_real_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An input of whole numbers that is only ever cast to floats takes floats, as cell centres need."""
+    """A copy in which each integer input that is only ever cast to floats takes floats, as centres need."""
     model = copy.deepcopy(model)
     nodes = list(messages(model.graph, onnx.NodeProto))
     whole = {port.name for port in ports(model.graph) if port.dtype.kind in "iu"}
     for value in model.graph.input:
-        readers = [node for node in nodes if value.name in node.input] if value.name in whole else None
-        if readers is not None and all(
-            node.op_type == "Cast" and attributes(node)["to"] in _FLOATS for node in readers
+        readers = (node for node in nodes if value.name in node.input)
+        if value.name in whole and all(
+            n.op_type == "Cast" and attributes(n)["to"] in _FLOATS for n in readers
         ):
             value.type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
     return model

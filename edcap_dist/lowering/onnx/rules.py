@@ -1,4 +1,8 @@
-"""ONNX's operators on traced tensors. A rule takes the inputs in order, and the attributes by name."""
+"""ONNX's operators on traced tensors.
+
+One of `RULES` takes the inputs in order, and the attributes by name. One of `CHOOSERS` is for an operator that
+chooses a label, and gives the scores of which that label is the first largest.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -78,7 +82,7 @@ def linear_scores(x: Tensor, coefficients: list[float], intercepts: list[float] 
     return layers.dense(x, numbers(coefficients).reshape(-1, x.shape[-1]).T, intercepts)
 
 
-def transformed(scores: Tensor, post_transform: str) -> Tensor:
+def post_transformed(scores: Tensor, post_transform: str) -> Tensor:
     require(post_transform in ("NONE", "SOFTMAX", "LOGISTIC"))
     if post_transform == "NONE":
         return scores
@@ -116,7 +120,7 @@ RULES: dict[str, Callable[..., Tensor]] = layers.COMMON | {
     "hardsigmoid": lambda x, alpha=0.2, beta=0.5: layers.hardsigmoid(x, alpha, beta),
     "scaler": lambda x, offset=0, scale=1: tensors.rescale(x, offset, scale),
     "normalizer": _normalizer,
-    "linearregressor": lambda x, targets=1, post_transform="NONE", **weights: transformed(
+    "linearregressor": lambda x, targets=1, post_transform="NONE", **weights: post_transformed(
         linear_scores(x, **weights), post_transform
     ),
 }
@@ -132,11 +136,11 @@ def _linear(x: Tensor, settings: Settings) -> Tensor:
     return np.append(0.0, scores) if scores.size == 1 else scores
 
 
-def _machine(x: Tensor, settings: Settings) -> Tensor:
-    """ONNX keeps libsvm's layout, as scikit-learn does."""
+def _support_vectors(x: Tensor, settings: Settings) -> Tensor:
+    """An SVM, by scikit-learn's rule, since both keep libsvm's layout."""
     counts, (gamma, offset, degree) = settings["vectors_per_class"], settings["kernel_params"]
     require(float(degree).is_integer())
-    twin = SimpleNamespace(
+    svc = SimpleNamespace(
         classes_=range(len(counts)),
         n_support_=counts,
         support_vectors_=np.reshape(settings["support_vectors"], (-1, x.size)),
@@ -149,11 +153,11 @@ def _machine(x: Tensor, settings: Settings) -> Tensor:
         decision_function_shape="ovo",
         break_ties=False,
     )
-    return tensors.units(support_vectors(twin, tensors.node_of(x)).scores)
+    return tensors.units(support_vectors(svc, tensors.node_of(x)).scores)
 
 
 def _forest(x: Tensor, settings: Settings) -> Tensor:
-    """Only on the features themselves, since how a step before it rounds would decide which leaf is reached."""
+    """Trees that read the features themselves. After another step, its rounding would decide the leaf."""
     require(all(isinstance(unit, tensors.Unit) for unit in x.flat))
     (source,) = {unit.node for unit in x.flat}
     require(isinstance(source, nodes.Input))
@@ -161,7 +165,7 @@ def _forest(x: Tensor, settings: Settings) -> Tensor:
     require((np.diff(trees) >= 0).all())
     keys = np.column_stack([trees, settings["nodes_nodeids"]]).tolist()
     places = {(tree, node): place for place, (tree, node) in enumerate(keys)}
-    arrays = _thicket(settings, places, np.array([unit.index for unit in x.flat]))
+    arrays = _tree_arrays(settings, places, np.array([unit.index for unit in x.flat]))
 
     classes = len(settings.get("classlabels_strings") or settings["classlabels_int64s"])
     owners, weights = np.array(settings["class_ids"]), numbers(settings["class_weights"])
@@ -188,7 +192,7 @@ def _forest(x: Tensor, settings: Settings) -> Tensor:
     return tensors.units(arrays.forest(source, values, bias, **rounding))
 
 
-def _thicket(settings: Settings, places: dict[tuple[int, int], int], features: np.ndarray) -> TreeArrays:
+def _tree_arrays(settings: Settings, places: dict[tuple[int, int], int], features: np.ndarray) -> TreeArrays:
     modes, trees = np.array(settings["nodes_modes"]), settings["nodes_treeids"]
     require(set(modes) <= {"LEAF", "BRANCH_LEQ", "BRANCH_LT"})
     _, starts, sizes = np.unique(trees, return_index=True, return_counts=True)
@@ -207,6 +211,6 @@ def _thicket(settings: Settings, places: dict[tuple[int, int], int], features: n
 CHOOSERS: dict[str, Callable[[Tensor, Settings], Tensor]] = {
     "ArgMax": _argmax,
     "LinearClassifier": _linear,
-    "SVMClassifier": _machine,
+    "SVMClassifier": _support_vectors,
     "TreeEnsembleClassifier": _forest,
 }

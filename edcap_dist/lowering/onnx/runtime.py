@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 from onnx import helper
 
 from edcap_dist.core.errors import InputError, RunError
-from edcap_dist.lowering.onnx.protos import Port, ports
+from edcap_dist.lowering.onnx.protos import Port
 
 _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
@@ -23,7 +24,7 @@ def has_cuda() -> bool:
 
 
 def open_session(model: bytes, device: str = "cpu") -> onnxruntime.InferenceSession:
-    """Each call runs on its caller's thread alone, since a scan has threads of its own."""
+    """A session whose calls run on the caller's thread alone, since a scan has threads of its own."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
@@ -41,31 +42,22 @@ def run_node(node: onnx.NodeProto, model: onnx.ModelProto, inputs: Sequence[Any]
     names = [f"input {place}" if value is not None else "" for place, value in enumerate(inputs)]
     alone = helper.make_node(node.op_type, names, node.output, domain=node.domain)
     alone.attribute.extend(node.attribute)
-    graph = helper.make_graph(
-        [alone],
-        "node",
-        [
-            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None)
-            for n, v in given.items()
-        ],
-        list(map(helper.make_empty_tensor_value_info, node.output)),
-    )
+    types = {name: helper.np_dtype_to_tensor_dtype(value.dtype) for name, value in given.items()}
+    takes = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
+    gives = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    graph = helper.make_graph([alone], "node", takes, gives)
     single = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
     return open_session(single.SerializeToString()).run(None, given)
 
 
 @dataclass(frozen=True)
 class OnnxSession:
-    """Several threads may call it at once. It pickles without its session."""
+    """An ONNX model as a function of points. Threads may share it, and it pickles without its session."""
 
     model: bytes
     ports: list[Port]
     device: str = "cpu"
     most_rows: int | None = None  # in one run of the session
-
-    @staticmethod
-    def of(model: onnx.ModelProto) -> "OnnxSession":
-        return OnnxSession(model.SerializeToString(), ports(model.graph))
 
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:
@@ -82,14 +74,13 @@ class OnnxSession:
         """The model's one output, `(n, values)`, for an array or DataFrame of `n` points."""
         feeds = self._feeds(points)
         if self.takes_any_batch:
-            size = -(-len(points) // -(-len(points) // (self.most_rows or len(points))))
-            parts = [
-                {name: x[at : at + size] for name, x in feeds.items()} for at in range(0, len(points), size)
-            ]
+            runs = ceil(len(points) / (self.most_rows or len(points)))
+            size = ceil(len(points) / runs)
+            parts = [{n: x[at : at + size] for n, x in feeds.items()} for at in range(0, len(points), size)]
             return np.concatenate([self._run(part, len(part[self.ports[0].name])) for part in parts])
         (size,) = self.ports[0].rows or (1,)
         # The last batch is filled up with the first rows.
-        batches = np.arange(-(-len(points) // size) * size).reshape(-1, *self.ports[0].rows) % len(points)
+        batches = np.arange(ceil(len(points) / size) * size).reshape(-1, *self.ports[0].rows) % len(points)
         results = [self._run({name: x[batch] for name, x in feeds.items()}, size) for batch in batches]
         return np.concatenate(results)[: len(points)]
 
@@ -112,9 +103,8 @@ class OnnxSession:
 
 def _typed(columns: np.ndarray, port: Port) -> np.ndarray:
     if port.dtype == object:
-        return (
-            columns if columns.dtype == object and isinstance(columns.flat[0], str) else columns.astype(str)
-        )
+        is_text = columns.dtype == object and isinstance(columns.flat[0], str)
+        return columns if is_text else columns.astype(str)
     try:
         typed = np.ascontiguousarray(columns, port.dtype)
     except ValueError as error:

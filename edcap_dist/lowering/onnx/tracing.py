@@ -11,7 +11,6 @@ from edcap_dist.lowering.blocks import tensors
 from edcap_dist.lowering.blocks.basics import NotLowered
 from edcap_dist.lowering.blocks.tensors import Tensor, is_traced, require
 from edcap_dist.lowering.onnx import protos, rules
-from edcap_dist.lowering.onnx.rules import CHOOSERS
 from edcap_dist.lowering.onnx.runtime import run_node
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
@@ -47,13 +46,13 @@ def _chooser(graph: onnx.GraphProto, output: str) -> onnx.NodeProto:
     *_, node = None, *protos.chain(made_by, output)
     if node and protos.is_lookup(node, made_by):
         *_, node = protos.chain(made_by, node.input[1])
-    if not node or node.op_type not in CHOOSERS:
+    if not node or node.op_type not in rules.CHOOSERS:
         raise NotLowered(f"ONNX's {node.op_type if node else 'output'} has no compiled form")
     return node
 
 
 def _compared(chooser: onnx.NodeProto, x: Tensor) -> Tensor:
-    return CHOOSERS[chooser.op_type](x, protos.attributes(chooser))
+    return rules.CHOOSERS[chooser.op_type](x, protos.attributes(chooser))
 
 
 def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
@@ -61,9 +60,8 @@ def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:
     values: dict[str, Any] = {"": None}
     values |= {name: numpy_helper.to_array(each) for name, each in protos.constants(model.graph).items()}
     point, ports = tensors.units(nodes.Input(features)), protos.ports(model.graph)
-    for port, columns in zip(
-        ports, np.split(point, np.cumsum([p.width for p in ports[:-1]], dtype=int)), strict=True
-    ):
+    borders = np.cumsum([port.width for port in ports[:-1]], dtype=int)
+    for port, columns in zip(ports, np.split(point, borders), strict=True):
         if port.dtype.kind != "f":
             raise NotLowered(f"its input {port.name} does not take real numbers")
         values[port.name] = columns.reshape((1,) * len(port.rows) + port.row_shape)
@@ -112,7 +110,8 @@ def _results(node: onnx.NodeProto, model: onnx.ModelProto, inputs: list[Any]) ->
             )
         if kind == "LinearClassifier":
             scores = _compared(node, inputs[0]).reshape(1, -1)
-            return [None, rules.transformed(scores, protos.attributes(node).get("post_transform", "NONE"))]
+            transform = protos.attributes(node).get("post_transform", "NONE")
+            return [None, rules.post_transformed(scores, transform)]
         if rule := rules.RULES.get(kind.lower()):
             return [rule(*inputs, **protos.attributes(node))]
     raise NotLowered(f"ONNX's {kind} has no compiled form")

@@ -1,6 +1,6 @@
 """The calls that a torch module makes. A trace of one point stands for it only if every batch gets the same calls.
 
-`len(x)` is a plain number, which cannot be followed, so the module is run on batches of telling sizes.
+`len(x)` is a plain number, which cannot be followed, so the module is run on batches of several sizes.
 """
 
 import re
@@ -53,9 +53,13 @@ class _Call(NamedTuple):
     given: int  # the size of its first tensor
     made: list[int]  # and of each result
 
+    @property
+    def signature(self) -> tuple[str, int, int]:
+        return self.name, len(self.arguments), len(self.made)
 
-class Log:
-    """What `forward` does with so many copies of a row."""
+
+class CallLog:
+    """The calls that `forward` makes for a batch of so many copies of a row."""
 
     def __init__(self, forward: Forward, row: torch.Tensor, rows: int = 1) -> None:
         self.rows, self.calls, self.reads_size, self._nested = rows, list[_Call](), False, False
@@ -83,23 +87,16 @@ class Log:
         finally:
             self._nested = False
 
-    def repeats(self, single: "Log") -> bool:
+    def repeats(self, single: "CallLog") -> bool:
         """Whether it does to each of its rows what `single` does to one."""
 
         def alike(one: _Call, many: _Call) -> bool:
-            if (one.name, len(one.arguments), len(one.made)) != (
-                many.name,
-                len(many.arguments),
-                len(many.made),
-            ):
+            if one.signature != many.signature:
                 return False
             factors = (1, self.rows) if _SHAPING.search(one.name) else (1,)
             # What is made from the batch has a part for each row.
             growths = (self.rows,) if one.given != many.given and "new" not in one.name else (1, self.rows)
-            return all(
-                any(b == a * factor for factor in factors) if type(a) is int else a == b
-                for a, b in zip(one.arguments, many.arguments, strict=True)
-            ) and all(any(b == a * g for g in growths) for a, b in zip(one.made, many.made, strict=True))
+            return _match(one.arguments, many.arguments, factors) and _match(one.made, many.made, growths)
 
         return len(single.calls) == len(self.calls) and all(map(alike, single.calls, self.calls))
 
@@ -127,16 +124,22 @@ class Log:
         return repr(value.to_dense().flatten()[:: value.numel() // 16 + 1].tolist())
 
 
+def _match(first: list[Any], second: list[Any], factors: tuple[int, ...]) -> bool:
+    """Whether the second list is the first, with each whole number multiplied by one of the factors."""
+    pairs = zip(first, second, strict=True)
+    return all(b in [a * factor for factor in factors] if type(a) is int else a == b for a, b in pairs)
+
+
 @dataclass(eq=False)
 class _Functions(TorchFunctionMode):
-    log: Log
+    log: CallLog
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.log.run(function, args, kwargs or {}, scripted=False)
 
 
 class _Operations(DispatchMode):
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: CallLog) -> None:
         super().__init__()
         self._log = log
 
@@ -144,19 +147,19 @@ class _Operations(DispatchMode):
         return self._log.run(operation, args, kwargs or {}, scripted=True)
 
 
-class Conduct:
-    """How a module's `forward` treats a `(1, features)` row, alone and in batches."""
+class BatchBehaviour:
+    """What a module does with a `(1, features)` row: whether it `escapes` torch, and its `odd_sizes` of batch."""
 
     def __init__(self, module: torch.nn.Module, row: torch.Tensor) -> None:
         self.escapes, self._numbers = False, set[int]()
         # A thread has a profile function of its own, so the user's profiler is left alone.
         with ThreadPoolExecutor(1) as thread:
             self.single = thread.submit(self._profiled, module, row).result()
-        sizes = sorted({3, *self._telling_sizes(module)})
+        sizes = sorted({3, *self._suspect_sizes(module)})
         # The first size that it treats otherwise, and those past it, which could take long to log.
-        self.odd_sizes = tuple(dropwhile(lambda size: Log(module, row, size).repeats(self.single), sizes))
+        self.odd_sizes = tuple(dropwhile(lambda size: CallLog(module, row, size).repeats(self.single), sizes))
 
-    def _profiled(self, forward: Forward, row: torch.Tensor) -> Log:
+    def _profiled(self, forward: Forward, row: torch.Tensor) -> CallLog:
         def watched(batch: torch.Tensor) -> Any:
             sys.setprofile(self._watch)
             try:
@@ -164,7 +167,7 @@ class Conduct:
             finally:
                 sys.setprofile(None)
 
-        return Log(watched, row)
+        return CallLog(watched, row)
 
     def _watch(self, frame: FrameType, event: str, called: Any) -> None:
         if event not in ("call", "c_call"):
@@ -178,17 +181,14 @@ class Conduct:
             code, local = frame.f_code, frame.f_locals
             holders = [frame.f_globals, *(getattr(each, "__dict__", {}) for each in local.values())]
             named = [holder.get(name) for holder in holders for name in code.co_names]
-            self._numbers.update(
-                n for n in tree_leaves([code.co_consts, [*local.values()], named]) if type(n) is int
-            )
+            values = tree_leaves([code.co_consts, [*local.values()], named])
+            self._numbers.update(value for value in values if type(value) is int)
 
-    def _telling_sizes(self, module: torch.nn.Module) -> Iterator[int]:
+    def _suspect_sizes(self, module: torch.nn.Module) -> Iterator[int]:
         """A large batch, and those on either side of the whole numbers that the module's code names."""
-        given = {
-            n for call in self.single.calls for n in call.arguments if type(n) is int and n > _CHECKED_ROWS
-        }
-        widest = max([1, *(size for call in self.single.calls for size in call.made)])
-        numbers = {2 * n for n in given}
+        calls = self.single.calls
+        numbers = {2 * n for call in calls for n in call.arguments if type(n) is int and n > _CHECKED_ROWS}
+        widest = max([1, *(size for call in calls for size in call.made)])
         if self.single.reads_size:
             yield from (2, max(_CHECKED_ROWS, min(_LARGE_BATCH, _LARGE_BATCH_VALUES // widest)))
             numbers |= self._numbers

@@ -1,4 +1,4 @@
-"""Our own copy of a torch module. As a black box, its cells are made, scored and counted where it lives."""
+"""A torch module as a `Network`. As a black box, its cells are made, scored and counted on its device."""
 
 import contextlib
 import copy
@@ -20,12 +20,12 @@ from edcap_dist.graph import nodes
 from edcap_dist.lowering.calling.inputs import Feed
 from edcap_dist.lowering.calling.labellers import Network, NetworkLabeller, call
 from edcap_dist.lowering.calling.outputs import Decoder
-from edcap_dist.lowering.pytorch.calls import Conduct
+from edcap_dist.lowering.pytorch.calls import BatchBehaviour
 from edcap_dist.lowering.pytorch.tracing import measure, trace
 
 
 class TorchNetwork(Network):
-    """The copy is in evaluation mode, and the user's module is left as it is."""
+    """A copy of a torch module, in evaluation mode. The user's module is left as it is."""
 
     can_use_gpu = True
 
@@ -34,9 +34,8 @@ class TorchNetwork(Network):
     ) -> None:
         self.row_shape: Sequence[int] = (-1,)
         if isinstance(module, torch.export.ExportedProgram):
-            example = next(
-                node for node in module.graph.nodes if node.name in module.graph_signature.user_inputs
-            )
+            inputs = module.graph_signature.user_inputs
+            example = next(node for node in module.graph.nodes if node.name in inputs)
             input_shape = tuple(map(int, example.meta["val"].shape[1:]))
             self.n_features_in_ = math.prod(input_shape)
             # A plain module of the same graph, which does not insist on the example's batch size.
@@ -49,9 +48,8 @@ class TorchNetwork(Network):
         # An exported module's mode is fixed.
         with contextlib.suppress(NotImplementedError):
             self.module.eval()
-        self.dtype = next(
-            (t.dtype for t in self._tensors if t.is_floating_point()), torch.get_default_dtype()
-        )
+        dtypes = (tensor.dtype for tensor in self._tensors if tensor.is_floating_point())
+        self.dtype = next(dtypes, torch.get_default_dtype())
         self.bits = 8 * self.dtype.itemsize
         for name in ("classes_", "n_features_in_", "feature_names_in_", "reject_label_"):
             if hasattr(module, name):
@@ -80,7 +78,7 @@ class TorchNetwork(Network):
 
     def trace(self, points: np.ndarray) -> nodes.Node:
         shaped = points.reshape(len(points), *self.row_shape)
-        return trace(self.module, shaped, self.conduct(points))
+        return trace(self.module, shaped, self.behaviour(points))
 
     def labeller(self, feed: Feed, decoder: Decoder) -> "TorchLabeller":
         if any(axis.dtype == object for axis in feed.values):
@@ -97,8 +95,8 @@ class TorchNetwork(Network):
             digest.update(tensor.detach().cpu().double().numpy().tobytes())
         return digest.digest()
 
-    def conduct(self, points: Any) -> Conduct:
-        return Conduct(self.module, self._tensor(points[:1]).reshape(1, *self.row_shape))
+    def behaviour(self, points: Any) -> BatchBehaviour:
+        return BatchBehaviour(self.module, self._tensor(points[:1]).reshape(1, *self.row_shape))
 
     def _tensor(self, points: Any) -> torch.Tensor:
         # A copy, since the module may write to it.
@@ -128,17 +126,17 @@ class TorchLabeller(NetworkLabeller):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        replica = self.predict
+        network = self.predict
         self._values = [
-            torch.tensor(np.asarray(axis, float), dtype=replica.dtype, device=replica.device)
+            torch.tensor(np.asarray(axis, float), dtype=network.dtype, device=network.device)
             for axis in self.feed.values
         ]
-        self._score_labels = torch.tensor(self.decoder.score_labels, device=replica.device)
-        if replica.device != "cpu":
-            self.fit_batch_to(replica.device, replica.dtype.itemsize)
+        self._score_labels = torch.tensor(self.decoder.score_labels, device=network.device)
+        if network.device != "cpu":
+            self.fit_batch_to(network.device, network.dtype.itemsize)
 
     def odd_batches(self, cells: np.ndarray) -> tuple[int, ...]:
-        sizes = self.predict.conduct(self.feed.at(cells)).odd_sizes
+        sizes = self.predict.behaviour(self.feed.at(cells)).odd_sizes
         return (1, *sizes) if sizes else ()
 
     def on(self, device: str) -> Self:

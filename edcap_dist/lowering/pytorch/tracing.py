@@ -18,7 +18,7 @@ from edcap_dist.lowering.blocks import layers, tensors
 from edcap_dist.lowering.blocks.basics import NotLowered
 from edcap_dist.lowering.blocks.layers import check_trace
 from edcap_dist.lowering.blocks.tensors import Tensor, multiply, require
-from edcap_dist.lowering.pytorch.calls import KINDS, SIZES, Conduct, DispatchMode, Log, name_of
+from edcap_dist.lowering.pytorch.calls import KINDS, SIZES, BatchBehaviour, CallLog, DispatchMode, name_of
 
 _ESCAPED = "it takes values out of torch"
 # These read a tensor's shape or type, and nothing of its values.
@@ -30,16 +30,16 @@ _MOVES = {"cat", "stack", "index", "index_select", "gather", "flip", "roll", "re
 _SOFTPLUS_THRESHOLD = 20
 
 
-def trace(module: torch.nn.Module, points: np.ndarray, conduct: Conduct) -> nodes.Node:
+def trace(module: torch.nn.Module, points: np.ndarray, behaviour: BatchBehaviour) -> nodes.Node:
     """The node of the module's scores, checked at the `(n, ...)` points."""
-    if conduct.escapes:
+    if behaviour.escapes:
         raise NotLowered(_ESCAPED)
     try:
         module = copy.deepcopy(module).double()
         with torch.no_grad(), torch.jit.optimized_execution(False):
             scores, again = (_record(module, end(points, 0, keepdims=True)) for end in (np.min, np.max))
             with _Float64():
-                traced = Log(module, torch.tensor(points[:1]))
+                traced = CallLog(module, torch.tensor(points[:1]))
                 own = module(torch.tensor(points)).reshape(len(points), -1)
     except NotLowered:
         raise
@@ -49,9 +49,11 @@ def trace(module: torch.nn.Module, points: np.ndarray, conduct: Conduct) -> node
     if nodes.Graph(scores, 0).fingerprint != nodes.Graph(again, 0).fingerprint:
         raise NotLowered("it does something else on each call")
     check_trace(scores, points.reshape(len(points), -1), own.numpy(), np.dtype(np.float64))
-    if conduct.odd_sizes:
-        raise NotLowered(f"it treats a batch of {conduct.odd_sizes[0]:,} points otherwise than a single one")
-    if not traced.repeats(conduct.single):
+    if behaviour.odd_sizes:
+        raise NotLowered(
+            f"it treats a batch of {behaviour.odd_sizes[0]:,} points otherwise than a single one"
+        )
+    if not traced.repeats(behaviour.single):
         raise NotLowered("it does something else in float64")
     return scores
 
@@ -108,6 +110,8 @@ def _promoted(value: Any) -> Any:
 
 
 class _Recorder(_Float64):
+    """Runs a module's operations, and records what each traced element stands for."""
+
     def __init__(self) -> None:
         super().__init__()
         # What each element of a block of memory stands for, so that a change in place shows through every view.
@@ -173,7 +177,7 @@ class _Recorder(_Float64):
 
 
 class _NoEscape(TorchFunctionMode):
-    """Some functions read a tensor's memory without passing through ATen. They give something other than tensors."""
+    """Fails the trace where a function reads a tensor's memory outside ATen, and so gives no tensor."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""scikit-learn's estimators and transformers as graphs. A new one is a row of a table."""
+"""The front end for scikit-learn's estimators and transformers. A new one is a row of a table."""

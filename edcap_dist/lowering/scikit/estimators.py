@@ -1,4 +1,4 @@
-"""Finds an estimator's rule. A new kind is a function and a row of `RULES`, in the module of its family."""
+"""Finds an estimator's rule, and has the rules of the ensembles, which lower their members in turn."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ _RULES = linear.RULES | kernels.RULES
 
 
 def heads_of(model: Any, x: Source) -> Heads:
-    """An estimator or a Pipeline, reading `x`."""
+    """The heads of an estimator or a Pipeline that reads `x`."""
     *steps, estimator = stages(model)
     x, name = transformed(x, steps), library_name(estimator, package(type(estimator))) or ""
     if name == "BaggingClassifier" and estimator.n_estimators != len(estimator.estimators_):
@@ -106,7 +106,7 @@ def tuned_threshold(model: Any, x: Source) -> Heads:
 
 
 def _mean(members: Sequence[Heads], weights: Sequence[float]) -> Heads:
-    """Of the members' probabilities. Whole weights leave whole votes whole."""
+    """The weighted mean of the members' probabilities. Whole weights leave whole votes whole."""
     shares = [member.method("predict_proba") for member in members]
     parts = [p if w == 1 else affine(p, w * np.eye(p.width)) for p, w in zip(shares, weights, strict=True)]
     total = nodes.Sum(tuple(parts)) if len(parts) > 1 else parts[0]
@@ -120,16 +120,17 @@ def _ballot(member: Heads) -> Heads:
 
 
 def _among_all(member: Heads, known: np.ndarray, classes: int) -> Heads:
-    """With probabilities for all classes, where the member's labels are the indices of those that it knows."""
+    """The member with probabilities for all classes. Its labels are the indices of those that it knows."""
     if np.array_equal(known, np.arange(classes)):
         return member
     return replace(member, probabilities=affine(member.method("predict_proba"), np.eye(classes)[known]))
 
 
 def _unnamed(x: Source) -> Source:
-    """For the ensembles that hand their members an array, whatever they were given."""
-    named = isinstance(x, Columns) and isinstance(x.table, pd.DataFrame)
-    return replace(x, table=x.table.to_numpy()) if isinstance(x, Columns) and named else x
+    """The source without column names, for the ensembles that always hand their members an array."""
+    if isinstance(x, Columns) and isinstance(x.table, pd.DataFrame):
+        return replace(x, table=x.table.to_numpy())
+    return x
 
 
 def _support(member: Any, heads: Heads) -> nodes.Node:

@@ -30,9 +30,8 @@ def support_vectors(model: Any, x: nodes.Node) -> Heads:
 
 
 def one_class(model: Any, x: nodes.Node) -> Heads:
-    lead = affine(
-        _kernel(model, x, floats(model.support_vectors_)), floats(model._dual_coef_).T, model._intercept_
-    )
+    kernel = _kernel(model, x, floats(model.support_vectors_))
+    lead = affine(kernel, floats(model._dual_coef_).T, model._intercept_)
     return Heads(against_zero(lead, first=True))
 
 
@@ -97,6 +96,7 @@ def _kernel(model: Any, x: nodes.Node, vectors: np.ndarray) -> nodes.Node:
 
 
 def _coupled(model: Any, leads: nodes.Node) -> nodes.Node:
+    """libsvm's probabilities: Platt scaling of each pair's lead, and then pairwise coupling."""
     pairs = nodes.Activation(affine(leads, np.diag(-model._probA), -model._probB), "sigmoid")
     clipped = nodes.Activation(pairs, "clip", (_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
     return nodes.Coupling(clipped, len(model.classes_))

@@ -132,13 +132,10 @@ def _from_logits(logits: nodes.Node) -> Heads:
 
 
 def _gaussians(whitened: list[nodes.Node], heights: np.ndarray) -> nodes.Node:
-    """For each class, its height less half the squared length of its units."""
-    return nodes.Concat(
-        tuple(
-            affine(nodes.Product((units, units)), np.full((units.width, 1), -0.5), height)
-            for units, height in zip(whitened, heights, strict=True)
-        )
-    )
+    """For each class, its log density: its height less half its squared Mahalanobis distance."""
+    squares = [nodes.Product((units, units)) for units in whitened]
+    scores = (affine(s, np.full((s.width, 1), -0.5), h) for s, h in zip(squares, heights, strict=True))
+    return nodes.Concat(tuple(scores))
 
 
 def _has_even_priors(model: Any) -> bool:

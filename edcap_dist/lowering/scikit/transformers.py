@@ -79,13 +79,16 @@ def _max_abs(scaler: Any, x: nodes.Node) -> nodes.Node:
     return nodes.Activation(unit, "clip", (-1.0, 1.0)) if getattr(scaler, "clip", False) else unit
 
 
+def _projection(step: Any, x: nodes.Node) -> nodes.Node:
+    return affine(x, step.components_.T)
+
+
 def _principal_components(pca: Any, x: nodes.Node) -> nodes.Node:
     # The constants are worked out in the model's own type, which is float32 if its rows were.
     projected = affine(x, pca.components_.T, -(pca.mean_[None] @ pca.components_.T)[0])
     spread = np.sqrt(pca.explained_variance_)
-    return _standardise(
-        projected, None, np.maximum(spread, np.finfo(spread.dtype).eps) if pca.whiten else None
-    )
+    spread = np.maximum(spread, np.finfo(spread.dtype).eps)
+    return _standardise(projected, None, spread if pca.whiten else None)
 
 
 def _discriminants(lda: Any, x: nodes.Node) -> nodes.Node:
@@ -104,37 +107,12 @@ def _polynomial(step: Any, x: nodes.Node) -> nodes.Node:
 
 
 _UNIONS = ("ColumnTransformer", "FeatureUnion")
-_SELECTORS = (
-    "GenericUnivariateSelect",
-    "RFE",
-    "RFECV",
-    "SelectFdr",
-    "SelectFpr",
-    "SelectFromModel",
-    "SelectFwe",
-    "SelectKBest",
-    "SelectPercentile",
-    "SequentialFeatureSelector",
-    "VarianceThreshold",
-)
-_PER_COLUMN = (
-    *_SELECTORS,
-    "AdditiveChi2Sampler",
-    "Binarizer",
-    "KBinsDiscretizer",
-    "MaxAbsScaler",
-    "MinMaxScaler",
-    "MissingIndicator",
-    "OneHotEncoder",
-    "OrdinalEncoder",
-    "PowerTransformer",
-    "QuantileTransformer",
-    "RobustScaler",
-    "SimpleImputer",
-    "SplineTransformer",
-    "StandardScaler",
-    "TargetEncoder",
-)
+_SELECTORS = {"SelectFdr", "SelectFpr", "SelectFwe", "SelectKBest", "SelectPercentile", "SelectFromModel"}
+_SELECTORS |= {"GenericUnivariateSelect", "RFE", "RFECV", "SequentialFeatureSelector", "VarianceThreshold"}
+_SCALERS = {"MaxAbsScaler", "MinMaxScaler", "RobustScaler", "StandardScaler"}
+_ENCODERS = {"Binarizer", "KBinsDiscretizer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
+_CURVES = {"AdditiveChi2Sampler", "PowerTransformer", "QuantileTransformer", "SplineTransformer"}
+_PER_COLUMN = _SELECTORS | _SCALERS | _ENCODERS | _CURVES | {"MissingIndicator", "SimpleImputer"}
 # For the steps that mix columns, and those that may come after one.
 _RULES: dict[str, Callable[[Any, nodes.Node], nodes.Node]] = {
     "StandardScaler": lambda step, x: _standardise(x, step.mean_ if step.with_mean else None, step.scale_),
@@ -144,16 +122,9 @@ _RULES: dict[str, Callable[[Any, nodes.Node], nodes.Node]] = {
     "PolynomialFeatures": _polynomial,
     "Nystroem": kernels.nystroem,
     "LinearDiscriminantAnalysis": _discriminants,
-    "FastICA": lambda step, x: affine(scaled(x, 1, step.mean_) if step.whiten else x, step.components_.T),
+    "FastICA": lambda step, x: _projection(step, scaled(x, 1, step.mean_) if step.whiten else x),
     **dict.fromkeys(("PCA", "IncrementalPCA"), _principal_components),
-    **dict.fromkeys(
-        (
-            "TruncatedSVD",
-            "GaussianRandomProjection",
-            "SparseRandomProjection",
-            "NeighborhoodComponentsAnalysis",
-        ),
-        lambda step, x: affine(x, step.components_.T),
-    ),
+    **dict.fromkeys(("TruncatedSVD", "NeighborhoodComponentsAnalysis"), _projection),
+    **dict.fromkeys(("GaussianRandomProjection", "SparseRandomProjection"), _projection),
     **dict.fromkeys(_SELECTORS, lambda step, x: picked(x, step.get_support())),
 }

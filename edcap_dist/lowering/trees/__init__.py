@@ -1,4 +1,4 @@
-"""Trees, forests and boosters as `Forest` nodes. No library is imported: a fitted model brings its own."""
+"""The front end for trees, forests and boosters. It imports no library: a fitted model brings its own."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

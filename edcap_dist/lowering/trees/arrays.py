@@ -1,4 +1,4 @@
-"""The form in which each library's trees are read, and the cuts that stand for its comparisons."""
+"""What the readers of trees share: a form for the nodes, exact cuts for comparisons, and the trees' input."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,7 +46,7 @@ class TreeArrays:
     def forest(
         self, x: nodes.Node, values: np.ndarray, bias: Any, units: Any = 0, **rounding: float
     ) -> Forest:
-        """`values`: `(nodes, span)`, of which only the leaves' count. `units`: as in `Forest`."""
+        """The trees as a node. Only the leaves' `(nodes, span)` values count, and `units` is as in `Forest`."""
         splits, leaves = np.flatnonzero(self.is_split), np.flatnonzero(~self.is_split)
         self._check(splits, x.width)
         numbers = np.empty(len(self.is_split), np.int64)
@@ -78,7 +78,7 @@ class TreeArrays:
         return owners, levels[ranks]
 
     def _check(self, splits: np.ndarray, width: int) -> None:
-        """Kernels follow these numbers unchecked, and a model may come from a damaged file."""
+        """Refuses damaged trees, since kernels follow these numbers unchecked."""
         children, trees, features = self._children[splits], self.trees[splits, None], self._features[splits]
         inside = (self.starts[trees] < children) & (children < self.starts[trees + 1])
         if not inside.all() or np.any(np.bincount(children.ravel()) > 1):
@@ -110,14 +110,14 @@ def members(bitsets: np.ndarray) -> np.ndarray:
 
 
 def boosted(forest: Forest, steepness: float = 1) -> Heads:
-    """For probabilities that are the softmax of `steepness` times the sums. It blurs sums that nearly tie."""
+    """A booster's heads. Its probabilities, the softmax of `steepness` times the sums, blur near ties."""
     forest = replace(forest, blur=forest.blur + 2 * (forest.width + 8) * forest.roundoff / steepness)
     scores = against_zero(forest) if forest.width == 1 else forest
     return Heads(scores, nodes.Softmax(scores if steepness == 1 else scaled(scores, steepness)), forest)
 
 
-def numbers(x: Source) -> nodes.Node:
-    """Trees only compare, so unlike other models they may be given float32."""
+def tree_input(x: Source) -> nodes.Node:
+    """The source as a node. Trees only compare, so unlike other models they may be given float32."""
     return x.node if isinstance(x, Columns) else x
 
 
@@ -128,9 +128,9 @@ def category_columns(x: Source) -> list[int]:
 
 
 def coded(x: Source, known: Sequence[Sequence[Any]] | None) -> nodes.Node:
-    """`known`: the levels that the model has for each of the `category_columns`, if it keeps them."""
+    """The source as a node, with codes for pandas categories. `known` has the model's levels of each, if any."""
     if not isinstance(x, Columns) or not (columns := category_columns(x)):
-        return numbers(x)
+        return tree_input(x)
     table = x.table.copy()
     for number, position in enumerate(columns):
         column = table.iloc[:, position]

@@ -73,9 +73,8 @@ def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[An
         column[where] = np.array(" ".join(tree[name] for tree in trees).split(), kind)
         return column
 
-    left, right = (
-        np.where(c < 0, splits + ~c, c) for c in (spread("left_child", int), spread("right_child", int))
-    )
+    children = spread("left_child", int), spread("right_child", int)
+    left, right = (np.where(child < 0, splits + ~child, child) for child in children)
     arrays = TreeArrays(sizes.tolist(), np.where(is_split, left, -1), right, spread("split_feature", int))
     kinds, thresholds = spread("decision_type", int), spread("threshold", float)
 

@@ -9,7 +9,14 @@ import numpy as np
 from edcap_dist.lowering.blocks.basics import Heads, NotLowered, against_zero, scaled
 from edcap_dist.lowering.blocks.columns import Columns, Source
 from edcap_dist.lowering.calling.library import library_name
-from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, before, boosted, members, numbers
+from edcap_dist.lowering.trees.arrays import (
+    TreeArrays,
+    at_most_in_float32,
+    before,
+    boosted,
+    members,
+    tree_input,
+)
 
 # The histogram booster takes a negative code for a missing category.
 _MISSING = -1.0
@@ -21,18 +28,18 @@ def are_trees(models: Sequence[Any]) -> bool:
 
 
 def single_tree(model: Any, x: Source) -> Heads:
-    return _averaged(_thicket([model]), _values([model]), x)
+    return _averaged(_tree_arrays([model]), _values([model]), x)
 
 
 def random_forest(model: Any, x: Source) -> Heads:
-    return _averaged(_thicket(model.estimators_), _values(model.estimators_), x)
+    return _averaged(_tree_arrays(model.estimators_), _values(model.estimators_), x)
 
 
 def bagged_trees(model: Any, x: Source) -> Heads:
     """Each tree may know only some features and some classes."""
     classes = np.eye(len(model.classes_))
     shares = np.vstack([_values([tree]) @ classes[tree.classes_] for tree in model.estimators_])
-    return _averaged(_thicket(model.estimators_, model.estimators_features_), shares, x)
+    return _averaged(_tree_arrays(model.estimators_, model.estimators_features_), shares, x)
 
 
 def gradient_boosting(model: Any, x: Source) -> Heads:
@@ -40,9 +47,9 @@ def gradient_boosting(model: Any, x: Source) -> Heads:
     if start != "zero" and (library_name(start) != "DummyClassifier" or start.strategy == "stratified"):
         raise NotLowered("its boosting starts from another model")
     trees, (rounds, width) = model.estimators_.ravel(), model.estimators_.shape
-    arrays, bias = _thicket(trees), model._raw_predict_init(np.zeros((1, model.n_features_in_)))[0]
+    arrays, bias = _tree_arrays(trees), model._raw_predict_init(np.zeros((1, model.n_features_in_)))[0]
     units = np.tile(np.arange(width), rounds)
-    forest = arrays.forest(numbers(x), model.learning_rate * _values(trees), bias, units)
+    forest = arrays.forest(tree_input(x), model.learning_rate * _values(trees), bias, units)
     return boosted(forest, 2 if model.loss == "exponential" else 1)
 
 
@@ -65,7 +72,9 @@ def histogram_boosting(model: Any, x: Source) -> Heads:
         arrays.cut(owners, np.where(rows["missing_go_to_left"][owners], before(0), -np.inf))
         arrays.cut(owners[holders], before(codes), before(codes + 1))
     bias = model._baseline_prediction.ravel()
-    return boosted(arrays.forest(numbers(x), rows["value"][:, None], bias, np.arange(len(trees)) % len(bias)))
+    return boosted(
+        arrays.forest(tree_input(x), rows["value"][:, None], bias, np.arange(len(trees)) % len(bias))
+    )
 
 
 def adaptive_boosting(model: Any, x: Source) -> Heads:
@@ -76,9 +85,9 @@ def adaptive_boosting(model: Any, x: Source) -> Heads:
         raise NotLowered("one of its trees has other classes")
     # A tree adds its weight to one class, and takes as much from the others together.
     ballots = np.array([[-2.0], [2.0]]) if classes == 2 else (classes * np.eye(classes) - 1) / (classes - 1)
-    arrays, weights = _thicket(trees), model.estimator_weights_ / model.estimator_weights_.sum()
+    arrays, weights = _tree_arrays(trees), model.estimator_weights_ / model.estimator_weights_.sum()
     values = ballots[_values(trees).argmax(axis=1)] * weights[arrays.trees, None]
-    forest = arrays.forest(numbers(x), values, np.zeros(values.shape[1]), blur=(len(trees) + 8) * 2.0**-51)
+    forest = arrays.forest(tree_input(x), values, np.zeros(values.shape[1]), blur=(len(trees) + 8) * 2.0**-51)
     return boosted(forest, 1 / (classes - 1))
 
 
@@ -90,25 +99,24 @@ def isolation_forest(model: Any, x: Source) -> Heads:
     if not usual:
         raise NotLowered("it was fitted to one row")
     some_features = model._max_features != model.n_features_in_
-    arrays = _thicket(model.estimators_, model.estimators_features_ if some_features else None)
-    depths = np.concatenate(model._decision_path_lengths) + np.concatenate(
-        model._average_path_length_per_tree
-    )
+    arrays = _tree_arrays(model.estimators_, model.estimators_features_ if some_features else None)
+    depths = np.concatenate(model._decision_path_lengths)
+    depths = depths + np.concatenate(model._average_path_length_per_tree)
     bias = [usual * np.log2(-model.offset_)]
-    lead = arrays.forest(numbers(x), depths[:, None] - 1.0, bias, blur=usual * 2.0**-48)
+    lead = arrays.forest(tree_input(x), depths[:, None] - 1.0, bias, blur=usual * 2.0**-48)
     return Heads(against_zero(lead, first=True))
 
 
 def _averaged(arrays: TreeArrays, shares: np.ndarray, x: Source) -> Heads:
-    """Comparing the sums undivided keeps their ties exact."""
-    forest = arrays.forest(numbers(x), shares, np.zeros(shares.shape[1]))
+    """The heads of trees whose shares are averaged. Comparing the sums undivided keeps their ties exact."""
+    forest = arrays.forest(tree_input(x), shares, np.zeros(shares.shape[1]))
     trees = len(forest.roots)
     denominator = round(trees / forest.grain) if forest.grain else None
     return Heads(forest, scaled(forest, 1 / trees), denominator=denominator)
 
 
-def _thicket(models: Sequence[Any], columns: Sequence[np.ndarray] | None = None) -> TreeArrays:
-    """`columns`: for each tree, the features that it was given."""
+def _tree_arrays(models: Sequence[Any], columns: Sequence[np.ndarray] | None = None) -> TreeArrays:
+    """The trees' splits. `columns` has, for each tree, the features that it was given."""
     trees = [model.tree_ for model in models]
     left, right, features, thresholds = (
         np.concatenate([getattr(tree, name) for tree in trees])
