@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,22 +14,12 @@ from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering import guarded
-from edcap_dist.lowering.blocks.basics import (
-    NotLowered,
-    affine,
-    confidence_gate,
-    probabilities_of,
-    with_input,
-)
+from edcap_dist.lowering.blocks import basics
+from edcap_dist.lowering.blocks.basics import NotLowered, affine, confidence_gate, with_input
 from edcap_dist.lowering.blocks.columns import AxisTracer, Columns, as_node
+from edcap_dist.lowering.calling import labellers
 from edcap_dist.lowering.calling.inputs import Feed
-from edcap_dist.lowering.calling.labellers import (
-    ModelLabeller,
-    Network,
-    graph_labeller,
-    graph_scores,
-    with_lock,
-)
+from edcap_dist.lowering.calling.labellers import ModelLabeller, Network
 from edcap_dist.lowering.calling.library import library_name, stages
 from edcap_dist.lowering.calling.outputs import Decoder
 from edcap_dist.lowering.checks import check_graph, float64_suffices, is_near_a_tie
@@ -83,7 +72,7 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
         levels = {own.feed.order[column]: known for column, known in estimator.feature_levels_.items()}
         feed, features = _numeric(grid, own.feed.order, levels)
         graph = _own_graph(estimator, nodes.Input(len(grid.axes)), own.decoder.confidence)
-        labeller = graph_labeller(graph, feed)
+        labeller = labellers.graph_labeller(graph, feed)
     else:
         tracer, labeller = AxisTracer(grid), own
         x = Columns(own.feed.at(tracer.cells), tracer)
@@ -127,23 +116,30 @@ def _network(
     decoder.check_width(scores.width)
     graph = _decoding(decoder, scores)
     if confidence is not None:
-        graph = replace(graph, gate=confidence_gate(probabilities_of(scores, decoder.logits), confidence))
+        graph = replace(graph, gate=confidence_gate(_probabilities(scores, decoder.logits), confidence))
     lowered = _compilable(graph, features)
     # Whole regions of a forest tie, and how the runtime rounds decides them.
     if any(isinstance(node, Forest) for node in graph.nodes):
         return lowered, own
     if network.bits == 64 or float64_suffices(graph, features, own, cells):
-        return lowered, ModelLabeller(partial(graph_scores, scores), feed, decoder, thread_safe=True)
+        return lowered, labellers.scores_labeller(scores, feed, decoder)
     lowered = _compilable(replace(graph, in_float32=True), features)
     if is_near_a_tie(lowered.graph, features, features.at(cells)).mean() > _MOST_REFERRED_SHARE:
         raise NotLowered("its own rounding to float32 could decide the labels of many cells")
     check_graph(lowered.graph, features, own, cells)
-    return lowered, with_lock(own)
+    return lowered, labellers.with_lock(own)
 
 
 def ranking(scores: nodes.Node) -> nodes.Node:
     """The scores without a last softmax, which never changes which is largest."""
     return scores.source if isinstance(scores, nodes.Softmax) and scores.width > 1 else scores
+
+
+def _probabilities(scores: nodes.Node, logits: bool) -> nodes.Node:
+    """Each class's probability. A single score stands for the second of two classes."""
+    if scores.width == 1:
+        return nodes.Softmax(basics.against_zero(scores)) if logits else basics.with_complement(scores)
+    return nodes.Softmax(scores) if logits else scores
 
 
 def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:

@@ -50,10 +50,8 @@ class PreparedModel:
         device = hardware.current_gpu() if on_gpu else "cpu"
         if self.lowered is None:
             return BlackBoxEngine(self.labeller.on(device), device.partition(":")[0])
-        graph, features = self.lowered.graph, self.lowered.features
-        return CompiledEngine(
-            graph, features, self.labeller, device_named(device), self.row_cells, self.faulty
-        )
+        graph, features, target = self.lowered.graph, self.lowered.features, device_named(device)
+        return CompiledEngine(graph, features, self.labeller, target, self.row_cells, self.faulty)
 
     def without(self, fault: KernelFault) -> "PreparedModel":
         """The model for another try without the faulty kernel. After the last dense one, it is a black box."""

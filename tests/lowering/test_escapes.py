@@ -21,7 +21,7 @@ POINTS = torch.tensor(oracles.centres(BOUNDS, CELLS), dtype=torch.float32)
 LIMIT = 2500
 
 
-def subject_of(module):
+def prepared_for(module):
     return prepare(module, GRID, None, None, ScanOptions())[0]
 
 
@@ -70,7 +70,7 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 def test_a_module_whose_values_leave_the_trace_is_a_black_box(name):
     module = seeded(lambda m, x: plain(m, x) + rare(READERS[name](x)) * torch.tensor([0, 0, 50]))
-    prepared = subject_of(module)
+    prepared = prepared_for(module)
     assert prepared.lowered is None
     with torch.no_grad():
         expected, without = module(POINTS).argmax(1), plain(module, POINTS).argmax(1)
@@ -109,10 +109,10 @@ BRANCHES = {
 
 @pytest.mark.parametrize("name", BRANCHES)
 def test_a_branch_on_the_batch_is_a_black_box_or_refused_if_it_changes_labels(name):
-    harmless = subject_of(seeded(lambda m, x: plain(m, x) * (2 if BRANCHES[name](x) else 1)))
+    harmless = prepared_for(seeded(lambda m, x: plain(m, x) * (2 if BRANCHES[name](x) else 1)))
     assert harmless.lowered is None and "a batch of" in harmless.notes[0]
     with pytest.raises(ed.InputError, match="other cells in its batch"):
-        subject_of(seeded(lambda m, x: plain(m, x) * (-1 if BRANCHES[name](x) else 1)))
+        prepared_for(seeded(lambda m, x: plain(m, x) * (-1 if BRANCHES[name](x) else 1)))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_branch_on_the_batch_is_a_black_box_or_refused_if_it_changes_labels(na
 )
 def test_other_ways_to_depend_on_the_batch_are_refused(module):
     with pytest.raises(ed.InputError, match="other cells in its batch"):
-        subject_of(module())
+        prepared_for(module())
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_other_ways_to_depend_on_the_batch_are_refused(module):
     ],
 )
 def test_counting_rows_in_torch_or_branching_on_the_type_is_a_black_box(forward):
-    assert subject_of(seeded(forward)).lowered is None
+    assert prepared_for(seeded(forward)).lowered is None
 
 
 def checked(m, x):
@@ -160,5 +160,5 @@ def checked(m, x):
     ],
 )
 def test_sizes_that_only_shape_tensors_still_compile(forward):
-    prepared = subject_of(seeded(forward))
+    prepared = prepared_for(seeded(forward))
     assert prepared.lowered is not None, prepared.notes

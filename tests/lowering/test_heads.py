@@ -42,13 +42,13 @@ def rows(classes, dtype):
 def evaluator(model, X):
     """The model's heads, a function that evaluates one at some cells, and the model's input at those cells."""
     grid = ed.Grid.from_data(X, [7, 11, 5, 9])
-    survey, feed, cells = AxisTracer(grid), feed_for(model, grid, None), grid.sample(200, seed=1)
+    tracer, feed, cells = AxisTracer(grid), feed_for(model, grid, None), grid.sample(200, seed=1)
 
     def values(node):
-        graph, features = survey.joined(nodes.Graph(node, 0))
+        graph, features = tracer.joined(nodes.Graph(node, 0))
         return reference.evaluate(features.at(cells), graph.scores)[0]
 
-    return heads_of(model, Columns(feed.at(survey.cells), survey)), values, feed.at(cells)
+    return heads_of(model, Columns(feed.at(tracer.cells), tracer)), values, feed.at(cells)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

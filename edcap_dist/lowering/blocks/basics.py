@@ -88,13 +88,6 @@ def with_input(graph: nodes.Graph, x: nodes.Node) -> nodes.Graph:
     return rewired(graph, {node: x for node in graph.nodes if isinstance(node, nodes.Input)})
 
 
-def probabilities_of(scores: nodes.Node, logits: bool) -> nodes.Node:
-    """Each class's probability. A single score stands for the second of two classes."""
-    if scores.width == 1:
-        return nodes.Softmax(against_zero(scores)) if logits else with_complement(scores)
-    return nodes.Softmax(scores) if logits else scores
-
-
 def confidence_gate(probabilities: nodes.Node, confidence: float) -> nodes.Node:
     """A gate that is above 0 where every probability is below the confidence."""
     below = nodes.Step(scaled(probabilities, -1, confidence))

@@ -18,9 +18,7 @@ from edcap_dist.lowering.blocks.tensors import (
     add,
     apply,
     multiply,
-    negative,
     numbers,
-    power,
     rescale,
 )
 
@@ -103,8 +101,8 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 COMMON: dict[str, Callable[..., Tensor]] = {
     **{name: partial(apply, function=name) for name in ACTIVATIONS},
     "abs": lambda x: leaky_relu(x, -1),
-    "neg": negative,
-    "pow": power,
+    "neg": tensors.negative,
+    "pow": tensors.power,
     "add": add,
     "sub": tensors.subtract,
     "mul": multiply,

@@ -123,9 +123,8 @@ def difference(expected: list[str], given: list[str]) -> str:
     """The missing and the unexpected names, for an error message."""
     missing, extra = [n for n in expected if n not in given], [n for n in given if n not in expected]
     kinds = {"missing": missing, "unexpected": extra}
-    return (
-        "; ".join(f"{kind} {listed(names)}" for kind, names in kinds.items() if names) or "a name is repeated"
-    )
+    parts = [f"{kind} {listed(names)}" for kind, names in kinds.items() if names]
+    return "; ".join(parts) or "a name is repeated"
 
 
 def _spread(values: Any, box: Box, axis: int) -> Any:

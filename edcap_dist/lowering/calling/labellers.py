@@ -102,14 +102,18 @@ def _locked(predict: Callable[[Any], Any], points: Any) -> Any:
 
 
 # These two stand in for a lowered model, so that a worker needs neither the model nor its library.
-def graph_scores(scores: nodes.Node, points: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return reference.evaluate(points, scores)[0]
+def scores_labeller(scores: nodes.Node, feed: Feed, decoder: Decoder) -> ModelLabeller:
+    return ModelLabeller(partial(_evaluated, scores), feed, decoder, thread_safe=True)
 
 
 def graph_labeller(graph: nodes.Graph, feed: Feed) -> ModelLabeller:
     indices = Decoder(tuple(range(graph.classes)), reject_label=graph.classes)
     return ModelLabeller(partial(reference.labels, graph), feed, indices, thread_safe=True)
+
+
+def _evaluated(scores: nodes.Node, points: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return reference.evaluate(points, scores)[0]
 
 
 class Network(ABC):

@@ -66,9 +66,8 @@ class Decoder:
         chosen, scores = returned if isinstance(returned, Answers) else (returned, returned)
         labels = self._choose(chosen, rows)
         if self.confidence is not None:
-            labels[_is_below_confidence(self._scores(scores, rows), self.logits, self.confidence)] = len(
-                self.classes
-            )
+            below = _is_below_confidence(self._scores(scores, rows), self.logits, self.confidence)
+            labels[below] = len(self.classes)
         return labels
 
     def decode_runs(self, returned: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:

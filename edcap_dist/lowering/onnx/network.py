@@ -136,6 +136,8 @@ def _narrowed_to(node: onnx.NodeProto) -> np.dtype:
 
 @dataclass
 class OnnxLabeller(NetworkLabeller):
+    """The labeller of an ONNX model that runs as a black box."""
+
     predict: OnnxSession
 
     def on(self, device: str) -> Self:

@@ -178,9 +178,8 @@ def with_real_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
     whole = {port.name for port in ports(model.graph) if port.dtype.kind in "iu"}
     for value in model.graph.input:
         readers = (node for node in nodes if value.name in node.input)
-        if value.name in whole and all(
-            n.op_type == "Cast" and attributes(n)["to"] in _FLOATS for n in readers
-        ):
+        casts = (node.op_type == "Cast" and attributes(node)["to"] in _FLOATS for node in readers)
+        if value.name in whole and all(casts):
             value.type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
     return model
 

@@ -30,13 +30,15 @@ _SHAPING = re.compile("view|reshape|expand|broadcast|repeat|tile|unflatten|zeros
 # Torch's modes see nothing that passes through these functions, or into another thread.
 _UNSEEN = re.compile("dlpack|start_(new|joinable)_thread|_pop_torch_dispatch_stack")
 _THREAD_POOLS = ("concurrent.futures", "multiprocessing")
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "edcap_dist"}
+_NOT_USERS = sys.stdlib_module_names | {"torch", "numpy", "edcap_dist"}
 # The trace is compared with the module on a batch of about this size anyway.
 _CHECKED_ROWS = 1000
 _LARGE_BATCH, _LARGE_BATCH_VALUES, _MOST_BATCH_VALUES, _MOST_NUMBERS = 1 << 15, 1 << 21, 1 << 24, 16
 
 
 class DispatchMode(TorchDispatchMode):
+    """A mode that sees each ATen operation."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch imports its compiler, which takes seconds
@@ -132,6 +134,8 @@ def _match(first: list[Any], second: list[Any], factors: tuple[int, ...]) -> boo
 
 @dataclass(eq=False)
 class _Functions(TorchFunctionMode):
+    """Logs the calls of torch's Python functions."""
+
     log: CallLog
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,6 +143,8 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operations(DispatchMode):
+    """Logs the ATen operations, which is all that TorchScript shows."""
+
     def __init__(self, log: CallLog) -> None:
         super().__init__()
         self._log = log
@@ -177,7 +183,7 @@ class BatchBehaviour:
             self.escapes |= _UNSEEN.search(getattr(called, "__name__", "")) is not None
         elif home.startswith(_THREAD_POOLS):
             self.escapes = True
-        elif home.partition(".")[0] not in _LIBRARIES:
+        elif home.partition(".")[0] not in _NOT_USERS:
             code, local = frame.f_code, frame.f_locals
             holders = [frame.f_globals, *(getattr(each, "__dict__", {}) for each in local.values())]
             named = [holder.get(name) for holder in holders for name in code.co_names]

@@ -122,6 +122,8 @@ class TorchNetwork(Network):
 
 @dataclass
 class TorchLabeller(NetworkLabeller):
+    """The labeller of a torch module that runs as a black box."""
+
     predict: TorchNetwork
 
     def __post_init__(self) -> None:

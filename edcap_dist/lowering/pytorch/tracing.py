@@ -49,10 +49,8 @@ def trace(module: torch.nn.Module, points: np.ndarray, behaviour: BatchBehaviour
     if nodes.Graph(scores, 0).fingerprint != nodes.Graph(again, 0).fingerprint:
         raise NotLowered("it does something else on each call")
     check_trace(scores, points.reshape(len(points), -1), own.numpy(), np.dtype(np.float64))
-    if behaviour.odd_sizes:
-        raise NotLowered(
-            f"it treats a batch of {behaviour.odd_sizes[0]:,} points otherwise than a single one"
-        )
+    if sizes := behaviour.odd_sizes:
+        raise NotLowered(f"it treats a batch of {sizes[0]:,} points otherwise than a single one")
     if not traced.repeats(behaviour.single):
         raise NotLowered("it does something else in float64")
     return scores

@@ -59,9 +59,8 @@ def stacking(model: Any, x: Source) -> Heads:
     for member, method in zip(model.estimators_, model.stack_method_, strict=True):
         part = heads_of(member, x).method(method)
         parts.append(picked(part, [1]) if method == "predict_proba" and part.width == 2 else part)
-    return heads_of(
-        model.final_estimator_, nodes.Concat((*parts, *([as_node(x)] if model.passthrough else [])))
-    )
+    parts += [as_node(x)] if model.passthrough else []
+    return heads_of(model.final_estimator_, nodes.Concat(tuple(parts)))
 
 
 def one_against_rest(model: Any, x: Source) -> Heads:

@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.graph import nodes
-from edcap_dist.lowering.blocks.basics import (
-    Heads,
-    NotLowered,
-    affine,
-    against_zero,
-    floats,
-    scaled,
-    with_complement,
-)
+from edcap_dist.lowering.blocks import basics
+from edcap_dist.lowering.blocks.basics import Heads, NotLowered, affine, against_zero, floats, scaled
 
 # Below the first, scipy's logistic function gives 0; above the second, 1.
 _LEAST_LOGIT, _MOST_LOGIT = -float(np.log(np.finfo(np.float64).max)), 40.0
@@ -41,7 +34,7 @@ def stochastic(model: Any, x: nodes.Node) -> Heads:
         probabilities = normalised_sigmoids(heads.method("decision_function"))
     elif model.loss == "modified_huber" and len(model.classes_) == 2:
         clipped = nodes.Activation(heads.method("decision_function"), "clip", (-1.0, 1.0))
-        probabilities = with_complement(scaled(clipped, 0.5, -1))
+        probabilities = basics.with_complement(scaled(clipped, 0.5, -1))
     return Heads(heads.scores, probabilities, heads.decision)
 
 

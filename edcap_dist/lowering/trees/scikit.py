@@ -72,9 +72,8 @@ def histogram_boosting(model: Any, x: Source) -> Heads:
         arrays.cut(owners, np.where(rows["missing_go_to_left"][owners], before(0), -np.inf))
         arrays.cut(owners[holders], before(codes), before(codes + 1))
     bias = model._baseline_prediction.ravel()
-    return boosted(
-        arrays.forest(tree_input(x), rows["value"][:, None], bias, np.arange(len(trees)) % len(bias))
-    )
+    units = np.arange(len(trees)) % len(bias)
+    return boosted(arrays.forest(tree_input(x), rows["value"][:, None], bias, units))
 
 
 def adaptive_boosting(model: Any, x: Source) -> Heads:
