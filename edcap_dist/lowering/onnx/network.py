@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
@@ -59,7 +60,12 @@ class OnnxNetwork(Network):
         kinds = [port.dtype for port in ports if port.dtype.kind == "f"]
         kinds += map(_narrowed_to, chain(model.graph.node, *(function.node for function in model.functions)))
         self._precision = min(kinds, key=lambda kind: kind.itemsize, default=np.dtype(np.float32))
-        self.bits, self.can_use_gpu = 8 * self._precision.itemsize, has_cuda()
+        self.can_use_gpu = has_cuda()
+
+    @cached_property
+    def bits(self) -> int:  # type: ignore[override]
+        """Derived on first use, since the pickle of an earlier version lacks it."""
+        return 8 * self._precision.itemsize
 
     def __call__(self, points: Any) -> np.ndarray:
         return self._runtime(points)
