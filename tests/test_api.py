@@ -114,6 +114,7 @@ def test_names_are_shown_as_text():
             "from edcap_dist.cli.main import build_parser; build_parser()",
             "numpy pandas torch ray zarr sklearn",
         ),
+        ("import edcap_dist.cli.commands", "torch ray zarr sklearn"),
         ("ed.scan(lambda x: x[:, 0] > 0.5, grid=ed.Grid([(0, 1)], 4))", "torch ray zarr sklearn"),
     ],
 )

@@ -109,7 +109,9 @@ def test_type_checkers_see_the_names_that_are_exported():
     imports = [
         node for node in ast.walk(ast.parse(inspect.getsource(ed))) if isinstance(node, ast.ImportFrom)
     ]
-    static = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
+    static = {
+        alias.asname: node.module for node in imports for alias in node.names if alias.asname == alias.name
+    }
     assert static == {name: f"edcap_dist.{module}" for name, module in ed._MODULE_OF.items()}
 
 

@@ -132,10 +132,8 @@ def sweep(
     """
     options = options_from(locals(), ScanOptions)
     check_types(test, "test", cluster)
-    table, held_out = (
-        table_from((X, y), drop_missing),
-        None if test is None else table_from(test, drop_missing),
-    )
+    table = table_from((X, y), drop_missing)
+    held_out = None if test is None else table_from(test, drop_missing)
     return run_sweep(load_all(models, "sweep"), table, held_out, options, steps, cluster, progress)
 
 

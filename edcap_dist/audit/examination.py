@@ -42,6 +42,7 @@ class Examination:
         return None if self.X is None else self.grid.locate(self.X)
 
     def of(self, model: Any) -> tuple[PreparedModel, ReportInputs]:
+        """The model, ready to scan, and what its report needs besides the counts of cells."""
         prepared, labeller = self._prepared(model)
         notes = [*(() if self.table is None else self.table.notes), *self._notes]
         rows = self._rows(self.table, "y", model, labeller, notes)
@@ -95,12 +96,11 @@ class Examination:
                 return Rows(X, one_class)
             notes.append("The rows have no labels, so they only set the box.")
             return None
-        if is_outlier_detector(model) and not set(in_order(table.y)) <= set(labeller.own.decoder.index_of):
+        decoder = labeller.own.decoder
+        if is_outlier_detector(model) and not set(in_order(table.y)) <= set(decoder.index_of):
             notes.append("The model has one class, so all rows count as that class whatever their labels.")
             return Rows(X, one_class)
-        return Rows(
-            X, labeller.own.decoder.index(np.asarray(table.y), f"There is a row in {what} with the label")
-        )
+        return Rows(X, decoder.index(np.asarray(table.y), f"There is a row in {what} with the label"))
 
     def _held_out(self, test: Rows, rows: Rows | None, labeller: PointLabeller) -> HeldOut:
         counts = criterion.count_test_rows(test.owners, labeller.own.label_rows(test.X), labeller.classes)
@@ -114,7 +114,7 @@ class Examination:
 
     @cached_property
     def _outside_and_fingerprint(self) -> tuple[int, str]:
-        """Of the test rows."""
+        """The number of test rows outside the box, and the fingerprint of all of them."""
         assert self.test is not None
         X = on_axes(self.test, self.grid, "The table")
         return int((self.grid.locate(X) < 0).any(axis=1).sum()), data_fingerprint(X, self.test.y)

@@ -52,17 +52,7 @@ def scan_request(
     gate: QualityGate | None = None,
 ) -> ScanRequest:
     """A request on the given grid, on one of the size in the options, or else on the advised one."""
-    on = partial(
-        ScanRequest,
-        table,
-        test,
-        options,
-        store=store,
-        cluster=cluster,
-        progress=progress,
-        dry_run=dry_run,
-        gate=gate,
-    )
+    on = partial(ScanRequest, table, test, options)
     is_sized = options.cells is not None or options.step is not None
     if grid is not None:
         grid = load_grid(grid) if isinstance(grid, str | os.PathLike) else grid
@@ -80,10 +70,11 @@ def scan_request(
         if options.samples != ScanOptions().samples:
             raise InputError("samples is for an estimate: use ed.estimate, or --estimate.")
         refuse_the_impossible(request.grid)
-    return request
+    return replace(request, store=store, cluster=cluster, progress=progress, dry_run=dry_run, gate=gate)
 
 
 def sampled_if_large(request: ScanRequest) -> ScanRequest:
+    """The request, as one for an estimate if its grid is too large to scan unasked."""
     if request.options.estimate or request.grid.cells <= MOST_UNASKED_CELLS:
         return request
     note = f"A grid of over {MOST_UNASKED_CELLS:,} cells is scanned exactly only if its size is given."

@@ -11,7 +11,6 @@ from msgspec import structs
 
 from edcap_dist.audit.request import ScanRequest, advice_for, grid_over, sampled_if_large, scan_request
 from edcap_dist.audit.run import run_scans
-from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import cells_at
 from edcap_dist.core.options import ScanOptions
@@ -62,8 +61,11 @@ def _requests(
     return {cells: scan_request(table, test, structs.replace(options, cells=cells)) for cells in sizes}
 
 
-def at_recalls(model: Any, recalls: Iterable[float]) -> dict[str, GatedClassifier]:
+def at_recalls(model: Any, recalls: Iterable[float]) -> dict[str, Any]:
     """The model at each recall, which is its name."""
+    # Imported here, since scikit-learn is slow to load and a sweep does without it.
+    from edcap_dist.classifiers.gated import GatedClassifier
+
     if not isinstance(model, GatedClassifier) or not model.is_calibrated:
         raise InputError("A curve takes a fitted Guard, or an EnAE that is not of the plain form.")
     models = {float(each.recall): each for each in map(model.at, recalls)}

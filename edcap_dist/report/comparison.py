@@ -40,9 +40,8 @@ class Comparison(Mapping[str, Report]):
     """
 
     def __init__(self, reports: Iterable[Report] | Mapping[str, Report]) -> None:
-        pairs = (
-            [*reports.items()] if isinstance(reports, Mapping) else [(each.name, each) for each in reports]
-        )
+        named = reports.items() if isinstance(reports, Mapping) else ((each.name, each) for each in reports)
+        pairs = list(named)
         self._reports = dict(pairs)
         if len(self._reports) < len(pairs):
             raise InputError("Two reports have one name. Give a mapping from names to reports.")

@@ -36,12 +36,9 @@ class Meter:
             self._open_bar(total)
         status = f"{100 * done // max(1, total)}%{detail}"
         if done > self._first[1]:
-            rate = (done - self._first[1]) / (now - self._first[0])
-            left = (
-                f"{duration((total - done) / rate)} left"
-                if done < total
-                else f"took {duration(now - self._first[0])}"
-            )
+            seconds = now - self._first[0]
+            rate = (done - self._first[1]) / seconds
+            left = f"{duration((total - done) / rate)} left" if done < total else f"took {duration(seconds)}"
             status += f", {amount(rate)} {self._unit}/s, {left}"
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, status=status)
@@ -55,17 +52,16 @@ class Meter:
 
     def _open_bar(self, total: int) -> None:
         if sys.stderr.isatty():
-            name, status = (
-                TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[status]}")
-            )
-            self._bar = Progress(
-                name, BarColumn(24), status, console=Console(stderr=True), redirect_stdout=False
-            )
+            name = TextColumn("{task.description}", markup=False)
+            columns = name, BarColumn(24), TextColumn("{task.fields[status]}", markup=False)
+            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
             self._bar.add_task(self._name, total=total, status="")
             self._bar.start()
 
 
 class ShownScan(Observer):
+    """Shows a scan's plan and progress."""
+
     def __init__(self, name: str, store: Location | None) -> None:
         self._name, self._store, self._meter = name, store, Meter(name, "cells")
         self._done: Reducer | None = None
@@ -75,11 +71,8 @@ class ShownScan(Observer):
         self._plan, self._meter = plan, Meter(self._name, "cells")
         finished = f", {plan.finished_shards:,} already finished" if plan.finished_shards else ""
         compiled = f", built in {duration(plan.compile_seconds)}" if plan.compile_seconds else ""
-        labels = (
-            f"{amount(plan.label_bytes)}B of labels before compression"
-            if plan.label_bytes
-            else "counts alone"
-        )
+        size = plan.label_bytes
+        labels = f"{amount(size)}B of labels before compression" if size else "counts alone"
         lines = {
             "cells": plan.grid.describe(),
             "shards": f"{plan.shards:,}{finished}",
@@ -93,22 +86,22 @@ class ShownScan(Observer):
     def advanced(self, done: Reducer, share: float) -> None:
         self._done, cells = done, self._plan.grid.cells
         worth = cells if done.finished else min(int(share * cells), cells - 1)
-        self._meter.update(
-            worth, cells, f", {done.shards:,} of {max(done.shards, self._plan.shards):,} shards"
-        )
+        shards = max(done.shards, self._plan.shards)
+        self._meter.update(worth, cells, f", {done.shards:,} of {shards:,} shards")
 
     def ended(self) -> None:
         self._meter.close()
         if self._done is not None and not self._done.finished:
-            way_on = (
-                "Run the same command to continue."
-                if self._store
-                else "With a store (-o), a scan can continue."
-            )
-            say(f"Stopped at {self._done.shards:,} of {self._plan.shards:,} shards. {way_on}")
+            stopped = f"Stopped at {self._done.shards:,} of {self._plan.shards:,} shards."
+            if self._store:
+                say(f"{stopped} Run the same command to continue.")
+            else:
+                say(f"{stopped} With a store (-o), a scan can continue.")
 
 
 class ShownEstimate:
+    """Shows an estimate's plan and progress, if it is `visible`."""
+
     def __init__(self, name: str, samples: int, visible: bool) -> None:
         self._name, self._samples, self._meter = name, samples, Meter(name, "samples") if visible else None
 
@@ -131,10 +124,8 @@ class ShownEstimate:
 
 
 def _say_plan(name: str, lines: dict[str, str], notes: tuple[str, ...]) -> None:
-    rows = [
-        f"  {key:8}{literal(value)}" for key, value in [*lines.items(), *(("note", note) for note in notes)]
-    ]
-    say("\n".join([f"Plan for {literal(name)}", *rows]))
+    pairs = [*lines.items(), *(("note", note) for note in notes)]
+    say("\n".join([f"Plan for {literal(name)}", *(f"  {key:8}{literal(value)}" for key, value in pairs)]))
 
 
 def amount(number: float) -> str:
@@ -145,9 +136,6 @@ def amount(number: float) -> str:
 def duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
-            return (
-                f"{seconds / length:.0f} {unit}"
-                if seconds >= 10 * length
-                else f"{seconds / length:.1f} {unit}"
-            )
+            decimals = 0 if seconds >= 10 * length else 1
+            return f"{seconds / length:.{decimals}f} {unit}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0.01):.2g} s"

@@ -65,10 +65,9 @@ def by_class(report: Measures) -> TextTable:
         (label, _cells({name: values[index] for name, values in columns.items()}))
         for index, label in enumerate(report.classes)
     ]
-    totals = (
-        [("overall", _overall(report)), ("any class", _cells(report.any_class))] if report.any_class else []
-    )
-    return table_of("class", [*rows, *totals], leave_out=("excess_interval",))
+    if report.any_class:
+        rows += [("overall", _overall(report)), ("any class", _cells(report.any_class))]
+    return table_of("class", rows, leave_out=("excess_interval",))
 
 
 def deficit_causes(report: Measures) -> TextTable | None:

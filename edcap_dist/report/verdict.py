@@ -56,11 +56,8 @@ def _acceptance(report: Measures) -> Iterator[Finding]:
         text = f"Rejects every cell{recall}." + " An Excess of 0 is therefore no merit." * bool(excess)
         yield Finding("rejects-all", True, text)
     else:
-        interval = (
-            ""
-            if acceptance.low == acceptance.high
-            else f" ({share(acceptance.low)} to {share(acceptance.high)})"
-        )
+        low, high = acceptance.low, acceptance.high
+        interval = "" if low == high else f" ({share(low)} to {share(high)})"
         text = f"Accepts {share(acceptance.share)} of the box{interval}{recall}."
         if excess:
             text += f" Excess is {span(*excess)}."

@@ -28,18 +28,11 @@ _GRAIN = 2.0**-30
 
 def off_centre(labeller: PointLabeller) -> list[int] | None:
     """The counts by label of random points. They are all 0 if the model answers only at the centres."""
-    if (
-        labeller.own.decoder.reject_label is None
-        and labeller.classes not in labeller.own.decoder.score_labels
-    ):
+    decoder, space, batch = labeller.own.decoder, labeller.space, labeller.batch
+    if decoder.reject_label is None and labeller.classes not in decoder.score_labels:
         return None
-    random, wanted = (
-        np.random.default_rng(0),
-        min(max(_FEWEST_POINTS, labeller.space.grid.cells), _MOST_POINTS),
-    )
-    batches = (
-        labeller.space.draw(random, min(labeller.batch, left)) for left in range(wanted, 0, -labeller.batch)
-    )
+    random, wanted = np.random.default_rng(0), min(max(_FEWEST_POINTS, space.grid.cells), _MOST_POINTS)
+    batches = (space.draw(random, min(batch, left)) for left in range(wanted, 0, -batch))
     try:
         labels = np.concatenate(list(map(labeller.labels, batches)))
     except EdcapError:
