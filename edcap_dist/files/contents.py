@@ -28,6 +28,7 @@ _SPACE = re.compile(r"\s*")
 
 @contextmanager
 def naming(file: object) -> Iterator[None]:
+    """Puts the file's name before the message of any InputError raised inside."""
     try:
         yield
     except InputError as error:
@@ -35,14 +36,14 @@ def naming(file: object) -> Iterator[None]:
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """With the home folder for a leading ~. Names such as ~$plants.xlsx stay, where pathlib would raise."""
+    """A path with the home folder for a leading ~. Names such as ~$plants.xlsx stay, where pathlib would raise."""
     if "\0" in os.fspath(name):
         raise InputError(f"{os.fspath(name)!r} cannot be the name of a file")
     return Path(os.path.expanduser(name))
 
 
 def read_contents(path: Path, limit: int) -> bytes:
-    """Unpacked, if the file is gzipped."""
+    """A file's bytes, unpacked if it is gzipped."""
     contents = io.BytesIO()
     try:
         path = user_path(path)
@@ -113,7 +114,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_json_records(
     path: str | os.PathLike[str], kind: type[Record], format_name: str, newest: int, what: str
 ) -> list[Record]:
-    """Those of this format. The file may hold others too, such as a job's attacks."""
+    """The records of one format in a JSON file, which may hold others too, such as a job's attacks."""
     file = store_path(path)
     try:
         content = read_contents(file.local, JSON_BYTES) if file.local else file.read() or b""

@@ -21,7 +21,7 @@ def load_table(
     classes: Sequence[Any] | None = None,
     features: Iterable[str] | None = None,
 ) -> Table:
-    """`classes` and `features` are those that a model expects; they choose columns where the user has not."""
+    """The table that a command names. A model's `classes` and `features` choose columns where the user has not."""
 
     def read(chosen: Sequence[str] | None) -> Table:
         table = read_table(
@@ -33,9 +33,8 @@ def load_table(
             classes=classes,
             labelled=not options.unlabelled,
         )
-        return replace(
-            table, notes=tuple(note.replace("from a DataFrame", f"from {source}") for note in table.notes)
-        )
+        notes = tuple(note.replace("from a DataFrame", f"from {source}") for note in table.notes)
+        return replace(table, notes=notes)
 
     if options.features is not None or features is None:
         return _positional(read(options.features))
@@ -52,7 +51,7 @@ def load_table(
 
 
 def _positional(table: Table) -> Table:
-    """Names made up for a table without a header must not be held against a model's own."""
+    """The table with its columns numbered if it has no header, so that made-up names cannot clash with a model's."""
     return table if table.named else replace(table, X=table.X.set_axis(range(table.X.shape[1]), axis=1))
 
 

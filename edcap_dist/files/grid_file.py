@@ -4,29 +4,21 @@ import json
 import os
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
-from edcap_dist.core.errors import InputError
-from edcap_dist.core.grid import MOST_CELLS_PER_AXIS, Axis, Grid
+from edcap_dist.core.grid import MOST_CELLS_PER_AXIS, Grid
 from edcap_dist.core.options import Label
-from edcap_dist.files.contents import read_json_records
+from edcap_dist.files.contents import naming, read_json_records
 
 FORMAT, FORMAT_VERSION = "edcap-dist-grid", 1
 
 
-class _SavedAxis(Struct, forbid_unknown_fields=True):
+class _SavedAxis(Struct, forbid_unknown_fields=True, omit_defaults=True):
     name: str
     cells: Annotated[int, Meta(ge=1, le=MOST_CELLS_PER_AXIS)] | None = None
     low: float | None = None
     high: float | None = None
     levels: Annotated[list[Label], Meta(max_length=MOST_CELLS_PER_AXIS)] | None = None
-
-    def axis(self) -> Axis:
-        if self.levels is not None:
-            return Axis.at(self.name, self.levels)
-        if self.cells is None:
-            raise InputError(f"{self.name} needs cells, low and high, or levels.")
-        return Axis.between(self.name, (self.low, self.high), self.cells)
 
 
 class _SavedGrid(Struct):
@@ -39,9 +31,24 @@ def grid_as_json(grid: Grid) -> str:
 
 
 def load_grid(path: str | os.PathLike[str]) -> Grid:
-    """The grid in a file from `save_grid` or `edcap-dist grid`."""
+    """Read a grid from a JSON file.
+
+    Parameters
+    ----------
+    path : str or Path
+        A file from `save_grid` or `edcap-dist grid`, or one written by hand in the same form.
+
+    Returns
+    -------
+    Grid
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> ed.save_grid(ed.Grid([(0, 1), (0, 5)], 10), "grid.json")
+    >>> ed.load_grid("grid.json").shape
+    (10, 10)
+    """
     saved = read_json_records(path, _SavedGrid, FORMAT, FORMAT_VERSION, "a saved grid")[0]
-    try:
-        return Grid.from_axes([each.axis() for each in saved.grid])
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+    with naming(path):
+        return Grid.from_records(to_builtins(saved.grid))

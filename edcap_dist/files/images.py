@@ -1,4 +1,4 @@
-"""Finds which format a path holds, and brings its pixels to [0, 1]."""
+"""Labelled images from IDX files, `.npz` archives, CIFAR's binary batches and class folders."""
 
 import io
 import math
@@ -25,36 +25,53 @@ _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 
 # Relative paths, each with a function that gives the file's bytes.
 Files = dict[str, Callable[[], bytes]]
-Labelled = tuple[np.ndarray, np.ndarray]
+LabelledImages = tuple[np.ndarray, np.ndarray]
 _SPLIT_WORDS = {
     "train": "train|training|data_batch",
     "test": "test|testing|t10k",
     "val": "val|valid|validation",
 }
 
-IDX = re.compile(r"images[-._]idx3[-._]ubyte(\.gz)?$", re.IGNORECASE)
-CIFAR = re.compile(r"(^|/)(data_batch_\d+|test_batch|train|test)\.bin$", re.IGNORECASE)
+_IDX = re.compile(r"images[-._]idx3[-._]ubyte(\.gz)?$", re.IGNORECASE)
+_CIFAR = re.compile(r"(^|/)(data_batch_\d+|test_batch|train|test)\.bin$", re.IGNORECASE)
 
 _NPZ_IMAGES = re.compile(r"(^|_)(x|images?|imgs|data)(_|$)|^arr_0$", re.IGNORECASE)
 _NPZ_LABELS = re.compile(r"(^|_)(y|labels?|targets?)(_|$)|^arr_1$", re.IGNORECASE)
 
-PICTURE = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[bgp]m)$", re.IGNORECASE)
+_PICTURE = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|avif|heic|p[bgp]m)$", re.IGNORECASE)
 _PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 def is_image_source(path: str | Path) -> bool:
-    """Judged by the name alone. Any folder counts, since a table is never one."""
+    """Whether a path names images, judged by the name alone. Any folder counts, since a table is never one."""
     path = user_path(path)
-    named = path.suffix.lower() in (".npz", ".zip", ".bin") or re.search(
-        r"idx\d[-._]ubyte", path.name.lower()
-    )
-    return bool(named) or path.is_dir()
+    is_idx = bool(re.search(r"idx\d[-._]ubyte", path.name.lower()))
+    return is_idx or path.suffix.lower() in (".npz", ".zip", ".bin") or path.is_dir()
 
 
-def load_images(path: str | Path, *, split: str | None = None) -> Labelled:
-    """float32 images of shape (n, channels, height, width) in [0, 1], and their n labels.
+def load_images(path: str | Path, *, split: str | None = None) -> LabelledImages:
+    """Read labelled images, with their pixels scaled to [0, 1].
 
-    `split` is "train" or "test". Without it: the file that is named, or the training part, or the only part.
+    Parameters
+    ----------
+    path : str or Path
+        An IDX file, an `.npz` archive, a CIFAR batch, or a folder or zip of these or of one folder for each class.
+    split : {"train", "test"}, optional
+        The part to read. By default it is the file that is named, or the training part, or the only part.
+
+    Returns
+    -------
+    images : ndarray of float32, of shape (n, channels, height, width)
+    labels : ndarray of shape (n,)
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import edcap_dist as ed
+    >>> np.savez("digits.npz", images=np.zeros((2, 8, 8), np.uint8), labels=[3, 7])
+    >>> images, labels = ed.load_images("digits.npz")
+    >>> images.shape, labels.tolist()
+    ((2, 1, 8, 8), [3, 7])
     """
     if split not in (None, "train", "test"):
         raise InputError(f'split must be "train" or "test", not {split!r}')
@@ -71,11 +88,11 @@ def load_images(path: str | Path, *, split: str | None = None) -> Labelled:
         return _to_unit_range(pixels), labels.astype(np.int64) if labels.dtype.kind in "iu" else labels
 
 
-def _load(path: Path, split: str | None) -> Labelled:
+def _load(path: Path, split: str | None) -> LabelledImages:
     if not path.exists():
         raise InputError("there is no such file or folder")
     if path.suffix.lower() == ".npz":
-        return read_npz(path, split)
+        return _read_npz(path, split)
     if path.suffix.lower() == ".zip":
         with open_archive(path, BINARY_BYTES) as archive:
             files: Files = {
@@ -89,28 +106,26 @@ def _load(path: Path, split: str | None) -> Labelled:
     if path.is_dir():
         files = _on_disk(path, path.rglob("*"))
         archives = [name for name in files if name.lower().endswith((".zip", ".npz"))]
-        if len(archives) == 1 and not any(
-            kind.search(name) for name in files for kind in (IDX, CIFAR, PICTURE)
-        ):
+        is_unpacked = any(kind.search(name) for name in files for kind in (_IDX, _CIFAR, _PICTURE))
+        if len(archives) == 1 and not is_unpacked:
             return _load(path / archives[0], split)
         return _read_collection(files, path.resolve().name, split)
     files = _on_disk(path.parent, path.parent.iterdir())
-    if not (IDX.search(path.name) or path.suffix.lower() == ".bin"):
+    if not (_IDX.search(path.name) or path.suffix.lower() == ".bin"):
         raise InputError(
             "name a folder, a .zip, an .npz, a CIFAR .bin, or an IDX file of images (*-images-idx3-ubyte)"
         )
     names = [path.name]
-    if split is not None and split_of(path.name) not in (split, None):
-        stem = without_split(path.name)
-        alike = [
-            name
-            for name in files
-            if (without_split(name) == stem if IDX.search(path.name) else CIFAR.search(name))
-        ]
-        names = of_split(alike, split)
-    if IDX.search(path.name):
-        return read_idx(names, files, path.parent.resolve().name)
-    return read_cifar(names, files)
+    if split is not None and _split_of(path.name) not in (split, None):
+        stems = {name: re.sub("train|test|t10k|.gz$", "", name.lower()) for name in [path.name, *files]}
+        if _IDX.search(path.name):
+            alike = [name for name in files if stems[name] == stems[path.name]]
+        else:
+            alike = list(filter(_CIFAR.search, files))
+        names = _in_split(alike, split)
+    if _IDX.search(path.name):
+        return _read_idx(names, files, path.parent.resolve().name)
+    return _read_cifar(names, files)
 
 
 def _on_disk(folder: Path, paths: Iterable[Path]) -> Files:
@@ -121,14 +136,14 @@ def _on_disk(folder: Path, paths: Iterable[Path]) -> Files:
     }
 
 
-def _read_collection(files: Files, source: str, split: str | None) -> Labelled:
+def _read_collection(files: Files, source: str, split: str | None) -> LabelledImages:
     visible = sorted(name for name in files if not _HIDDEN.search(name))
-    if names := [name for name in visible if IDX.search(name)]:
-        return read_idx(of_split(names, split), files, source)
-    if names := [name for name in visible if CIFAR.search(name)]:
-        return read_cifar(of_split(names, split), files)
+    if names := [name for name in visible if _IDX.search(name)]:
+        return _read_idx(_in_split(names, split), files, source)
+    if names := [name for name in visible if _CIFAR.search(name)]:
+        return _read_cifar(_in_split(names, split), files)
     if names := list(filter(_is_sorted_picture, visible)):
-        return read_class_folders(names, files, source, split)
+        return _read_class_folders(names, files, source, split)
     raise InputError(
         "found no IDX files, CIFAR binary batches, or folders of images with one folder a class. "
         "Unpack any tar archive; CIFAR's Python version is a pickle and is not read"
@@ -136,7 +151,7 @@ def _read_collection(files: Files, source: str, split: str | None) -> Labelled:
 
 
 def _is_sorted_picture(name: str) -> bool:
-    return "/" in name and bool(PICTURE.search(name)) and not _HIDDEN.search(name)
+    return "/" in name and bool(_PICTURE.search(name)) and not _HIDDEN.search(name)
 
 
 def _to_unit_range(pixels: np.ndarray) -> np.ndarray:
@@ -155,22 +170,18 @@ def _to_unit_range(pixels: np.ndarray) -> np.ndarray:
     return images
 
 
-def split_of(name: str) -> str | None:
-    found = (
-        split for split, words in _SPLIT_WORDS.items() if re.search(f"(?i)(?<![a-z])({words})(?![a-z])", name)
-    )
-    return next(found, None)
+def _split_of(name: str) -> str | None:
+    for split, words in _SPLIT_WORDS.items():
+        if re.search(f"(?i)(?<![a-z])({words})(?![a-z])", name):
+            return split
+    return None
 
 
-def without_split(name: str) -> str:
-    return re.sub("train|test|t10k|.gz$", "", name.lower())
-
-
-def of_split(
+def _in_split(
     names: list[str], split: str | None, part: Callable[[str], str] = lambda name: Path(name).name
 ) -> list[str]:
     """The names in the split, as told by `part` of each. What is not split at all is for training."""
-    splits = {name: split_of(part(name)) or "train" for name in names}
+    splits = {name: _split_of(part(name)) or "train" for name in names}
     present = sorted(set(splits.values()))
     wanted = split or (present[0] if len(present) == 1 else "train")
     if wanted == "test" and present == ["val"]:
@@ -180,18 +191,16 @@ def of_split(
     return [name for name in names if splits[name] == wanted]
 
 
-def read_idx(names: list[str], files: Files, source: str) -> Labelled:
+def _read_idx(names: list[str], files: Files, source: str) -> LabelledImages:
     sets = sorted({Path(name).name.removesuffix(".gz") for name in names})
     if len(sets) > 1:
         raise InputError(f"there are several sets of images; name the file of one: {', '.join(sets)}")
-    stem = re.sub(r"[^a-z0-9]", "", IDX.sub("labels-idx1-ubyte", sets[0]).lower())
+    stem = re.sub(r"[^a-z0-9]", "", _IDX.sub("labels-idx1-ubyte", sets[0]).lower())
     labels = [name for name in files if re.sub(r"\.gz$|[^a-z0-9]", "", Path(name).name.lower()) == stem]
     if not labels:
-        raise InputError(f"the labels, {IDX.sub('labels-idx1-ubyte', sets[0])}, are not beside the images")
-    if (
-        len({Path(name).parent for name in names}) > 1
-        and len({unpacked(files[n](), MOST_PIXELS) for n in names}) > 1
-    ):
+        raise InputError(f"the labels, {_IDX.sub('labels-idx1-ubyte', sets[0])}, are not beside the images")
+    folders = {Path(name).parent for name in names}
+    if len(folders) > 1 and len({unpacked(files[name](), MOST_PIXELS) for name in names}) > 1:
         raise InputError(f"there are several sets of images; name the file of one: {', '.join(names)}")
     pixels = _idx_array(files, names[0], dimensions=3)
     if "emnist" in f"{source}/{names[0]}".lower():
@@ -212,7 +221,7 @@ def _idx_array(files: Files, name: str, dimensions: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
-def read_cifar(names: list[str], files: Files) -> Labelled:
+def _read_cifar(names: list[str], files: Files) -> LabelledImages:
     """A record is a label and 3,072 bytes. CIFAR-100 has a coarse label first, then the fine one."""
     pixels, labels = [], []
     for name in names:
@@ -229,16 +238,15 @@ def read_cifar(names: list[str], files: Files) -> Labelled:
     return np.concatenate(pixels), np.concatenate(labels)
 
 
-def read_npz(path: Path, split: str | None) -> Labelled:
+def _read_npz(path: Path, split: str | None) -> LabelledImages:
     with zipfile.ZipFile(path) as archive:
         sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
     arrays = []
     for role, pattern in (("images", _NPZ_IMAGES), ("labels", _NPZ_LABELS)):
         keys = [key for key in sizes if pattern.search(key) and not key.lower().endswith("names")]
-        if (
-            not keys
-            or len(keys := of_split(keys, split, lambda key: key if split_of(key) else path.name)) > 1
-        ):
+        if keys:
+            keys = _in_split(keys, split, lambda key: key if _split_of(key) else path.name)
+        if len(keys) != 1:
             raise InputError(
                 f"cannot tell which of the arrays {', '.join(sizes)} holds the {role}. "
                 "Call them images and labels, or x_train, y_train, x_test and y_test"
@@ -277,22 +285,22 @@ def _channels_first(pixels: np.ndarray) -> np.ndarray:
     return pixels if first else pixels.transpose(0, 3, 1, 2)
 
 
-def read_class_folders(names: list[str], files: Files, source: str, split: str | None) -> Labelled:
-    shared, below = _branches(names)
+def _read_class_folders(names: list[str], files: Files, source: str, split: str | None) -> LabelledImages:
+    shared, below = _common_folders(names)
     # CIFAR-100 has a class called train: a split's folder holds further folders.
-    if any(split_of(folders[0]) and len(folders) > 1 for folders in below.values()):
-        in_splits = [name for name, folders in below.items() if split_of(folders[0])]
-        below = _branches(of_split(in_splits, split, lambda name: below[name][0]))[1]
+    if any(_split_of(folders[0]) and len(folders) > 1 for folders in below.values()):
+        in_splits = [name for name, folders in below.items() if _split_of(folders[0])]
+        below = _common_folders(_in_split(in_splits, split, lambda name: below[name][0]))[1]
     else:
-        of_split([next(filter(split_of, reversed([source, *shared])), source)], split)
+        _in_split([next(filter(_split_of, reversed([source, *shared])), source)], split)
     classes = [folders[0] for folders in below.values()]
-    if all(map(split_of, set(classes))):
+    if all(map(_split_of, set(classes))):
         raise InputError(f"the images in {classes[0]} are not sorted into one folder a class")
     numbered = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in set(classes))
     return _stack_pictures(list(below), files), np.array(classes).astype(np.int64 if numbered else str)
 
 
-def _branches(names: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+def _common_folders(names: list[str]) -> tuple[list[str], dict[str, list[str]]]:
     """The folders that hold every file, and each file's folders below them. Loose files have no class."""
     shared = posixpath.commonpath([posixpath.dirname(name) for name in names]).split("/")
     depth = len(shared) if shared[0] else 0

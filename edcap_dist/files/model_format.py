@@ -1,4 +1,4 @@
-"""A fitted classifier as a JSON header and arrays."""
+"""The format of edcap-dist's model files: a fitted classifier as a JSON header and named arrays."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,6 +32,7 @@ VERSION = 2
 _KINDS: dict[str, type[Classifier]] = KINDS | {Guard.kind: Guard}
 _OURS, _DETECTORS = ".safetensors", "detectors_"
 _WIDEST_LABEL = 2**16
+_MALFORMED = (ArithmeticError, AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class _MemberEntry(msgspec.Struct, forbid_unknown_fields=True):
@@ -121,15 +122,7 @@ def decode(fields: dict[str, Any], arrays: Arrays, path: Path, trust: bool) -> C
         model = _assemble(msgspec.convert(fields, _Header, str_keys=True), arrays, path, trust)
         # The checksum catches damage. This catches a wrongly written file, before a kernel follows it.
         model.check_fitted_parts()
-    except (
-        ArithmeticError,
-        AttributeError,
-        ImportError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except _MALFORMED as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(f"{reason}." if str(path) in reason else f"Cannot load {path}: {reason}.") from error
     return model
@@ -170,9 +163,8 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         for name, suffix in header.embedded.items()
     }
     detectors = inside.pop(_DETECTORS, [])
-    model = _KINDS[header.kind](
-        **{name: _tuples(value) for name, value in header.parameters.items()} | inside
-    )
+    parameters = {name: _tuples(value) for name, value in header.parameters.items()}
+    model = _KINDS[header.kind](**parameters | inside)
     fitted: dict[str, Any] = {
         "shift_": arrays["shift_"],
         "scale_": arrays["scale_"],
@@ -227,7 +219,7 @@ def _decode_members(entries: list[_MemberEntry], arrays: Arrays, own_network: An
 
 
 def _encode_gates(gates: Gates) -> tuple[list[dict[str, Any]], Arrays, list[Any]]:
-    """Also gives the detectors' scikit-learn models, in order."""
+    """The gates' entries in the header, their arrays, and their detectors' scikit-learn models in order."""
     entries, detectors = [], []
     arrays = prefixed("bend", vars(gates.bend)) | {"held_out": gates.held_out}
     for index, gate in enumerate(gates.each):
@@ -252,16 +244,14 @@ def _decode_gates(entries: list[_GateEntry], arrays: Arrays, detectors: list[Any
             body = _member(entry.autoencoder, groups[f"member{index}"], None)
         elif entry.detector is not None:
             body = Detector(models.pop(0), *entry.detector)
-        each.append(
-            Gate(Whitening(**_flat(groups[f"frame{index}"])) if entry.framed else None, body, entry.spread)
-        )
-    return Gates(
-        LogTransform(**_flat(groups["bend"])), tuple(each), **_flat({"held_out": arrays["held_out"]})
-    )
+        whitening = Whitening(**_flat(groups[f"frame{index}"])) if entry.framed else None
+        each.append(Gate(whitening, body, entry.spread))
+    log_transform = LogTransform(**_flat(groups["bend"]))
+    return Gates(log_transform, tuple(each), **_flat({"held_out": arrays["held_out"]}))
 
 
 def _flat(arrays: Arrays) -> Arrays:
-    """numpy would broadcast an array with a spare axis, which a kernel cannot."""
+    """The arrays, checked to have no spare axis, which numpy would broadcast and a kernel cannot."""
     if any(array.ndim != 1 + (name == "axes") for name, array in arrays.items()):
         raise InputError("its gates do not fit its features")
     return arrays

@@ -15,9 +15,25 @@ if TYPE_CHECKING:
 
 
 def save_model(model: "Classifier", path: str | Path, overwrite: bool | None = None) -> None:
-    """Writes a fitted classifier as safetensors. A failure leaves any earlier file as it was.
+    """Write one of edcap-dist's fitted classifiers to a safetensors file.
 
-    overwrite: whether an existing file is replaced; by default, only if it is a model of ours.
+    Parameters
+    ----------
+    model : Guard, EnAE, MLP, Ensemble, RMAggNet or CCAT
+        The fitted classifier.
+    path : str or Path
+        The file to write. A failure leaves any earlier file as it was.
+    overwrite : bool, optional
+        Whether an existing file is replaced. By default it is, only if it is a model that edcap-dist saved.
+
+    Examples
+    --------
+    >>> import edcap_dist as ed
+    >>> from sklearn.datasets import load_iris
+    >>> model = ed.EnAE(member="gaussian").fit(*load_iris(return_X_y=True))
+    >>> ed.save_model(model, "iris.safetensors")
+    >>> ed.load_model("iris.safetensors").classes_.tolist()
+    [0, 1, 2]
     """
     from edcap_dist.classifiers.estimator import Classifier
     from edcap_dist.files import model_format
@@ -55,29 +71,50 @@ def check_destination(path: str | Path, overwrite: bool | None = None) -> Path:
 
 
 def load_model(path: str | Path, trust: bool = False) -> Any:
-    """One of our classifiers, another library's model file, or a name in Python code as `module:name`.
+    """Load a model from a file or from Python code.
 
-    trust: allows files whose loading can run any code, which is all pickle formats.
+    Parameters
+    ----------
+    path : str or Path
+        A file from `save_model`, another library's model file, or a name in Python code, as `module:name`
+        or `file.py:name`.
+    trust : bool, default False
+        Whether to load files that can run any code as they load, as all pickle formats can.
+
+    Returns
+    -------
+    object
+        The model, in a form that `scan` takes.
+
+    Examples
+    --------
+    >>> import joblib
+    >>> import edcap_dist as ed
+    >>> from sklearn.svm import SVC
+    >>> _ = joblib.dump(SVC().fit([[0], [1]], [0, 1]), "svm.joblib")
+    >>> ed.load_model("svm.joblib", trust=True)
+    SVC()
     """
-    if reference := python_models.parts(str(path)):
+    if reference := python_models.split_reference(str(path)):
         return python_models.load(*reference)
     source = user_path(path)
     try:
         source.open("rb").close()
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}.") from error
-    if source.suffix.lower() == ".toml":
+    suffix = source.suffix.lower()
+    if suffix == ".toml":
         raise InputError(f"{path} is a recipe, not a trained model. Run `edcap-dist train` with it first.")
-    if source.suffix.lower() == ".py":
+    if suffix == ".py":
         raise InputError(f"Say which name in {path} is the model, as in {path}:predict.")
-    if source.suffix.lower() in loading.SUFFIXES:
+    if suffix in loading.SUFFIXES:
         return loading.load(source, trust)
     with naming(path):
         check_bytes(source.stat().st_size, MODEL_BYTES)
     try:
         header, arrays = read_tensors(source)
     except InputError as error:
-        if source.suffix.lower() == ".safetensors":
+        if suffix == ".safetensors":
             raise
         raise InputError(
             f"{error} Other formats are known by their ending: {', '.join(loading.SUFFIXES)}."
@@ -89,20 +126,20 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
 
 def model_name(name: str) -> str:
     """What a report calls the model that `load_model` finds under this name."""
-    reference = python_models.parts(name)
+    reference = python_models.split_reference(name)
     return reference[1] if reference else Path(name).stem
 
 
 def located(name: str, folder: Path) -> str:
     """The name as seen from the folder, in a form that means the same in any working folder."""
-    if reference := python_models.parts(name):
+    if reference := python_models.split_reference(name):
         return f"{python_models.source_of(reference[0], folder) or reference[0]}:{reference[1]}"
     return str((folder / user_path(name)).resolve())
 
 
 def files_of(name: str) -> list[Path]:
     """The files that hold a model, found without running any code. An installed module has none."""
-    if reference := python_models.parts(name):
+    if reference := python_models.split_reference(name):
         return list(filter(None, [python_models.source_of(reference[0], Path.cwd())]))
     path = user_path(name)
     if path.suffix.lower() != ".onnx":

@@ -8,7 +8,7 @@ from edcap_dist.classifiers.estimator import Classifier
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.classifiers.parameters import check_parameters
 from edcap_dist.core.errors import InputError
-from edcap_dist.files.contents import read_toml, user_path
+from edcap_dist.files.contents import naming, read_toml, user_path
 
 _NAMES = ", ".join(KINDS)
 
@@ -22,10 +22,8 @@ def build_estimator(recipe: str | Path | Mapping[str, Any]) -> Classifier:
     if not user_path(recipe).exists():
         raise InputError(f"{recipe} is neither a recipe file nor one of the built-in names: {_NAMES}.")
     keys = read_toml(Path(recipe))
-    try:
+    with naming(recipe):
         return _from_keys(keys)
-    except InputError as error:
-        raise InputError(f"{recipe}: {error}") from error
 
 
 def _from_keys(keys: Mapping[str, Any]) -> Classifier:

@@ -12,7 +12,7 @@ import pytest
 import edcap_dist as ed
 from edcap_dist.files.tables import text as text_files
 from edcap_dist.files.tables.cells import parse_numbers
-from edcap_dist.files.tables.rows import Block
+from edcap_dist.files.tables.rows import RowBlock
 from edcap_dist.files.tables.text import TextRows
 
 USUAL = ["1.5", "oak", '"elm"', "é"]
@@ -39,7 +39,7 @@ def trimmed_rows(items):
     rows = []
     try:
         for item in items:
-            is_block = isinstance(item, Block)
+            is_block = isinstance(item, RowBlock)
             rows += (
                 zip(item.lines, np.array(item.cells, object).reshape(-1, 3), strict=True)
                 if is_block
@@ -60,7 +60,7 @@ def test_blocks_hold_the_rows_of_the_csv_module(separator, monkeypatch):
         expected = trimmed_rows(TextRows(data, separator).rows())
         assert trimmed_rows(TextRows(data, separator).rows_or_blocks(3)) == expected
         if not isinstance(expected, str):
-            blocks += sum(isinstance(item, Block) for item in TextRows(data, separator).rows_or_blocks(3))
+            blocks += sum(isinstance(item, RowBlock) for item in TextRows(data, separator).rows_or_blocks(3))
     assert blocks > 30
 
 

@@ -19,8 +19,8 @@ def require_trust(path: Path, trust: bool, reason: str) -> None:
         )
 
 
-def require_sound(path: Path, indices_hold: bool) -> None:
-    if not indices_hold:
+def require_valid_indices(path: Path, are_valid: bool) -> None:
+    if not are_valid:
         raise InputError(f"{path} is damaged: an index in it points outside its nodes, features or rows.")
 
 
@@ -37,7 +37,7 @@ def within(indices: np.ndarray, stop: int, start: np.ndarray | int = 0) -> bool:
 def is_tree(
     inner: np.ndarray, left: np.ndarray, right: np.ndarray, feature: np.ndarray, features: int
 ) -> bool:
-    """Each array has an entry for each node, of which the first is the root and the `inner` ones split."""
+    """Whether the arrays, one entry a node, form a tree whose root is node 0 and whose `inner` nodes split."""
     children = np.concatenate([left[inner], right[inner]])
     # Where the root has no parent and no node has two, no path from the root goes round in a circle.
     branches = within(children, len(inner), 1) and len(np.unique(children)) == len(children)

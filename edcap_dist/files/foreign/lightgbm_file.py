@@ -12,8 +12,8 @@ from edcap_dist.files.foreign.checks import (
     UNCHECKED,
     is_tree,
     require_size,
-    require_sound,
     require_trust,
+    require_valid_indices,
     within,
 )
 from edcap_dist.files.limits import MODEL_BYTES
@@ -59,7 +59,7 @@ def load(path: Path, trust: bool) -> Any:
 
 
 def check(text: str, path: Path, trust: bool) -> str:
-    """Refuses a model's text that points astray, and returns its objective."""
+    """Refuses a model's text with an index out of range, and returns its objective."""
     if not text.startswith("tree\n"):
         raise InputError(f"{path} is not a LightGBM model.")
     body, ended, rest = text.partition(_END)
@@ -77,7 +77,7 @@ def check(text: str, path: Path, trust: bool) -> str:
         is_whole = _TREE.fullmatch(block) and block.count("=") == len(tree) <= _MOST_LINES + 1
         if not is_whole or sizes[number : number + 1] != [str(len(block))]:
             raise InputError(f"{path} is damaged or was edited: tree {number} is not as LightGBM writes one.")
-    require_sound(
+    require_valid_indices(
         path,
         # LightGBM ends a line at either of these too.
         not re.search(r"[\r\0]", start)
@@ -85,7 +85,7 @@ def check(text: str, path: Path, trust: bool) -> str:
         and 0 < outputs == int(header["num_class"])
         and all(each == f"num_class:{outputs}" for each in settings if each.startswith("num_class"))
         and len(trees) % outputs == 0
-        and all(_is_sound(tree, features) for tree in trees),
+        and all(_tree_is_valid(tree, features) for tree in trees),
     )
     return objective
 
@@ -94,7 +94,7 @@ def _fields(block: str) -> dict[str, str]:
     return dict(line.partition("=")[::2] for line in block.split("\n") if line)
 
 
-def _is_sound(tree: dict[str, str], features: int) -> bool:
+def _tree_is_valid(tree: dict[str, str], features: int) -> bool:
     def column(name: str, kind: type = np.int64) -> np.ndarray:
         return np.array(tree.get(name, "").split(), kind)
 
@@ -103,18 +103,13 @@ def _is_sound(tree: dict[str, str], features: int) -> bool:
     thresholds, bounds = column("threshold", float), column("cat_boundaries")
     lengths = dict.fromkeys(_FOR_EACH_SPLIT, leaves - 1) | {"leaf_value": leaves, "shrinkage": 1}
     if leaves > 1:
-        statistics = dict.fromkeys(_STATISTICS_OF_SPLITS, leaves - 1) | {
-            "leaf_weight": leaves,
-            "leaf_count": leaves,
-        }
-        lengths |= {name: length for name, length in statistics.items() if name in tree}
+        lengths |= {name: leaves - 1 for name in _STATISTICS_OF_SPLITS if name in tree}
+        lengths |= {name: leaves for name in ("leaf_weight", "leaf_count") if name in tree}
     if any(len(column(name, float)) != length for name, length in lengths.items()):
         return False
     # Leaves are written as ~leaf. Here they follow the splits.
-    left, right, feature = (
-        np.pad(each, (0, leaves))
-        for each in (*(np.where(c < 0, leaves - 1 + ~c, c) for c in (left, right)), feature)
-    )
+    left, right = (np.where(child < 0, leaves - 1 + ~child, child) for child in (left, right))
+    left, right, feature = (np.pad(each, (0, leaves)) for each in (left, right, feature))
     return (
         is_tree(np.arange(2 * leaves - 1) < leaves - 1, left, right, feature, features)
         and within(thresholds[kinds & _BY_CATEGORY != 0], sets)

@@ -19,9 +19,8 @@ def load(path: Path, trust: bool) -> Any:
         lacks_key = isinstance(error, KeyError) and isinstance(error.args[0], str)
         reason = f"it lacks {error}" if lacks_key else f"{type(error).__name__}: {error}"
         # XGBoost adds the whole document, and the stack of its native code.
-        raise InputError(
-            f"Cannot load {path}: {reason.partition('Stack trace:')[0][:500].strip()}"
-        ) from error
+        reason = reason.partition("Stack trace:")[0][:500].strip()
+        raise InputError(f"Cannot load {path}: {reason}") from error
 
 
 def _load_onnx(path: Path, trust: bool) -> Any:

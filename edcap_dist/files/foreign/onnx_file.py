@@ -43,7 +43,7 @@ def read(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
 
 
 def _external_bytes(model: onnx.ModelProto, folder: Path) -> int:
-    """A tensor that states no length takes the rest of its file."""
+    """The size of the weights in other files. A tensor that states no length takes the rest of its file."""
     tensors = filter(uses_external_data, protos.messages(model, onnx.TensorProto))
     places = map(ExternalDataInfo, tensors)
     return sum(each.length or (folder / each.location).stat().st_size - (each.offset or 0) for each in places)

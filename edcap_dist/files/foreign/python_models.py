@@ -27,8 +27,8 @@ _imported: dict[str, Path] = {}
 _appended: set[Path] = set()
 
 
-def parts(name: str) -> tuple[str, str] | None:
-    """The module or file, and the name within it. None for a name that is that of a model's file."""
+def split_reference(name: str) -> tuple[str, str] | None:
+    """The module or file, and the name within it; or None, if `name` is that of a model's file."""
     found = _REFERENCE.fullmatch(name)
     return (found[1], found[2]) if found and not Path(name).exists() else None
 
@@ -38,13 +38,12 @@ def source_of(module: str, folder: Path) -> Path | None:
     if module.endswith(".py"):
         return (folder / user_path(module)).resolve()
     path = folder.joinpath(*module.split("."))
-    return next(
-        (file.resolve() for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None
-    )
+    candidates = path / "__init__.py", path.with_suffix(".py")
+    return next((file.resolve() for file in candidates if file.is_file()), None)
 
 
 def load(module: str, name: str) -> Any:
-    """The module is looked for in the working folder, and then wherever Python finds modules."""
+    """The named object of a module, which is looked for in the working folder and then on Python's search path."""
     file = source_of(module, Path.cwd())
     if file is not None and not file.is_file():
         raise InputError(f"Cannot read the model {module}: there is no such file.")
@@ -83,7 +82,7 @@ def import_place(file: Path) -> tuple[Path, str]:
 
 
 def _import_own(module: str, folder: Path) -> ModuleType:
-    """The module, and those that it imports from its folder, pickle with their code, as Ray's workers need."""
+    """Imports a user's module. It and its imports from its folder pickle with their code, as Ray's workers need."""
     top = _top(module)
     importlib.invalidate_caches()
     with _namesakes_set_aside(folder):
@@ -107,7 +106,7 @@ def _import_own(module: str, folder: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _namesakes_set_aside(folder: Path) -> Iterator[None]:
-    """Earlier models' modules make way for the folder's own of the same names. Those on the user's path return."""
+    """Hides earlier models' modules that are named like the folder's own. Those on the user's path then return."""
     origins = {
         name: origin
         for name, origin in _imported.items()
@@ -130,7 +129,7 @@ def _namesakes_set_aside(folder: Path) -> Iterator[None]:
 
 
 def _has_module(folder: Path, top: str) -> bool:
-    """A folder of data with that name is none."""
+    """Whether the folder has a module or package of that name, and not just a folder of data."""
     return (folder / f"{top}.py").is_file() or any((folder / top).glob("*.py"))
 
 

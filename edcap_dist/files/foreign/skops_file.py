@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 
 from edcap_dist.files.contents import naming, open_archive
 from edcap_dist.files.foreign import lightgbm_file, xgboost_file
-from edcap_dist.files.foreign.checks import is_tree, require_sound, require_trust, within
+from edcap_dist.files.foreign.checks import is_tree, require_trust, require_valid_indices, within
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
 
 Entry = dict[str, Any]
@@ -76,12 +76,13 @@ def load(path: Path, trust: bool) -> Any:
     if any(name.endswith(".Booster") for name in types):
         _check_boosters(entries, path, trust)
     model = skops.io.load(path, trusted=types)
-    require_sound(path, indices_hold(model))
+    # scikit-learn's native code follows these indices unchecked.
+    require_valid_indices(path, all(_has_valid_indices(*each) for each in _parts(model, 0, set())))
     return model
 
 
 def _is_allowed(name: str, pattern: str) -> bool:
-    """A wildcard stays within one name, so that it reaches no method or other module."""
+    """Whether a type matches a pattern. A wildcard stays within one name, so it reaches no method or other module."""
     return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
 
 
@@ -98,7 +99,7 @@ def _entries(archive: zipfile.ZipFile) -> list[Entry]:
 
 
 def _check_boosters(entries: list[Entry], path: Path, trust: bool) -> None:
-    """A booster's state goes to its library's parser as the file loads, so it is checked in the archive."""
+    """Checks each booster's state in the archive, since loading hands it straight to its library's parser."""
 
     def aliases(entry: Entry) -> list[Entry]:
         # skops loads only the first of the entries that share an id.
@@ -106,7 +107,7 @@ def _check_boosters(entries: list[Entry], path: Path, trust: bool) -> None:
 
     with zipfile.ZipFile(path) as archive:
         for booster in (entry for entry in entries if entry.get("__class__") == "Booster"):
-            require_sound(path, booster["__loader__"] == "ObjectNode")
+            require_valid_indices(path, booster["__loader__"] == "ObjectNode")
             states = [state["content"] for state in aliases(booster["content"])]
             handles = [state[key] for state in states for key in ("handle", "_handle") if key in state]
             for handle in (alias for each in handles for alias in aliases(each)):
@@ -114,10 +115,6 @@ def _check_boosters(entries: list[Entry], path: Path, trust: bool) -> None:
                     xgboost_file.check(xgboost_file.parsed(archive.read(handle["file"])), path, trust)
                 else:
                     lightgbm_file.check(json.loads(handle["content"]), path, trust)
-
-
-def indices_hold(model: Any) -> bool:
-    return all(_indices_hold(part, features) for part, features in _parts(model, 0, set()))
 
 
 def _parts(value: Any, features: int, seen: set[int]) -> Iterator[tuple[Any, int]]:
@@ -138,7 +135,7 @@ def _parts(value: Any, features: int, seen: set[int]) -> Iterator[tuple[Any, int
         yield from _parts(each, features, seen)
 
 
-def _indices_hold(part: Any, features: int) -> bool:
+def _has_valid_indices(part: Any, features: int) -> bool:
     # A pipeline or a search keeps its unfitted templates too.
     if isinstance(part, BaseEstimator) and not any(name.endswith("_") for name in vars(part)):
         return True
@@ -149,10 +146,9 @@ def _indices_hold(part: Any, features: int) -> bool:
         case "TreePredictor":
             nodes = part.nodes
             sets = nodes["bitset_idx"][nodes["is_categorical"] != 0]
-            branches_hold = is_tree(
-                nodes["is_leaf"] == 0, nodes["left"], nodes["right"], nodes["feature_idx"], features
-            )
-            return branches_hold and within(sets, len(part.raw_left_cat_bitsets))
+            inner = nodes["is_leaf"] == 0
+            is_valid_tree = is_tree(inner, nodes["left"], nodes["right"], nodes["feature_idx"], features)
+            return is_valid_tree and within(sets, len(part.raw_left_cat_bitsets))
         case "KDTree" | "BallTree":
             rows, order, nodes, bounds = part.get_arrays()
             return (
@@ -169,7 +165,7 @@ def _indices_hold(part: Any, features: int) -> bool:
         case "KNeighborsClassifier" | "RadiusNeighborsClassifier" if not part.outputs_2d_:
             return part._fit_X.shape == (len(part._y), features) and within(part._y, len(part.classes_))
         case "SVC" | "NuSVC" | "OneClassSVM" | "SVR" | "NuSVR":
-            return _is_machine(part, features)
+            return _svm_is_valid(part, features)
         case "BSpline":
             return 0 <= part.k < len(part.t) - part.k - 1 <= len(part.c)
         case "csr_matrix" | "csr_array" | "csc_matrix" | "csc_array":
@@ -177,20 +173,20 @@ def _indices_hold(part: Any, features: int) -> bool:
     return True
 
 
-def _is_machine(machine: Any, features: int) -> bool:
-    """libsvm takes the length of each array from another."""
-    counts, vectors = machine._n_support, len(machine.support_)
+def _svm_is_valid(svm: Any, features: int) -> bool:
+    """Whether an SVM's arrays have matching lengths, since libsvm takes the length of each from another."""
+    counts, vectors = svm._n_support, len(svm.support_)
     pairs = len(counts) * (len(counts) - 1) // 2
-    classifies = hasattr(machine, "classes_")
+    classifies = hasattr(svm, "classes_")
     return (
         within(counts, vectors + 1)
         and (counts.sum() == vectors if classifies else len(counts) == 2)
-        and machine._dual_coef_.shape == (len(counts) - 1, vectors)
-        and machine._intercept_.shape == (pairs,)
-        and len(machine._probA) == len(machine._probB) in (0, pairs)
+        and svm._dual_coef_.shape == (len(counts) - 1, vectors)
+        and svm._intercept_.shape == (pairs,)
+        and len(svm._probA) == len(svm._probB) in (0, pairs)
         and (
-            within(machine.support_, machine.shape_fit_[0])
-            if machine.kernel == "precomputed" or callable(machine.kernel)
-            else machine.support_vectors_.shape == (vectors, features)
+            within(svm.support_, svm.shape_fit_[0])
+            if svm.kernel == "precomputed" or callable(svm.kernel)
+            else svm.support_vectors_.shape == (vectors, features)
         )
     )

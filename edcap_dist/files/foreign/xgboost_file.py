@@ -1,6 +1,5 @@
 """XGBoost's JSON and UBJSON files. It trusts a model's indices, so these are checked before it loads one."""
 
-import io
 import json
 import re
 from io import BytesIO
@@ -15,8 +14,8 @@ from edcap_dist.files.foreign.checks import (
     UNCHECKED,
     is_tree,
     require_size,
-    require_sound,
     require_trust,
+    require_valid_indices,
     within,
 )
 from edcap_dist.files.limits import MODEL_BYTES
@@ -24,8 +23,8 @@ from edcap_dist.files.limits import MODEL_BYTES
 # A brace, and then the type of the first key's length.
 _UBJSON = re.compile(rb"\{[iUIlL]")
 
-_NUMBERS = {b"i": ">i1", b"U": ">u1", b"I": ">i2", b"l": ">i4", b"L": ">i8", b"d": ">f4", b"D": ">f8"}
-_WORDS = {b"T": True, b"F": False, b"Z": None}
+_UBJSON_NUMBERS = {b"i": ">i1", b"U": ">u1", b"I": ">i2", b"l": ">i4", b"L": ">i8", b"d": ">f4", b"D": ">f8"}
+_UBJSON_WORDS = {b"T": True, b"F": False, b"Z": None}
 
 
 def load(path: Path, trust: bool) -> Any:
@@ -47,11 +46,11 @@ def load(path: Path, trust: bool) -> Any:
 
 
 def parsed(contents: bytes) -> Any:
-    return _read_ubjson(io.BytesIO(contents)) if _UBJSON.match(contents) else json.loads(contents)
+    return _read_ubjson(BytesIO(contents)) if _UBJSON.match(contents) else json.loads(contents)
 
 
 def check(document: Any, path: Path, trust: bool) -> str:
-    """Refuses a model that points astray, and returns its objective."""
+    """Refuses a model with an index out of range, and returns its objective."""
     learner = document.get("Model", document).get("learner") if isinstance(document, dict) else None
     if learner is None:
         raise InputError(f"{path} is not an XGBoost model, as save_model writes one.")
@@ -60,27 +59,26 @@ def check(document: Any, path: Path, trust: bool) -> str:
     require_size(path, features, max(outputs, int(settings.get("num_target", 1))))
     model = booster.get("gbtree", booster)["model"]
     trees = model.get("trees", [])
-    if booster["name"] == "gblinear" or any(
-        int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees
-    ):
+    leaf_sizes = (int(tree["tree_param"]["size_leaf_vector"]) for tree in trees)
+    if booster["name"] == "gblinear" or any(size > 1 for size in leaf_sizes):
         require_trust(path, trust, UNCHECKED.format("linear models or vectors as leaves"))
     elif any(map(len, model.get("cats", {}).values())):
         require_trust(path, trust, UNCHECKED.format("tables of categories"))
     else:
         rounds = np.array(model.get("iteration_indptr", [0]))
-        require_sound(
+        require_valid_indices(
             path,
             len(trees) == int(model["gbtree_model_param"]["num_trees"])
             and sorted(tree["id"] for tree in trees) == list(range(len(trees)))
             and len(model["tree_info"]) == len(booster.get("weight_drop", trees)) == len(trees)
             and within(np.array(model["tree_info"]), outputs)
             and within(rounds, len(trees) + 1, np.r_[0, rounds[:-1]])
-            and all(_is_sound(tree, features) for tree in trees),
+            and all(_tree_is_valid(tree, features) for tree in trees),
         )
     return learner["objective"]["name"]
 
 
-def _is_sound(tree: dict[str, Any], features: int) -> bool:
+def _tree_is_valid(tree: dict[str, Any], features: int) -> bool:
     names = "left_children", "right_children", "parents", "split_indices"
     left, right, parents, feature = (np.array(tree[name], np.int64) for name in names)
     starts, sizes, owners = (
@@ -102,11 +100,11 @@ def _is_sound(tree: dict[str, Any], features: int) -> bool:
 
 
 def _read_ubjson(stream: BytesIO, marker: bytes | None = None) -> Any:
-    """The next value. An array of one type of number comes as a numpy array."""
+    """The next value in Universal Binary JSON, as far as XGBoost writes it. An array of numbers is numpy's."""
     marker = marker or stream.read(1)
-    if marker in _WORDS:
-        return _WORDS[marker]
-    if marker in _NUMBERS:
+    if marker in _UBJSON_WORDS:
+        return _UBJSON_WORDS[marker]
+    if marker in _UBJSON_NUMBERS:
         return _numbers(stream, marker, 1).item()
     if marker == b"S":
         return stream.read(_read_ubjson(stream)).decode()
@@ -125,5 +123,5 @@ def _read_ubjson(stream: BytesIO, marker: bytes | None = None) -> Any:
 
 
 def _numbers(stream: BytesIO, marker: bytes, count: int) -> np.ndarray:
-    kind = np.dtype(_NUMBERS[marker])
+    kind = np.dtype(_UBJSON_NUMBERS[marker])
     return np.frombuffer(stream.read(count * kind.itemsize), kind, count)

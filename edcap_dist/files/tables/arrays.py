@@ -8,29 +8,25 @@ import pandas as pd
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import counted, quoted
-from edcap_dist.files import limits
-from edcap_dist.files.limits import check_shape
+from edcap_dist.files.limits import check_pixels, check_shape
 from edcap_dist.files.tables.cells import are_whole
-from edcap_dist.files.tables.columns import FEW_LEVELS, doubt, from_series, why_not_a_feature, why_unscannable
-from edcap_dist.files.tables.table import (
-    Column,
-    RowNamer,
-    Table,
-    index_namer,
-    usable_rows,
-    widened,
+from edcap_dist.files.tables.columns import (
+    FEW_LEVELS,
+    from_series,
+    why_maybe_an_id,
+    why_not_a_feature,
+    why_unscannable,
 )
+from edcap_dist.files.tables.table import Column, RowNamer, Table, index_namer, usable_rows, widened
 from edcap_dist.files.tables.target import refuse_measurements
 
 
 def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
-    """No column is dropped, moved or renamed. Rows of `X` and `y` pair up by position, as in scikit-learn."""
-    frame, has_labels = _as_frame(X)
-    named = has_labels and all(isinstance(label, str) for label in frame.columns)
-    row_name = index_namer(frame.index) if has_labels else _array_row
-    columns = [
-        _feature(series, position, has_labels) for position, (_, series) in enumerate(frame.items(), 1)
-    ]
+    """The data as a table, with no column dropped, moved or renamed. Rows of `X` and `y` pair up by position."""
+    frame, is_frame = _as_frame(X)
+    named = is_frame and all(isinstance(label, str) for label in frame.columns)
+    row_name = index_namer(frame.index) if is_frame else _array_row
+    columns = [_feature(series, number, is_frame) for number, (_, series) in enumerate(frame.items(), 1)]
     notes = []
     for column in columns:
         if reason := why_unscannable(column):
@@ -42,7 +38,7 @@ def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
             raise InputError(
                 f"{row_name(column.ambiguous_row)}, {column.mention}: {written!r} is text, not a number"
             )
-        if reason := why_not_a_feature(column, in_named_table=False) or doubt(column):
+        if reason := why_not_a_feature(column, in_named_table=False) or why_maybe_an_id(column):
             notes.append(f"The model takes {column.mention}, so it is scanned, although {reason}.")
     labels = None if y is None else _as_series(y, len(frame))
     checked = columns if labels is None else [*columns, _label_column(labels, row_name)]
@@ -67,7 +63,7 @@ def _array_row(row: int) -> str:
 
 
 def _as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
-    """The frame, and whether its column labels are the user's."""
+    """`X` as a DataFrame, and whether it was one already, with the user's own column names and index."""
     if callable(getattr(X, "to_pandas", None)):  # Arrow, Polars
         X = X.to_pandas()
     if isinstance(X, pd.Series):
@@ -76,11 +72,9 @@ def _as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
     if values.shape[:1] == (0,):
         raise InputError("X has no rows")
     if values.ndim != 2:
-        advice = (
-            "X.reshape(-1, 1) is one feature"
-            if values.ndim == 1
-            else "X.reshape(len(X), -1) flattens each row"
-        )
+        advice = "X.reshape(len(X), -1) flattens each row"
+        if values.ndim == 1:
+            advice = "X.reshape(-1, 1) is one feature"
         raise InputError(f"X must have the shape (rows, features), not {values.shape}; {advice}")
     if not values.shape[1]:
         raise InputError("X has no columns")
@@ -133,10 +127,10 @@ def _as_series(y: Any, rows: int) -> pd.Series:
     return y.reset_index(drop=True)
 
 
-def _feature(series: pd.Series, position: int, has_labels: bool) -> Column:
-    title = str(series.name) if has_labels else ""
+def _feature(series: pd.Series, position: int, is_frame: bool) -> Column:
+    title = str(series.name) if is_frame else ""
     column = from_series(series, title, title, position)
-    if not has_labels:
+    if not is_frame:
         column = replace(column, called=f"column {position - 1} (counting from 0)")
     if not column.is_stored_as_text:
         return column
@@ -145,7 +139,7 @@ def _feature(series: pd.Series, position: int, has_labels: bool) -> Column:
     if column.kind == "number" and not column.unusable.all():
         # A frame's "1", "2" and "3" are categories to the model; "5.1" is a number that was never converted.
         all_whole = are_whole(column.values) and np.array_equal(column.unusable, text.unusable)
-        return text if has_labels and few_levels and all_whole else column
+        return text if is_frame and few_levels and all_whole else column
     is_date = column.kind == "time" and not (few_levels and 2 * len(text.values.categories) <= len(series))
     return column if is_date else text
 
@@ -176,6 +170,8 @@ def _label_column(labels: pd.Series, row_name: RowNamer) -> Column:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ImageTable(Table):
+    """Images as a table with a column for each pixel."""
+
     shape: tuple[int, ...]  # of one image
 
 
@@ -184,12 +180,12 @@ def are_images(X: Any) -> bool:
 
 
 def image_table(images: Any, labels: Any = None) -> ImageTable:
-    """`images` is an array or tensor of shape (n, ...). The pixels are not copied."""
+    """An array or tensor of shape (n, ...) as a table. The pixels are not copied."""
     images = np.asarray(images.detach().cpu() if hasattr(images, "detach") else images)
     if images.dtype.kind not in "biuf" or not images.size:
         raise InputError(f"X holds no images: it has the shape {images.shape} and the type {images.dtype}.")
-    limits.check_pixels(images.size)
-    limits.check_shape(1, images[0].size)
+    check_pixels(images.size)
+    check_shape(1, images[0].size)
     pixels = images.reshape(len(images), -1)
     if not (finite := np.isfinite(pixels).all(axis=1)).all():
         raise InputError(f"Image {finite.argmin()} (counting from 0) has a missing or infinite pixel.")

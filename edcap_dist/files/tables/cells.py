@@ -65,7 +65,7 @@ _TRIED_FIRST = 1000
 
 @lru_cache(256)
 def title_words(title: str) -> str:
-    """ "PatientID" and "patient_id" both give "patient id"."""
+    """A title as lower-case words: "PatientID" and "patient_id" both give "patient id"."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title[:200])
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
 
@@ -76,12 +76,12 @@ def is_titled(title: str, *patterns: re.Pattern[str]) -> bool:
 
 
 def tidy(text: str) -> str:
-    """Without the differences that nobody can see."""
+    """The text without the differences that nobody can see."""
     return " ".join(re.sub("[\x00\u200b\ufeff]", "", unicodedata.normalize("NFC", text)).split())
 
 
 def folded(text: str) -> str:
-    """Also without letter case, letter width and a final period."""
+    """The tidied text without letter case, letter width and a final period."""
     return unicodedata.normalize("NFKC", tidy(text)).casefold().removesuffix(".")
 
 
@@ -117,7 +117,9 @@ _WITH_POINT_RE, _WITH_COMMA_RE = re.compile(_WITH_POINT), re.compile(_WITH_COMMA
 
 
 @dataclass(frozen=True)
-class Numbers:
+class ParsedNumbers:
+    """A column's cells read as numbers, and the first row, if any, whose decimal mark is in doubt."""
+
     # int64 where all are whole, else float64. Zero where not `valid`.
     values: np.ndarray
     valid: np.ndarray
@@ -155,14 +157,14 @@ def decimal_marks(cells: Iterable[str]) -> str:
     return "." * ((True, False) in readings) + "," * ((False, True) in readings)
 
 
-def parse_numbers(cells: pa.Array, table_marks: str) -> Numbers:
-    """Only cells such as 1,400 and 1.400 need a decimal mark: the column's own, failing that the table's."""
+def parse_numbers(cells: pa.Array, table_marks: str) -> ParsedNumbers:
+    """The cells as numbers. One such as 1,400 is read by the column's decimal mark, failing that the table's."""
     if "," not in table_marks:
         # Arrow reads `_PLAIN` and the words for infinity and NaN. It is slow to fail, so it tries a few cells first.
         with suppress(pa.ArrowInvalid):
             if len(cells) > _TRIED_FIRST:
                 cells.slice(0, _TRIED_FIRST).cast(pa.float64())
-            return Numbers(*_values(cells), None)
+            return ParsedNumbers(*_values(cells), None)
     encoded = cells.dictionary_encode()
     spellings, codes = encoded.dictionary, encoded.indices.to_numpy()
     valid, ambiguous = matches(spellings, _PLAIN), None
@@ -170,7 +172,7 @@ def parse_numbers(cells: pa.Array, table_marks: str) -> Numbers:
         spellings, valid, ambiguous = _in_plain_form(spellings, table_marks)
     values, finite = _values(pc.if_else(valid, spellings, "0"))
     ambiguous_row = None if ambiguous is None else int((codes == ambiguous).argmax())
-    return Numbers(values[codes], (valid & finite)[codes], ambiguous_row)
+    return ParsedNumbers(values[codes], (valid & finite)[codes], ambiguous_row)
 
 
 def _values(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:

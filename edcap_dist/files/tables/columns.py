@@ -19,7 +19,7 @@ from edcap_dist.files.tables.cells import (
     NOTE_TITLE,
     TIME,
     TIME_TITLE,
-    Numbers,
+    ParsedNumbers,
     are_whole,
     cell_text,
     folded,
@@ -33,14 +33,7 @@ from edcap_dist.files.tables.table import Column, Kind
 # The most distinct values of a column that mixes numbers and words on purpose, such as 2, 3, 4 and "5more".
 FEW_LEVELS = 40
 _RECURRING = 3
-_KINDS: dict[str, Kind] = {
-    "i": "number",
-    "u": "number",
-    "f": "number",
-    "b": "boolean",
-    "M": "time",
-    "m": "time",
-}
+_KINDS: dict[str, Kind] = {"i": "number", "u": "number", "f": "number", "b": "boolean"}
 _INFERRED_KINDS: dict[str, Kind] = {"date": "time", "datetime": "time", "time": "time", "bytes": "other"}
 
 # Below this many rows, distinct or consecutive values are no evidence.
@@ -57,7 +50,7 @@ _UNSCANNABLE = {
 
 
 def unique_names(titles: Sequence[str]) -> list[str]:
-    """Repeats are numbered as pandas numbers them, since a model may have been fitted under those names."""
+    """A name for each column. Repeats are numbered as in pandas, since a model may have been fitted on those."""
     taken, names = set(titles), []
     seen: Counter[str] = Counter()
     for position, title in enumerate(titles, 1):
@@ -73,18 +66,14 @@ def unique_names(titles: Sequence[str]) -> list[str]:
 
 
 def from_cells(cells: pa.Array, name: str, title: str, position: int, decimal_marks: str) -> Column:
-    """`cells` are trimmed strings, never null."""
+    """A column of the kind that its cells suggest. They are trimmed strings, never null."""
     numbers = parse_numbers(cells, decimal_marks)
-    column = Column(
-        name, title, position, "number", numbers.values, ~numbers.valid, cells, numbers.ambiguous_row
-    )
-    if numbers.valid.all():
+    valid = numbers.valid
+    column = Column(name, title, position, "number", numbers.values, ~valid, cells, numbers.ambiguous_row)
+    if valid.all():
         return column
-    words = cells.filter(~numbers.valid & ~_among(cells, MISSING_NUMBER))
-    if (
-        len(words)
-        and matches(words.slice(0, 1000), TIME).mean() * len(words) > numbers.valid.sum() + len(words) / 2
-    ):
+    words = cells.filter(~valid & ~_among(cells, MISSING_NUMBER))
+    if len(words) and matches(words.slice(0, 1000), TIME).mean() * len(words) > valid.sum() + len(words) / 2:
         return replace(column, kind="time")
     if _meant_as_numbers(numbers, words):
         return column
@@ -101,7 +90,7 @@ def _among(cells: pa.Array, words: frozenset[str]) -> np.ndarray:
     return pc.is_in(cells, pa.array(words, cells.type)).to_numpy(zero_copy_only=False)
 
 
-def _meant_as_numbers(numbers: Numbers, words: pa.Array) -> bool:
+def _meant_as_numbers(numbers: ParsedNumbers, words: pa.Array) -> bool:
     """Whether the words are faults in a column of numbers, rather than categories."""
     rows = int(numbers.valid.sum())
     if not len(words):
@@ -148,7 +137,7 @@ def as_labels(column: Column) -> Column:
 
 
 def from_series(series: pd.Series, name: str, title: str, position: int) -> Column:
-    """Numbers, booleans, times and categories keep their kind; the rest is read like a file's cells."""
+    """A Series as a column. Numbers, booleans, times and categories keep their kind; the rest is read as text is."""
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iufb":
         # pandas cannot hash big-endian numbers, such as those of FITS files.
         values = series.to_numpy(series.dtype.newbyteorder("="))
@@ -185,7 +174,7 @@ def _cells(series: pd.Series, missing: np.ndarray, is_text: bool) -> pa.Array:
 
 
 def with_one_spelling(column: Column) -> tuple[Column, list[str]]:
-    """Read "Setosa" and "setosa." as the commoner "setosa"."""
+    """The column with "Setosa" and "setosa." read as the commoner "setosa", and a note on that."""
     if column.kind != "text" or column.cells is None:
         return column, []
     levels, codes = column.values.categories, column.values.codes
@@ -202,9 +191,8 @@ def with_one_spelling(column: Column) -> tuple[Column, list[str]]:
         return column, []
     values = pd.Categorical.from_codes(np.where(codes < 0, -1, merged[codes]), levels)
     changes = listed(f"{quoted(levels[level])} as {quoted(levels[merged[level]])}" for level in changed)
-    return replace(column, values=values.remove_unused_categories()), [
-        f"In {column.mention}, read {changes}."
-    ]
+    note = f"In {column.mention}, read {changes}."
+    return replace(column, values=values.remove_unused_categories()), [note]
 
 
 def why_unscannable(column: Column) -> str | None:
@@ -212,7 +200,7 @@ def why_unscannable(column: Column) -> str | None:
 
 
 def why_not_a_feature(column: Column, in_named_table: bool) -> str | None:
-    """The reason to leave a column out, where the evidence is strong. `doubt` covers the weaker cases."""
+    """The reason to leave a column out, where the evidence is strong. `why_maybe_an_id` covers the weaker cases."""
     if column.kind in _UNSCANNABLE:
         return why_unscannable(column)
     mostly_empty = 2 * np.count_nonzero(column.unusable) > len(column.unusable)
@@ -229,7 +217,7 @@ def why_not_a_feature(column: Column, in_named_table: bool) -> str | None:
     return None
 
 
-def doubt(column: Column) -> str | None:
+def why_maybe_an_id(column: Column) -> str | None:
     """Why a column that is scanned may yet be an ID."""
     if is_titled(column.title, ID_TITLE):
         return "its name suggests an ID"

@@ -44,7 +44,7 @@ def first_rows(rows: Iterable[Row]) -> list[Row]:
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowPattern:
     """What the rows of data look like, judged by the later half of a sample, which titles do not reach."""
 
     # The usual number of cells in a row, empty ones included.
@@ -54,7 +54,7 @@ class Shape:
     textual: list[int]
 
     @classmethod
-    def of(cls, sample: Sequence[Row]) -> "Shape":
+    def of(cls, sample: Sequence[Row]) -> "RowPattern":
         later = [cells for _, cells in sample[len(sample) // 2 :]]
         several = [cells for cells in later if sum(map(bool, cells)) > 1]
         later = several if 2 * len(several) >= len(later) else later
@@ -80,14 +80,16 @@ class Shape:
 
 @dataclass(frozen=True)
 class TableLayout:
-    shape: Shape
+    """Where the header and the data begin, and what the rows of data look like."""
+
+    pattern: RowPattern
     header: Row | None
     # Index in the sample of the first row of data.
     start: int
 
 
 @dataclass(frozen=True)
-class _Evidence:
+class _RowComparison:
     """How one row compares with the rows of data."""
 
     # In numeric columns.
@@ -112,13 +114,13 @@ class _Evidence:
 def find_layout(sample: Sequence[Row]) -> TableLayout:
     if not sample:
         raise InputError("the table is empty")
-    shape = Shape.of(sample)
-    padded = [cells + [""] * (shape.length - len(cells)) for _, cells in sample]
-    seen = {index: Counter(cells[index] for cells in padded) for index in shape.textual}
-    above: list[_Evidence] = []
+    pattern = RowPattern.of(sample)
+    padded = [cells + [""] * (pattern.length - len(cells)) for _, cells in sample]
+    seen = {index: Counter(cells[index] for cells in padded) for index in pattern.textual}
+    above: list[_RowComparison] = []
     for index, cells in enumerate(padded):
         first = not any(row.wide and row.has_numeric_titles for row in above[-1:])
-        row = _weigh(cells, shape, seen, padded[index + 1 :] if first else [])
+        row = _compare_row(cells, pattern, seen, padded[index + 1 :] if first else [])
         if row.is_data and row.wide and not row.words:
             break
         above.append(row)
@@ -127,7 +129,7 @@ def find_layout(sample: Sequence[Row]) -> TableLayout:
         wide = next((index for index, row in enumerate(above) if row.wide), 0)
         del above[wide + 1 :]
     candidates = [index for index, row in enumerate(above) if row.wide and not row.is_data]
-    ranks = {index: _rank_as_header(sample[index][1], shape) for index in candidates}
+    ranks = {index: _rank_as_header(sample[index][1], pattern) for index in candidates}
     # Of equals the last wins, being nearest to the data.
     header = max(reversed(candidates), key=ranks.__getitem__, default=None)
     if header is not None and not ranks[header][0]:
@@ -137,34 +139,33 @@ def find_layout(sample: Sequence[Row]) -> TableLayout:
         start += 1
     if start == len(sample):
         raise InputError("the table has no rows of data below its header")
-    return TableLayout(shape, None if header is None else sample[header], start)
+    return TableLayout(pattern, None if header is None else sample[header], start)
 
 
-def _is_row(row: _Evidence) -> bool:
-    """Not a title such as "Year, 2024"."""
+def _is_row(row: _RowComparison) -> bool:
+    """Whether this is a row of the table, and not a title such as "Year, 2024"."""
     return row.wide or (row.filled > 1 and not row.words)
 
 
-def _weigh(
-    cells: list[str], shape: Shape, seen: dict[int, Counter[str]], below: list[list[str]]
-) -> _Evidence:
-    numbers = [index for index in shape.numeric if is_number(cells[index])]
-    words = [cells[i] for i in shape.numeric if cells[i] not in MISSING_NUMBER and not is_number(cells[i])]
-    texts = [index for index in shape.textual if cells[index] not in MISSING]
+def _compare_row(
+    cells: list[str], pattern: RowPattern, seen: dict[int, Counter[str]], below: list[list[str]]
+) -> _RowComparison:
+    numbers = [index for index in pattern.numeric if is_number(cells[index])]
+    words = [cells[i] for i in pattern.numeric if cells[i] not in MISSING_NUMBER and not is_number(cells[i])]
+    texts = [index for index in pattern.textual if cells[index] not in MISSING]
     novel = [cells[index] for index in texts if seen[index][cells[index]] == 1]
     filled = sum(map(bool, cells))
-    wide = 2 * filled > shape.filled or (not cells[0] and filled == shape.filled - 1)
+    wide = 2 * filled > pattern.filled or (not cells[0] and filled == pattern.filled - 1)
     numeric_titles = bool(numbers and below) and (
         any(map(_is_common_title, words + novel))
         or _counts_columns(cells, numbers, bool(words + novel), below)
     )
-    return _Evidence(
-        len(numbers), len(words), len(texts) - len(novel), len(novel), filled, wide, numeric_titles
-    )
+    familiar = len(texts) - len(novel)
+    return _RowComparison(len(numbers), len(words), familiar, len(novel), filled, wide, numeric_titles)
 
 
 def _is_common_title(cell: str) -> bool:
-    """Labels such as "Y" and "class 1" are not."""
+    """Whether a cell is a usual name for a column. Labels such as "Y" and "class 1" are not."""
     return bool(re.fullmatch(r"\D{2,}", cell)) and is_titled(cell, LABEL_TITLE, LIKELY_LABEL_TITLE, ID_TITLE)
 
 
@@ -182,19 +183,19 @@ def _counts_columns(cells: list[str], numbers: list[int], has_words: bool, below
     return from_start and any(not any(row[index].isdigit() for row in below) for index in numbers)
 
 
-def _rank_as_header(cells: list[str], shape: Shape) -> tuple[bool, bool, int]:
-    """Names beat a title, a row of units and a row of group names, in being many and distinct."""
+def _rank_as_header(cells: list[str], pattern: RowPattern) -> tuple[bool, bool, int]:
+    """A sort key for possible headers. Many distinct names beat a title, a row of units or of group names."""
     names = {cell for cell in cells if cell not in MISSING_NUMBER and cell.strip("-=:_")}
     length = len(header_titles(cells))
     units = sum(bool(UNIT.fullmatch(name)) for name in names)
     is_declaration = cells[0].startswith("@")  # ARFF
     return (
         bool(names) and not is_declaration,
-        shape.end - 1 <= length <= shape.length + 1,
-        min(len(names), shape.length) * 2 - units,
+        pattern.end - 1 <= length <= pattern.length + 1,
+        min(len(names), pattern.length) * 2 - units,
     )
 
 
 def header_titles(cells: list[str]) -> list[str]:
-    """Without the "# " that numpy writes before a header."""
+    """The titles in a header's cells, without the "# " that numpy writes before them."""
     return [tidy(re.sub(r"^#\s+" if index == 0 else "^$", "", cell)) for index, cell in enumerate(cells)]

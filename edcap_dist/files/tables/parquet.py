@@ -51,7 +51,7 @@ def _text_bytes(column: pa.ChunkedArray) -> int:
 
 
 def _without_view(field: pa.Field) -> pa.Field:
-    """Arrow has no cast from a dictionary to a view."""
+    """The field with a plain type in place of a view, since Arrow has no cast from a dictionary to a view."""
     if pa.types.is_string_view(field.type):
         return field.with_type(pa.string())
     return field.with_type(pa.binary()) if pa.types.is_binary_view(field.type) else field

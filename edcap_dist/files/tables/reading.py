@@ -16,23 +16,23 @@ from edcap_dist.files.contents import naming, read_contents
 from edcap_dist.files.tables.cells import find_by_name, tidy
 from edcap_dist.files.tables.columns import (
     as_labels,
-    doubt,
     from_series,
     unique_names,
+    why_maybe_an_id,
     why_not_a_feature,
     why_unscannable,
     with_one_spelling,
 )
 from edcap_dist.files.tables.table import (
     Column,
+    ParsedTable,
     RowNamer,
-    Sheet,
     Table,
     index_namer,
     usable_rows,
     widened,
 )
-from edcap_dist.files.tables.target import Classes, choose_target, refuse_measurements
+from edcap_dist.files.tables.target import ClassMatcher, choose_target, refuse_measurements
 from edcap_dist.files.tables.text import read_text
 
 _ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15"
@@ -48,21 +48,48 @@ def read_table(
     classes: Sequence | None = None,
     labelled: bool = True,
 ) -> Table:
-    """Read delimited text, a workbook, Parquet or a DataFrame.
+    r"""Read a table as features and labels, with notes on what was read and what was left out.
 
-    `target`, `features` and `sheet` are names, or positions counted from 1. `classes` are the model's: they
-    confirm the target, and set the spelling and type of `y`. With `labelled=False` there is no `y`, and a
-    `target` that is given is only kept out of the features.
+    Parameters
+    ----------
+    source : str, Path or DataFrame
+        A file of delimited text, a workbook, a Parquet file or a DataFrame.
+    target : str, optional
+        The label column, by name or by position from 1. By default it is the last that is no ID, time or note.
+    features : sequence of str, optional
+        The feature columns, by name or position. By default they are the others that are no IDs, times or notes.
+    drop_missing : bool, default False
+        Whether to drop the rows with a missing or unusable value, which are otherwise an error.
+    sheet : str, optional
+        The worksheet, by name or position, where several hold a table.
+    classes : sequence, optional
+        The model's classes. They confirm the target, and set the spelling and type of the labels.
+    labelled : bool, default True
+        If false, there are no labels, and a `target` that is given is only kept out of the features.
+
+    Returns
+    -------
+    Table
+        It has the attributes `X`, `y`, `named` and `notes`.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> import edcap_dist as ed
+    >>> _ = Path("trees.csv").write_text("id;girth;kind\n1;0,75;oak\n2;1,5;elm\n3;0,9;oak\n")
+    >>> table = ed.read_table("trees.csv")
+    >>> table.X.to_dict("list"), table.y.tolist()
+    ({'girth': [0.75, 1.5, 0.9]}, ['oak', 'elm', 'oak'])
     """
     if not isinstance(source, pd.DataFrame | str | PathLike):
         raise InputError(f"a table is a path or a DataFrame, not {type(source).__name__}")
     with nullcontext() if isinstance(source, pd.DataFrame) else naming(source):
         if isinstance(source, pd.DataFrame):
-            contents, origin = open_frame(source, index_namer(source.index)), "a DataFrame"
+            contents, origin = _open_frame(source, index_namer(source.index)), "a DataFrame"
         else:
-            contents, form = open_file(Path(source), sheet)
+            contents, form = _open_file(Path(source), sheet)
             origin = f"{Path(source).name} ({form}{'' if contents.named else ', no header'})"
-        known = None if classes is None or not len(classes) else Classes(classes)
+        known = None if classes is None or not len(classes) else ClassMatcher(classes)
         label, chosen, notes = _choose_columns(contents, target, features, known, labelled)
         table = _assemble(contents, label, chosen, known, drop_missing)
     summary = f"Read {counted(len(table.X), 'row')} and {counted(len(chosen), 'feature')} from {origin}"
@@ -72,8 +99,43 @@ def read_table(
     return replace(table, notes=(f"{summary}.", *contents.notes, *notes, *table.notes))
 
 
+def _open_file(path: Path, sheet: str | None) -> tuple[ParsedTable, str]:
+    """The file's columns, and its format in words. The content tells the format, not the name."""
+    data = read_contents(path, limits.TEXT_BYTES)
+    if not data:
+        raise InputError("the file is empty")
+    if data.startswith((_ZIP, _OLD_EXCEL)):
+        from edcap_dist.files.tables.workbooks import read_workbook
+
+        return read_workbook(data, sheet)
+    if sheet is not None:
+        raise InputError("--sheet (sheet=) is for workbooks, and this is not one")
+    if data.startswith(_PARQUET):
+        from edcap_dist.files.tables.parquet import read_parquet
+
+        return _open_frame(read_parquet(data), lambda row: f"row {row + 1}"), "Parquet"
+    return read_text(data)
+
+
+def _open_frame(frame: pd.DataFrame, row_name: RowNamer) -> ParsedTable:
+    limits.check_shape(*frame.shape)
+    if frame.empty:
+        raise InputError(f"the table has no {'columns' if len(frame) else 'rows'}")
+    named = not all(pd.api.types.is_integer(label) for label in frame.columns)
+    titles = [tidy(str(label)) if named else "" for label in frame.columns]
+    names = unique_names(titles)
+    columns = [from_series(series, names[n], titles[n], n + 1) for n, (_, series) in enumerate(frame.items())]
+    index_names = [quoted(name) for name in frame.index.names if name is not None]
+    notes = [f"Left out the index, {listed(index_names)}."] if index_names else []
+    return ParsedTable(columns, named, row_name, notes)
+
+
 def _choose_columns(
-    sheet: Sheet, target: str | None, features: Sequence[str] | None, classes: Classes | None, labelled: bool
+    sheet: ParsedTable,
+    target: str | None,
+    features: Sequence[str] | None,
+    classes: ClassMatcher | None,
+    labelled: bool,
 ) -> tuple[Column | None, list[Column], list[str]]:
     """The target, the features, and notes on the other columns and on doubtful features."""
     names = [column.name for column in sheet.columns]
@@ -112,7 +174,7 @@ def _choose_columns(
             " ".join(["no feature column is left.", *notes[:6], "Name some with --features (features=)"])
         )
     for column in chosen:
-        if reason := reasons[column] or doubt(column):
+        if reason := reasons[column] or why_maybe_an_id(column):
             way_out = "; --features (features=) can leave it out" * (wanted is None)
             notes.append(f"Kept {column.mention} as a feature, although {reason}{way_out}.")
     if label is not None and not labelled:
@@ -121,15 +183,19 @@ def _choose_columns(
 
 
 def _assemble(
-    sheet: Sheet, label: Column | None, features: list[Column], classes: Classes | None, drop_missing: bool
+    sheet: ParsedTable,
+    label: Column | None,
+    features: list[Column],
+    classes: ClassMatcher | None,
+    drop_missing: bool,
 ) -> Table:
     used, notes = [], []
     for column in features if label is None else [*features, label]:
         _check_usable(column, sheet)
-        if column is label and classes is not None:
+        is_label = column is label
+        if is_label and classes is not None:
             used.append(classes.as_labels(column, sheet.row_name))
             continue
-        is_label = column is label
         column, respelled = with_one_spelling(as_labels(column) if is_label else column)
         if is_label:
             refuse_measurements(column)
@@ -151,7 +217,7 @@ def _lone_values(column: Column) -> list[str]:
     return [f"In {column.mention}, {listed(map(quoted, lone))} may be misspelt, being in one row only."]
 
 
-def _check_usable(column: Column, sheet: Sheet) -> None:
+def _check_usable(column: Column, sheet: ParsedTable) -> None:
     if reason := why_unscannable(column):
         raise InputError(f"{column.mention} cannot be used: {reason}")
     if column.ambiguous_row is not None:
@@ -169,38 +235,3 @@ def _final(column: Column, rows: np.ndarray | slice) -> np.ndarray | pd.Categori
     if column.kind != "text":
         return widened(values)
     return values.copy() if column.cells is None else np.asarray(values)
-
-
-def open_file(path: Path, sheet: str | None) -> tuple[Sheet, str]:
-    """The sheet, and its format in words."""
-    data = read_contents(path, limits.TEXT_BYTES)
-    if not data:
-        raise InputError("the file is empty")
-    if data.startswith((_ZIP, _OLD_EXCEL)):
-        from edcap_dist.files.tables.workbooks import read_workbook
-
-        return read_workbook(data, sheet)
-    if sheet is not None:
-        raise InputError("--sheet (sheet=) is for workbooks, and this is not one")
-    if data.startswith(_PARQUET):
-        from edcap_dist.files.tables.parquet import read_parquet
-
-        return open_frame(read_parquet(data), lambda row: f"row {row + 1}"), "Parquet"
-    return read_text(data)
-
-
-def open_frame(frame: pd.DataFrame, row_name: RowNamer) -> Sheet:
-    limits.check_shape(*frame.shape)
-    if frame.empty:
-        raise InputError(f"the table has no {'columns' if len(frame) else 'rows'}")
-    named = not all(pd.api.types.is_integer(label) for label in frame.columns)
-    titles = [tidy(str(label)) if named else "" for label in frame.columns]
-    columns = [
-        from_series(series, name, title, position)
-        for position, ((_, series), name, title) in enumerate(
-            zip(frame.items(), unique_names(titles), titles, strict=True), 1
-        )
-    ]
-    index_names = [quoted(name) for name in frame.index.names if name is not None]
-    notes = [f"Left out the index, {listed(index_names)}."] if index_names else []
-    return Sheet(columns, named, row_name, notes)

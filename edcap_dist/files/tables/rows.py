@@ -15,38 +15,41 @@ from edcap_dist.files import limits
 from edcap_dist.files.tables.cells import ID_TITLE, SUMMARY, decimal_marks, is_number, is_titled, matches
 from edcap_dist.files.tables.columns import from_cells, unique_names
 from edcap_dist.files.tables.layout import Row, TableLayout, find_layout, first_rows, header_titles
-from edcap_dist.files.tables.table import Sheet
+from edcap_dist.files.tables.table import ParsedTable
 
 _BATCH_CELLS = 10_000
 _FOOTER_ROWS = 50
 
 
 @dataclass(frozen=True)
-class Block:
-    """Rows of one length."""
+class RowBlock:
+    """Rows of one length, in bulk."""
 
     lines: np.ndarray
     # Row after row.
     cells: pa.Array
 
 
-def sheet_from_rows(
+def parse_rows(
     rows: Iterator[Row],
     separator: str | None,
-    in_blocks: Callable[[int], Iterator[Row | Block]] | None = None,
-) -> Sheet:
-    """`separator` is None for a worksheet. `in_blocks` gives the rest of `rows` faster, once their length is known."""
+    in_blocks: Callable[[int], Iterator[Row | RowBlock]] | None = None,
+) -> ParsedTable:
+    """The typed columns of these rows.
+
+    `separator` is None for a worksheet. `in_blocks` gives the rest of `rows` faster, once their length is known.
+    """
     unit = "row" if separator is None else "line"
     sample = first_rows(rows)
     layout = find_layout(sample)
     data = sample[layout.start :]
     titles, notes = _titles(layout, data, separator)
-    width = max(len(titles), layout.shape.length)
+    width = max(len(titles), layout.pattern.length)
     long_rows: list[Row] = []
-    rest = in_blocks(width) if in_blocks and width == layout.shape.length else rows
+    rest = in_blocks(width) if in_blocks and width == layout.pattern.length else rows
     blocks = _blocks(chain(data, rest), layout, width, long_rows, squeeze=separator == "\t")
     lines, cells = _columns(blocks, width)
-    notes += _check_long_rows(long_rows, cells[layout.shape.end - 1], layout, width, separator)
+    notes += _check_long_rows(long_rows, cells[layout.pattern.end - 1], layout, width, separator)
 
     blank, aside = _rows_without_data(cells, layout)
     skipped = [row[0] for row in sample[: layout.start] if row is not layout.header]
@@ -63,9 +66,7 @@ def sheet_from_rows(
     # pandas writes 0, 1, 2 where a frame has no names.
     named = any(title and title != str(index - (not titles[0])) for index, title in enumerate(titles))
     titles = (titles if named else []) + [""] * width
-    used = [
-        index for index in range(width) if titles[index] or pc.max(pc.binary_length(cells[index])).as_py()
-    ]
+    used = [n for n in range(width) if titles[n] or pc.max(pc.binary_length(cells[n])).as_py()]
     names = unique_names([titles[index] for index in used])
     marks = decimal_marks(cell for _, row in data for cell in row) or _presumed_marks(data, separator)
     if marks == ",":
@@ -74,11 +75,11 @@ def sheet_from_rows(
         from_cells(cells[index], name, titles[index], position, marks)
         for position, (index, name) in enumerate(zip(used, names, strict=True), 1)
     ]
-    return Sheet(columns, named, lambda row: f"{unit} {lines[row]}", notes)
+    return ParsedTable(columns, named, lambda row: f"{unit} {lines[row]}", notes)
 
 
 def _presumed_marks(data: list[Row], separator: str | None) -> str:
-    """Semicolons come from places where 1.400 beside 950 may well be a whole number."""
+    """The decimal marks where no cell shows one. With semicolons, 1.400 beside 950 may well be a whole number."""
     if separator == ";":
         for column in zip(*(cells for _, cells in data), strict=False):
             if any(map(str.isdigit, column)) and any("." in cell and is_number(cell) for cell in column):
@@ -91,13 +92,12 @@ def _titles(layout: TableLayout, data: list[Row], separator: str | None) -> tupl
     if layout.header is None:
         return [], []
     line, cells = layout.header
-    end = layout.shape.end
+    end = layout.pattern.end
     titles = header_titles(cells[1:] if separator == " " and cells[0] == "#" else cells)
     if len(titles) == end - 1 and titles and not is_titled(titles[0], ID_TITLE):
         first = [row[0] for _, row in data]
-        if len(set(first)) == len(first) and not any(
-            is_number(cell) and not cell.isdigit() for cell in first
-        ):
+        has_measurements = any(is_number(cell) and not cell.isdigit() for cell in first)
+        if len(set(first)) == len(first) and not has_measurements:
             return ["", *titles], [f"Line {line} is one name short, so column 1 is taken for row names."]
     if separator == " " and len(titles) != end:
         return [], [f"Line {line} is not used as a header: it has {len(titles)} words for {end} columns."]
@@ -110,33 +110,33 @@ def _titles(layout: TableLayout, data: list[Row], separator: str | None) -> tupl
 
 
 def _blocks(
-    rows: Iterable[Row | Block], layout: TableLayout, width: int, long_rows: list[Row], squeeze: bool
-) -> Iterator[Block]:
-    """Short rows are padded; long ones are cut, and kept in `long_rows`."""
-    shape = layout.shape
+    rows: Iterable[Row | RowBlock], layout: TableLayout, width: int, long_rows: list[Row], squeeze: bool
+) -> Iterator[RowBlock]:
+    """The rows in blocks. Short rows are padded; long ones are cut, and kept in `long_rows`."""
+    pattern = layout.pattern
 
     def fitted(line: int, cells: list[str]) -> list[str]:
-        if len(cells) > shape.length:
+        if len(cells) > pattern.length:
             limits.check_shape(1, len(cells))
             filled = [cell for cell in cells if cell.strip()]
             # Tabs are doubled to line columns up.
-            if squeeze and len(filled) == shape.filled == shape.end and _gaps(cells, shape.length):
+            if squeeze and len(filled) == pattern.filled == pattern.end and _gaps(cells, pattern.length):
                 cells = filled
-            elif "".join(cells[shape.end :]).strip():
+            elif "".join(cells[pattern.end :]).strip():
                 long_rows.append((line, cells))
         return cells if len(cells) == width else (cells + [""] * width)[:width]
 
     for kind, run in groupby(rows, type):
-        if kind is Block:
-            yield from cast(Iterator[Block], run)
+        if kind is RowBlock:
+            yield from cast(Iterator[RowBlock], run)
             continue
         filled_rows = ((line, cells) for line, cells in cast(Iterator[Row], run) if cells)
         while batch := list(islice(filled_rows, 1 + _BATCH_CELLS // width)):
             cells = list(chain.from_iterable(fitted(*row) for row in batch))
-            yield Block(np.array([line for line, _ in batch]), pa.array(cells, pa.string()))
+            yield RowBlock(np.array([line for line, _ in batch]), pa.array(cells, pa.string()))
 
 
-def _columns(blocks: Iterable[Block], width: int) -> tuple[np.ndarray, list[pa.Array]]:
+def _columns(blocks: Iterable[RowBlock], width: int) -> tuple[np.ndarray, list[pa.Array]]:
     """Line numbers and trimmed columns."""
     lines, parts, rows, size = [], [], 0, 0
     for block in blocks:
@@ -157,8 +157,8 @@ def _gaps(cells: list[str], length: int) -> bool:
 def _check_long_rows(
     long_rows: list[Row], last_column: pa.Array, layout: TableLayout, width: int, separator: str | None
 ) -> list[str]:
-    """Extra cells are a remark, unless they look like the end of a row that a stray separator has shifted."""
-    end = layout.shape.end
+    """Notes on extra cells. They are an error where a stray separator seems to have shifted the row."""
+    end = layout.pattern.end
     extras = [
         (line, cells, extra)
         for line, cells in long_rows
@@ -166,11 +166,11 @@ def _check_long_rows(
     ]
     last_values = set(last_column.unique().to_pylist()) if extras else set()
     for line, cells, extra in extras:
-        displaced = is_number(cells[end - 1].strip()) and end - 1 in layout.shape.textual
+        displaced = is_number(cells[end - 1].strip()) and end - 1 in layout.pattern.textual
         split_value = separator == " " and not extra[0].startswith("#")
         if displaced or split_value or is_number(extra[0]) or extra[-1] in last_values:
             raise InputError(
-                f"line {line} has {len(cells)} values where the other rows have {layout.shape.length} "
+                f"line {line} has {len(cells)} values where the other rows have {layout.pattern.length} "
                 f"(it ends in {quoted(extra[-1])}). "
                 "Remove the extra value, or quote the one that holds a separator"
             )
@@ -182,7 +182,7 @@ def _check_long_rows(
 
 def _rows_without_data(cells: list[pa.Array], layout: TableLayout) -> tuple[np.ndarray, np.ndarray]:
     """Masks of the empty rows, and of comments and of the totals and footnotes at the end."""
-    shape = layout.shape
+    pattern = layout.pattern
     blank = np.ones(len(cells[0]), bool)
     for column in cells:
         if blank.any():
@@ -193,7 +193,7 @@ def _rows_without_data(cells: list[pa.Array], layout: TableLayout) -> tuple[np.n
     for row in np.flatnonzero(~blank & ~aside)[: -_FOOTER_ROWS - 1 : -1]:
         texts = [(column, text) for column in cells if (text := column[row].as_py())]
         column, text = texts[0]
-        is_footnote = len(texts) == 1 < shape.filled and not is_number(text)
+        is_footnote = len(texts) == 1 < pattern.filled and not is_number(text)
         if not (is_footnote or is_titled(text, SUMMARY)) or pc.sum(pc.equal(column, text)).as_py() > 1:
             break
         aside[row] = True

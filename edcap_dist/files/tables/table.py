@@ -1,4 +1,4 @@
-"""The result of reading, the stage before it, and the rule on unusable rows that every source shares."""
+"""A table, its columns while it is read, and the rule on unusable rows that every source shares."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,16 +20,30 @@ RowNamer = Callable[[int], str]
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """The features and labels of a table, with an account of how they were read.
+
+    Attributes
+    ----------
+    X : DataFrame
+        The features.
+    y : Series or None
+        The labels, if the table has any.
+    named : bool
+        False where the table has no header, so that the column names are made up.
+    notes : tuple of str
+        What was read, and what was left out and why.
+    """
+
     X: pd.DataFrame
     y: pd.Series | None
-    # False where the column names are made up.
     named: bool
-    # What was read, and what was left out and why.
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
+    """One column of a table, with its kind, its values and the rows in which it has none."""
+
     # Unique within the table; made up where there is no title.
     name: str
     # What the header says, which may be nothing.
@@ -74,7 +88,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class ParsedTable:
     """Typed columns, before any is chosen as a feature or as the target."""
 
     columns: list[Column]
@@ -117,9 +131,8 @@ def usable_rows(
             "Correct it, or drop such rows with --drop-missing (drop_missing=True)"
         )
     where = listed(map(row_name, rows[:6].tolist()), total=len(rows))
-    return ~unusable, [
-        f"Dropped {counted(len(rows), 'row')} with missing or unusable values ({counts}): {where}."
-    ]
+    note = f"Dropped {counted(len(rows), 'row')} with missing or unusable values ({counts}): {where}."
+    return ~unusable, [note]
 
 
 def _fault(column: Column, row: int, row_name: RowNamer) -> str:

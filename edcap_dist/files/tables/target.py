@@ -20,14 +20,16 @@ from edcap_dist.files.tables.cells import (
     tidy,
 )
 from edcap_dist.files.tables.columns import FEW_LEVELS, as_text, why_not_a_feature, why_unscannable
-from edcap_dist.files.tables.table import Column, RowNamer, Sheet
+from edcap_dist.files.tables.table import Column, ParsedTable, RowNamer
 
 _SPELLINGS_A_CLASS = 100
 
 _ASK = "Name the label column with --target (target=)"
 
 
-class Classes:
+class ClassMatcher:
+    """Matches the values of a column to a model's classes, however each spells them."""
+
     def __init__(self, classes: Sequence) -> None:
         self._classes = list(classes)
         self._spellings = {
@@ -52,7 +54,7 @@ class Classes:
         return not column.unusable.all() and bool((indices[~column.unusable] >= 0).all())
 
     def mismatch(self, column: Column, row_name: RowNamer) -> str:
-        """Why they do not cover the column."""
+        """Why the classes do not cover the column."""
         if not (reason := why_unscannable(column)):
             column, indices = self._indices(column)
             row = int(((indices < 0) & ~column.unusable).argmax())
@@ -95,7 +97,7 @@ def _key(label: object) -> object:
     return number if number == number else word
 
 
-def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Classes | None) -> Column:
+def choose_target(candidates: Sequence[Column], sheet: ParsedTable, classes: ClassMatcher | None) -> Column:
     """The last column that is not an ID, a timestamp or a note, unless there is reason to doubt it."""
     columns = [column for column in candidates if _may_be_target(column, sheet.named, classes)]
     if not columns:
@@ -125,15 +127,14 @@ def choose_target(candidates: Sequence[Column], sheet: Sheet, classes: Classes |
     return last
 
 
-def _may_be_target(column: Column, named: bool, classes: Classes | None) -> bool:
+def _may_be_target(column: Column, named: bool, classes: ClassMatcher | None) -> bool:
     if _title_rank(column) or why_not_a_feature(column, named) is None:
         return True
     if classes is not None and classes.cover(column):
         return True
     # Labels that were never filled in must not make way for a feature.
-    unfilled = column.kind == "empty" or (
-        column.kind == "text" and column.unusable.any() and _holds_labels(column)
-    )
+    partly_filled = column.kind == "text" and column.unusable.any() and _holds_labels(column)
+    unfilled = column.kind == "empty" or partly_filled
     return bool(unfilled and column.title) and not is_titled(column.title, NOTE_TITLE)
 
 
@@ -159,14 +160,14 @@ def _holds_labels(column: Column) -> bool:
 
 
 def refuse_measurements(column: Column) -> None:
-    """Even where the user names the column: fractions that hardly repeat are a regression's target."""
+    """Refuses fractions that hardly repeat, which are a regression's target, even where the user names them."""
     if column.kind == "number" and not are_whole(column.present):
         levels = len(column.levels)
         if levels > min(FEW_LEVELS, max(len(column.present) / 2, 5)):
             raise InputError(f"{column.mention} holds measurements, not classes: it has {column.summary}")
 
 
-def _is_rival(column: Column, last: Column, named: bool, classes: Classes | None) -> bool:
+def _is_rival(column: Column, last: Column, named: bool, classes: ClassMatcher | None) -> bool:
     levels, last_levels = len(column.levels), len(last.levels)
     if levels < 2:
         return False

@@ -1,11 +1,10 @@
-"""Delimited text: choose the separator on a sample, then split every line with it."""
+"""Delimited text as rows. The csv module defines them, and Arrow splits runs of plain lines faster."""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,19 +14,19 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.files import limits
 from edcap_dist.files.contents import decode
 from edcap_dist.files.limits import LONGEST_LINE, check_shape
-from edcap_dist.files.tables.layout import Row, Shape, first_rows
-from edcap_dist.files.tables.rows import Block, sheet_from_rows
-from edcap_dist.files.tables.table import Sheet
+from edcap_dist.files.tables.layout import Row, RowPattern, first_rows
+from edcap_dist.files.tables.rows import RowBlock, parse_rows
+from edcap_dist.files.tables.table import ParsedTable
 
 # In order of precedence: a comma also occurs inside the cells of files that use the others.
-SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _MOST_SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_BYTES = 2000, 40, 2**20
 
 _BLOCK_BYTES = 2**18
 
 
-def read_text(data: bytes) -> tuple[Sheet, str]:
-    """The sheet, and its format in words."""
+def read_text(data: bytes) -> tuple[ParsedTable, str]:
+    """The text's columns, and its format in words. The separator is chosen on a sample."""
     text, encoding = decode(data)
     data = text.encode()
     del text
@@ -36,15 +35,16 @@ def read_text(data: bytes) -> tuple[Sheet, str]:
         raise InputError("this is JSON, HTML or XML, not a table. Save it as CSV, Excel or Parquet")
     separator = _choose_separator(_first_lines(data))
     text_rows = TextRows(data, separator)
-    sheet = sheet_from_rows(text_rows.rows(), separator, text_rows.rows_or_blocks)
+    sheet = parse_rows(text_rows.rows(), separator, text_rows.rows_or_blocks)
     if not encoding.lower().startswith(("ascii", "utf")):
-        guess = f"The text was decoded as {encoding}; if names look wrong, save the file as UTF-8."
-        sheet = replace(sheet, notes=[guess, *sheet.notes])
-    return sheet, f"separated by {SEPARATORS[separator]}" if len(sheet.columns) > 1 else "text"
+        sheet.notes.insert(
+            0, f"The text was decoded as {encoding}; if names look wrong, save the file as UTF-8."
+        )
+    return sheet, f"separated by {_SEPARATORS[separator]}" if len(sheet.columns) > 1 else "text"
 
 
 def _first_lines(data: bytes) -> bytes:
-    """Without the empty ones."""
+    """A sample of the first lines, without the empty ones."""
     lines = io.BytesIO()
     for count, line in enumerate(filter(bytes.strip, io.BytesIO(data)), 1):
         lines.write(line[: limits.LONGEST_LINE])
@@ -55,21 +55,19 @@ def _first_lines(data: bytes) -> bytes:
 
 def _choose_separator(data: bytes) -> str:
     """The separator that splits the rows into the most columns of numbers."""
-    samples = {separator: _sample(data, separator) for separator in SEPARATORS}
-    shapes = {separator: Shape.of(sample) for separator, sample in samples.items() if sample}
-    shapes = {separator: shape for separator, shape in shapes.items() if shape.filled > 1}
-    spaces = shapes.pop(" ", None)
-    if not shapes:
+    samples = {separator: _sample(data, separator) for separator in _SEPARATORS}
+    patterns = {separator: RowPattern.of(sample) for separator, sample in samples.items() if sample}
+    patterns = {separator: pattern for separator, pattern in patterns.items() if pattern.filled > 1}
+    spaces = patterns.pop(" ", None)
+    if not patterns:
         # One column, unless the lines are faulty; commas name the fault best then.
         return " " if spaces else ","
-    best = max(shapes, key=lambda separator: len(shapes[separator].numeric))
+    best = max(patterns, key=lambda separator: len(patterns[separator].numeric))
     if spaces is None:
         return best
     # Spaces also cut up "Class 1", so they must turn text into numbers, and leave the rival no part to play.
-    gain, rival = len(spaces.numeric) - len(shapes[best].numeric), shapes[best]
-    texts = [
-        cells[index] for _, cells in samples[" "][-20:] for index in spaces.textual if index < len(cells)
-    ]
+    gain, rival = len(spaces.numeric) - len(patterns[best].numeric), patterns[best]
+    texts = [cells[n] for _, cells in samples[" "][-20:] for n in spaces.textual if n < len(cells)]
     fewer_texts = len(spaces.textual) < len(rival.textual) or (
         gain > 1 and len(spaces.textual) == len(rival.textual)
     )
@@ -107,14 +105,14 @@ class TextRows:
                 f"line {self._line} opens a quotation mark that is not closed, or has a huge cell"
             ) from None
 
-    def rows_or_blocks(self, length: int) -> Iterator[Row | Block]:
+    def rows_or_blocks(self, length: int) -> Iterator[Row | RowBlock]:
         """The same rows, in blocks where they have this length and no quotation marks but around whole cells."""
         stream = self._stream
         check_shape(self._data.count(b"\n", stream.tell()), length)
         while text := stream.read(_BLOCK_BYTES) + stream.readline(LONGEST_LINE):
             if (cells := _plain_cells(text, self._separator, length)) is not None:
                 first, self._line = self._line, self._line + len(cells) // length
-                yield Block(np.arange(first, self._line), cells)
+                yield RowBlock(np.arange(first, self._line), cells)
                 continue
             end = stream.tell()
             stream.seek(end - len(text))

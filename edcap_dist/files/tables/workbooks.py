@@ -3,7 +3,6 @@
 import io
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -13,11 +12,11 @@ from edcap_dist.files import limits
 from edcap_dist.files.contents import open_archive
 from edcap_dist.files.tables.cells import cell_text, find_by_name, is_number
 from edcap_dist.files.tables.layout import Row, first_rows
-from edcap_dist.files.tables.rows import sheet_from_rows
-from edcap_dist.files.tables.table import Sheet
+from edcap_dist.files.tables.rows import parse_rows
+from edcap_dist.files.tables.table import ParsedTable
 
 
-def read_workbook(data: bytes, wanted: str | None) -> tuple[Sheet, str]:
+def read_workbook(data: bytes, wanted: str | None) -> tuple[ParsedTable, str]:
     try:
         if data.startswith(b"PK"):
             open_archive(io.BytesIO(data), limits.TEXT_BYTES).close()
@@ -29,18 +28,17 @@ def read_workbook(data: bytes, wanted: str | None) -> tuple[Sheet, str]:
             f"this cannot be opened as a workbook ({error}). If it is a zip archive, unpack it; "
             "if it has a password, save it without"
         ) from None
-    sheet = sheet_from_rows(_worksheet_rows(worksheet), separator=None)
+    sheet = parse_rows(_worksheet_rows(worksheet), separator=None)
     others = [quoted(name) for name in workbook.sheet_names if name != worksheet.name]
     if others and wanted is None:
-        sheet = replace(sheet, notes=[f"Left out the other sheets: {listed(others)}.", *sheet.notes])
+        sheet.notes.insert(0, f"Left out the other sheets: {listed(others)}.")
     return sheet, f"sheet {quoted(worksheet.name)}"
 
 
 def _pick_worksheet(workbook: CalamineWorkbook, wanted: str | None) -> CalamineSheet:
     if wanted is not None:
-        return workbook.get_sheet_by_index(
-            find_by_name(wanted, workbook.sheet_names, "sheet"), load_merged_cells=False
-        )
+        index = find_by_name(wanted, workbook.sheet_names, "sheet")
+        return workbook.get_sheet_by_index(index, load_merged_cells=False)
     worksheets = [
         workbook.get_sheet_by_name(entry.name, load_merged_cells=False)
         for entry in workbook.sheets_metadata
