@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, to_builtins
 
 from edcap_dist.core.grid import MOST_CELLS_PER_AXIS, Grid
-from edcap_dist.core.options import Label
+from edcap_dist.core.options import Label, checks_keywords
 from edcap_dist.files.contents import naming, read_json_records
 
 FORMAT, FORMAT_VERSION = "edcap-dist-grid", 1
@@ -30,6 +30,7 @@ def grid_as_json(grid: Grid) -> str:
     return json.dumps(saved, indent=2, ensure_ascii=False) + "\n"
 
 
+@checks_keywords
 def load_grid(path: str | os.PathLike[str]) -> Grid:
     """Read a grid from a JSON file.
 

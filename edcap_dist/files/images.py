@@ -17,6 +17,7 @@ from tokenize import TokenError
 import numpy as np
 
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import checks_keywords
 from edcap_dist.files.contents import naming, open_archive, read_contents, unpacked, user_path
 from edcap_dist.files.limits import BINARY_BYTES, MOST_PIXELS, check_bytes, check_pixels
 
@@ -49,6 +50,7 @@ def is_image_source(path: str | Path) -> bool:
     return is_idx or path.suffix.lower() in (".npz", ".zip", ".bin") or path.is_dir()
 
 
+@checks_keywords
 def load_images(path: str | Path, *, split: str | None = None) -> LabelledImages:
     """Read labelled images, with their pixels scaled to [0, 1].
 

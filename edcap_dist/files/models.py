@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from edcap_dist.classifiers.members.tensor_file import is_ours, read_tensors, write_tensors
 from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.core.options import checks_keywords
 from edcap_dist.files.contents import naming, user_path
 from edcap_dist.files.foreign import loading, python_models
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from edcap_dist.classifiers.estimator import Classifier
 
 
+@checks_keywords
 def save_model(model: "Classifier", path: str | Path, overwrite: bool | None = None) -> None:
     """Write one of edcap-dist's fitted classifiers to a safetensors file.
 
@@ -70,6 +72,7 @@ def check_destination(path: str | Path, overwrite: bool | None = None) -> Path:
     return target
 
 
+@checks_keywords
 def load_model(path: str | Path, trust: bool = False) -> Any:
     """Load a model from a file or from Python code.
 

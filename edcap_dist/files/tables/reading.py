@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.values import counted, listed, quoted
 from edcap_dist.files import limits
 from edcap_dist.files.contents import naming, read_contents
@@ -38,6 +39,7 @@ from edcap_dist.files.tables.text import read_text
 _ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15"
 
 
+@checks_keywords
 def read_table(
     source: str | Path | pd.DataFrame,
     *,
