@@ -54,7 +54,7 @@ def test_every_job_loads_with_its_recipes(name, quick):
 
 def test_iris_gives_its_tables_over_splits_and_its_figure(papers, capsys, tmp_path):
     text = (job := papers / "iris.toml").read_text().replace("10_000", "30")
-    job.write_text(text.replace("[scan]", "[scan]\ndetails = false").replace("on = ", "rows = 6\non = "))
+    job.write_text(text.replace("on = ", "rows = 6\non = "))
     code, shown, _ = run(capsys, "run", job, "--quick", "--splits", 2)
     output = tmp_path / "out/papers/iris-quick"
     scans, probes = (pd.read_parquet(output / f"tables/{name}.parquet") for name in ("edcap", "probe"))
