@@ -39,9 +39,8 @@ class Detector:
         if not self.lowers:
             raise NotLowered(f"its {type(self.model).__name__} gates have no compiled form")
         beyond = nodes.Activation(scaled(nodes.Norm(coordinates), 1, self.reach), "relu")
-        return nodes.Sum(
-            (affine(with_input(self._graph, coordinates).scores, [[self.slope]], self.offset), beyond)
-        )
+        scores = with_input(self._graph, coordinates).scores
+        return nodes.Sum((affine(scores, [[self.slope]], self.offset), beyond))
 
     def errors(self, coordinates: np.ndarray) -> np.ndarray:
         beyond = np.maximum(np.linalg.norm(coordinates, axis=1) - self.reach, 0)
