@@ -81,6 +81,8 @@ def test_all_scans_take_the_other_keywords_of_scan():
         (ed.recall_curve, "recall", "recalls"),
         (ed.attack, "epsilon", "epsilons"),
         (ed.open_scan, "verfy", "verify"),
+        (ed.read_table, "targets", "target"),
+        (ed.load_model, "trusted", "trust"),
         (ed.Report.gate, "max_exces", "max_excess"),
     ],
 )
