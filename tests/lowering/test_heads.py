@@ -70,6 +70,8 @@ def test_heads_give_the_models_numbers(name, classes, dtype):
     "model", [zoo.CLASSIFIERS["SGD with log loss"], zoo.CLASSIFIERS["one against the rest"]]
 )
 def test_probabilities_where_every_sigmoid_underflows(model):
+    if model is zoo.CLASSIFIERS["SGD with log loss"]:
+        pytest.importorskip("sklearn", minversion="1.9")  # Before that, its own probabilities are NaN there.
     X, y = rows(4, np.float64)
     model = clone(model).fit(X, y)
     for member in [each[-1] for each in model.estimators_] if hasattr(model, "estimators_") else [model]:

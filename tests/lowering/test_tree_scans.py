@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
 from edcap_dist.core.grid import Axis
+from edcap_dist.engines.compiled.verifier import Verifier
 from edcap_dist.lowering.calling.labellers import ModelLabeller
 from tests import oracles
 from tests.lowering.cell_by_cell import assert_labels, assert_own_labels
@@ -45,6 +46,8 @@ def test_ties_between_pure_leaves_are_settled_without_the_model(name, tmp_path, 
     monkeypatch.setattr(
         ModelLabeller, "label_cells", lambda *given: asked.append(len(given[1])) or label_cells(*given)
     )
+    # A kernel's spot checks ask the model too, about cells that the kernel has settled.
+    monkeypatch.setattr(Verifier, "compare", lambda self, check, cells, labels: set(labels.tolist()))
     assert_own_labels(model, tmp_path, grid=GRID)
     points = np.array(list(itertools.product(*(axis.centres for axis in GRID.axes))))
     ties = np.count_nonzero(model.predict_proba(points)[:, 0] == 0.5)

@@ -105,7 +105,7 @@ CLASSIFIERS = {
     "bagged SVCs": ensemble.BaggingClassifier(SVC(), 4, max_features=3, random_state=0),
     "bagging on few rows": ensemble.BaggingClassifier(KNN(1), 6, max_samples=4, random_state=0),
     "stack": ensemble.StackingClassifier(
-        named(SVC(), naive_bayes.GaussianNB()), LDA(), cv=2, passthrough=True
+        named(SVC(), naive_bayes.GaussianNB()), LDA(solver="lsqr", shrinkage=0.1), cv=2, passthrough=True
     ),
     "one against the rest": multiclass.OneVsRestClassifier(scaled(logistic())),
     "neighbours against the rest": multiclass.OneVsRestClassifier(KNN(4)),
