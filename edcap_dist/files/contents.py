@@ -5,7 +5,6 @@ import io
 import json
 import os
 import re
-import tomllib
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -103,6 +102,8 @@ def decode(data: bytes) -> tuple[str, str]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    import tomllib  # A plain scan imports this module, and reads no TOML.
+
     with naming(path):
         text, _ = decode(read_contents(path, SETTINGS_BYTES))
     try:
