@@ -71,6 +71,9 @@ def test_cells_closer_to_a_boundary_than_sixteen_bits_can_tell(always_quantised)
 def test_quantising_starts_after_a_while_and_stops_if_it_doubts_too_much():
     graph, centres = build("mlp", 2, [9, 9], [40, 40], 3, ("tanh", ()))
     engine = engine_for(graph, centres, CPU)
+    # The first launch comes with those of the kernel's first check, which are left out of the count.
+    engine.label(Box.whole([9, 9]), keep_labels=False)
+    engine.kernels.kernel(KernelKind.TABLES, 2).costs = kernels.KernelCosts()
     engine.label(Box.whole([9, 9]), keep_labels=False)
     plain = engine.kernels.kernel(KernelKind.TABLES, 2)
     assert not plain.quantised and plain.costs.cells == 81
