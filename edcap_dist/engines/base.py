@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from edcap_dist.core.box import Box
 
 MOST_CLASSES = 30_000
+# Up to here, a pass for each label is faster than a histogram.
+_FEW_LABELS = 12
 
 
 def label_type(classes: int) -> np.dtype:
@@ -20,6 +23,17 @@ def label_type(classes: int) -> np.dtype:
 def device_label_type(classes: int) -> str:
     """torch cannot index unsigned 16-bit arrays, and labels never reach the sign bit."""
     return label_type(classes).name.replace("uint16", "int16")
+
+
+def count_labels(labels: Any, expected: Any, arrays: ModuleType = np) -> np.ndarray:
+    """Counts to compare with the `expected` ones, of a numpy or torch array. Other labels may be left out."""
+    counts, present = np.zeros(len(expected), np.int64), np.flatnonzero(expected).tolist()
+    if len(present) > _FEW_LABELS:
+        return np.array(
+            arrays.bincount(labels.clip(0, len(counts)), minlength=len(counts))[: len(counts)].tolist()
+        )
+    counts[present] = [int(arrays.count_nonzero(labels == label)) for label in present]
+    return counts
 
 
 class Labelled(NamedTuple):

@@ -18,7 +18,7 @@ from numcodecs import CRC32C, Zstd
 from edcap_dist.core.box import Box
 from edcap_dist.core.errors import RunError
 from edcap_dist.core.shards import FinishedShard
-from edcap_dist.engines.base import Labeller, label_type
+from edcap_dist.engines.base import Labeller, count_labels, label_type
 from edcap_dist.store.locations import Location
 
 LABELS, RECORDS = "labels", "records"
@@ -30,8 +30,6 @@ _GLANCED_CELLS = 64
 # What a resume can check in about a second. The default disk budget is 12,500 chunks of the usual size.
 _MOST_LISTED_CHUNKS, _MOST_SAMPLED_CHUNKS = 16_000, 256
 _CHUNKS_A_ROUND, _NAMED_SHARDS = 4096, 5
-# Up to here, a pass for each label is faster than a histogram.
-_FEW_LABELS = 12
 _SAMPLED_SHARDS, _CHUNKS_A_SHARD, _CELLS_A_SHARD = 8, 4, 2048
 _RAREST_LABELS, _CELLS_A_LABEL, _MOST_SEARCHED_CHUNKS = 8, 64, 64
 
@@ -204,14 +202,8 @@ def _counted_chunks(
 
 def _counts(labels: Labels, shard: FinishedShard, chunk: Box) -> np.ndarray:
     """Cells that are unreadable or have no valid label are left out, so the shard's counts come short."""
-    stored, counts = labels.read(chunk), np.zeros(len(shard.counts), np.int64)
-    if stored is None:
-        return counts
-    expected = np.flatnonzero(shard.counts).tolist()
-    if len(expected) > _FEW_LABELS:
-        return np.bincount(stored.ravel(), minlength=len(counts))[: len(counts)]
-    counts[expected] = [np.count_nonzero(stored == label) for label in expected]
-    return counts
+    stored = labels.read(chunk)
+    return count_labels(np.empty(0, np.uint8) if stored is None else stored.ravel(), shard.counts)
 
 
 def _samples(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.base import Labeller, device_label_type
+from edcap_dist.engines.base import Labeller, count_labels, device_label_type
 from edcap_dist.engines.compiled.cells import box_of, cells_at
 from edcap_dist.engines.compiled.kernels import KernelCache, LabellingKernel, LaunchResult
 from edcap_dist.engines.faults import SpotCheck
@@ -132,9 +132,9 @@ class Verifier:
         if unsure is None:  # Then the launch is discarded.
             return launch.cells_at(np.empty(0, np.int64)), np.empty(0, np.int64)
         again[unsure] = unset
-        parts = (again[start : start + _WINDOW].clip(0, unset) for start in range(0, launch.places, _WINDOW))
-        counted = device.to_host(sum(device.arrays.bincount(part, minlength=unset + 1) for part in parts))
-        check.require(np.array_equal(counted[:-1], counts), "its counts are not those of its labels")
+        parts = (again[start : start + _WINDOW] for start in range(0, launch.places, _WINDOW))
+        counted = sum(count_labels(part, counts, device.arrays) for part in parts)
+        check.require(np.array_equal(counted, counts), "its counts are not those of its labels")
         places = self._places(again, launch.columns, size)
         found = device.to_host(again[device.upload(places)])
         places, found = places[found != unset], found[found != unset]

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -42,6 +43,13 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch imports its compiler, which takes seconds
+
+
+def leaves(nested: Any) -> list[Any]:
+    """The items inside tuples, lists, dicts and slices. Torch's pytrees would add milliseconds to a scan."""
+    found: list[Any] = []
+    map_aggregate(nested, found.append)
+    return found
 
 
 def name_of(function: Any) -> str:
@@ -82,7 +90,7 @@ class CallLog:
         self._nested = True
         try:
             result = function(*args, **kwargs)
-            self._note(name_of(function), tree_leaves((args, kwargs)), result)
+            self._note(name_of(function), leaves((args, kwargs)), result)
             # TorchScript reads sizes unseen.
             self.reads_size |= scripted
             return result
@@ -103,18 +111,15 @@ class CallLog:
         return len(single.calls) == len(self.calls) and all(map(alike, single.calls, self.calls))
 
     def _note(self, name: str, arguments: list[Any], result: Any) -> None:
-        made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        made = [each for each in leaves(result) if isinstance(each, torch.Tensor)]
         self.reads_size |= name in SIZES or isinstance(result, tuple | list)
         if name in SIZES | KINDS and not made:
             return
         if name in _CASTS and made:
             self._names[id(result)] = self._described(arguments[0]), result
             return
-        spread = [
-            part for a in arguments for part in ((a.start, a.stop, a.step) if type(a) is slice else [a])
-        ]
         given = next((each.numel() for each in arguments if isinstance(each, torch.Tensor)), 0)
-        self.calls.append(_Call(name, [*map(self._described, spread)], given, [t.numel() for t in made]))
+        self.calls.append(_Call(name, [*map(self._described, arguments)], given, [t.numel() for t in made]))
         self._names |= {id(t): (f"result {place} of {len(self.calls)}", t) for place, t in enumerate(made)}
 
     def _described(self, value: Any) -> Any:

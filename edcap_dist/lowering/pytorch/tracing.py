@@ -10,15 +10,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks import layers, tensors
 from edcap_dist.lowering.blocks.basics import NotLowered
 from edcap_dist.lowering.blocks.layers import check_trace
 from edcap_dist.lowering.blocks.tensors import Tensor, multiply, require
-from edcap_dist.lowering.pytorch.calls import KINDS, SIZES, BatchBehaviour, CallLog, DispatchMode, name_of
+from edcap_dist.lowering.pytorch.calls import (
+    KINDS,
+    SIZES,
+    BatchBehaviour,
+    CallLog,
+    DispatchMode,
+    leaves,
+    name_of,
+)
 
 _ESCAPED = "it takes values out of torch"
 # These read a tensor's shape or type, and nothing of its values.
@@ -80,7 +88,7 @@ class _Measure(DispatchMode):
 
     def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        for each in [] if operation.is_view else tree_leaves(result):
+        for each in [] if operation.is_view else leaves(result):
             if isinstance(each, torch.Tensor):
                 self.widest = max(self.widest, each.numel())
                 self.bits = min(self.bits, 8 * each.itemsize if each.is_floating_point() else 64)
@@ -96,9 +104,9 @@ class _Float64(DispatchMode):
         if operation.is_view:
             return operation(*args, **(kwargs or {}))
         written = int(operation._schema.is_mutable)
-        others, keywords = tree_map(_promoted, (args[written:], kwargs or {}))
+        others, keywords = map_aggregate((args[written:], kwargs or {}), _promoted)
         result = operation(*args[:written], *others, **keywords)
-        return result if written else tree_map(_promoted, result)
+        return result if written else map_aggregate(result, _promoted)
 
 
 def _promoted(value: Any) -> Any:
@@ -149,7 +157,7 @@ class _Recorder(_Float64):
         name = operation.overloadpacket.__name__
         run = partial(super().__torch_dispatch__, operation, types, args, kwargs)
         views = operation.is_view or torch.Tag.inplace_view in operation.tags
-        if views or name in _BLIND or not any(map(self.follows, tree_leaves((args, kwargs)))):
+        if views or name in _BLIND or not any(map(self.follows, leaves((args, kwargs)))):
             return run()
         name = name.strip("_") if name not in _MOVES else name
         if name not in _RULES and name not in _MOVES:
@@ -157,13 +165,15 @@ class _Recorder(_Float64):
         try:
             value = self._moved(operation, args) if name in _MOVES else self._computed(name, args, kwargs)
             result = run()
-            self.write(tree_leaves(result)[0], value)
+            self.write(leaves(result)[0], value)
         except (TypeError, ValueError) as error:
             raise NotLowered(f"its use of {name} has no compiled form") from error
         return result
 
     def _computed(self, name: str, args: Any, kwargs: Any) -> Tensor:
-        operands, keywords = tree_map_only(torch.Tensor, self.read, (args, kwargs))
+        operands, keywords = map_aggregate(
+            (args, kwargs), lambda x: self.read(x) if isinstance(x, torch.Tensor) else x
+        )
         return _RULES[name](*operands, **keywords)
 
     def _moved(self, operation: Any, args: Any) -> Tensor:
@@ -171,7 +181,7 @@ class _Recorder(_Float64):
             moving = list(map(torch.tensor, positions))
             return [operation(moving if isinstance(args[0], list) else moving[0], *args[1:]).numpy()]
 
-        return tensors.rearranged([self.read(each) for each in tree_leaves(args[0])], move)[0]
+        return tensors.rearranged([self.read(each) for each in leaves(args[0])], move)[0]
 
 
 class _NoEscape(TorchFunctionMode):
@@ -183,9 +193,9 @@ class _NoEscape(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        leaves = any(each is not None and not isinstance(each, torch.Tensor) for each in tree_leaves(result))
+        escapes = any(each is not None and not isinstance(each, torch.Tensor) for each in leaves(result))
         harmless = name_of(function) in KINDS | SIZES or result is NotImplemented
-        if leaves and not harmless and any(map(self._recorder.follows, tree_leaves((args, kwargs)))):
+        if escapes and not harmless and any(map(self._recorder.follows, leaves((args, kwargs)))):
             self._recorder.failure = NotLowered(_ESCAPED)
         return result
 
