@@ -79,6 +79,10 @@ class Device(ABC):
         for limit in ("most_cells", "most_unsure", "most_table_entries", "most_boxes"):
             setattr(self, limit, max(1, int(share * getattr(self, limit))))
 
+    def grouped(self, columns: Any) -> Any:
+        """The columns, reordered so that those with the same last entry lie side by side."""
+        return columns[:, columns[-1].argsort(stable=True)]
+
     def clock(self) -> float:
         return time.perf_counter()
 

@@ -182,7 +182,7 @@ class Prover:
         device, lanes, (rows, count) = self._device, self._config.lanes, boxes.shape
         padded = device.empty((rows, count + lanes), "int32")
         # Lanes skip a member only together, so boxes with the same members ruled out go side by side.
-        padded[:, :count] = boxes[:, boxes[-1].argsort(stable=True)] if boxes[-1].any() else boxes
+        padded[:, :count] = device.grouped(boxes) if boxes[-1].any() else boxes
         lists = [device.empty((rows, count * room), "int32") for room in (2, 1, keep_proved)]
         totals = device.zeros(3 + (self._classes + 1) * self._config.stripes, "int64")
         arguments = BranchArguments(
