@@ -147,7 +147,7 @@ def make_plan(
     pruning, fastest = None, _SURVEY_SHARE * cells_left / (speed.survey_seconds * capacity.processors)
     if options.prune and speed.cells_per_second < fastest:
         stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
-        (pruning,) = executor.map([partial(_best_pruning, speed.cells_per_second, fastest, stored_chunk)])
+        (pruning,) = executor.map([partial(_best_pruning, speed, fastest, stored_chunk)])
     forecast = pruning.forecast if pruning else None
     # Without labels, a pruned scan's shards need no chunks, and may be cut anywhere.
     partition = Partition(grid.shape, chunk or (1,) * len(grid.axes))
@@ -187,18 +187,20 @@ def make_plan(
 
 
 def _best_pruning(
-    cells_per_second: float, fastest: float, chunk: tuple[int, ...] | None, worker: Worker
+    speed: Speed, fastest: float, chunk: tuple[int, ...] | None, worker: Worker
 ) -> Pruning | None:
     """The task that finds how best to prune the grid; None if that does not pay.
 
-    `cells_per_second` is the speed when every cell is visited, and `fastest` the most at which a survey is worth its
+    `speed` is that of visiting every cell, and `fastest` the most cells a second at which a survey is worth its
     cost. `chunk` is given if labels will be stored.
     """
     # The small samples of a short scan can make it look long, so look again before compiling anything.
-    dense_rate = worker.sampled_rate(max(1, int(cells_per_second * _SECOND_LOOK_SECONDS)))
+    dense_rate = speed.cells_per_second
+    if speed.sampled_seconds < _SECOND_LOOK_SECONDS:
+        dense_rate = worker.sampled_rate(max(1, int(dense_rate * _SECOND_LOOK_SECONDS)))
     if dense_rate > _LUCK * fastest:
         return None
-    survey = worker.survey(None, max(cells_per_second, dense_rate / _LUCK))
+    survey = worker.survey(None, max(speed.cells_per_second, dense_rate / _LUCK))
     if (forecast := survey.best()) is None:
         return None
     if chunk is None:

@@ -40,6 +40,7 @@ class Speed:
     engine: str
     on_gpu: bool
     cells_per_second: float  # of one thread
+    sampled_seconds: float  # behind that figure
     compile_seconds: float
     survey_seconds: float  # about how long it takes to learn whether pruning pays; infinite without bounds
 
@@ -95,7 +96,8 @@ class Worker:
             if (len(rates) + 1) * cells > limit or cells > rate * _LONGEST_SAMPLE_SECONDS:
                 break
         rate, surveying = harmonic_mean(rates), survey_seconds(engine, len(self._shape))
-        return Speed(engine.description, engine.device == "cuda", rate, engine.compile_seconds, surveying)
+        sampled, on_gpu = len(rates) * cells / rate, engine.device == "cuda"
+        return Speed(engine.description, on_gpu, rate, sampled, engine.compile_seconds, surveying)
 
     def sampled_rate(self, cells: int) -> float:
         """Cells a second, in a box of up to so many at a random place."""
