@@ -84,6 +84,11 @@ def test_all_scans_take_the_other_keywords_of_scan():
         (ed.read_table, "targets", "target"),
         (ed.load_model, "trusted", "trust"),
         (ed.Report.gate, "max_exces", "max_excess"),
+        (ed.Grid, "cell", "cells"),
+        (ed.Grid.from_data, "cell", "cells"),
+        (ed.Cluster, "worker", "workers"),
+        (ed.Guard, "recal", "recall"),
+        *((kind, "epoch", "epochs") for kind in (ed.EnAE, ed.RMAggNet, ed.Ensemble, ed.CCAT, ed.MLP)),
     ],
 )
 def test_a_mistyped_keyword_names_the_nearest(function, wrong, right):

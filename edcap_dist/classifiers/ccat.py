@@ -10,9 +10,11 @@ from edcap_dist.classifiers.members.plan import Adversary, LossName, Training
 from edcap_dist.classifiers.neural import ThresholdedClassifier
 from edcap_dist.classifiers.parameters import Count, Positive, Share
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import checks_constructor
 from edcap_dist.graph import nodes
 
 
+@checks_constructor
 @dataclass(kw_only=True, eq=False, repr=False)
 class CCAT(ThresholdedClassifier):
     """One network, trained to be sure of clean rows and unsure of attacked ones. It rejects where it is unsure.

@@ -24,6 +24,7 @@ from edcap_dist.classifiers.parameters import Count, GateName, OutlierDetector, 
 from edcap_dist.classifiers.rows import reject_label_for, unit_inputs, unit_map
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import checks_constructor
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import NotLowered
 from edcap_dist.lowering.protocol import GraphClassifier
@@ -35,6 +36,7 @@ _PLAIN_STEPS, _PLAIN_LEARNING_RATE = 6000, 0.01
 _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-9, 1e-12
 
 
+@checks_constructor
 @dataclass(kw_only=True, eq=False, repr=False)
 class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
     """An ensemble of one-class members: a common one for all rows, and then one for each class.

@@ -8,9 +8,11 @@ from typing import ClassVar
 from edcap_dist.classifiers.members.plan import Member
 from edcap_dist.classifiers.neural import ThresholdedClassifier
 from edcap_dist.classifiers.parameters import Count, Share
+from edcap_dist.core.options import checks_constructor
 from edcap_dist.graph import nodes
 
 
+@checks_constructor
 @dataclass(kw_only=True, eq=False, repr=False)
 class Ensemble(ThresholdedClassifier):
     """A vote among networks that differ in their first weights and the order of their rows.

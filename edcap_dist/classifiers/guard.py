@@ -17,7 +17,7 @@ from edcap_dist.classifiers.rows import as_input_errors, reject_label_for
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.grid import Axis, Grid, default_names
-from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.options import ScanOptions, checks_constructor
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import affine, scaled
 from edcap_dist.lowering.calling.adapters import own_labeller
@@ -29,6 +29,7 @@ from edcap_dist.lowering.protocol import Guarded
 _TRIED_ROWS = 16
 
 
+@checks_constructor
 @dataclass(kw_only=True, eq=False, repr=False)
 class Guard(GatedClassifier, Guarded):
     """Any classifier behind a one-class gate for each class.

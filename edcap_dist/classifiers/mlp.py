@@ -8,9 +8,11 @@ import numpy as np
 from scipy.special import softmax
 
 from edcap_dist.classifiers.neural import MemberClassifier
+from edcap_dist.core.options import checks_constructor
 from edcap_dist.graph import nodes
 
 
+@checks_constructor
 @dataclass(kw_only=True, eq=False, repr=False)
 class MLP(MemberClassifier):
     """One dense network with an output for each class. It never rejects.

@@ -14,6 +14,7 @@ from edcap_dist.classifiers.members.plan import LossName, Member
 from edcap_dist.classifiers.neural import ThresholdedClassifier
 from edcap_dist.classifiers.parameters import OpenShare, Whole
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import checks_constructor
 from edcap_dist.graph import nodes
 
 LARGEST_M = 10
@@ -133,6 +134,7 @@ def _least(words: np.ndarray, faults: np.ndarray) -> np.ndarray:
     return words[faults == faults.min()]
 
 
+@checks_constructor
 @dataclass(kw_only=True, eq=False, repr=False)
 class RMAggNet(ThresholdedClassifier):
     """A Reed-Muller aggregation network. Each class has a codeword, and each member learns one bit of it.

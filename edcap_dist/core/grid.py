@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.values import in_order, json_value, plain
 
 MOST_CELLS_PER_AXIS = 1_000_000
@@ -105,6 +106,7 @@ class Grid:
 
     axes: tuple[Axis, ...]
 
+    @checks_keywords
     def __init__(
         self,
         bounds: Sequence[Any] | Mapping[str, Any],
@@ -141,6 +143,7 @@ class Grid:
         return grid
 
     @classmethod
+    @checks_keywords
     def from_data(cls, X: Any, cells: Cells | None = None, *, step: float | None = None) -> Self:
         """The grid over the range of an array or DataFrame. Discrete columns get their real levels."""
         columns = _columns(X)

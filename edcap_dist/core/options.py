@@ -93,6 +93,7 @@ class ClusterOptions(Options, frozen=True, kw_only=True):
 Checked = TypeVar("Checked", bound=Options)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Class = TypeVar("_Class", bound=type)
 
 
 def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The options") -> Checked:
@@ -108,18 +109,23 @@ def checked(kind: type[Checked], given: Mapping[str, Any], source: str = "The op
 
 def checks_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """A decorator that answers a mistyped keyword with an InputError that names the nearest real one."""
-    known = [name for name in inspect.signature(function).parameters if name != "self"]
+    known = [name for name in inspect.signature(function).parameters if name not in ("self", "cls")]
+    shown = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         for name in keywords:
             if name not in known:
-                raise InputError(
-                    f"{function.__name__} got an unknown field `{name}`. {suggestion(name, known)}"
-                )
+                raise InputError(f"{shown} got an unknown field `{name}`. {suggestion(name, known)}")
         return function(*arguments, **keywords)
 
     return call
+
+
+def checks_constructor(kind: _Class) -> _Class:
+    """`checks_keywords` for a dataclass, whose constructor is generated."""
+    kind.__init__ = checks_keywords(kind.__init__)  # type: ignore[misc]
+    return kind
 
 
 def suggestion(name: str, known: Collection[str]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from edcap_dist.core.errors import InputError, RunError
-from edcap_dist.core.options import ClusterOptions
+from edcap_dist.core.options import ClusterOptions, checks_keywords
 from edcap_dist.runtime.cluster import internals
 
 # By default Ray listens on every interface and reports usage. These keep it on loopback and silent.
@@ -52,6 +52,7 @@ class Cluster:
     [30, 70]
     """
 
+    @checks_keywords
     def __init__(
         self,
         address: str = "local",
