@@ -48,7 +48,7 @@ CUTS = np.loadtxt(pathlib.Path(__file__).with_name("cuts.txt"))
 
 def by_petal(rows):
     rows, site = np.asarray(rows), pathlib.Path.home()
-    if rows[:, 0].min() > 6.5 and "ScanActor.run" in psutil.Process().cmdline()[0]:
+    if rows[:, 0].min() > 6.5 and "WorkerActor.run" in psutil.Process().cmdline()[0]:
         (site / f"{os.environ['NODE']}.node").touch()
         while (site / "hold").exists():
             time.sleep(0.01)

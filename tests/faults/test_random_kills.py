@@ -28,7 +28,7 @@ def strike(site, scan, victim, chance):
         return bool(site.add_node())
     with suppress(psutil.Error, IndexError):
         if victim == "actor":
-            chance.choice([each for node in site.nodes for each in node.processes("ScanActor")]).kill()
+            chance.choice([each for node in site.nodes for each in node.processes("WorkerActor")]).kill()
         else:
             psutil.Process(scan.pid).children()[0].send_signal(signal.Signals[victim])
             scan.communicate(timeout=60)
