@@ -39,10 +39,10 @@ class Bench:
         )
         return report, time.perf_counter() - began
 
-    def race(self, runners, storing):
-        """The median seconds of each runner's shards. They take turns, and their counts must agree."""
-        runs = {name: [] for name in runners}
-        for _, (name, options) in itertools.product(range(self.arguments.repeats), runners.items()):
+    def race(self, executors, storing):
+        """The median seconds of each executor's shards. They take turns, and their counts must agree."""
+        runs = {name: [] for name in executors}
+        for _, (name, options) in itertools.product(range(self.arguments.repeats), executors.items()):
             runs[name].append(self.scan(self.arguments.cells, storing, **options))
         reports = [report for each in runs.values() for report, _ in each]
         if len({tuple(report.per_class.region_cells) for report in reports}) > 1:

@@ -40,7 +40,7 @@ def emit_labels(spec: KernelSpec, operands: Operands, cells: Cells) -> tuple[Vec
     stands = label[0].compare("<", graph.classes) | slack_of_scores.compare("<", 0.0)
     with program.builder.if_then((stands & proof_flags.is_unset(flags, proof_flags.GATE_PASSES)).any()):
         label[0] = near_ties.signed(walk, (graph.gate,))(0).compare(">", 0.0).choose(graph.classes, label[0])
-        # The scores' doubts stay even where the gate rejects, since they may be about nodes that it shares.
+        # The scores' near ties stay even where the gate rejects, since they may be about nodes that it shares.
         near_ties.slack = stands.choose(near_ties.slack, slack_of_scores)
     return label[0], near_ties.slack
 

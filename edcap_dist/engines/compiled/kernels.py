@@ -241,7 +241,7 @@ class KernelCache:
     def record(self, kernel: LabellingKernel, kind: KernelKind, result: LaunchResult) -> None:
         if not kernel.quantised:
             cells = int(result.counts.sum()) + result.doubted
-            # A launch whose doubts could not be listed is lost whole.
+            # A launch whose near ties could not be listed is lost whole.
             doubted = cells if result.unsure is None else result.doubted
             self._fallbacks[kind].record(cells, doubted, in_float64=kernel.precision is FLOAT64)
 
