@@ -14,6 +14,8 @@ _LEAST_CHECK_SECONDS = 0.01
 # A launch that gives a label for the first time is checked at once, but only so often.
 _MOST_CHECKS_OF_NEW_LABELS = 4
 
+TOO_LARGE = "it would overflow the stack"
+
 Result = TypeVar("Result")
 
 

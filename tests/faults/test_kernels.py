@@ -206,6 +206,13 @@ def test_a_painter_that_misses_the_last_box(monkeypatch, always_prune, tmp_path)
     assert_right(report, ["integer painting kernel on the CPU"], store=tmp_path / "s")
 
 
+def test_a_kernel_that_would_overflow_the_stack_is_never_launched(monkeypatch):
+    monkeypatch.setattr(Cpu, "stack_limit", 100)
+    plant(monkeypatch, "label_cells", lambda *_: pytest.fail("it was launched"))
+    report = ed.scan(MODEL, X, Y, cells=CELLS)
+    assert_right(report, ["float32 dense kernel on the CPU", "float64 dense kernel on the CPU"])
+
+
 def test_wrong_gates_before_a_black_box(monkeypatch):
     class Opaque(GaussianNB):
         def predict(self, X):

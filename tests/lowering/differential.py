@@ -21,7 +21,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -120,8 +120,11 @@ def _why_a_black_box(notes, model, case):
         return reason
     # Whitening a column that is all but constant leaves rounding to decide the model's own label.
     centre = _centres(case, np.array([json.loads(reason[reason.index("[") : -1])]))
-    copies = (_nudged((model, centre), case.random) for _ in range(64))
-    assert len({_own_labels(copy, case.table(at), **case.options)[0] for copy, at in copies}) > 1, reason
+    labels = set()
+    for copy, at in [(model, centre), *(_nudged((model, centre), case.random) for _ in range(64))]:
+        with suppress(ValueError):  # A nudge can change which columns a selector keeps.
+            labels.add(_own_labels(copy, case.table(at), **case.options)[0])
+    assert len(labels) > 1, reason
     return "rounding decides its labels."
 
 

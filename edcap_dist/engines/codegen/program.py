@@ -95,6 +95,12 @@ class Program:
         """Stack memory. LLVM keeps it in registers if it is only ever indexed by constants."""
         return self._entry.gep(self._entry.alloca(ir.ArrayType(kind, count)), [I64(0), I64(0)])
 
+    @property
+    def stack_bytes(self) -> int:
+        """All that has been allocated. LLVM gives no two allocations the same memory."""
+        entry = self._entry.block.instructions
+        return sum(_size_of(each.allocated_type) for each in entry if isinstance(each, ir.AllocaInstr))
+
     def call(
         self, name: str, result: ir.Type, *arguments: ir.Value, fastmath: Sequence[str] = ()
     ) -> ir.Value:
@@ -281,6 +287,12 @@ class Variable:
 
     def add(self, amount: Index) -> None:
         self.set(self.get() + amount)
+
+
+def _size_of(kind: ir.Type) -> int:
+    if isinstance(kind, ir.ArrayType | ir.VectorType):
+        return kind.count * _size_of(kind.element)
+    return -(-kind.width // 8) if isinstance(kind, ir.IntType) else 4 if isinstance(kind, ir.FloatType) else 8
 
 
 def as_value(index: Index) -> ir.Value:

@@ -18,7 +18,7 @@ from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.compiled.specification import KernelSpec, specify
 from edcap_dist.engines.compiled.tables import Tables
 from edcap_dist.engines.devices.base import Device, Executable
-from edcap_dist.engines.faults import KernelId, SpotCheck
+from edcap_dist.engines.faults import TOO_LARGE, KernelId, SpotCheck
 from edcap_dist.engines.forests.painter import Painter
 from edcap_dist.graph import members
 from edcap_dist.graph.features import Features
@@ -108,6 +108,7 @@ class LabellingKernel:
         self._device, self._graph, self.precision = device, spec.graph, spec.precision
         self._config = device.config(spec.precision.bits, self._graph)
         program, layout = labelling.build(spec, self._config, kind, axes)
+        check.require(program.stack_bytes <= device.stack_limit, TOO_LARGE)
         self.tables = Tables(layout.tabled, features, self._config, device, members.work(*self._graph.nodes))
         self.quantised, self.costs = bool(spec.quantised), KernelCosts()
         self._executable = Executable(program, layout, device)

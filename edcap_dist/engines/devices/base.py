@@ -35,7 +35,9 @@ class Device(ABC):
     most_unsure: int
     most_table_entries: int
     most_boxes: int
-    most_stack_bytes: int  # of a task
+    # Of a task's stack: what a kernel is planned to stay within, by a rough count, and what it must never pass.
+    most_stack_bytes: int
+    stack_limit: int
 
     @property
     def quantises(self) -> bool:

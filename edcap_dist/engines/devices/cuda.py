@@ -41,6 +41,7 @@ class Cuda(Device):
     most_unsure = 1 << 25
     most_table_entries = 1 << 25
     most_boxes, most_stack_bytes = 1 << 21, 1 << 15
+    stack_limit = 512 << 10  # the hardware's
 
     def __init__(self, index: int) -> None:
         self.place = f"cuda:{index}"

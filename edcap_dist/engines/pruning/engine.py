@@ -40,7 +40,11 @@ def can_prune(engine: Engine, axes: int) -> bool:
 
 def _spec(kernels: KernelCache) -> KernelSpec:
     """Where float32 cannot label single cells, its bounds prove nothing either."""
-    avoids_float32 = kernels.needs_float64 or kernels.is_faulty("proving", "float32")
+    # That may show only during a scan, which must then go on in float32 if float64 is too large.
+    prefers_float64 = kernels.needs_float64 and config_for(
+        kernels.spec(KernelKind.BOXES, FLOAT64), kernels.device
+    )
+    avoids_float32 = prefers_float64 or kernels.is_faulty("proving", "float32")
     return kernels.spec(KernelKind.BOXES, FLOAT64 if avoids_float32 else FLOAT32)
 
 

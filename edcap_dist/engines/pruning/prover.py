@@ -13,7 +13,7 @@ from edcap_dist.engines.codegen.vectors import Mask, Vector
 from edcap_dist.engines.compiled.cells import Boxes, feature_at, look_up
 from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.engines.devices.base import Device, Executable, widest_layer
-from edcap_dist.engines.faults import SpotCheck
+from edcap_dist.engines.faults import TOO_LARGE, SpotCheck
 from edcap_dist.engines.pruning.bounds import UNDECIDED, Proof, emit_proof
 from edcap_dist.graph import members, reference
 
@@ -172,7 +172,12 @@ class Prover:
         self._device, self._classes, self.check = device, spec.graph.classes, check
         config = config_for(spec, device)
         assert config is not None, "`can_prune` lets no such graph through"
-        program, layout = build(spec, config, axes, sensitivities(spec))
+        weights = sensitivities(spec)
+        program, layout = build(spec, config, axes, weights)
+        while program.stack_bytes > device.stack_limit and config.lanes > _fewest_lanes(config):
+            config = _with_lanes(config, config.lanes // 2)
+            program, layout = build(spec, config, axes, weights)
+        check.require(program.stack_bytes <= device.stack_limit, TOO_LARGE)
         self._config, self._executable = config, Executable(program, layout, device)
         work = members.work(*spec.graph.nodes) * (len(spec.features.axes) + 3)
         most_boxes = device.most_boxes * _USUAL_AXES // max(_USUAL_AXES, axes)
@@ -215,13 +220,21 @@ def config_for(spec: KernelSpec, device: Device) -> CodegenConfig | None:
     config = device.bounds_config(spec.precision.bits, spec.graph)
     units = members.working_units(graph) + sum(node.width for node in graph.nodes if members.streams(node))
     lane_bytes = units * (len(spec.features.axes) + 8) * config.bits // 8
-    fewest = min(config.lanes, 16 if config.avx512 else 8)
+    fewest = _fewest_lanes(config)
     # Only a wide layer gains from sharing its weights among several registers. Fewer boxes skip more members.
     lanes = config.lanes if widest_layer(graph) > _NARROW else fewest
     while lanes > fewest and lanes * lane_bytes > device.most_stack_bytes:
         lanes //= 2
     if lanes * lane_bytes > device.most_stack_bytes:
         return None
+    return _with_lanes(config, lanes)
+
+
+def _fewest_lanes(config: CodegenConfig) -> int:
+    return min(config.lanes, 16 if config.avx512 else 8)
+
+
+def _with_lanes(config: CodegenConfig, lanes: int) -> CodegenConfig:
     return replace(config, lanes=lanes, accumulators=config.accumulators * config.lanes // lanes)
 
 
