@@ -32,7 +32,7 @@ KINDS = [
     "forest",
     "turned forest",
 ]
-SHARED_KINDS = ["shared rbf", "shared forest"]
+SHARED_KINDS = ["shared rbf", "shared forest", "gate on scores"]
 # Those that have no bounds.
 VISITED_KINDS = ["neighbours", "weighted neighbours", "coupled", "layer norm"]
 
@@ -69,6 +69,13 @@ def build(
     def or_reject(scores, limit):
         return nodes.Concat((*scores, nodes.Constant(np.array([limit]))))
 
+    if kind == "gate on scores":
+        # As `confidence` makes it: the gate needs every score, also those that cannot win.
+        scores = nodes.Concat(tuple(member(1, member(30)) for _ in range(classes)))
+        confident = nodes.Step(nodes.Rescale(nodes.Softmax(scores), np.full(classes, 0.5), np.ones(classes)))
+        return nodes.Graph(
+            scores, classes, nodes.Affine(confident, -np.ones((classes, 1)), np.array([0.5]))
+        ), centres
     if kind.startswith("shared"):
         # Like members that all read one node, which has a single set of arrays.
         inner = kind.replace("shared forest", "turned forest").removeprefix("shared ")

@@ -93,7 +93,12 @@ class ModelIdentity:
 
 
 def _was_misread(graph: nodes.Graph) -> bool:
-    """Whether look-alike members share a node with arrays, which unverified kernels could read past the end of."""
+    """Whether unverified kernels could get the graph wrong.
+
+    They read past the end of an array that look-alike members share, and left out scores that the gate reads.
+    """
+    if isinstance(graph.scores, nodes.Concat) and graph.readers[graph.scores]:
+        return True
     runs = (run for node in graph.nodes if len(node.sources) > 1 for run in members.lookalikes(node.sources))
     shared = (node for run in runs if len(run) > 1 for node in nodes.walk(run[0]))
     return any(isinstance(node, Forest | nodes.Distances | nodes.Nearest) for node in shared)

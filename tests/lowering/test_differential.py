@@ -12,9 +12,9 @@ from edcap_dist.lowering.scikit import estimators, transformers
 from tests.lowering import differential
 from tests.lowering.compositions import Composition
 
-# The last four have a denormal distance, a selector that keeps nothing, bounds that need 10 MB of stack at the usual
-# number of lanes, and bounds that fit in float32 alone.
-SEEDS = [*range(45), 211, 1441, 5373, 5490]
+# The last five have a denormal distance, a selector that keeps nothing, a gate that reads the scores, bounds that need
+# 10 MB of stack at the usual number of lanes, and bounds that fit in float32 alone.
+SEEDS = [*range(45), 211, 1441, 4155, 5373, 5490]
 
 
 def test_random_compositions_get_their_own_labels():

@@ -8,13 +8,17 @@ import torch
 import zarr
 from sklearn.datasets import load_iris
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.kernel_approximation import Nystroem
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, OneClassSVM
 from sklearn.tree import DecisionTreeClassifier
 
 import edcap_dist as ed
 from edcap_dist.engines.pruning import survey
 from edcap_dist.scanning import plan
+from tests import oracles
 
 X, Y = load_iris(return_X_y=True)
 X = X[:, 1:]
@@ -53,6 +57,15 @@ def test_a_trained_model_gets_the_same_labels_pruned_and_visited(name, always_pr
     )
     assert counts(pruned) == counts(dense) == counts(ed.scan(model, X, Y, cells=70))
     assert np.count_nonzero(counts(dense)) > 1
+
+
+def test_a_confidence_counts_the_classes_that_cannot_win(always_prune, tmp_path):
+    model = make_pipeline(Nystroem(n_components=40, random_state=0), GaussianNB(var_smoothing=3)).fit(X, Y)
+    report = ed.scan(model, X, Y, cells=60, confidence=0.6, store=tmp_path / "s")
+    shares = model.predict_proba(oracles.centres(list(zip(X.min(0), X.max(0), strict=True)), [60] * 3))
+    expected = np.where(shares.max(axis=1) < 0.6, 3, shares.argmax(axis=1))
+    assert report.engine == "compiled and pruned (cpu)" and 0.1 < np.mean(expected == 3) < 0.9
+    np.testing.assert_array_equal(oracles.stored_labels(tmp_path / "s"), expected)
 
 
 @pytest.mark.parametrize("on_ray", [False, True], ids=["in process", "on Ray"])

@@ -14,9 +14,10 @@ _WORTH_SKIPPING = 100
 
 
 def has_parts(graph: nodes.Graph) -> bool:
-    """Whether the scores are parts that it would pay to skip."""
-    parts = graph.scores.parts if isinstance(graph.scores, nodes.Concat) else ()
-    return sum(members.work(part) > _WORTH_SKIPPING for part in parts) > 1
+    """Whether the scores are parts that it would pay to skip. A gate that reads them needs the losers too."""
+    if not isinstance(graph.scores, nodes.Concat) or graph.readers[graph.scores]:
+        return False
+    return sum(members.work(part) > _WORTH_SKIPPING for part in graph.scores.parts) > 1
 
 
 def gate_goes_first(graph: nodes.Graph) -> bool:
