@@ -8,10 +8,10 @@ import torch
 import zarr
 from sklearn.datasets import load_iris
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
-from sklearn.kernel_approximation import Nystroem
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.random_projection import GaussianRandomProjection
 from sklearn.svm import SVC, OneClassSVM
 from sklearn.tree import DecisionTreeClassifier
 
@@ -59,12 +59,15 @@ def test_a_trained_model_gets_the_same_labels_pruned_and_visited(name, always_pr
     assert np.count_nonzero(counts(dense)) > 1
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataDimensionalityWarning")
 def test_a_confidence_counts_the_classes_that_cannot_win(always_prune, tmp_path):
-    model = make_pipeline(Nystroem(n_components=40, random_state=0), GaussianNB(var_smoothing=3)).fit(X, Y)
-    report = ed.scan(model, X, Y, cells=60, confidence=0.6, store=tmp_path / "s")
+    model = make_pipeline(GaussianRandomProjection(40, random_state=0), GaussianNB(var_smoothing=1)).fit(
+        X, Y == 2
+    )
+    report = ed.scan(model, X, Y == 2, cells=60, confidence=0.9, store=tmp_path / "s")
     shares = model.predict_proba(oracles.centres(list(zip(X.min(0), X.max(0), strict=True)), [60] * 3))
-    expected = np.where(shares.max(axis=1) < 0.6, 3, shares.argmax(axis=1))
-    assert report.engine == "compiled and pruned (cpu)" and 0.1 < np.mean(expected == 3) < 0.9
+    expected = np.where(shares.max(axis=1) < 0.9, 2, shares.argmax(axis=1))
+    assert report.engine == "compiled and pruned (cpu)" and 0.1 < np.mean(expected == 2) < 0.9
     np.testing.assert_array_equal(oracles.stored_labels(tmp_path / "s"), expected)
 
 
