@@ -171,9 +171,10 @@ class _Recorder(_Float64):
         return result
 
     def _computed(self, name: str, args: Any, kwargs: Any) -> Tensor:
-        operands, keywords = map_aggregate(
-            (args, kwargs), lambda x: self.read(x) if isinstance(x, torch.Tensor) else x
-        )
+        def value_of(argument: Any) -> Any:
+            return self.read(argument) if isinstance(argument, torch.Tensor) else argument
+
+        operands, keywords = map_aggregate((args, kwargs), value_of)
         return _RULES[name](*operands, **keywords)
 
     def _moved(self, operation: Any, args: Any) -> Tensor:
