@@ -13,8 +13,9 @@ from edcap_dist.attacks.options import AttackOptions
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.neural import MemberClassifier, ThresholdedClassifier
 from edcap_dist.core import space
+from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.grid import FEW_VALUES, Axis, Grid, default_names
+from edcap_dist.core.grid import FEW_VALUES, Grid, default_names
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.calling.adapters import own_labeller
 from edcap_dist.lowering.calling.inputs import feed_for

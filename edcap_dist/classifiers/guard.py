@@ -15,8 +15,9 @@ from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, chec
 from edcap_dist.classifiers.parameters import GateName, OutlierDetector, plain
 from edcap_dist.classifiers.rows import as_input_errors, reject_label_for
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
+from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import InputError, RunError
-from edcap_dist.core.grid import Axis, Grid, default_names
+from edcap_dist.core.grid import Grid, default_names
 from edcap_dist.core.options import ScanOptions, checks_constructor
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import affine, scaled

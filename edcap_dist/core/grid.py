@@ -1,84 +1,27 @@
-"""The grid: which cells there are, where their centres lie, and which cell holds a row."""
+"""The grid: an axis for each feature, and which cell holds a row."""
 
 import math
 import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Any, Self
+from dataclasses import fields
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
+import pandas as pd
 
+from edcap_dist.core.axis import MOST_CELLS_PER_AXIS, Axis
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import checks_keywords
-from edcap_dist.core.values import in_order, json_value, plain
+from edcap_dist.core.quantiles import quantile_cells
+from edcap_dist.core.values import in_order, json_value
 
-MOST_CELLS_PER_AXIS = 1_000_000
 # A column of whole numbers with up to this many values is scanned at them, however coarse the grid.
 FEW_VALUES = 8
 _MOST_LISTED_AXES = 16
 
 Cells = int | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Axis:
-    """Either `cells` equal cells from `low` to `high`, or one cell for each of `levels`."""
-
-    name: str
-    cells: int
-    low: float | None = None
-    high: float | None = None
-    levels: tuple[Any, ...] | None = None
-
-    @staticmethod
-    def between(name: str, bounds: Any, cells: int) -> "Axis":
-        try:
-            low, high = map(float, bounds)
-        except (TypeError, ValueError):
-            raise InputError(f"The bounds of {name} must be (low, high), not {bounds!r}.") from None
-        if not 0 <= high - low < math.inf:
-            raise InputError(f"The bounds of {name} must be finite and rising, not ({low}, {high}).")
-        return Axis(name, cells, low, high) if low < high else Axis.at(name, [low])
-
-    @staticmethod
-    def at(name: str, levels: Sequence[Any]) -> "Axis":
-        levels = tuple(map(plain, levels))
-        if not 0 < len(set(levels)) == len(levels):
-            raise InputError(f"The levels of {name} must be one or more different values.")
-        return Axis(name, len(levels), levels=levels)
-
-    @cached_property
-    def is_text(self) -> bool:
-        return not all(isinstance(level, numbers.Real) for level in self.levels or ())
-
-    @cached_property
-    def centres(self) -> np.ndarray:
-        """`(cells,)` in the user's units: float64, or objects on a text axis."""
-        if self.low is None or self.high is None:
-            return np.array(self.levels, object if self.is_text else np.float64)
-        return self.low + (np.arange(self.cells) + 0.5) / self.cells * (self.high - self.low)
-
-    def describe(self) -> str:
-        return (
-            f"{self.name} at {self.levels[:12]}"
-            if self.levels
-            else f"{self.name} from {self.low} to {self.high}"
-        )
-
-    def locate(self, column: np.ndarray) -> np.ndarray:
-        """The cell of each value, or -1 where it lies outside the axis."""
-        if self.low is None or self.high is None:
-            cell_of = {level: cell for cell, level in enumerate(self.levels or ())}
-            return np.array([cell_of.get(value, -1) for value in column.tolist()], np.int64)
-        try:
-            column = column.astype(np.float64)
-        except ValueError:
-            raise InputError(f"{self.name} holds text, but the grid gives it a range of numbers.") from None
-        inside = (self.low <= column) & (column <= self.high)
-        cells = np.floor((column - self.low) / (self.high - self.low) * self.cells)
-        return np.where(inside, np.minimum(cells, self.cells - 1), -1).astype(np.int64)
+Spacing = Literal["equal", "quantile"]
 
 
 class Grid:
@@ -144,17 +87,40 @@ class Grid:
 
     @classmethod
     @checks_keywords
-    def from_data(cls, X: Any, cells: Cells | None = None, *, step: float | None = None) -> Self:
-        """The grid over the range of an array or DataFrame. Discrete columns get their real levels."""
+    def from_data(
+        cls, X: Any, cells: Cells | None = None, *, step: float | None = None, spacing: Spacing = "equal"
+    ) -> Self:
+        """The grid over the range of an array or DataFrame. Discrete columns get their real levels.
+
+        Parameters
+        ----------
+        X : array or DataFrame
+            The rows. A column with missing values gets one more cell, for those.
+        cells, step
+            The size, as for `Grid`.
+        spacing : {"equal", "quantile"}
+            Cells of equal width, or at most so many cells with about equally many rows.
+
+        Returns
+        -------
+        Grid
+        """
+        if spacing not in get_args(Spacing):
+            raise InputError(f"spacing must be 'equal' or 'quantile', not {spacing!r}.")
         columns = _columns(X)
         counts = _cell_counts(cells, step, len(columns))
         return cls.from_axes(
-            [_axis_over(*column, count) for column, count in zip(columns, counts, strict=True)]
+            [_axis_over(*column, count, spacing) for column, count in zip(columns, counts, strict=True)]
         )
 
     @property
     def names(self) -> list[str]:
         return [axis.name for axis in self.axes]
+
+    @property
+    def has_edges(self) -> bool:
+        """Whether some axis has unequal cells, so that a share of the cells is no share of the volume."""
+        return any(axis.edges for axis in self.axes)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -179,7 +145,8 @@ class Grid:
 
     def to_records(self) -> list[dict[str, Any]]:
         return [
-            {key: value for key, value in asdict(axis).items() if value is not None} for axis in self.axes
+            {f.name: getattr(axis, f.name) for f in fields(axis) if getattr(axis, f.name) is not f.default}
+            for axis in self.axes
         ]
 
     def to_json_records(self) -> list[dict[str, Any]]:
@@ -245,13 +212,16 @@ def _cell_counts(cells: Cells | None, step: float | None, axes: int) -> list[int
 
 def _axis_from(record: Mapping[str, Any]) -> Axis:
     try:
+        name, missing = str(record["name"]), bool(record.get("missing"))
         if "levels" in record:
-            return Axis.at(str(record["name"]), record["levels"])
-        [cells] = _cell_counts([record["cells"]], None, 1)
-        return Axis.between(str(record["name"]), (record["low"], record["high"]), cells)
+            return Axis.at(name, [*record["levels"], *[None] * missing])
+        if "edges" in record:
+            return Axis.cut_at(name, record["edges"], record.get("values")).with_missing(missing)
+        [cells] = _cell_counts([record["cells"] - missing], None, 1)
+        return Axis.between(name, (record["low"], record["high"]), cells).with_missing(missing)
     except (KeyError, TypeError):
         raise InputError(
-            f"An axis needs a name, and either levels or cells, low and high; not {record!r}."
+            f"An axis needs a name, and either levels, edges, or cells, low and high; not {record!r}."
         ) from None
 
 
@@ -270,16 +240,24 @@ def _columns(X: Any) -> list[tuple[str, np.ndarray, bool]]:
     return [(name, column, False) for name, column in zip(default_names(X.shape[1]), X.T, strict=True)]
 
 
-def _axis_over(name: str, column: np.ndarray, categorical: bool, cells: int) -> Axis:
+def _axis_over(name: str, column: np.ndarray, categorical: bool, cells: int, spacing: Spacing) -> Axis:
+    absent = pd.isna(column)
+    if absent.all() and len(column):
+        return Axis.at(name, [None])
+    if absent.any():
+        present = np.asarray(pd.Series(column[~absent]).infer_objects())
+        return _axis_over(name, present, categorical, cells, spacing).with_missing()
     if categorical or column.dtype.kind not in "iuf":
         return Axis.at(name, in_order(column))
-    values = np.unique(column)
+    values, counts = np.unique(column, return_counts=True)
     whole = bool(np.all(values == np.round(values)))
-    few = len(values) <= (max(cells, FEW_VALUES) if whole else 2)
+    few = len(values) <= (max(cells * (spacing == "equal"), FEW_VALUES) if whole else 2)
     # A handful of rows has few values whatever the feature is, so ask for repeats or a narrow range.
     discrete = 2 * len(values) <= len(column) or (
         whole and float(values[-1]) - float(values[0]) < len(values)
     )
     if few and discrete and np.isfinite(values).all():
         return Axis.at(name, list(values))
-    return Axis.between(name, (values[0], values[-1]), cells)
+    if spacing == "equal" or len(values) == 1:
+        return Axis.between(name, (values[0], values[-1]), cells)
+    return Axis.cut_at(name, *quantile_cells(values.astype(np.float64), counts, cells))

@@ -14,7 +14,7 @@ from typing import Any
 _PACKAGE = "edcap_dist."
 # For each old module, where its pickled classes and functions are now. A package that is gone needs an empty row.
 MOVED: dict[str, dict[str, str]] = {
-    "grid": {"Axis": "core.grid.Axis", "Grid": "core.grid.Grid"},
+    "grid": {"Axis": "core.axis.Axis", "Grid": "core.grid.Grid"},
     "members": {},
     "members.plan": {
         "FittedMember": "classifiers.members.plan.FittedMember",

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from edcap_dist.core.grid import Axis, Grid
+from edcap_dist.core.axis import Axis
+from edcap_dist.core.grid import Grid
 
 
 class Space:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, to_builtins
 
-from edcap_dist.core.grid import MOST_CELLS_PER_AXIS, Grid
+from edcap_dist.core.axis import MOST_CELLS_PER_AXIS
+from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import Label, checks_keywords
 from edcap_dist.files.contents import naming, read_json_records
 

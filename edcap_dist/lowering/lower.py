@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.grid import Axis, Grid
+from edcap_dist.core.grid import Grid
 from edcap_dist.engines.compiled.engine import obstacle
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features

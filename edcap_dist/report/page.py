@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
+from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import EdcapError, InputError
-from edcap_dist.core.grid import Axis
 from edcap_dist.report import formatting, outputs, tables
 from edcap_dist.report.formatting import TextTable, literal, share, span
 from edcap_dist.report.measures import Measures

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.core.grid import Axis, Grid
+from edcap_dist.core.axis import Axis
+from edcap_dist.core.grid import Grid
 from edcap_dist.engines.base import label_type
 from edcap_dist.store.labels import LABELS, RECORDS, ZSTD_LEVEL
 from edcap_dist.store.manifest import METADATA

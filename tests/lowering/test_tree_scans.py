@@ -11,7 +11,7 @@ from sklearn import compose, decomposition, ensemble, linear_model, preprocessin
 from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
-from edcap_dist.core.grid import Axis
+from edcap_dist.core.axis import Axis
 from edcap_dist.engines.compiled.verifier import Verifier
 from edcap_dist.lowering.calling.labellers import ModelLabeller
 from tests import oracles
