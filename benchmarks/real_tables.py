@@ -45,7 +45,8 @@ def load(name):
         table = pd.read_csv(file_of(name), names=_ADULT_COLUMNS.split(), na_values="?", skipinitialspace=True)
     else:
         table = pd.read_csv(file_of(name))
-    labels = table.pop(LABELS[name])
+    # scikit-learn's histogram boosting fails on a column without any value.
+    labels, table = table.pop(LABELS[name]), table.dropna(axis=1, how="all")
     return table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category")), labels
 
 
