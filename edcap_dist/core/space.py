@@ -1,4 +1,8 @@
-"""The whole of a grid's box, and not only its cells. A point is float64 in the user's units, a level its index."""
+"""The whole of a grid's box, and not only its cells.
+
+A point is float64 in the user's units, and a level is its cell's index. A missing value is NaN, or on an axis of
+levels the index of its cell.
+"""
 
 from functools import cached_property
 from typing import Any
@@ -22,12 +26,18 @@ class Space:
             [axis.cells - 1 if axis.high is None else axis.high for axis in axes], np.float64
         )
         self.free = np.array([axis.levels is None for axis in axes])
-        self.span = np.where(self.free, self.high - self.low, 1)
+        self.span = np.where(self.free & (self.high > self.low), self.high - self.low, 1)
+        self.missing = np.array([axis.missing for axis in axes])
+        # The axes with edges, along which a position is a rank.
+        self.ranked = np.array([axis.edges is not None for axis in axes])
 
     def points(self, table: pd.DataFrame) -> np.ndarray:
         """A value that is none of its axis's levels becomes -1."""
         points = np.empty(table.shape)
-        points[:, self.free] = (table if self.free.all() else table.loc[:, self.free]).to_numpy(np.float64)
+        numbers = table if self.free.all() else table.loc[:, self.free]
+        if any(map(pd.api.types.is_object_dtype, numbers.dtypes)):
+            numbers = numbers.mask(numbers.isna(), np.nan)
+        points[:, self.free] = numbers.to_numpy(np.float64)
         for column in np.flatnonzero(~self.free):
             points[:, column] = self.grid.axes[column].locate(np.asarray(table.iloc[:, column]))
         return points
@@ -40,18 +50,47 @@ class Space:
         return table
 
     def unit(self, points: np.ndarray) -> np.ndarray:
-        """Each free feature from 0 to 1. A level's index stays."""
-        return (points - self.low) / self.span
+        """Each free feature from 0 to 1, by rank where it has edges. NaN and a level's index stay."""
+        unit = (points - self.low) / self.span
+        for column, (values, ranks) in self._ranks.items():
+            beyond = unit[:, column] - unit[:, column].clip(0, 1)
+            unit[:, column] = np.interp(points[:, column], values, ranks) + beyond
+        return unit
+
+    def at(self, unit: np.ndarray) -> np.ndarray:
+        """The points at these positions, as `unit` gives them. An axis with edges has its cells' own values."""
+        points = unit * self.span + self.low
+        for column in self._ranks:
+            axis, ranks = self.grid.axes[column], unit[:, column]
+            cells = (ranks * axis.present_cells).clip(0, axis.present_cells - 1)
+            values = axis.centres.take(np.nan_to_num(cells).astype(np.int64))
+            points[:, column] = np.where(np.isnan(ranks), np.nan, values)
+        return points
 
     def outside(self, points: np.ndarray) -> np.ndarray:
-        return (points < self.low) | (points > self.high)
+        """By value. A missing one is outside unless its axis has a cell for it."""
+        return (points < self.low) | (points > self.high) | (np.isnan(points) & ~self.missing)
 
     def draw(self, random: np.random.Generator, rows: int) -> np.ndarray:
-        """Points spread evenly over the box and the levels."""
-        points = random.random((rows, len(self.low)))
-        points *= np.where(self.free, self.span, self.high + 1)
-        points[:, ~self.free] = np.floor(points[:, ~self.free])
-        return np.add(points, self.low, out=points)
+        """Points spread evenly: each cell is as likely as any other."""
+        return self.at(self.spread_over(random.random((rows, len(self.low))), slice(None)))
+
+    def spread_over(self, shares: np.ndarray, axes: Any) -> np.ndarray:
+        """The positions, as `unit` gives them, at these shares of all the cells of these axes."""
+        unit, free = shares * self.extent[axes], self.free[axes]
+        if self.missing.any():
+            unit[free & (unit >= 1)] = np.nan
+        return np.floor(unit, out=unit, where=~free)
+
+    @cached_property
+    def extent(self) -> np.ndarray:
+        """Each axis's length in the measure of `unit`, with its cell for missing values."""
+        axes = self.grid.axes
+        return np.array([axis.cells / (axis.present_cells if axis.levels is None else 1) for axis in axes])
+
+    @cached_property
+    def _ranks(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        return {column: _knots(axis) for column, axis in enumerate(self.grid.axes) if axis.edges}
 
     @cached_property
     def _levels(self) -> dict[int, Any]:
@@ -59,6 +98,14 @@ class Space:
             column: typed_values(self.grid.axes[column], self._types[column])
             for column in np.flatnonzero(~self.free).tolist()
         }
+
+
+def _knots(axis: Axis) -> tuple[np.ndarray, np.ndarray]:
+    """Rising values and their ranks. A cell's own value is at its middle, even if it is also its edge."""
+    cells = axis.present_cells
+    ranks = np.append(np.arange(cells) + 0.5, np.arange(cells + 1)) / cells
+    values, first = np.unique(np.append(axis.centres[:cells], np.array(axis.edges)), return_index=True)
+    return values, ranks[first]
 
 
 def typed_values(axis: Axis, kind: Any) -> Any:
