@@ -57,8 +57,6 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
     # The name in recipes and model files.
     kind: ClassVar[str]
     _fewest_classes: ClassVar[int] = 2
-    # Otherwise such a level has the index -1.
-    _refuses_unseen_levels: ClassVar[bool] = True
 
     def fit(
         self,
@@ -140,11 +138,15 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
         if hasattr(self, "reject_label"):
             self.reject_label_ = reject_label_for(self.classes_, plain(self.reject_label))
         points = rows.reshape(len(rows), -1)
-        check_finite(points, getattr(self, "feature_names_in_", None))
         self.input_shape_ = self._input_shape(rows.shape[1:])
         self.n_features_in_ = points.shape[1]
-        self.shift_, self.scale_ = unit_map(points, pixels=len(self.input_shape_) > 1)
+        self.shift_, self.scale_ = unit_map(self._finite(points), pixels=len(self.input_shape_) > 1)
         return points, labels
+
+    def _finite(self, points: np.ndarray) -> np.ndarray:
+        """The training points, with a number in every place."""
+        check_finite(points, getattr(self, "feature_names_in_", None))
+        return points
 
     def _input_shape(self, row_shape: tuple[int, ...]) -> tuple[int, ...]:
         """A grey image gets its axis of channels."""
@@ -154,19 +156,22 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
         """A table or images as `(rows, features)` numbers, which are the input of the graph."""
         check_is_fitted(self)
         with as_input_errors():
-            if len(self.input_shape_) > 1 and np.ndim(X) > 2:
-                if np.shape(X)[1:] not in (self.input_shape_, self.input_shape_[1:]):
-                    raise InputError(
-                        f"The images have shape {np.shape(X)[1:]}; the model takes {self.input_shape_}."
-                    )
-                X = np.asarray(X).reshape(len(X), -1)
+            X = self._flat(X)
             if self.feature_levels_ and isinstance(X, pd.DataFrame):
                 # The names are checked first, since levels go by position.
                 validate_data(self, X, reset=False, skip_check_array=True)
-            X = index_levels(X, self.feature_levels_, self._refuses_unseen_levels)
+            X = index_levels(X, self.feature_levels_)
             points = validate_data(self, X, reset=False, **_ROWS | {"allow_nd": False})
         check_finite(points, getattr(self, "feature_names_in_", None))
         return points
+
+    def _flat(self, X: Any) -> Any:
+        """Images as rows of pixels, and a table as it is."""
+        if len(self.input_shape_) == 1 or np.ndim(X) <= 2:
+            return X
+        if np.shape(X)[1:] not in (self.input_shape_, self.input_shape_[1:]):
+            raise InputError(f"The images have shape {np.shape(X)[1:]}; the model takes {self.input_shape_}.")
+        return np.asarray(X).reshape(len(X), -1)
 
     def _unit_node(self, point: nodes.Node | None = None) -> nodes.Node:
         point = point or nodes.Input(len(self.shift_))

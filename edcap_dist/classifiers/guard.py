@@ -1,6 +1,7 @@
 """A reject option for any classifier."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -8,18 +9,20 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
 from edcap_dist.classifiers.parameters import GateName, OutlierDetector, plain
-from edcap_dist.classifiers.rows import as_input_errors, reject_label_for
+from edcap_dist.classifiers.reading import UNSEEN, read_points, usual_values
+from edcap_dist.classifiers.rows import as_input_errors, reject_label_for, unit_node
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.grid import Grid, default_names
 from edcap_dist.core.options import ScanOptions, checks_constructor
-from edcap_dist.graph import nodes
+from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.blocks.basics import affine, scaled
 from edcap_dist.lowering.calling.adapters import own_labeller
 from edcap_dist.lowering.calling.inputs import Feed, feed_for
@@ -78,7 +81,8 @@ class Guard(GatedClassifier, Guarded):
     threshold: float | None = None
 
     kind: ClassVar[str] = "guard"
-    _refuses_unseen_levels: ClassVar[bool] = False
+    # The columns that had missing values in training, and what the gates see in their place.
+    fills_: ClassVar[dict[int, float]] = {}
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -103,7 +107,13 @@ class Guard(GatedClassifier, Guarded):
         return self._labeller.decoder.outputs
 
     def gate_inputs(self, X: Any) -> np.ndarray:
-        return self._points(X)
+        return self._filled(self._points(X))
+
+    def forbidden(self, X: Any) -> np.ndarray:
+        return self._forbidden(self._points(X))
+
+    def member_inputs(self, X: Any) -> np.ndarray:
+        return reference.evaluate(self.gate_inputs(X), self._unit_node())[0]
 
     def gate_node(self, point: nodes.Node) -> nodes.Node:
         closed = nodes.Step(scaled(self.margins(self._unit_node(point)), -1))
@@ -119,7 +129,7 @@ class Guard(GatedClassifier, Guarded):
         """Joins a fitted model to the rows' columns. `outputs` are its labels, unless it states them."""
         self.estimator_, self.row_shape_ = model, row_shape
         names = list(getattr(self, "feature_names_in_", default_names(self.n_features_in_)))
-        levels = [self.feature_levels_.get(column, [low])[:1] for column, low in enumerate(self.shift_)]
+        levels = [self.feature_levels_.get(column, [])[:1] or [low] for column, low in enumerate(self.shift_)]
         grid = Grid.from_axes([Axis.at(name, each) for name, each in zip(names, levels, strict=True)])
         header = pd.DataFrame(columns=names) if hasattr(self, "feature_names_in_") else None
         try:
@@ -136,6 +146,11 @@ class Guard(GatedClassifier, Guarded):
             return state | {"estimator": self._runnable, "estimator_": self._runnable}
         return state
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
     def _fit(self, X: Any, y: Any, context: FitContext) -> None:
         points, labels = self._read_training_rows(X, y)
         with as_input_errors():
@@ -147,16 +162,21 @@ class Guard(GatedClassifier, Guarded):
             self.classes_ = np.array(decoder.classes, object if seen.dtype == object else None)
         wanted = decoder.reject_label if self.reject_label is None else plain(self.reject_label)
         self.reject_label_ = reject_label_for(self.classes_, wanted)
+        readable = ~np.isinf(points).any(axis=1)
         try:
-            self._answers(X, points, np.arange(len(points)) < _TRIED_ROWS)
+            self._answers(X, points, readable & (readable.cumsum() <= _TRIED_ROWS))
         except RunError as error:
             raise InputError(f"{error} (given the first rows of X)") from error.__cause__
         # Rows that have the model's own label for "no class" get no gate.
-        real = owners[labels] < len(decoder.classes)
+        real = readable & (owners[labels] < len(decoder.classes))
+        if not real.any():
+            raise InputError("Every row has an infinite value, or the label that means no class.")
         wanted_type = gate_type(self.gate, Autoencoders(TrainingSettings(batch_size=256), context))
         synthesis = Synthesis(wanted_type, float(self.recall), False, bool(self.log_scale), context.seed)
         groups = np.unique(labels[real], return_inverse=True)[1]
-        self.gates_ = synthesis.run(points if real.all() else points[real], groups, self._unit_node())
+        self.gates_ = synthesis.run(
+            self._filled(points if real.all() else points[real]), groups, self._unit_node()
+        )
 
     @property
     def _row_shape(self) -> list[int] | None:
@@ -169,15 +189,60 @@ class Guard(GatedClassifier, Guarded):
 
     def _accepts(self, points: np.ndarray) -> np.ndarray:
         level = self.level
-        near = np.concatenate([each.min(axis=1) <= level for each in self._strangeness(points)])
-        return near & (points[:, list(self.feature_levels_)] >= 0).all(axis=1)
+        return np.concatenate([each.min(axis=1) <= level for each in self._strangeness(points)])
+
+    def _finite(self, points: np.ndarray) -> np.ndarray:
+        if np.isfinite(points).all():
+            return points
+        usual = usual_values(points, self.feature_levels_)
+        gaps = np.flatnonzero(np.isnan(points).any(axis=0)).tolist()
+        self.__dict__["fills_"] = {column: float(usual[column]) for column in gaps}
+        return np.where(np.isfinite(points), points, usual)
+
+    def _points(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        with as_input_errors():
+            X = self._flat(X)
+            if isinstance(X, pd.DataFrame) and len(X):
+                validate_data(self, X, reset=False, skip_check_array=True)
+            else:
+                # Left to numpy, one text would turn the numbers of every row into text.
+                kind = object if isinstance(X, list) else None
+                X = validate_data(self, X, reset=False, dtype=kind, ensure_all_finite=False)
+        return read_points(X, self.feature_levels_)
+
+    def _forbidden(self, points: np.ndarray) -> np.ndarray:
+        forbidden, texts, gaps = ~np.isfinite(points), list(self.feature_levels_), list(self.fills_)
+        forbidden[:, gaps] = np.isinf(points[:, gaps])
+        forbidden[:, texts] |= points[:, texts] == UNSEEN
+        return forbidden
+
+    def _filled(self, points: np.ndarray) -> np.ndarray:
+        if np.isfinite(points).all():
+            return points
+        fills = self.shift_.copy()
+        fills[list(self.fills_)] = list(self.fills_.values())
+        return np.where(np.isfinite(points), points, fills)
+
+    def _strangeness(self, points: np.ndarray) -> Iterator[np.ndarray]:
+        values = np.vstack([*super()._strangeness(self._filled(points))])
+        values[self._forbidden(points).any(axis=1)] = np.inf
+        yield values
+
+    def _unit_node(self, point: nodes.Node | None = None) -> nodes.Node:
+        levels = {at: known + [None] * (at in self.fills_) for at, known in self.feature_levels_.items()}
+        return unit_node(point or nodes.Input(len(self.shift_)), self.shift_, self.scale_, levels)
 
     def _answers(self, X: Any, points: np.ndarray, asked: np.ndarray) -> np.ndarray:
         """The model gets the rows as the user gave them, since encoders go by their columns' types."""
         if not isinstance(X, pd.DataFrame):
             X = pd.DataFrame(np.asarray(X, object) if self.feature_levels_ else points, copy=False)
-        indices = np.full(len(points), len(self.classes_))
-        indices[asked] = self._labeller.label_rows(X[asked])
+        rows, indices = X[asked], np.full(len(points), len(self.classes_))
+        for position, kind in enumerate(rows.dtypes):
+            # One text among numbers makes their whole column text.
+            if kind.kind not in "biuf" and position not in self.feature_levels_:
+                rows.isetitem(position, points[asked, position])
+        indices[asked] = self._labeller.label_rows(rows)
         return self._labels()[indices]
 
 

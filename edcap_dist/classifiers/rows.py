@@ -43,8 +43,8 @@ def find_levels(X: Any) -> Levels:
     return levels
 
 
-def index_levels(X: Any, levels: Levels, refuse_unseen: bool = True) -> Any:
-    """`X` with each level replaced by its index, and an unseen one by -1."""
+def index_levels(X: Any, levels: Levels) -> Any:
+    """`X` with each level replaced by its index, and a missing one by NaN."""
     if not levels:
         return X
     table = X.copy() if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X, object))
@@ -52,10 +52,10 @@ def index_levels(X: Any, levels: Levels, refuse_unseen: bool = True) -> Any:
         if position < table.shape[1]:  # Too few columns get scikit-learn's message later.
             column = table.iloc[:, position]
             indices = pd.Index(known).get_indexer(column.astype(object))
-            for row in np.flatnonzero(indices < 0 if refuse_unseen else column.isna()):
-                found = "a missing value" if pd.isna(column.iloc[row]) else repr(column.tolist()[row])
+            for row in np.flatnonzero((indices < 0) & column.notna()):
+                found = repr(column.tolist()[row])
                 raise InputError(f"Column {column.name!r} has {found} in row {row}. Its levels are {known}.")
-            table.isetitem(position, indices)
+            table.isetitem(position, np.where(indices < 0, np.nan, indices))
     return table if isinstance(X, pd.DataFrame) else table.to_numpy()
 
 
@@ -64,7 +64,10 @@ def check_finite(points: np.ndarray, names: np.ndarray | None) -> None:
         row, position = np.argwhere(~np.isfinite(points))[0]
         column = int(position) if names is None else names[position]
         found = "a missing value (NaN)" if np.isnan(points[row, position]) else "an infinite value"
-        raise InputError(f"Column {column!r} has {found} in row {row}.")
+        raise InputError(
+            f"Column {column!r} has {found} in row {row}. Fill it in or leave the row out,"
+            " or use a Guard around a model that takes such rows."
+        )
 
 
 def unit_map(points: np.ndarray, pixels: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -70,6 +70,8 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     # How a Guard calls its model: the shape of a row that is not flat, and the label of each score.
     row_shape: Widths = ()
     outputs: list[Label | bool] = []
+    # What a Guard's gates see for a missing value, by column.
+    fills: dict[int, float] = {}
 
 
 def encode(model: Classifier) -> tuple[dict[str, Any], Arrays]:
@@ -141,6 +143,7 @@ def _fitted_parts(model: Classifier) -> tuple[dict[str, Any], Arrays, dict[str, 
     inside = {_DETECTORS: detectors} if detectors else {}
     if isinstance(model, Guard):
         header |= {"row_shape": model.row_shape_, "outputs": plain(model.outputs)}
+        header |= {"fills": model.fills_} if model.fills_ else {}
         inside["estimator"] = model.estimator_
     return header, arrays, inside
 
@@ -182,6 +185,7 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         fitted["gates_"] = _decode_gates(header.gates, arrays, detectors)
     model.__dict__.update({name: value for name, value in fitted.items() if value is not None})
     if isinstance(model, Guard):
+        model.__dict__.update({"fills_": header.fills} if header.fills else {})
         model.connect(model.estimator, header.row_shape, header.outputs)
     return model
 

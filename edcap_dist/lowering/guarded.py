@@ -16,7 +16,7 @@ from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering import checks
-from edcap_dist.lowering.blocks.basics import NotLowered, against_zero
+from edcap_dist.lowering.blocks.basics import NotLowered, affine, against_zero
 from edcap_dist.lowering.blocks.columns import AxisTracer, Columns
 from edcap_dist.lowering.calling.black_box import deterministic_labels, fingerprint
 from edcap_dist.lowering.calling.labellers import ModelLabeller, call
@@ -105,10 +105,17 @@ def gate_of(model: Any, own: ModelLabeller, tracer: AxisTracer) -> nodes.Node:
     x = transformed(Columns(own.feed.at(tracer.cells), tracer), steps)
     if not isinstance(x, Columns):
         return guard.gate_node(x)
-    points = guard.gate_inputs(x.table)
-    if (points[:, list(guard.feature_levels_)] < 0).any():
-        raise NotLowered("the grid has a level that its gates have not seen")
-    return guard.gate_node(tracer.input_for(points.astype(np.float64)))
+    gate = guard.gate_node(tracer.input_for(guard.gate_inputs(x.table).astype(np.float64)))
+    forbidden = guard.forbidden(x.table)
+    if not forbidden.any():
+        return gate
+    flags = tracer.input_for(forbidden[:, forbidden.any(axis=0)].astype(np.float64))
+    return any_of(gate, affine(flags, np.ones((flags.width, 1)), -0.5))
+
+
+def any_of(*gates: nodes.Node) -> nodes.Node:
+    """A gate that rejects where any of these does."""
+    return affine(nodes.Step(nodes.Concat(gates)), np.ones((len(gates), 1)), -0.5)
 
 
 def gated_labeller(model: Any, own: ModelLabeller, inner: ModelLabeller) -> GatedLabeller:

@@ -41,7 +41,11 @@ class Guarded(ABC):
 
     @abstractmethod
     def gate_inputs(self, X: Any) -> np.ndarray:
-        """The rows as numbers, column by column. A level is its index, and -1 if it is unknown."""
+        """The rows as finite numbers, each of which follows from one column."""
+
+    @abstractmethod
+    def forbidden(self, X: Any) -> np.ndarray:
+        """`(rows, columns)`: the values that reject their row, whatever `gate_node` says."""
 
     @abstractmethod
     def gate_node(self, point: Node) -> Node:

@@ -98,7 +98,7 @@ def test_text_columns_are_one_hot_inside_the_graph(mixed):
 
 def test_penguins(shared):
     table = pd.read_csv(shared / "tables" / "penguins.csv")
-    with pytest.raises(ed.InputError, match="'sex' has a missing value in row 3"):
+    with pytest.raises(ed.InputError, match=r"'bill_length_mm' has a missing value \(NaN\) in row 3"):
         ed.RMAggNet().fit(table.iloc[:, 1:], table["species"])
     train, test = table.dropna()[::2], table.dropna()[1::2]
     assert (
