@@ -65,7 +65,7 @@ def read_table(path, random):
     )
     table = ed.read_table(path, **options)
     assert len(table.X) and (table.y is None or (len(table.y) == len(table.X) and table.y.notna().all()))
-    assert table.X.notna().all(axis=None) and np.isfinite(table.X.select_dtypes("number")).all(axis=None)
+    assert not np.isinf(table.X.select_dtypes("number")).any(axis=None)
     ed.Grid.from_data(table.X, 3)
     return table
 

@@ -63,12 +63,13 @@ def test_a_list_of_numbers_and_words():
 @pytest.mark.parametrize(
     ("features", "labels", "message"),
     [
-        (changed(X, (2, 1), np.nan), Y, r"row 2 \(counting from 0\), column 1 .*: the value is missing"),
-        (changed(X, (2, 0), -np.inf), Y, "row 2 .*column 0 .*'-inf' is not a finite number"),
+        (
+            changed(X, (2, 0), -np.inf),
+            Y,
+            r"row 2 \(counting from 0\), column 0 .*'-inf' is not a finite number",
+        ),
         (changed(X, (2, 2), "low", object), Y, "row 2 .*column 2 .*'low' is not a number"),
-        (changed(X, (2, 2), "?", str), Y, "row 2 .*column 2 .*missing"),
-        (np.ma.masked_equal(X, X[2, 1]), Y, "row 2 .*column 1 .*missing"),
-        (pd.DataFrame(changed(X, (2, 1), np.nan), list("uvwxyz"), list("abc")), Y, "index 'w', column 'b'"),
+        (pd.DataFrame(changed(X, (2, 1), np.inf), list("uvwxyz"), list("abc")), Y, "index 'w', column 'b'"),
         (X, changed(Y, 2, np.nan), "row 2 .*y: the value is missing"),
         (X, changed(Y, 2, None, object), "row 2 .*y: the value is missing"),
         (X, changed(Y, 2, "seven", object).tolist(), "row 2 .*y: 'seven' is not a number"),

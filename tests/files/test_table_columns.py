@@ -180,8 +180,8 @@ def test_penguins(shared):
     path = shared / "tables" / "penguins.csv"
     with pytest.raises(InputError, match=r"'year'.*'species'.*--target"):
         read_table(path)
-    with pytest.raises(InputError, match="line 5, column 'bill_length_mm'"):
-        read_table(path, target="species")
+    whole = pd.read_csv(path).drop(columns="species")
+    pd.testing.assert_frame_equal(read_table(path, target="species").X, whole)
     expected = pd.read_csv(path).dropna().reset_index(drop=True)
     table = read_table(path, target="species", drop_missing=True)
     assert table.y.tolist() == expected.pop("species").tolist()

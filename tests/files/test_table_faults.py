@@ -29,9 +29,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("row", "column", "problem"),
     [
-        ("1.5,,oak", 2, "the value is missing"),
-        ("NA,3,oak", 1, r"the value is missing \('NA'\)"),
-        ("1.5,?,oak", 2, r"the value is missing \('\?'\)"),
+        ("1.5,3,NA", 3, r"the value is missing \('NA'\)"),
         ("about 1.5,3,oak", 1, "'about 1.5' is not a number"),
         ("1.5,0x1F,oak", 2, "'0x1F' is not a number"),
         ("-inf,3,oak", 1, "'-inf' is not a finite number"),
@@ -62,13 +60,14 @@ def test_line_numbers_hold_far_below_the_sample(read):
         read(lines)
 
 
-def test_a_gap_in_a_column_that_is_not_used_does_no_harm(read):
-    assert len(read([HEADER, *ROWS, "1.5,,oak"], features=["length"]).X) == 41
+def test_a_fault_in_a_column_that_is_not_used_does_no_harm(read):
+    assert len(read([HEADER, *ROWS, "1.5,x,oak"], features=["length"]).X) == 41
 
 
 def test_a_missing_value_between_tabs_is_not_closed_up(read):
-    with pytest.raises(InputError, match="line 42, column 'mass': the value is missing"):
-        read([row.replace(",", "\t") for row in [HEADER, *ROWS, "1.5,,oak"]])
+    table = read([row.replace(",", "\t") for row in [HEADER, *ROWS, "1.5,,oak"]])
+    np.testing.assert_array_equal(table.X.iloc[-1], [1.5, np.nan])
+    assert table.y.iloc[-1] == "oak"
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from edcap_dist.files.tables.cells import are_whole
 from edcap_dist.files.tables.columns import (
     FEW_LEVELS,
     from_series,
+    is_sparse_feature,
     why_maybe_an_id,
     why_not_a_feature,
     why_unscannable,
@@ -26,9 +27,16 @@ def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
     frame, is_frame = _as_frame(X)
     named = is_frame and all(isinstance(label, str) for label in frame.columns)
     row_name = index_namer(frame.index) if is_frame else _array_row
-    columns = [_feature(series, number, is_frame) for number, (_, series) in enumerate(frame.items(), 1)]
+    columns = [
+        _feature(series, number, is_frame, drop_missing)
+        for number, (_, series) in enumerate(frame.items(), 1)
+    ]
     notes = []
+    if all(column.kind == "empty" for column in columns):
+        raise InputError("X has no values: all are missing")
     for column in columns:
+        if column.kind == "empty":
+            continue
         if reason := why_unscannable(column):
             raise InputError(
                 f"{column.mention} cannot be scanned: {reason}. Give the model numbers or categories"
@@ -38,24 +46,33 @@ def as_table(X: Any, y: Any = None, *, drop_missing: bool = False) -> Table:
             raise InputError(
                 f"{row_name(column.ambiguous_row)}, {column.mention}: {written!r} is text, not a number"
             )
-        if reason := why_not_a_feature(column, in_named_table=False) or why_maybe_an_id(column):
+        reason = why_not_a_feature(column, in_named_table=False) or why_maybe_an_id(column)
+        if reason and not is_sparse_feature(column):
             notes.append(f"The model takes {column.mention}, so it is scanned, although {reason}.")
     labels = None if y is None else _as_series(y, len(frame))
-    checked = columns if labels is None else [*columns, _label_column(labels, row_name)]
-    rows, dropped = usable_rows(checked, row_name, drop_missing)
+    label = None if labels is None else _label_column(labels, row_name)
+    rows, dropped = usable_rows(columns, label, row_name, drop_missing)
 
-    frame = frame.reset_index(drop=True)
-    for index, column in enumerate(columns):
-        if column.cells is not None and column.kind != "text":
-            frame.isetitem(index, column.values)
+    given = len(frame)
+    frame = (frame.iloc[rows] if dropped else frame).reset_index(drop=True)
+    if dropped and labels is not None:
+        labels = labels.iloc[rows].reset_index(drop=True)
+    for index, (column, dtype) in enumerate(zip(columns, frame.dtypes, strict=True)):
+        if _needs_converting(column, dtype, rows):
+            frame.isetitem(index, column.at(rows))
             if column.is_stored_as_text:
                 notes.append(f"The text in {column.mention} is read as numbers.")
-    if dropped:
-        frame = frame.iloc[rows].reset_index(drop=True)
-        labels = None if labels is None else labels.iloc[rows].reset_index(drop=True)
     if labels is not None and labels.dtype == object:
         labels = labels.infer_objects()
-    return Table(frame, labels, named, (*notes, *dropped))
+    return Table(frame, labels, named, (*notes, *dropped), given - len(frame))
+
+
+def _needs_converting(column: Column, dtype: Any, rows: np.ndarray | slice) -> bool:
+    """Whether the column holds numbers as text or objects, or holds pandas' NA where NaN is needed."""
+    if column.kind == "text":
+        return False
+    is_nullable = not isinstance(dtype, np.dtype) and dtype.kind in "iufb"
+    return column.cells is not None or (is_nullable and column.unusable[rows].any())
 
 
 def _array_row(row: int) -> str:
@@ -127,7 +144,7 @@ def _as_series(y: Any, rows: int) -> pd.Series:
     return y.reset_index(drop=True)
 
 
-def _feature(series: pd.Series, position: int, is_frame: bool) -> Column:
+def _feature(series: pd.Series, position: int, is_frame: bool, drop_missing: bool) -> Column:
     title = str(series.name) if is_frame else ""
     column = from_series(series, title, title, position)
     if not is_frame:
@@ -138,7 +155,9 @@ def _feature(series: pd.Series, position: int, is_frame: bool) -> Column:
     few_levels = len(text.values.categories) <= FEW_LEVELS
     if column.kind == "number" and not column.unusable.all():
         # A frame's "1", "2" and "3" are categories to the model; "5.1" is a number that was never converted.
-        all_whole = are_whole(column.values) and np.array_equal(column.unusable, text.unusable)
+        # A "?" among them is one more category, unless such rows are to be dropped.
+        strays = column.unusable & ~text.unusable if drop_missing else column.unreadable
+        all_whole = are_whole(column.values) and not strays.any()
         return text if is_frame and few_levels and all_whole else column
     is_date = column.kind == "time" and not (few_levels and 2 * len(text.values.categories) <= len(series))
     return column if is_date else text

@@ -141,6 +141,10 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 
+def among(cells: pa.Array, words: frozenset[str]) -> np.ndarray:
+    return pc.is_in(cells, pa.array(words, cells.type)).to_numpy(zero_copy_only=False)
+
+
 def cell_text(value: object) -> str:
     """A typed cell as text that reads back as the same value whatever the table's decimal mark."""
     if not isinstance(value, float):

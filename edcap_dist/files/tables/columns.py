@@ -20,6 +20,7 @@ from edcap_dist.files.tables.cells import (
     TIME,
     TIME_TITLE,
     ParsedNumbers,
+    among,
     are_whole,
     cell_text,
     folded,
@@ -72,7 +73,7 @@ def from_cells(cells: pa.Array, name: str, title: str, position: int, decimal_ma
     column = Column(name, title, position, "number", numbers.values, ~valid, cells, numbers.ambiguous_row)
     if valid.all():
         return column
-    words = cells.filter(~valid & ~_among(cells, MISSING_NUMBER))
+    words = cells.filter(~valid & ~among(cells, MISSING_NUMBER))
     if len(words) and matches(words.slice(0, 1000), TIME).mean() * len(words) > valid.sum() + len(words) / 2:
         return replace(column, kind="time")
     if _meant_as_numbers(numbers, words):
@@ -84,10 +85,6 @@ def from_cells(cells: pa.Array, name: str, title: str, position: int, decimal_ma
     if set(levels) <= {"true", "false"}:
         return replace(column, kind="boolean", values=(np.array(levels) == "true")[column.values.codes])
     return column
-
-
-def _among(cells: pa.Array, words: frozenset[str]) -> np.ndarray:
-    return pc.is_in(cells, pa.array(words, cells.type)).to_numpy(zero_copy_only=False)
 
 
 def _meant_as_numbers(numbers: ParsedNumbers, words: pa.Array) -> bool:
@@ -128,7 +125,7 @@ def as_labels(column: Column) -> Column:
     if column.kind != "number" or not column.unusable.any() or not are_whole(column.present):
         return column
     if column.cells is not None:
-        words = column.cells.filter(column.unusable & ~_among(column.cells, MISSING_NUMBER))
+        words = column.cells.filter(column.unreadable)
         # A class such as "other" may stand beside numbered ones, however small it is.
         if len(words) and pc.min(pc.value_counts(words).field("counts")).as_py() >= _RECURRING:
             return as_text(column)
@@ -215,6 +212,19 @@ def why_not_a_feature(column: Column, in_named_table: bool) -> str | None:
     if column.kind == "number" and is_titled(column.title, TIME_TITLE) and _are_times(column.present):
         return "it looks like a timestamp"
     return None
+
+
+def is_sparse_feature(column: Column) -> bool:
+    """Whether a column is a feature although it is mostly or wholly empty: it has a name, and its values recur."""
+    if (
+        not column.title
+        or column.title.startswith("Unnamed: ")
+        or is_titled(column.title, NOTE_TITLE, ID_TITLE)
+    ):
+        return False
+    if column.kind != "text":
+        return column.kind == "empty"
+    return len(column.present) >= _MANY_ROWS and _distinct_share(column.present) <= 0.5
 
 
 def why_maybe_an_id(column: Column) -> str | None:

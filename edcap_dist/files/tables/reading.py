@@ -18,6 +18,7 @@ from edcap_dist.files.tables.cells import find_by_name, tidy
 from edcap_dist.files.tables.columns import (
     as_labels,
     from_series,
+    is_sparse_feature,
     unique_names,
     why_maybe_an_id,
     why_not_a_feature,
@@ -61,7 +62,8 @@ def read_table(
     features : sequence of str, optional
         The feature columns, by name or position. By default they are the others that are no IDs, times or notes.
     drop_missing : bool, default False
-        Whether to drop the rows with a missing or unusable value, which are otherwise an error.
+        Whether to drop the rows with a missing or unreadable value. Otherwise a missing feature is NaN, and
+        a missing label or an unreadable value is an error.
     sheet : str, optional
         The worksheet, by name or position, where several hold a table.
     classes : sequence, optional
@@ -72,7 +74,7 @@ def read_table(
     Returns
     -------
     Table
-        It has the attributes `X`, `y`, `named` and `notes`.
+        It has the attributes `X`, `y`, `named`, `notes` and `dropped`.
 
     Examples
     --------
@@ -92,7 +94,7 @@ def read_table(
             contents, form = _open_file(Path(source), sheet)
             origin = f"{Path(source).name} ({form}{'' if contents.named else ', no header'})"
         known = None if classes is None or not len(classes) else ClassMatcher(classes)
-        label, chosen, notes = _choose_columns(contents, target, features, known, labelled)
+        label, chosen, notes = _choose_columns(contents, target, features, known, labelled, drop_missing)
         table = _assemble(contents, label, chosen, known, drop_missing)
     summary = f"Read {counted(len(table.X), 'row')} and {counted(len(chosen), 'feature')} from {origin}"
     if label is not None and table.y is not None:
@@ -138,6 +140,7 @@ def _choose_columns(
     features: Sequence[str] | None,
     classes: ClassMatcher | None,
     labelled: bool,
+    drop_missing: bool,
 ) -> tuple[Column | None, list[Column], list[str]]:
     """The target, the features, and notes on the other columns and on doubtful features."""
     names = [column.name for column in sheet.columns]
@@ -164,7 +167,12 @@ def _choose_columns(
 
     notes = []
     reasons = {
-        column: why_not_a_feature(column, sheet.named) for column in sheet.columns if column is not label
+        # Dropping the rows that lack a sparse feature would leave few.
+        column: None
+        if is_sparse_feature(column) and not drop_missing
+        else why_not_a_feature(column, sheet.named)
+        for column in sheet.columns
+        if column is not label
     }
     if wanted is None:
         chosen = [column for column, reason in reasons.items() if reason is None]
@@ -193,8 +201,9 @@ def _assemble(
 ) -> Table:
     used, notes = [], []
     for column in features if label is None else [*features, label]:
-        _check_usable(column, sheet)
         is_label = column is label
+        if is_label or column.kind != "empty":
+            _check_usable(column, sheet)
         if is_label and classes is not None:
             used.append(classes.as_labels(column, sheet.row_name))
             continue
@@ -205,10 +214,15 @@ def _assemble(
             notes.append(f"Read {column.mention} as categories: it has {column.summary}.")
         notes += respelled + (_lone_values(column) if is_label or column.kind == "text" else [])
         used.append(column)
-    rows, dropped = usable_rows(used, sheet.row_name, drop_missing)
-    X = pd.DataFrame({column.name: _final(column, rows) for column in used[: len(features)]}, copy=False)
-    y = None if label is None else pd.Series(np.asarray(_final(used[-1], rows)), name=label.name)
-    return Table(X, y, sheet.named, (*notes, *dropped))
+    label = None if label is None else used.pop()
+    rows, dropped = usable_rows(used, label, sheet.row_name, drop_missing)
+    X = pd.DataFrame({column.name: _final(column, rows) for column in used}, copy=False)
+    y = None if label is None else pd.Series(np.asarray(_final(label, rows)), name=label.name)
+    if gaps := [
+        f"{count:,} in {column.mention}" for column in used if (count := column.unusable[rows].sum())
+    ]:
+        notes.append(f"Read as missing values: {listed(gaps)}.")
+    return Table(X, y, sheet.named, (*notes, *dropped), len(used[0].unusable) - len(X))
 
 
 def _lone_values(column: Column) -> list[str]:
@@ -233,7 +247,7 @@ def _check_usable(column: Column, sheet: ParsedTable) -> None:
 
 
 def _final(column: Column, rows: np.ndarray | slice) -> np.ndarray | pd.Categorical:
-    values = column.values[rows]
+    values = column.at(rows)
     if column.kind != "text":
         return widened(values)
     return values.copy() if column.cells is None else np.asarray(values)

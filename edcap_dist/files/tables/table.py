@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import counted, listed, quoted
-from edcap_dist.files.tables.cells import MISSING
+from edcap_dist.files.tables.cells import MISSING, MISSING_NUMBER, among
 
 Kind = Literal["number", "boolean", "text", "time", "empty", "other"]
 # Names a row, given its position in the table, in the terms of its source: "line 12".
@@ -25,19 +25,22 @@ class Table:
     Attributes
     ----------
     X : DataFrame
-        The features.
+        The features. A missing value is NaN.
     y : Series or None
         The labels, if the table has any.
     named : bool
         False where the table has no header, so that the column names are made up.
     notes : tuple of str
         What was read, and what was left out and why.
+    dropped : int
+        How many rows `drop_missing` left out.
     """
 
     X: pd.DataFrame
     y: pd.Series | None
     named: bool
     notes: tuple[str, ...] = ()
+    dropped: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,7 @@ class Column:
     kind: Kind
     # One a row: an array of numbers or booleans, or a Categorical. Arbitrary where `unusable`.
     values: Any
+    # The rows whose value is missing or `unreadable`.
     unusable: np.ndarray
     # The cells as they were written, where they came as text.
     cells: pa.Array | None = None
@@ -66,6 +70,27 @@ class Column:
     @property
     def present(self) -> Any:
         return self.values[~self.unusable] if self.unusable.any() else self.values
+
+    @property
+    def unreadable(self) -> np.ndarray:
+        """The rows that hold something, such as a word or infinity, in place of a number."""
+        if self.kind != "number" or not self.unusable.any():
+            return np.zeros_like(self.unusable)
+        if self.cells is None:
+            return self.unusable & np.isinf(self.values)
+        return self.unusable & ~among(self.cells, MISSING_NUMBER)
+
+    def at(self, rows: np.ndarray | slice) -> Any:
+        """The values in these rows, with NaN for a missing one. As in pandas, booleans then become objects."""
+        missing = self.unusable[rows]
+        if self.kind == "empty":
+            return np.full(len(missing), np.nan)
+        if self.kind == "text" or not missing.any():
+            return self.values[rows]
+        as_objects = self.kind == "boolean" and self.cells is not None
+        return np.where(
+            missing, np.nan, self.values[rows].astype(object) if as_objects else self.values[rows]
+        )
 
     @cached_property
     def levels(self) -> np.ndarray:
@@ -110,21 +135,27 @@ def widened(values: np.ndarray) -> np.ndarray:
 
 
 def usable_rows(
-    columns: Sequence[Column], row_name: RowNamer, drop_missing: bool
+    features: Sequence[Column], label: Column | None, row_name: RowNamer, drop_missing: bool
 ) -> tuple[np.ndarray | slice, list[str]]:
-    """An index of the rows in which all these columns have a value, and a note on the others."""
-    faulty = [column for column in columns if column.unusable.any()]
-    if not faulty:
+    """An index of the rows to keep, and a note on the others. A missing feature is no fault, unless dropped."""
+    faults = {
+        column: column.unusable if drop_missing and column.kind != "empty" else column.unreadable
+        for column in features
+    }
+    if label is not None:
+        faults[label] = label.unusable
+    faults = {column: rows for column, rows in faults.items() if rows.any()}
+    if not faults:
         return slice(None), []
-    unusable = np.logical_or.reduce([column.unusable for column in faulty])
+    unusable = np.logical_or.reduce(list(faults.values()))
     rows = np.flatnonzero(unusable)
     if len(rows) == len(unusable):
-        worst = max(faulty, key=lambda column: column.unusable.sum())
-        fault = _fault(worst, int(worst.unusable.argmax()), row_name)
+        worst = max(faults, key=lambda column: faults[column].sum())
+        fault = _fault(worst, int(faults[worst].argmax()), row_name)
         raise InputError(f"{fault}, and no row is complete. Correct the column, or leave it out")
-    counts = listed(f"{column.unusable.sum():,} in {column.mention}" for column in faulty)
+    counts = listed(f"{faulty.sum():,} in {column.mention}" for column, faulty in faults.items())
     if not drop_missing:
-        first = next(column for column in faulty if column.unusable[rows[0]])
+        first = next(column for column in faults if faults[column][rows[0]])
         extent = f" {len(rows):,} of {len(unusable):,} rows have such a value ({counts})." * (len(rows) > 1)
         raise InputError(
             f"{_fault(first, int(rows[0]), row_name)}.{extent} "
