@@ -123,9 +123,11 @@ def read_json_records(
         values = [each for each in _values(decode(content)[0]) if isinstance(each, dict)]
         ours = [each for each in values if each.get("format") == format_name]
         for version in (each.get("format_version") for each in ours):
-            if version != newest:
+            if type(version) is not int or not 1 <= version <= newest:
                 advice = ", so it needs a newer edcap-dist" * (isinstance(version, int) and version > newest)
-                raise InputError(f"its format_version is {version!r}, not {newest}{advice}")
+                raise InputError(
+                    f"its format_version is {version!r}, not {f'1 to {newest}' if newest > 1 else 1}{advice}"
+                )
         if not ours:
             raise InputError("it has no such record")
         return msgspec.convert(ours, list[kind])  # type: ignore[valid-type]

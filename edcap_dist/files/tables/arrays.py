@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.values import counted, quoted
 from edcap_dist.files.limits import check_pixels, check_shape
 from edcap_dist.files.tables.cells import are_whole
@@ -81,8 +82,7 @@ def _array_row(row: int) -> str:
 
 def _as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
     """`X` as a DataFrame, and whether it was one already, with the user's own column names and index."""
-    if callable(getattr(X, "to_pandas", None)):  # Arrow, Polars
-        X = X.to_pandas()
+    X = as_pandas(X)
     if isinstance(X, pd.Series):
         X = X.to_frame()
     values = X if isinstance(X, pd.DataFrame) else _as_array(X, "X")
@@ -129,6 +129,7 @@ def _as_array(data: Any, name: str) -> np.ndarray:
 
 
 def _as_series(y: Any, rows: int) -> pd.Series:
+    y = as_pandas(y)
     if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
         y = y.iloc[:, 0]
     if not isinstance(y, pd.Series):

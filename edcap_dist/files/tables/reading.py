@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.values import counted, listed, quoted
 from edcap_dist.files import limits
@@ -85,6 +86,7 @@ def read_table(
     >>> table.X.to_dict("list"), table.y.tolist()
     ({'girth': [0.75, 1.5, 0.9]}, ['oak', 'elm', 'oak'])
     """
+    source = as_pandas(source)
     if not isinstance(source, pd.DataFrame | str | PathLike):
         raise InputError(f"a table is a path or a DataFrame, not {type(source).__name__}")
     with nullcontext() if isinstance(source, pd.DataFrame) else naming(source):
