@@ -36,7 +36,7 @@ def test_more_rows_bear_a_finer_grid():
 
 def test_an_advised_grid_that_is_huge_is_sampled_and_says_so():
     rows, labels = load_breast_cancer(return_X_y=True)
-    report = ed.scan(RidgeClassifier().fit(rows, labels), rows, labels, samples=5000)
+    report = ed.scan(RidgeClassifier().fit(rows, labels), rows, labels, samples=5000, spacing="equal")
     assert report.cells == 2**30 and not report.exact and "only if its size is given" in repr(report)
 
 

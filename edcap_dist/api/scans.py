@@ -26,6 +26,7 @@ def scan(
     *,
     cells: int | ListLike[int] | None = None,
     step: float | None = None,
+    spacing: Literal["auto", "equal", "quantile"] = "auto",
     grid: Grid | PathLike | None = None,
     test: tuple[Any, Any] | None = None,
     store: PathLike | None = None,
@@ -58,7 +59,11 @@ def scan(
         The training rows, in the model's own units. Without them, the report has region sizes alone.
     cells, step, grid
         The cells along each axis, a cell's side as a share of each range, or an `ed.Grid` or its file.
-        Give at most one of them. The default is the grid that `advise` chooses.
+        Give at most one of them. The default is the grid of an existing store, or else the one that
+        `advise` chooses.
+    spacing
+        Whether the cells are of equal width, or cut at the rows' quantiles. By default the advisor
+        chooses, and cells of a given size are equal.
     test
         The pair (X, y) of held-out rows, for precision, recall and F-score.
     store
@@ -119,6 +124,7 @@ def estimate(
     *,
     cells: int | ListLike[int] | None = None,
     step: float | None = None,
+    spacing: Literal["auto", "equal", "quantile"] = "auto",
     grid: Grid | PathLike | None = None,
     test: tuple[Any, Any] | None = None,
     store: PathLike | None = None,
@@ -201,7 +207,7 @@ def open_scan(store: PathLike, verify: bool = False) -> Any:
 
 @checks_keywords
 def advise(X: Any, y: Any = None, *, drop_missing: bool = False) -> Advice:
-    """Find the finest grid on which these rows still show where each class lies.
+    """Choose a grid for these rows: equal cells if they describe them, and else cells cut at quantiles.
 
     Parameters
     ----------
@@ -211,7 +217,8 @@ def advise(X: Any, y: Any = None, *, drop_missing: bool = False) -> Advice:
     Returns
     -------
     Advice
-        The `grid`, its `cells` along each axis, and a `table` of the figures behind that choice.
+        The `grid` and its `spacing`. Whatever that is, `cells` is the most equal cells along an axis that
+        still show where each class lies, and `table` has the figures behind that number.
 
     Examples
     --------

@@ -1,22 +1,27 @@
 """The request for a scan or an estimate, as the functions, the commands and jobs all make it."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.core.advice import Advice, advise
+from edcap_dist.core.advice import Advice
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.grid import Cells, Grid, default_names
+from edcap_dist.core.grid import Cells, Grid, Spacing, default_names
 from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.values import json_value, plain
 from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.calling.inputs import difference
 from edcap_dist.report.gate import QualityGate
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.scanning.plan import refuse_the_impossible
+from edcap_dist.store import manifest
+from edcap_dist.store.inputs import data_fingerprint
 from edcap_dist.store.locations import Location
 
 # A grid that the user did not choose is sampled past this size, since a black box could take hours over it.
@@ -37,6 +42,12 @@ class ScanRequest:
     progress: bool = False
     dry_run: bool = False
     gate: QualityGate | None = None  # that the reports will go to
+    estimate_store: Location | None = None  # takes the place of `store` for an estimate
+    may_change_grid: bool = False  # whether the advisor chose it, with no word from the user
+
+    @property
+    def location(self) -> Location | None:
+        return self.estimate_store if self.options.estimate and self.estimate_store else self.store
 
 
 def scan_request(
@@ -46,31 +57,44 @@ def scan_request(
     grid: Grid | str | os.PathLike[str] | None = None,
     *,
     store: Location | None = None,
+    estimate_store: Location | None = None,
     cluster: Cluster | None = None,
     progress: bool = False,
     dry_run: bool = False,
     gate: QualityGate | None = None,
 ) -> ScanRequest:
-    """A request on the given grid, on one of the size in the options, or else on the advised one."""
-    on = partial(ScanRequest, table, test, options)
+    """A request on the given grid, on one of the given size, on a store's or a baseline's, or on the advised one."""
+
+    def on(grid: Grid) -> ScanRequest:
+        return ScanRequest(
+            table, test, options, grid, (), store, cluster, progress, dry_run, gate, estimate_store
+        )
+
     is_sized = options.cells is not None or options.step is not None
     if grid is not None:
         grid = load_grid(grid) if isinstance(grid, str | os.PathLike) else grid
-        if not isinstance(grid, Grid) or is_sized:
-            raise InputError("grid takes an ed.Grid, in place of cells and step.")
-        request = on(_named_like(grid, table))
+        if not isinstance(grid, Grid) or is_sized or options.spacing != "auto":
+            raise InputError("grid takes an ed.Grid, in place of cells, step and spacing.")
+        request = on(_suited_to(grid, table))
+        # A default report's grid is given again to share it, and it is far too large for an exact scan.
+        request = sampled_if_large(request) if grid.is_quantile else request
+    elif earlier := _earlier_grid(table, options, (store, estimate_store), gate):
+        request = replace(on(_suited_to(earlier.grid, table)), notes=(_note_on(earlier, table),))
+        request = request if earlier.exact else sampled_if_large(request)
     elif table is None:
         raise InputError("Without data, a scan needs grid=ed.Grid(bounds, cells).")
     elif is_sized:
-        request = on(grid_over(table, options.cells, options.step))
+        request = on(grid_over(table, options.cells, asked_spacing(options) or "equal", options.step))
     else:
-        advice = advice_for(table)
-        request = sampled_if_large(on(advice.grid, (repr(advice),)))
+        advice = advice_for(table, asked_spacing(options))
+        may_change = options.spacing == "auto" and not isinstance(table, ImageTable)
+        request = replace(on(advice.grid), notes=(repr(advice),), may_change_grid=may_change)
+        request = sampled_if_large(request)
     if not request.options.estimate:
         if options.samples != ScanOptions().samples:
             raise InputError("samples is for an estimate: use ed.estimate, or --estimate.")
         refuse_the_impossible(request.grid)
-    return replace(request, store=store, cluster=cluster, progress=progress, dry_run=dry_run, gate=gate)
+    return request
 
 
 def sampled_if_large(request: ScanRequest) -> ScanRequest:
@@ -82,16 +106,49 @@ def sampled_if_large(request: ScanRequest) -> ScanRequest:
     return replace(request, options=options, notes=(*request.notes, note))
 
 
-def advice_for(table: Table) -> Advice:
-    return advise(table.X, table.y, partial(grid_over, table))
+def advice_for(table: Table, spacing: Spacing | None = None) -> Advice:
+    spacing = spacing or ("equal" if isinstance(table, ImageTable) else None)
+    return Advice(table.X, table.y, partial(grid_over, table), spacing)
 
 
-def grid_over(table: Table, cells: Cells | None, step: float | None = None) -> Grid:
-    if isinstance(table, ImageTable):
+def grid_over(table: Table, cells: Cells | None, spacing: Spacing, step: float | None = None) -> Grid:
+    if isinstance(table, ImageTable) and spacing == "equal":
         # An input may be bright where no training image is, so all pixels share one range.
         pixels = table.X.to_numpy()
         return Grid([(pixels.min(), pixels.max())] * pixels.shape[1], cells, step=step)
-    return Grid.from_data(table.X, cells, step=step)
+    return Grid.from_data(table.X, cells, step=step, spacing=spacing)
+
+
+def asked_spacing(options: ScanOptions) -> Spacing | None:
+    return None if options.spacing == "auto" else options.spacing
+
+
+class _EarlierGrid(NamedTuple):
+    grid: Grid
+    exact: bool
+    source: str
+
+
+def _earlier_grid(
+    table: Table | None, options: ScanOptions, stores: Iterable[Location | None], gate: QualityGate | None
+) -> _EarlierGrid | None:
+    """The grid of an existing store of these rows, or else of the baseline, if the options say nothing of one."""
+    if options.cells is not None or options.step is not None or options.spacing != "auto":
+        return None
+    for stored in filter(None, map(manifest.read_any, filter(None, stores))):
+        # A store of other rows is refused later, as that and not for its grid.
+        if stored["data_fingerprint"] == (None if table is None else data_fingerprint(table.X, table.y)):
+            return _EarlierGrid(Grid.from_records(stored["grid"]), "estimates" not in stored, "store")
+    if gate and gate.baselines and table is not None and len(gate.baselines[0].grid) <= table.X.shape[1]:
+        return _EarlierGrid(Grid.from_records(gate.baselines[0].grid), gate.baselines[0].exact, "baseline")
+    return None
+
+
+def _note_on(earlier: _EarlierGrid, table: Table | None) -> str:
+    """The same call gives the same report, whether or not it finds a store."""
+    advice = None if table is None else advice_for(table)
+    is_advised = advice is not None and advice.grid == _suited_to(earlier.grid, table)
+    return repr(advice) if is_advised else f"The grid is that of the {earlier.source}."
 
 
 def on_axes(table: Table, grid: Grid, what: str) -> pd.DataFrame:
@@ -111,9 +168,16 @@ def on_axes(table: Table, grid: Grid, what: str) -> pd.DataFrame:
     return table.X[grid.names]
 
 
-def _named_like(grid: Grid, table: Table | None) -> Grid:
-    """A grid with made-up names takes the table's."""
-    names = list(table.X) if table is not None and table.named else grid.names
-    if grid.names != default_names(len(names)) or set(names) == set(grid.names):
+def _suited_to(grid: Grid, table: Table | None) -> Grid:
+    """A grid with made-up names takes the table's, and one from JSON takes back its categories' own types."""
+    if table is None or not table.named:
         return grid
-    return Grid.from_axes([replace(axis, name=name) for axis, name in zip(grid.axes, names, strict=True)])
+    names = list(table.X)
+    if grid.names != default_names(len(names)) or set(names) == set(grid.names):
+        names = grid.names
+    axes = [replace(axis, name=name) for axis, name in zip(grid.axes, names, strict=True)]
+    for position, axis in enumerate(axes):
+        if axis.levels and axis.name in table.X and table.X[axis.name].dtype == "category":
+            own = {json_value(plain(level)): level for level in table.X[axis.name].cat.categories}
+            axes[position] = replace(axis, levels=tuple(plain(own.get(each, each)) for each in axis.levels))
+    return Grid.from_axes(axes)

@@ -62,12 +62,12 @@ def stored_reports(path: Location, verify: bool) -> tuple[list[Report], bool]:
 def _stores(
     request: ScanRequest, examined: Examined, several: bool
 ) -> AbstractContextManager[Mapping[str, Store]]:
-    if request.store is None:
+    if request.location is None:
         return nullcontext({name: Store(inputs) for name, (_, inputs) in examined.items()})
     # Imported here, so that a scan without a store does not load the store's libraries.
     from edcap_dist.store.opening import open_stores
 
-    return open_stores(request.store, examined, request.options, several, request.dry_run)
+    return open_stores(request.location, examined, request.options, several, request.dry_run)
 
 
 def _run(

@@ -9,8 +9,16 @@ import numpy as np
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.audit.request import ScanRequest, advice_for, grid_over, sampled_if_large, scan_request
+from edcap_dist.audit.request import (
+    ScanRequest,
+    advice_for,
+    asked_spacing,
+    grid_over,
+    sampled_if_large,
+    scan_request,
+)
 from edcap_dist.audit.run import run_scans
+from edcap_dist.core.advice import QUANTILE_CELLS
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import cells_at
 from edcap_dist.core.options import ScanOptions
@@ -20,6 +28,7 @@ from edcap_dist.report.report import Report
 from edcap_dist.runtime.cluster.connection import Cluster
 
 _TIMES_THE_ADVISED = (1, 1.5, 2, 3)
+_QUANTILE_SIZES = [30, 100, 300, QUANTILE_CELLS]
 RECALLS = (0.8, 0.9, 0.95, 0.97, 0.98, 0.99, 0.995)
 
 
@@ -48,10 +57,14 @@ def _requests(
     if options.step is not None or (options.cells is not None and steps is not None):
         raise InputError("A sweep takes a list of either cells (an axis) or steps.")
     if options.cells is None and steps is None:
-        advised = advice_for(table).cells
-        sizes = [round(advised * factor) for factor in _TIMES_THE_ADVISED]
+        advice = advice_for(table, asked_spacing(options))
+        sizes = _QUANTILE_SIZES
+        if advice.spacing == "equal":
+            sizes = [round(advice.cells * factor) for factor in _TIMES_THE_ADVISED]
         return {
-            cells: sampled_if_large(ScanRequest(table, test, options, grid_over(table, cells)))
+            cells: sampled_if_large(
+                ScanRequest(table, test, options, grid_over(table, cells, advice.spacing))
+            )
             for cells in sizes
         }
     listed = np.ravel(options.cells or []).tolist() if steps is None else map(cells_at, np.ravel(steps))

@@ -9,7 +9,7 @@ from typing import Any
 
 from edcap_dist.api.scans import open_scan, save_grid
 from edcap_dist.attacks.options import AttackOptions
-from edcap_dist.audit.request import advice_for, grid_over, scan_request
+from edcap_dist.audit.request import advice_for, asked_spacing, grid_over, scan_request
 from edcap_dist.audit.run import run_scans
 from edcap_dist.audit.sweep import RECALLS, at_recalls, curve_table, run_sweep
 from edcap_dist.cli.parser import options_from
@@ -68,10 +68,12 @@ def grid(arguments: Namespace) -> CommandResult:
     options = options_from(arguments, ScanOptions)
     table = steps.read_rows(arguments.data, options_from(arguments, TableOptions))
     if options.cells is None and options.step is None:
-        advice = advice_for(table)
-        chosen, reasons = advice.grid, f"{advice!r}\n\n{markdown(advice.table.reset_index())}\n\n"
+        advice = advice_for(table, asked_spacing(options))
+        chosen, reasons = advice.grid, f"{advice!r}\n\n"
+        if advice.spacing == "equal":
+            reasons += f"{markdown(advice.table.reset_index())}\n\n"
     else:
-        chosen, reasons = grid_over(table, options.cells, options.step), ""
+        chosen, reasons = grid_over(table, options.cells, asked_spacing(options) or "equal", options.step), ""
     if arguments.output:
         save_grid(chosen, arguments.output)
         say(f"Saved {arguments.output}.")

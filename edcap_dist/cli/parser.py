@@ -67,7 +67,7 @@ def build_parser() -> ArgumentParser:
     _add_flags(sweep, ScanOptions, "scan", without=("step", "details", "disk_budget_gb"))
 
     _output(grid, "FILE", "a JSON file for the grid, which --grid takes")
-    _add_flags(grid, ScanOptions, "size", only=("cells", "step"))
+    _add_flags(grid, ScanOptions, "size", only=("cells", "step", "spacing"))
     _add_flags(grid, TableOptions, "table")
 
     _value(attack, "--surrogate", "MODEL", "attack this one, and try its rows on the others")

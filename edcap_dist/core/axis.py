@@ -60,8 +60,7 @@ class Axis:
         # The last cell may be the single value at which it starts and ends.
         if not 0 < len(widths) <= MOST_CELLS_PER_AXIS or widths[-1] < 0 or np.any(widths[:-1] <= 0):
             raise InputError(f"The edges of {name} must be 2 to {MOST_CELLS_PER_AXIS + 1:,} rising numbers.")
-        middles = np.minimum(cuts[:-1] + widths / 2, np.nextafter(cuts[1:], cuts[:-1]))
-        points = middles if values is None else _numbers(values, f"The values of {name}")
+        points = _middles(cuts) if values is None else _numbers(values, f"The values of {name}")
         ends = tuple(cuts.tolist())
         axis = Axis(name, len(widths), ends[0], ends[-1], edges=ends, values=tuple(points.tolist()))
         if not np.array_equal(axis.locate(points), np.arange(len(widths))):
@@ -79,6 +78,13 @@ class Axis:
     @cached_property
     def is_text(self) -> bool:
         return not all(isinstance(level, numbers.Real) for level in self.levels or ())
+
+    @cached_property
+    def is_quantile(self) -> bool:
+        """Whether values from the rows stand for its cells, and not the cells' middles."""
+        return self.edges is not None and not np.array_equal(
+            self.values or (), _middles(np.array(self.edges))
+        )
 
     @cached_property
     def centres(self) -> np.ndarray:
@@ -121,6 +127,10 @@ class Axis:
         else:
             cells = np.searchsorted(self.edges, column, side="right") - 1
         return np.where(inside, np.minimum(cells, self.present_cells - 1), -1).astype(np.int64)
+
+
+def _middles(edges: np.ndarray) -> np.ndarray:
+    return np.minimum(edges[:-1] + np.diff(edges) / 2, np.nextafter(edges[1:], edges[:-1]))
 
 
 def _numbers(given: Any, what: str) -> np.ndarray:

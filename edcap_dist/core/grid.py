@@ -18,7 +18,8 @@ from edcap_dist.core.values import in_order, json_value
 
 # A column of whole numbers with up to this many values is scanned at them, however coarse the grid.
 FEW_VALUES = 8
-_MOST_LISTED_AXES = 16
+_MOST_LISTED_AXES, _MOST_LISTED_SIZES = 16, 4
+NEWEST_FORMAT = 2
 
 Cells = int | Sequence[int]
 Spacing = Literal["equal", "quantile"]
@@ -39,12 +40,19 @@ class Grid:
         The features' names, where `bounds` is a list.
     levels : dict, optional
         By name or position, the features that take only the listed values. Their bounds are unused.
+    edges : dict, optional
+        By name or position, the features that are cut at the listed numbers. Their bounds are unused,
+        and each cell is labelled at its middle.
+    missing : list, optional
+        The names or positions of the features that get one more cell, for missing values.
 
     Examples
     --------
     >>> import edcap_dist as ed
     >>> ed.Grid({"age": (18, 90), "sex": None}, cells=20, levels={"sex": ["f", "m"]})
     <Grid of 20 x 2 = 40 cells>
+    >>> ed.Grid({"income": None}, edges={"income": [0, 1e3, 1e4, 1e6]}, missing=["income"])
+    <Grid of 4 = 4 cells>
     """
 
     axes: tuple[Axis, ...]
@@ -58,6 +66,8 @@ class Grid:
         step: float | None = None,
         names: Sequence[str] | None = None,
         levels: Mapping[str | int, Sequence[Any]] | None = None,
+        edges: Mapping[str | int, Sequence[float]] | None = None,
+        missing: Sequence[str | int] = (),
     ) -> None:
         if isinstance(bounds, Mapping):
             names, bounds = list(bounds), list(bounds.values())
@@ -66,17 +76,20 @@ class Grid:
             raise InputError(
                 f"A grid needs a name and bounds for each axis; got {len(names)} and {len(bounds)}."
             )
-        unused = dict(levels or {})
+        listed, cut = _by_position(levels or {}, names, "levels"), _by_position(edges or {}, names, "edges")
+        if both := listed.keys() & cut.keys():
+            raise InputError(f"{names[min(both)]} has both levels and edges. Give one of them.")
+        needs_no_size = cells is None and step is None and len(listed) + len(cut) == len(names)
         axes = []
-        for position, (name, count) in enumerate(
-            zip(names, _cell_counts(cells, step, len(names)), strict=True)
-        ):
-            listed = unused.pop(name, unused.pop(position, None))
-            axes.append(
-                Axis.between(name, bounds[position], count) if listed is None else Axis.at(name, listed)
-            )
-        if unused:
-            raise InputError(f"levels names {next(iter(unused))!r}, which is not an axis.")
+        for position, count in enumerate(_cell_counts(1 if needs_no_size else cells, step, len(names))):
+            if position in listed:
+                axes.append(Axis.at(names[position], listed[position]))
+            elif position in cut:
+                axes.append(Axis.cut_at(names[position], cut[position]))
+            else:
+                axes.append(Axis.between(names[position], bounds[position], count))
+        for position in _by_position(dict.fromkeys(np.array(missing, object).ravel()), names, "missing"):
+            axes[position] = axes[position].with_missing()
         self.axes = tuple(axes)
 
     @classmethod
@@ -107,7 +120,7 @@ class Grid:
         """
         if spacing not in get_args(Spacing):
             raise InputError(f"spacing must be 'equal' or 'quantile', not {spacing!r}.")
-        columns = _columns(X)
+        columns = columns_of(X)
         counts = _cell_counts(cells, step, len(columns))
         return cls.from_axes(
             [_axis_over(*column, count, spacing) for column, count in zip(columns, counts, strict=True)]
@@ -123,6 +136,10 @@ class Grid:
         return any(axis.edges for axis in self.axes)
 
     @property
+    def is_quantile(self) -> bool:
+        return any(axis.is_quantile for axis in self.axes)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.cells for axis in self.axes)
 
@@ -130,9 +147,14 @@ class Grid:
     def cells(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def format_version(self) -> int:
+        """Of what is stored with this grid. Version 1 has neither edges nor cells for missing values."""
+        return NEWEST_FORMAT if any(axis.edges or axis.missing for axis in self.axes) else 1
+
     def locate(self, X: Any) -> np.ndarray:
         """The `(rows, axes)` cell indices of the rows, with -1 where a value lies outside its axis."""
-        columns = _columns(X)
+        columns = columns_of(X)
         if len(columns) != len(self.axes):
             raise InputError(f"The data has {len(columns)} features, but the grid has {len(self.axes)} axes.")
         return np.column_stack(
@@ -172,6 +194,8 @@ class Grid:
         sides = " x ".join(map(str, self.shape))
         if len(set(self.shape)) == 1 or len(self.axes) > _MOST_LISTED_AXES:
             sides = " x ".join(f"{cells}^{axes}" for cells, axes in sorted(Counter(self.shape).items()))
+        if len(self.axes) > _MOST_LISTED_AXES and len(set(self.shape)) > _MOST_LISTED_SIZES:
+            sides = f"{len(self.axes):,} axes, each of {min(self.shape):,} to {max(self.shape):,}"
         total = f"{self.cells:,}" if self.cells < 10**18 else f"about 10^{math.log10(self.cells):.0f}"
         return f"{sides} = {total} cells"
 
@@ -210,6 +234,15 @@ def _cell_counts(cells: Cells | None, step: float | None, axes: int) -> list[int
     return [int(count) for count in counts]
 
 
+def _by_position(given: Mapping[Any, Any], names: list[str], keyword: str) -> dict[int, Any]:
+    """What a keyword says of some axes, which it gives by name or by position."""
+    positions = {key: position for position, name in enumerate(names) for key in (position, name)}
+    for key in given:
+        if key not in positions:
+            raise InputError(f"{keyword} names {key!r}, which is not an axis.")
+    return {positions[key]: value for key, value in given.items()}
+
+
 def _axis_from(record: Mapping[str, Any]) -> Axis:
     try:
         name, missing = str(record["name"]), bool(record.get("missing"))
@@ -225,7 +258,7 @@ def _axis_from(record: Mapping[str, Any]) -> Axis:
         ) from None
 
 
-def _columns(X: Any) -> list[tuple[str, np.ndarray, bool]]:
+def columns_of(X: Any) -> list[tuple[str, np.ndarray, bool]]:
     """Each column's name and values, and whether its type declares it categorical."""
     if hasattr(X, "columns"):
         named = all(isinstance(name, str) for name in X.columns)

@@ -41,6 +41,10 @@ class ScanOptions(Options, frozen=True, kw_only=True):
         int | list[int] | None, about("cells an axis: one number, or one for each feature (default: advised)")
     ] = None
     step: Annotated[float | None, about("a cell's side as a share of the range, in place of cells")] = None
+    spacing: Annotated[
+        Literal["auto", "equal", "quantile"],
+        about("equal cells, or cells cut at quantiles (default: advised, or equal if a size is given)"),
+    ] = "auto"
     estimate: Annotated[bool, about("sample the grid, and give sizes with 95 percent intervals")] = False
     samples: Annotated[
         Annotated[int, Meta(ge=1000, le=10**12)], about("the most cells that an estimate evaluates")

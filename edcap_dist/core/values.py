@@ -24,8 +24,13 @@ def in_order(values: Any) -> list[Any]:
 
 def unused_label(taken: Sequence[Any]) -> Any:
     """A label for "no class": -1 among numbers and "rejected" among text, or the like if that is taken."""
-    candidates = ("rejected" + "_" * n for n in count()) if isinstance(taken[0], str) else count(-1, -1)
-    return next(label for label in candidates if label not in taken)
+    if isinstance(taken[0], str):
+        return unused_text("rejected", taken)
+    return next(label for label in count(-1, -1) if label not in taken)
+
+
+def unused_text(word: str, taken: Sequence[Any]) -> str:
+    return next(text for text in (word + "_" * n for n in count()) if text not in taken)
 
 
 def quoted(value: object) -> str:

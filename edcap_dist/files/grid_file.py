@@ -7,11 +7,11 @@ from typing import Annotated
 from msgspec import Meta, Struct, to_builtins
 
 from edcap_dist.core.axis import MOST_CELLS_PER_AXIS
-from edcap_dist.core.grid import Grid
+from edcap_dist.core.grid import NEWEST_FORMAT, Grid
 from edcap_dist.core.options import Label, checks_keywords
 from edcap_dist.files.contents import naming, read_json_records
 
-FORMAT, FORMAT_VERSION = "edcap-dist-grid", 1
+FORMAT = "edcap-dist-grid"
 
 
 class _SavedAxis(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -20,6 +20,9 @@ class _SavedAxis(Struct, forbid_unknown_fields=True, omit_defaults=True):
     low: float | None = None
     high: float | None = None
     levels: Annotated[list[Label], Meta(max_length=MOST_CELLS_PER_AXIS)] | None = None
+    edges: list[float] | None = None
+    values: list[float] | None = None
+    missing: bool = False
 
 
 class _SavedGrid(Struct):
@@ -27,7 +30,7 @@ class _SavedGrid(Struct):
 
 
 def grid_as_json(grid: Grid) -> str:
-    saved = {"format": FORMAT, "format_version": FORMAT_VERSION, "grid": grid.to_json_records()}
+    saved = {"format": FORMAT, "format_version": grid.format_version, "grid": grid.to_json_records()}
     return json.dumps(saved, indent=2, ensure_ascii=False) + "\n"
 
 
@@ -51,6 +54,6 @@ def load_grid(path: str | os.PathLike[str]) -> Grid:
     >>> ed.load_grid("grid.json").shape
     (10, 10)
     """
-    saved = read_json_records(path, _SavedGrid, FORMAT, FORMAT_VERSION, "a saved grid")[0]
+    saved = read_json_records(path, _SavedGrid, FORMAT, NEWEST_FORMAT, "a saved grid")[0]
     with naming(path):
         return Grid.from_records(to_builtins(saved.grid))

@@ -82,7 +82,8 @@ class Job(Options, frozen=True, kw_only=True):
     @property
     def scans(self) -> bool:
         """A job with attacks scans only if it gives a grid, an estimate or a gate."""
-        asked = (self.scan.cells, self.scan.step, self.grid, self.scan.estimate, self.gate != GateOptions())
+        grid = (self.scan.cells, self.scan.step, self.scan.spacing != "auto", self.grid)
+        asked = (*grid, self.scan.estimate, self.gate != GateOptions())
         return not self.attacks or any(each not in (None, False) for each in asked)
 
     def with_inputs(self, file: Callable[[str], str], model: Callable[[str], str]) -> "Job":

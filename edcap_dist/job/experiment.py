@@ -15,7 +15,7 @@ from edcap_dist.audit.attack import as_parquet, first_rows
 from edcap_dist.audit.request import ScanRequest, scan_request
 from edcap_dist.audit.run import run_scans
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.options import TableOptions
+from edcap_dist.core.options import ScanOptions, TableOptions
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.job.attacks import JobAttacks
 from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job
@@ -100,13 +100,13 @@ class _Experiment:
             say(f"Split {split + 1} of {job.splits}")
         # A wrong grid should not wait for hours of training to be found.
         options = structs.replace(job.scan, details=job.scan.details and not split)
-        request = scan_request(training, test, options, job.grid or None) if job.scans else None
+        request = self._request(folder, training, test, options) if job.scans else None
         models, files = self.models.of_split(split, folder, training, self._connected, self.dry_run)
         if self.dry_run:
             then = f"scanned on {request.grid.describe()}" if request else "attacked"
             for name in [name for name in job.models if name not in models]:
                 say(f"{name} is not trained yet. It would be, and then {then}.")
-        reports = self._scan(folder, request, models) if models and request else []
+        reports = self._scan(request, models) if models and request else []
         if self.dry_run:
             return JobResults(reports, {})
         tables = {SCAN_TABLE: _scan_table(reports)} if reports else {}
@@ -116,15 +116,26 @@ class _Experiment:
             tables |= JobAttacks(job, folder, figures, models, files, training, self._connected()).run(rows)
         return JobResults(reports, tables)
 
-    def _scan(self, folder: Location, request: ScanRequest, models: dict[str, Any]) -> list[Report]:
-        store = folder / ("estimate" if request.options.estimate else "scan.zarr")
+    def _request(
+        self, folder: Location, training: Table, test: Table | None, options: ScanOptions
+    ) -> ScanRequest:
+        return scan_request(
+            training,
+            test,
+            options,
+            self.job.grid or None,
+            store=folder / "scan.zarr",
+            estimate_store=folder / "estimate",
+            progress=True,
+            dry_run=self.dry_run,
+            gate=self.gate,
+        )
+
+    def _scan(self, request: ScanRequest, models: dict[str, Any]) -> list[Report]:
         # A lone scan connects for itself, and not at all if it is finished.
         more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
         cluster = self._connected() if more_follows else cluster_from(self.job.cluster)
-        request = replace(
-            request, store=store, cluster=cluster, progress=True, dry_run=self.dry_run, gate=self.gate
-        )
-        return run_scans(request, models, subgroups=True)
+        return run_scans(replace(request, cluster=cluster), models, subgroups=True)
 
     def _rows_for(self, attack: AttackEntry, training: Table, test: Table | None) -> Table:
         if attack.data:

@@ -12,6 +12,7 @@ import numpy as np
 
 from edcap_dist.core.axis import Axis
 from edcap_dist.core.grid import Grid
+from edcap_dist.core.values import unused_text
 from edcap_dist.engines.base import label_type
 from edcap_dist.store.labels import LABELS, RECORDS, ZSTD_LEVEL
 from edcap_dist.store.manifest import METADATA
@@ -19,6 +20,7 @@ from edcap_dist.store.manifest import METADATA
 AUDIT = "audit"
 _RESERVED = (LABELS, RECORDS, METADATA, AUDIT)
 _LONGEST_NAME = 60
+_MISSING = "(missing)"
 
 
 def group_metadata(attributes: Mapping[str, Any]) -> bytes:
@@ -49,7 +51,7 @@ def scan_files(attributes: Mapping[str, Any], grid: Grid) -> dict[str, bytes]:
             chunks=values.shape,
             dtype=kind,
             dimension_names=[name],
-            attributes={"long_name": axis.name},
+            attributes={"long_name": axis.name} | ({"edges": list(axis.edges)} if axis.edges else {}),
             config={"write_empty_chunks": True},
             **layout,
         )
@@ -91,6 +93,7 @@ def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
 
 def _coordinates(axis: Axis) -> tuple[np.ndarray, Any]:
     if axis.is_text:
-        return np.array([str(level) for level in axis.centres], object), str
-    values = axis.centres if axis.levels is None else np.array(axis.levels)
+        levels = [str(level) for level in axis.levels or ()]
+        return np.array(levels + [unused_text(_MISSING, levels)] * axis.missing, object), str
+    values = axis.centres if axis.levels is None or axis.missing else np.array(axis.levels)
     return values, values.dtype

@@ -13,14 +13,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.grid import Grid, grid_difference
+from edcap_dist.core.grid import NEWEST_FORMAT, Grid, grid_difference
 from edcap_dist.core.options import Count
 from edcap_dist.engines.base import MOST_CLASSES
 from edcap_dist.store.findings import require
 from edcap_dist.store.locations.location import TRANSIENT, Location
 
 METADATA, ESTIMATES = "zarr.json", "estimate.json"
-FORMAT, FORMAT_VERSION = "edcap-dist", 1
+FORMAT = "edcap-dist"
 Attributes = dict[str, Any]
 _CHECKSUM, _CHECKED = "checksum", "checksum_of"
 # What reading a malformed record can raise.
@@ -58,7 +58,7 @@ class _Estimates(Struct):
 
 def attributes_of(**fields: Any) -> Attributes:
     """The fields as they will read back from JSON."""
-    return json.loads(json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, default=str))
+    return json.loads(json.dumps({"format": FORMAT, **fields}, default=str))
 
 
 def sealed(fields: Attributes) -> Attributes:
@@ -139,6 +139,11 @@ def read_estimates(folder: Location) -> Attributes | None:
         return _validated(stored)
 
 
+def read_any(folder: Location) -> Attributes | None:
+    """Those of estimates or of a scan, whichever the folder holds."""
+    return read_estimates(folder) if (folder / ESTIMATES).exists() else read_attributes(folder)
+
+
 def matching_attributes(folder: Location, wanted: Attributes) -> Attributes | None:
     """The attributes of the store here, which must be the wanted one; None if there is none yet."""
     stored = read_attributes(folder)
@@ -186,7 +191,7 @@ def _is_vacant(folder: Location) -> bool:
 
 
 def _refuse_newer(folder: Location, version: object) -> None:
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > NEWEST_FORMAT:
         raise InputError(f"{folder} has format version {version}, which needs a newer edcap-dist.")
 
 

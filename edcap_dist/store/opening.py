@@ -48,8 +48,8 @@ def open_stores(
 
 def read_store(path: Location, verify: bool = False) -> tuple[dict[str, ScanResult], bool]:
     """Each model's result as far as it got, and whether the folder is one of several models."""
-    if (path / manifest.ESTIMATES).exists() and (attributes := manifest.read_estimates(path)):
-        return stored_estimates(path, attributes), attributes["several"]
-    if (attributes := manifest.read_attributes(path)) is None:
+    if (attributes := manifest.read_any(path)) is None:
         raise InputError(f"There is no scan at {path}.")
+    if "estimates" in attributes:
+        return stored_estimates(path, attributes), attributes["several"]
     return stored_scans(path, attributes, verify), "models" in attributes

@@ -119,7 +119,11 @@ class StoreAccess:
     def grid_and_rows(self) -> Attributes:
         """The attributes that all the models of a folder have in common."""
         _, inputs = next(iter(self.models.values()))
-        return {"grid": inputs.grid.to_records(), "data_fingerprint": inputs.data_fingerprint}
+        return {
+            "format_version": inputs.grid.format_version,
+            "grid": inputs.grid.to_records(),
+            "data_fingerprint": inputs.data_fingerprint,
+        }
 
     def confirm_lease(self) -> None:
         assert self.lease is not None

@@ -21,5 +21,5 @@ def test_an_axis_has_bounds_or_levels(tmp_path):
 
 @pytest.mark.parametrize("given", [{"low": 0, "high": 1}, {"cells": 4, "low": 0}, {}])
 def test_an_incomplete_axis_is_named(given, tmp_path):
-    with pytest.raises(ed.InputError, match=r"grid\.json: .*levels or cells, low and high.*girth"):
+    with pytest.raises(ed.InputError, match=r"grid\.json: .*levels, edges, or cells, low and high.*girth"):
         load(tmp_path, {"name": "girth"} | given)

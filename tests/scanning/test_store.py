@@ -146,7 +146,7 @@ def test_what_is_not_this_store_is_left_alone(kind, tmp_path):
     else:
         ed.scan(RIDGE, X, Y, cells=3, store=path)
         metadata = json.loads((path / "zarr.json").read_text())
-        metadata["attributes"]["format_version"] = 2
+        metadata["attributes"]["format_version"] = 3
         (path / "zarr.json").write_text(json.dumps(metadata))
     before = files_in(tmp_path)
     with pytest.raises(ed.InputError, match=r"not an edcap-dist store|newer edcap-dist|several models"):
