@@ -12,6 +12,7 @@ import pandas as pd
 
 from edcap_dist.core.axis import MOST_CELLS_PER_AXIS, Axis
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.quantiles import quantile_cells
 from edcap_dist.core.values import in_order, json_value
@@ -260,6 +261,7 @@ def _axis_from(record: Mapping[str, Any]) -> Axis:
 
 def columns_of(X: Any) -> list[tuple[str, np.ndarray, bool]]:
     """Each column's name and values, and whether its type declares it categorical."""
+    X = as_pandas(X)
     if hasattr(X, "columns"):
         named = all(isinstance(name, str) for name in X.columns)
         names = list(X.columns) if named else default_names(X.shape[1])
