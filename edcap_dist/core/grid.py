@@ -52,8 +52,8 @@ class Grid:
     >>> import edcap_dist as ed
     >>> ed.Grid({"age": (18, 90), "sex": None}, cells=20, levels={"sex": ["f", "m"]})
     <Grid of 20 x 2 = 40 cells>
-    >>> ed.Grid({"income": None}, edges={"income": [0, 1e3, 1e4, 1e6]}, missing=["income"])
-    <Grid of 4 = 4 cells>
+    >>> ed.Grid({"age": (18, 90), "pay": None}, 20, edges={"pay": [0, 1e3, 1e4, 1e6]}, missing=["pay"])
+    <Grid of 20 x 4 = 80 cells>
     """
 
     axes: tuple[Axis, ...]
