@@ -20,7 +20,7 @@ class Space:
     def __init__(self, grid: Grid, like: pd.DataFrame | None) -> None:
         self.grid, axes = grid, grid.axes
         self._columns = pd.RangeIndex(len(axes)) if like is None else like.columns
-        self._types = [None] * len(axes) if like is None else list(like.dtypes)
+        self._like = like
         self.low = np.array([axis.low or 0.0 for axis in axes])
         self.high = np.array(
             [axis.cells - 1 if axis.high is None else axis.high for axis in axes], np.float64
@@ -46,7 +46,7 @@ class Space:
         """The rows as a model takes them."""
         table = pd.DataFrame(points, columns=self._columns, copy=True)
         for column, levels in self._levels.items():
-            table.isetitem(column, levels.take(points[:, column].astype(np.int64)))
+            table.isetitem(column, as_column(levels.take(points[:, column].astype(np.int64))))
         return table
 
     def unit(self, points: np.ndarray) -> np.ndarray:
@@ -95,7 +95,9 @@ class Space:
     @cached_property
     def _levels(self) -> dict[int, Any]:
         return {
-            column: typed_values(self.grid.axes[column], self._types[column])
+            column: typed_values(
+                self.grid.axes[column], None if self._like is None else self._like.iloc[:, column]
+            )
             for column in np.flatnonzero(~self.free).tolist()
         }
 
@@ -108,10 +110,26 @@ def _knots(axis: Axis) -> tuple[np.ndarray, np.ndarray]:
     return values, ranks[first]
 
 
-def typed_values(axis: Axis, kind: Any) -> Any:
+def typed_values(axis: Axis, column: pd.Series | None) -> Any:
     """The value at each cell. Levels keep their column's type: encoders tell 1 from 1.0, and know categories."""
     if axis.levels is None:
         return axis.centres
+    kind = None if column is None else column.dtype
     categorical = isinstance(kind, pd.CategoricalDtype) and set(axis.levels) <= set(kind.categories)
-    levels = pd.Series(axis.levels, dtype=kind if categorical else None)
+    gaps = [missing_mark(column)] if axis.missing else []
+    # Left to choose the type, pandas would turn any mark into NaN.
+    keeps_type = categorical or (axis.missing and not isinstance(gaps[0], float))
+    levels = pd.Series([*axis.levels, *gaps], dtype=kind if keeps_type else None)
     return levels.to_numpy() if isinstance(levels.dtype, np.dtype) else levels.array
+
+
+def as_column(values: Any) -> Any:
+    """The values in a form that a DataFrame leaves as it is. Among texts, it would turn None into NaN."""
+    return pd.Series(values, dtype=object, copy=False) if values.dtype == object else values
+
+
+def missing_mark(column: pd.Series | None) -> Any:
+    """What the column has for a missing text. Encoders and imputers tell None and pandas' NA from NaN."""
+    if column is None or not (column.dtype == object or isinstance(column.dtype, pd.StringDtype)):
+        return np.nan
+    return next(iter(column[column.isna()]), np.nan)

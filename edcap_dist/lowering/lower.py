@@ -194,6 +194,8 @@ def _numeric(grid: Grid, order: list[int], levels: dict[int, list[Any]]) -> tupl
 
 
 def _numbers(axis: Axis, known_levels: list[Any] | None) -> np.ndarray:
+    if axis.missing:
+        raise NotLowered(f"{axis.name} has missing values")
     if known_levels is None:
         if axis.is_text:
             raise NotLowered(f"{axis.name} holds text")

@@ -19,6 +19,7 @@ from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.faults import KernelFault, KernelId
 from edcap_dist.lowering import guarded
 from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.calling import missing
 from edcap_dist.lowering.calling.adapters import own_labeller
 from edcap_dist.lowering.calling.black_box import deterministic_labels, fingerprint, refuse_hidden_nan
 from edcap_dist.lowering.calling.inputs import feed_for
@@ -27,7 +28,7 @@ from edcap_dist.lowering.calling.library import is_all_library_code
 from edcap_dist.lowering.calling.outputs import Decoder
 from edcap_dist.lowering.lower import Lowered, lower, wrapped
 
-_PROBE_CELLS, _CHECKED_ROWS = 1024, 512
+_PROBE_CELLS, _TRIED_CELLS, _CHECKED_ROWS = 1024, 128, 512
 _ROUNDS = "The model rounds to less than float64, so a cell near a tie may differ on other hardware."
 
 
@@ -77,18 +78,35 @@ def prepare(
     model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions
 ) -> tuple[PreparedModel, ModelLabeller]:
     """The prepared model, and a labeller that takes the user's rows and has the user's labels."""
+
+    def labeller_for(cells: np.ndarray) -> ModelLabeller:
+        return own_labeller(model, feed_for(model, grid, table), cells, y, options)
+
+    probes, has_gaps = missing.with_gaps(grid, grid.sample(_PROBE_CELLS)), any(a.missing for a in grid.axes)
     try:
-        return _prepare(wrapped(model, options.input_shape), grid, table, y, options)
-    except RunError as error:
+        model = wrapped(model, options.input_shape)
+        own = labeller_for(probes)
+        if has_gaps:
+            missing.try_cells(model, own, probes[:_TRIED_CELLS])
+        return _prepare(model, own, grid, table, probes, options)
+    except (InputError, RunError) as error:
+        if has_gaps:
+            missing.refuse_if_missing_is_the_cause(model, grid, labeller_for)
+        if isinstance(error, InputError):
+            raise
         # A model that fails on its first cells does not fit this data.
         raise InputError(f"{error} (given {len(grid.axes)} features)") from error.__cause__
 
 
 def _prepare(
-    model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions
+    model: Any,
+    own: ModelLabeller,
+    grid: Grid,
+    table: pd.DataFrame | None,
+    probes: np.ndarray,
+    options: ScanOptions,
 ) -> tuple[PreparedModel, ModelLabeller]:
-    probes, is_network = grid.sample(_PROBE_CELLS), isinstance(model, Network)
-    own = own_labeller(model, feed_for(model, grid, table), probes, y, options)
+    is_network = isinstance(model, Network)
     notes, row_cells = _notes_on(own.decoder), _cells_of(table, grid)
     cells = np.vstack([probes, row_cells])
     if options.engine == "auto":

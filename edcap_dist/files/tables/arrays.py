@@ -99,7 +99,12 @@ def _as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
     if isinstance(values, pd.DataFrame):
         return values, True
     frame = pd.DataFrame(widened(values), columns=[f"x{n + 1}" for n in range(values.shape[1])], copy=False)
-    return frame.infer_objects() if values.dtype == object else frame, False
+    if values.dtype == object:
+        frame = frame.infer_objects()
+        # Text with None stays as it is, since an encoder tells that from NaN.
+        for position in np.flatnonzero((frame.dtypes == "str") & frame.isna().any()):
+            frame.isetitem(position, pd.Series(values[:, position], dtype=object))
+    return frame, False
 
 
 def _as_array(data: Any, name: str) -> np.ndarray:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from edcap_dist.core.axis import Axis
 from edcap_dist.core.box import Box
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid, default_names
-from edcap_dist.core.space import typed_values
+from edcap_dist.core.space import as_column, missing_mark, typed_values
 from edcap_dist.core.values import listed
 
 _MOST_SHAPES = 4
@@ -81,7 +82,7 @@ class Feed:
     def _assemble(self, columns: list[Any]) -> Any:
         if self.names is None:
             return np.column_stack(columns)
-        return pd.DataFrame(dict(zip(self.names, columns, strict=True)), copy=False)
+        return pd.DataFrame(dict(zip(self.names, map(as_column, columns), strict=True)), copy=False)
 
 
 def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
@@ -103,10 +104,20 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         )
     elif expected is None and has_header and hasattr(model, "predict"):
         names = grid.names
-    if names is None:
-        return Feed([axis.centres for axis in grid.axes], order, None)
-    types = [None] * len(grid.axes) if table is None else list(table.dtypes)
-    return Feed([typed_values(axis, kind) for axis, kind in zip(grid.axes, types, strict=True)], order, names)
+    values = [
+        (_array_values if names is None else typed_values)(
+            axis, None if table is None or axis.levels is None else table.iloc[:, position]
+        )
+        for position, axis in enumerate(grid.axes)
+    ]
+    return Feed(values, order, names)
+
+
+def _array_values(axis: Axis, column: pd.Series | None) -> np.ndarray:
+    """The value at each cell, for a model that takes an array."""
+    if axis.missing and axis.is_text:
+        return np.append(axis.centres[:-1], np.array([missing_mark(column)], object))
+    return axis.centres
 
 
 def as_named_in(columns: list[str], names: list[str]) -> list[str]:
