@@ -13,8 +13,9 @@ from edcap_dist.engines.compiled.engine import device_named
 from edcap_dist.engines.devices import ptx
 from edcap_dist.engines.devices.base import Executable
 from edcap_dist.engines.forests import painter
+from edcap_dist.engines.forests.indexing import fixed_point
 from edcap_dist.engines.forests.kernels import build_sweep
-from edcap_dist.engines.forests.painter import Painter, fixed_point
+from edcap_dist.engines.forests.painter import Painter
 from edcap_dist.engines.forests.traversal import emit_forest_bounds, emit_forest_sums
 from tests.random_forests import literal_bounds, random_features, random_forest
 

@@ -24,7 +24,7 @@ from edcap_dist.engines.compiled.walk import (
     parts_of,
     sources,
 )
-from edcap_dist.engines.forests.painter import fixed_point
+from edcap_dist.engines.forests.indexing import fixed_point
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import LOG2_E
 from edcap_dist.graph.folding import is_first_layer

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edcap_dist.engines.forests.painter import fixed_point
+from edcap_dist.engines.forests.indexing import fixed_point
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_first_layer, is_painted, is_sum_over_axes

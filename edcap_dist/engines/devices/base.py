@@ -107,6 +107,20 @@ class Device(ABC):
         return self.arrays.asarray(np.array(array, order="C"), device=self.place)
 
 
+class Workspace(threading.local):
+    """Arrays that each thread keeps from one launch to the next, since fresh pages cost more than filling them."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, str, Device], Any] = {}
+
+    def array(self, name: str, size: int, device: Device, dtype: str = "int32") -> Any:
+        if device.name != "cpu":
+            return device.empty(size, dtype)  # torch keeps them, and knows which queue used them
+        if len(self._kept.get((name, dtype, device), ())) < max(1, size):
+            self._kept[name, dtype, device] = device.empty(size, dtype)
+        return self._kept[name, dtype, device][:size]
+
+
 def widest_layer(graph: nodes.Graph) -> int:
     """Of the layers that are summed in registers, which the first is not."""
     layers = (node for node in graph.nodes if isinstance(node, nodes.Affine) and not is_first_layer(node))

@@ -5,7 +5,6 @@ A plan then lays the box out as rows, for its leading axes, by columns, for the 
 """
 
 import math
-import threading
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -13,18 +12,16 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.devices.base import Device, Launch
+from edcap_dist.engines.devices.base import Device, Launch, Workspace
 from edcap_dist.engines.devices.cpu import Cpu
 from edcap_dist.engines.forests import kernels
+from edcap_dist.engines.forests.indexing import fixed_point, split_axes, turning_points
 from edcap_dist.engines.forests.kernels import CORNER_FIELDS, DISCARDED, ZEROS, build_corners
-from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
-from edcap_dist.graph.forests import Forest, odd_ones
+from edcap_dist.graph.forests import Forest
 
 # Ends each split's cuts.
 _NO_CUT = 2**31 - 1
-# Sums stay below this, with room for the rounding of the values.
-_LARGEST_SUM = 2**30
 
 _COLUMN_BITS = 32
 # The corners of a patch grow about so much with each leading axis.
@@ -41,28 +38,6 @@ _RECORDS = 1 << 21
 
 
 @dataclass(frozen=True)
-class FixedPoint:
-    scale: float  # a power of two: a sum is its whole number divided by this
-    error: np.ndarray  # (width,) how far that can lie from the true sum
-
-    def whole(self, values: np.ndarray) -> np.ndarray:
-        """Only sums need to fit, since terms that wrap around still add up exactly."""
-        return np.rint(values * self.scale).astype(np.int64).astype(np.int32)
-
-
-def fixed_point(forest: Forest) -> FixedPoint:
-    if forest.grain:
-        return FixedPoint(1 / forest.grain, np.zeros(forest.width))
-    scale = float(2 ** np.floor(np.log2(_LARGEST_SUM / max(1.0, forest.size.max()))))
-
-    def lost(values: np.ndarray) -> np.ndarray:
-        return abs(np.rint(values * scale) / scale - values)
-
-    by_trees = forest.total(forest.by_tree(np.maximum, lost(forest.values)))
-    return FixedPoint(scale, lost(forest.bias) + by_trees)
-
-
-@dataclass(frozen=True)
 class IndexedForest:
     """As `Forest`, in int32. A cell passes a cut if its index on the split's axis is at least that."""
 
@@ -74,11 +49,10 @@ class IndexedForest:
 
     @staticmethod
     def of(forest: Forest, features: Features) -> "IndexedForest":
-        first_feature = forest.source.start if isinstance(forest.source, nodes.Slice) else 0
-        used, span, whole = forest.features + first_feature, forest.values.shape[1], fixed_point(forest).whole
-        owners, indices = _changes(forest, used, features)
-        starts = np.searchsorted(owners, np.arange(len(used)))
-        cuts = np.full(len(owners) + len(used), _NO_CUT)
+        axes, span, whole = split_axes(forest, features), forest.values.shape[1], fixed_point(forest).whole
+        owners, indices = turning_points(forest, features)
+        starts = np.searchsorted(owners, np.arange(len(axes)))
+        cuts = np.full(len(owners) + len(axes), _NO_CUT)
         cuts[np.arange(len(owners)) + owners] = indices
 
         # The bias becomes trees of one leaf.
@@ -87,25 +61,9 @@ class IndexedForest:
         values = np.vstack([np.zeros(span), forest.values, forest.bias.reshape(-1, span)])
         roots = np.append(forest.roots, ~np.arange(len(forest.values), len(values) - 1))
         children = forest.children - (forest.children < 0)
-        splits = np.column_stack([children, np.take(features.axes, used), starts + np.arange(len(used))])
+        splits = np.column_stack([children, axes, starts + np.arange(len(axes))])
         arrays = roots - (roots < 0), splits, cuts, np.column_stack([units, whole(values)])
         return IndexedForest(*(np.ascontiguousarray(array, np.int32) for array in arrays))
-
-
-def _changes(forest: Forest, used: np.ndarray, features: Features) -> tuple[np.ndarray, np.ndarray]:
-    """Each split and index, in order, at which a cell takes another side than the cell before it."""
-    owners = np.repeat(np.arange(len(used)), np.diff(forest.cut_starts))
-    order = np.lexsort((forest.cuts, used[owners]))
-    owners, cuts = owners[order], forest.cuts[order]
-    starts = np.searchsorted(used[owners], np.arange(len(features.values) + 1))
-    longest, keys = max(map(len, features.values)), []
-    for values, start, stop in zip(features.values, starts, starts[1:], strict=False):
-        # A step along the axis, up or down, crosses a run of the feature's cuts.
-        passed = np.append(0, np.searchsorted(cuts[start:stop], values))
-        first, crossed = np.minimum(passed[:-1], passed[1:]), np.abs(passed[1:] - passed[:-1])
-        places = np.repeat(first + crossed - np.cumsum(crossed), crossed) + np.arange(crossed.sum())
-        keys.append(owners[start + places] * longest + np.repeat(np.arange(len(values)), crossed))
-    return np.divmod(odd_ones(np.concatenate(keys)), longest)
 
 
 @dataclass(frozen=True)
@@ -198,21 +156,7 @@ def _bits(shape: tuple[int, ...]) -> int:
     return sum((length - 1).bit_length() + 1 for length in shape if length > 1)
 
 
-class _Memory(threading.local):
-    """Arrays that each thread keeps from one box to the next, since fresh pages cost more than painting them."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple[str, Device], Any] = {}
-
-    def array(self, name: str, size: int, device: Device, dtype: str = "int32") -> Any:
-        if device.name != "cpu":
-            return device.empty(size, dtype)  # torch keeps them, and knows which queue used them
-        if len(self._kept.get((name, device), ())) < max(1, size):
-            self._kept[name, device] = device.empty(size, dtype)
-        return self._kept[name, device][:size]
-
-
-_SCRATCH, _HOST = _Memory(), Cpu()
+_SCRATCH, _HOST = Workspace(), Cpu()
 
 
 class Painter:
@@ -220,7 +164,7 @@ class Painter:
 
     def __init__(self, forest: Forest, features: Features, device: Device) -> None:
         """The forest reads the graph's input, or a slice of it."""
-        self._forest, self._fields = IndexedForest.of(forest, features), _Memory()
+        self._forest, self._fields = IndexedForest.of(forest, features), Workspace()
         self._width, self._span = forest.width, forest.values.shape[1]
         self._device, self._costs = device, _COSTS[device.name]
         self._cut, self._list_corners = _host_kernels()

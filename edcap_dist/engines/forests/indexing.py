@@ -1,0 +1,60 @@
+"""A forest in whole numbers: its cuts as indices of cells, and its values in fixed point."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edcap_dist.graph import nodes
+from edcap_dist.graph.features import Features
+from edcap_dist.graph.forests import Forest, odd_ones
+
+# Sums stay below this, with room for the rounding of the values.
+_LARGEST_SUM = 2**30
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    scale: float  # a power of two: a sum is its whole number divided by this
+    error: np.ndarray  # (width,) how far that can lie from the true sum
+
+    def whole(self, values: np.ndarray) -> np.ndarray:
+        """Only sums need to fit, since terms that wrap around still add up exactly."""
+        return np.rint(values * self.scale).astype(np.int64).astype(np.int32)
+
+
+def fixed_point(forest: Forest) -> FixedPoint:
+    if forest.grain:
+        return FixedPoint(1 / forest.grain, np.zeros(forest.width))
+    scale = float(2 ** np.floor(np.log2(_LARGEST_SUM / max(1.0, forest.size.max()))))
+
+    def lost(values: np.ndarray) -> np.ndarray:
+        return abs(np.rint(values * scale) / scale - values)
+
+    by_trees = forest.total(forest.by_tree(np.maximum, lost(forest.values)))
+    return FixedPoint(scale, lost(forest.bias) + by_trees)
+
+
+def split_axes(forest: Forest, features: Features) -> np.ndarray:
+    """The axis that each split follows. The forest reads the graph's input, or a slice of it."""
+    return np.take(features.axes, _split_features(forest))
+
+
+def turning_points(forest: Forest, features: Features) -> tuple[np.ndarray, np.ndarray]:
+    """Each split and index, in order, at which a cell takes another side than the cell before it."""
+    used = _split_features(forest)
+    owners = np.repeat(np.arange(len(used)), np.diff(forest.cut_starts))
+    order = np.lexsort((forest.cuts, used[owners]))
+    owners, cuts = owners[order], forest.cuts[order]
+    starts = np.searchsorted(used[owners], np.arange(len(features.values) + 1))
+    longest, keys = max(map(len, features.values)), []
+    for values, start, stop in zip(features.values, starts, starts[1:], strict=False):
+        # A step along the axis, up or down, crosses a run of the feature's cuts.
+        passed = np.append(0, np.searchsorted(cuts[start:stop], values))
+        first, crossed = np.minimum(passed[:-1], passed[1:]), np.abs(passed[1:] - passed[:-1])
+        places = np.repeat(first + crossed - np.cumsum(crossed), crossed) + np.arange(crossed.sum())
+        keys.append(owners[start + places] * longest + np.repeat(np.arange(len(values)), crossed))
+    return np.divmod(odd_ones(np.concatenate(keys)), longest)
+
+
+def _split_features(forest: Forest) -> np.ndarray:
+    return forest.features + (forest.source.start if isinstance(forest.source, nodes.Slice) else 0)
