@@ -158,8 +158,8 @@ def test_odd_columns_and_values_do_not_move_excess_unseen():
 
     gap, typo = X.copy(), X.copy()
     gap[3, 2], typo[3, 2] = np.nan, 51
-    with pytest.raises(ed.InputError, match="missing"):
-        scan(gap)
+    with_gap = scan(gap)
+    assert with_gap.grid.shape == (7, 7, 8, 7) and with_gap.rejected_cells == plain.rejected_cells + 7**3
     assert "Dropped 1 row" in repr(scan(gap, drop_missing=True))
     stretched = scan(typo)
     assert stretched.excess < plain.excess and "outliers" in stretched.verdict.warnings
