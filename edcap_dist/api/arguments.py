@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import ScanRequest, scan_request
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import Checked, ScanOptions, checked
@@ -24,7 +25,7 @@ def request_from(arguments: Mapping[str, Any]) -> ScanRequest:
     if X is None and y is not None:
         raise InputError("y was given without X.")
     check_types(test, "test", cluster)
-    return scan_request(
+    request = scan_request(
         None if X is None else table_from((X, y), arguments["drop_missing"]),
         None if test is None else table_from(test, arguments["drop_missing"]),
         options_from(arguments, ScanOptions),
@@ -33,6 +34,7 @@ def request_from(arguments: Mapping[str, Any]) -> ScanRequest:
         cluster=cluster,
         progress=arguments["progress"],
     )
+    return with_outliers(request, arguments["outliers"])
 
 
 def options_from(arguments: Mapping[str, Any], kind: type[Checked]) -> Checked:

@@ -33,6 +33,7 @@ def compare(
     spacing: Literal["auto", "equal", "quantile"] = "auto",
     grid: Grid | PathLike | None = None,
     test: tuple[Any, Any] | None = None,
+    outliers: Any = None,
     store: PathLike | None = None,
     estimate: bool = False,
     samples: int = 1_000_000,
@@ -90,6 +91,7 @@ def sweep(
     steps: ListLike[float] | None = None,
     spacing: Literal["auto", "equal", "quantile"] = "auto",
     test: tuple[Any, Any] | None = None,
+    outliers: Any = None,
     estimate: bool = False,
     samples: int = 1_000_000,
     random_state: int | None = 0,
@@ -136,7 +138,7 @@ def sweep(
     check_types(test, "test", cluster)
     table = table_from((X, y), drop_missing)
     held_out = None if test is None else table_from(test, drop_missing)
-    return run_sweep(load_all(models, "sweep"), table, held_out, options, steps, cluster, progress)
+    return run_sweep(load_all(models, "sweep"), table, held_out, options, steps, cluster, progress, outliers)
 
 
 @checks_keywords
@@ -151,6 +153,7 @@ def recall_curve(
     spacing: Literal["auto", "equal", "quantile"] = "auto",
     grid: Grid | PathLike | None = None,
     test: tuple[Any, Any] | None = None,
+    outliers: Any = None,
     store: PathLike | None = None,
     estimate: bool = False,
     samples: int = 1_000_000,

@@ -29,6 +29,7 @@ def scan(
     spacing: Literal["auto", "equal", "quantile"] = "auto",
     grid: Grid | PathLike | None = None,
     test: tuple[Any, Any] | None = None,
+    outliers: Any = None,
     store: PathLike | None = None,
     estimate: bool = False,
     samples: int = 1_000_000,
@@ -66,6 +67,8 @@ def scan(
         chooses, and cells of a given size are equal.
     test
         The pair (X, y) of held-out rows, for precision, recall and F-score.
+    outliers
+        Your own rows that should be rejected, or their file. The report gives the share that gets an answer.
     store
         A folder or s3:// URL for the labels and results. The same call resumes an interrupted scan.
     estimate, samples, random_state
@@ -127,6 +130,7 @@ def estimate(
     spacing: Literal["auto", "equal", "quantile"] = "auto",
     grid: Grid | PathLike | None = None,
     test: tuple[Any, Any] | None = None,
+    outliers: Any = None,
     store: PathLike | None = None,
     samples: int = 1_000_000,
     random_state: int | None = 0,

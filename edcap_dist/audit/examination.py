@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 from msgspec import structs
 
-from edcap_dist.audit.diagnostics import checks
+from edcap_dist.audit.diagnostics import bad_inputs, checks, rejections
 from edcap_dist.audit.diagnostics.details import details
 from edcap_dist.audit.diagnostics.points import PointLabeller, Rows
 from edcap_dist.audit.request import ScanRequest, on_axes
 from edcap_dist.core import criterion
+from edcap_dist.core.corruptions import Corruptions
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
@@ -29,7 +30,8 @@ class Examination:
 
     def __init__(self, request: ScanRequest) -> None:
         self.table, self.test, self.grid = request.table, request.test, request.grid
-        self._options, self._notes = request.options, request.notes
+        self._options, self._notes, self._given_outliers = request.options, request.notes, request.outliers
+        self._corruptions: dict[bytes, Corruptions] = {}  # by which rows are of some class
         # Once the call has returned, its models are the user's to change.
         self.has_returned = False
 
@@ -49,12 +51,16 @@ class Examination:
         test = self._rows(self.test, "the test labels", model, labeller, [])
         if self.test and not test:
             raise InputError("The test rows need labels, since the model has several classes.")
-        found, training = Checks(checks.off_centre(labeller), outliers=self._outliers), None
+        found, training = Checks(), None
         if rows is not None and self.located is not None:
             used = _usable(self.located, rows.owners < labeller.classes, notes)
             training = training_cells(prepared, self.located, rows.owners, used)
-            causes, recall, fit = checks.check_rows(labeller, rows, self.located, used, training)
-            found = structs.replace(found, deficit_causes=causes, training_recall=recall, fit=fit)
+            found = checks.check_rows(labeller, rows, self.located, used, training)
+        elif self.X is not None and self.located is not None:
+            found = checks.check_unlabelled_rows(labeller, self.X, self.located)
+        found = structs.replace(
+            found, outliers=self._outliers, **self._on_bad_inputs(model, labeller, test or rows)
+        )
         return prepared, ReportInputs(
             prepared.grid,
             labeller.own.decoder.classes,
@@ -75,6 +81,29 @@ class Examination:
     def _outliers(self) -> tuple[Outlier, ...]:
         is_table = self.X is not None and not isinstance(self.table, ImageTable)
         return checks.outliers(self.X, self.grid) if is_table else ()
+
+    def _on_bad_inputs(self, model: Any, labeller: PointLabeller, rows: Rows | None) -> dict[str, Any]:
+        """The fields of `Checks` that say how the model answers what it should not."""
+        counts = checks.off_centre(labeller)
+        found: dict[str, Any] = {"off_centre": counts}
+        if counts is None or not counts[-1]:
+            found["confidence"] = bad_inputs.confidence(model, labeller, self.X)
+        if made := self._corrupted(rows, labeller.classes):
+            found["corruptions"] = bad_inputs.corrupted_rows(labeller.own, made)
+        if (X := self._given_outliers) is not None:
+            found["given_outliers"] = bad_inputs.given_outliers(labeller.own, X, self.X)
+            found["outliers_fingerprint"] = data_fingerprint(X, None)
+        return found
+
+    def _corrupted(self, rows: Rows | None, classes: int) -> Corruptions | None:
+        """Copies of those rows that have a class. The mistakes are a table's, so images get none."""
+        X = self.X if rows is None else rows.X
+        if X is None or isinstance(self.table or self.test, ImageTable):
+            return None
+        real = np.full(len(X), True) if rows is None else rows.owners < classes
+        if (key := real.tobytes()) not in self._corruptions and real.any():
+            self._corruptions[key] = Corruptions(X if real.all() else X[real], self.test and self.X)
+        return self._corruptions.get(key)
 
     def _prepared(self, model: Any) -> tuple[PreparedModel, PointLabeller]:
         grid, options = self.grid, self._options
@@ -103,21 +132,31 @@ class Examination:
         return Rows(X, decoder.index(np.asarray(table.y), f"There is a row in {what} with the label"))
 
     def _held_out(self, test: Rows, rows: Rows | None, labeller: PointLabeller) -> HeldOut:
-        counts = criterion.count_test_rows(test.owners, labeller.own.label_rows(test.X), labeller.classes)
+        labels, classes = labeller.own.label_rows(test.X), labeller.classes
+        counts = criterion.count_test_rows(test.owners, labels, classes)
         if self.X is None:
             copies = None
         elif rows is None:
             copies = checks.copied_rows(self.X, np.zeros(len(self.X), int), test.X, 0 * test.owners)
         else:
             copies = checks.copied_rows(self.X, rows.owners, test.X, test.owners)
-        return HeldOut(counts, len(test.X), *self._outside_and_fingerprint, copies)
+        located, fingerprint = self._located_and_fingerprint
+        outside, real, rejected = (
+            int((located < 0).any(axis=1).sum()),
+            test.owners < classes,
+            labels == classes,
+        )
+        accepted = np.bincount(test.owners[real & ~rejected], minlength=classes).tolist()
+        is_table = not isinstance(self.test, ImageTable)
+        groups = tuple(rejections.groups(self.grid, located[real], rejected[real])) if is_table else ()
+        return HeldOut(counts, len(test.X), outside, fingerprint, copies, accepted, groups)
 
     @cached_property
-    def _outside_and_fingerprint(self) -> tuple[int, str]:
-        """The number of test rows outside the box, and the fingerprint of all of them."""
+    def _located_and_fingerprint(self) -> tuple[np.ndarray, str]:
+        """Of the test rows."""
         assert self.test is not None
         X = on_axes(self.test, self.grid, "The table")
-        return int((self.grid.locate(X) < 0).any(axis=1).sum()), data_fingerprint(X, self.test.y)
+        return self.grid.locate(X), data_fingerprint(X, self.test.y)
 
     def _details(self, model: Any, fingerprint: str, labeller: PointLabeller, rows: Rows | None) -> Details:
         if self.has_returned:

@@ -44,6 +44,7 @@ class ScanRequest:
     gate: QualityGate | None = None  # that the reports will go to
     estimate_store: Location | None = None  # takes the place of `store` for an estimate
     may_change_grid: bool = False  # whether the advisor chose it, with no word from the user
+    outliers: pd.DataFrame | None = None  # the user's rows that should be rejected, by axis
 
     @property
     def location(self) -> Location | None:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from msgspec import structs
 
+from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import (
     ScanRequest,
     advice_for,
@@ -40,13 +41,15 @@ def run_sweep(
     steps: Sequence[float] | np.ndarray | None,
     cluster: Cluster | None,
     progress: bool,
+    outliers: Any,
 ) -> Sweep:
     """Scans on each size that `options.cells` or `steps` lists. Every grid is checked before the first is scanned."""
     requests = _requests(table, test, options, steps)
     comparisons = {}
     with cluster or nullcontext():
         for cells, request in requests.items():
-            reports = run_scans(replace(request, cluster=cluster, progress=progress), models, subgroups=True)
+            asked = with_outliers(replace(request, cluster=cluster, progress=progress), outliers)
+            reports = run_scans(asked, models, subgroups=True)
             comparisons[cells] = Comparison(reports)
     return Sweep(comparisons)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from edcap_dist.api.scans import open_scan, save_grid
 from edcap_dist.attacks.options import AttackOptions
+from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import advice_for, asked_spacing, grid_over, scan_request
 from edcap_dist.audit.run import run_scans
 from edcap_dist.audit.sweep import RECALLS, at_recalls, curve_table, run_sweep
@@ -43,14 +44,16 @@ def scan(arguments: Namespace) -> CommandResult:
         dry_run=arguments.dry_run,
         gate=outputs.gate,
     )
-    reports = run_scans(request, models, subgroups=len(models) > 1)
+    outliers = _outliers(arguments, table)
+    reports = run_scans(with_outliers(request, outliers), models, subgroups=len(models) > 1)
     return CommandResult() if arguments.dry_run else outputs.write(reports)
 
 
 def sweep(arguments: Namespace) -> CommandResult:
     options, models = options_from(arguments, ScanOptions), _open_models(arguments)
     cluster, tables = _cluster(arguments), _read_tables(arguments, models)
-    swept = run_sweep(models, *tables, options, arguments.steps, cluster, progress=True)
+    outliers = _outliers(arguments, tables[0])
+    swept = run_sweep(models, *tables, options, arguments.steps, cluster, progress=True, outliers=outliers)
     if arguments.json:
         say(swept.conclusion)
         return CommandResult(json_lines(line for each in swept.values() for line in each.to_dicts()))
@@ -140,6 +143,10 @@ def _read_tables(arguments: Namespace, models: dict[str, Any]) -> tuple[Table, T
     """The training rows and the held-out ones."""
     read = partial(steps.read_rows, options=options_from(arguments, TableOptions), models=models.values())
     return read(arguments.data), read(arguments.test) if arguments.test else None
+
+
+def _outliers(arguments: Namespace, like: Table) -> Table | None:
+    return steps.read_outside_rows(arguments.outliers, like) if arguments.outliers else None
 
 
 def _cluster(arguments: Namespace) -> Cluster | None:

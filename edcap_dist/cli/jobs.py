@@ -64,6 +64,7 @@ def _overridden(job: Job, arguments: Namespace) -> Job:
         job,
         data=arguments.data or job.data,
         grid=arguments.grid if resized else job.grid,
+        outliers=arguments.outliers or job.outliers,
         gate=options_from(arguments, GateOptions, job.gate),
         splits=arguments.splits or job.splits,
         output=arguments.output or job.output,

@@ -117,6 +117,8 @@ def build_parser() -> ArgumentParser:
         _value(each, "--grid", "FILE", "a saved grid, in place of --cells and --step")
         _switch(each, "--dry-run", "show the plan, and stop")
         _add_flags(each, ScanOptions, "scan")
+    for each in (scan, sweep, run, submit):
+        _value(each, "--outliers", "TABLE", "your own rows that should be rejected")
     for each in (scan, sweep, attack, guard, run, submit):
         _switch(each, "--trust", "load models that can run code, such as pickles")
     for each in (scan, sweep, attack, report, run, submit):

@@ -16,13 +16,12 @@ from edcap_dist.files.contents import read_json_records
 from edcap_dist.report import outputs
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.gate import QualityGate, gate_from
-from edcap_dist.report.measures import FORMAT_VERSION
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.store.locations import Location
 
 CHECK_FAILED = 1
-_ATTACK_FORMAT = "edcap-dist-attack"
+_ATTACK_FORMAT, _ATTACK_VERSION = "edcap-dist-attack", 1
 
 
 class CommandResult(NamedTuple):
@@ -85,7 +84,7 @@ def gated(results: str, gate: QualityGate | None, reports: Sequence[Report], as_
 
 def attack_lines(table: pd.DataFrame, attack: str) -> str:
     """A line of JSON for each model."""
-    about = {"format": _ATTACK_FORMAT, "format_version": FORMAT_VERSION, "attack": attack}
+    about = {"format": _ATTACK_FORMAT, "format_version": _ATTACK_VERSION, "attack": attack}
     results = {
         name: json.loads(rows.drop(columns="model").to_json(orient="records", double_precision=15))
         for name, rows in table.groupby("model", sort=False)
@@ -97,7 +96,7 @@ def _saved_attacks(paths: Iterable[str]) -> dict[str, pd.DataFrame]:
     tables = {}
     for path in paths:
         lines: dict[str, list[dict[str, object]]] = {}
-        saved = read_json_records(path, _SavedAttack, _ATTACK_FORMAT, FORMAT_VERSION, "an attack's --json")
+        saved = read_json_records(path, _SavedAttack, _ATTACK_FORMAT, _ATTACK_VERSION, "an attack's --json")
         for each in saved:
             lines.setdefault(each.attack, []).extend({"model": each.model} | line for line in each.results)
         for title, rows in lines.items():

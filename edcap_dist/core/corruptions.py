@@ -10,8 +10,9 @@ import pandas as pd
 
 from edcap_dist.core.values import unused_label
 
-# The last two may change a column's type, and many models raise on them.
-KINDS = ("shuffled", "bad join", "one cell", "unit", "sentinel", "swap", "missing", "unseen level")
+# These may change a column's type, and many models raise on them.
+OFTEN_RAISING = ("missing", "unseen level")
+KINDS = ("shuffled", "bad join", "one cell", "unit", "sentinel", "swap", *OFTEN_RAISING)
 _FACTORS = {"multiplied by 100": 100.0, "divided by 100": 0.01}
 _SENTINELS = (-1, -999, 9999)
 # A column of numbers with more different values than this is numeric. Any other has levels.
@@ -166,10 +167,16 @@ class _Column:
         codes = np.nan_to_num(numbers, nan=-1).astype(np.int64)
         values = np.array([*self._levels, np.nan], object)[codes]
         if isinstance(kind, pd.CategoricalDtype):
-            new = pd.Index([each for each in pd.unique(values[codes >= 0]) if each not in kind.categories])
-            categories = kind.categories.append(new) if len(new) else kind.categories
-            return pd.Categorical(values, categories, kind.ordered)
+            return with_categories(values, kind)
         return pd.Series(values, dtype=object if kind.kind in "biuf" and (codes < 0).any() else kind)
+
+
+def with_categories(values: np.ndarray, kind: pd.CategoricalDtype) -> pd.Categorical:
+    """The values with these categories, followed by any new ones."""
+    new = [each for each in pd.unique(values[pd.notna(values)]) if each not in kind.categories]
+    return pd.Categorical(
+        values, kind.categories.append(pd.Index(new)) if new else kind.categories, kind.ordered
+    )
 
 
 def _series(table: pd.DataFrame) -> list[pd.Series]:

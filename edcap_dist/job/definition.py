@@ -61,6 +61,7 @@ class Job(Options, frozen=True, kw_only=True):
     splits: Annotated[int, Meta(ge=1, le=1000)] = 1
     training_rows: Count | None = None
     grid: str | None = None  # a saved one, in place of the scan's cells and step
+    outliers: str | None = None  # rows that every model should reject
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     include: list[str] = msgspec.field(default_factory=list)  # further files that a submitted job needs
     table: TableOptions = msgspec.field(default_factory=TableOptions)
@@ -81,9 +82,9 @@ class Job(Options, frozen=True, kw_only=True):
 
     @property
     def scans(self) -> bool:
-        """A job with attacks scans only if it gives a grid, an estimate or a gate."""
+        """A job with attacks scans only if it gives a grid, an estimate, outliers or a gate."""
         grid = (self.scan.cells, self.scan.step, self.scan.spacing != "auto", self.grid)
-        asked = (*grid, self.scan.estimate, self.gate != GateOptions())
+        asked = (*grid, self.scan.estimate, self.outliers, self.gate != GateOptions())
         return not self.attacks or any(each not in (None, False) for each in asked)
 
     def with_inputs(self, file: Callable[[str], str], model: Callable[[str], str]) -> "Job":
@@ -103,6 +104,7 @@ class Job(Options, frozen=True, kw_only=True):
             self,
             data=rows(self.data),
             grid=self.grid and rows(self.grid),
+            outliers=self.outliers and rows(self.outliers),
             gate=structs.replace(self.gate, baseline=self.gate.baseline and rows(self.gate.baseline)),
             attacks={
                 name: structs.replace(entry, data=entry.data and rows(entry.data))

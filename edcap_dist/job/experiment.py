@@ -12,15 +12,16 @@ from msgspec import structs
 from sklearn.model_selection import train_test_split
 
 from edcap_dist.audit.attack import as_parquet, first_rows
+from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import ScanRequest, scan_request
 from edcap_dist.audit.run import run_scans
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.options import ScanOptions, TableOptions
-from edcap_dist.files.tables import ImageTable, Table
+from edcap_dist.core.options import ScanOptions
+from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import JobAttacks
 from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job
 from edcap_dist.job.models import JobModels
-from edcap_dist.job.steps import cluster_from, output_at, read_rows
+from edcap_dist.job.steps import cluster_from, output_at, read_outside_rows, read_rows
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.formatting import markdown
 from edcap_dist.report.gate import QualityGate, gate_from
@@ -51,8 +52,8 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
     read = partial(read_rows, options=job.table, models=models.given.values())
     rows = read(job.data, part="train" if job.holdout == "test" else None)
     test = read(job.data, part="test") if job.holdout == "test" else None
-    named = dict.fromkeys(entry.data for entry in job.attacks.values() if entry.data)
-    outside = {source: _outside_rows(source, rows) for source in named}
+    named = dict.fromkeys([job.outliers, *(entry.data for entry in job.attacks.values())])
+    outside = {source: read_outside_rows(source, rows) for source in named if source}
     if not job.scan.details and not dry_run:
         _delete_what_shows_rows(output)
     with ExitStack() as stack:
@@ -88,7 +89,7 @@ class _Experiment:
     job: Job
     output: Location
     models: JobModels
-    outside: dict[str, Table]  # the rows behind each attack's `data`
+    outside: dict[str, Table]  # the rows behind `outliers` and each attack's `data`
     gate: QualityGate | None
     stack: ExitStack
     dry_run: bool
@@ -119,7 +120,7 @@ class _Experiment:
     def _request(
         self, folder: Location, training: Table, test: Table | None, options: ScanOptions
     ) -> ScanRequest:
-        return scan_request(
+        request = scan_request(
             training,
             test,
             options,
@@ -130,6 +131,7 @@ class _Experiment:
             dry_run=self.dry_run,
             gate=self.gate,
         )
+        return with_outliers(request, self.outside.get(self.job.outliers or ""))
 
     def _scan(self, request: ScanRequest, models: dict[str, Any]) -> list[Report]:
         # A lone scan connects for itself, and not at all if it is finished.
@@ -146,14 +148,6 @@ class _Experiment:
         """The connection then stays open for the rest of the job."""
         cluster = cluster_from(self.job.cluster)
         return cluster and self.stack.enter_context(cluster)
-
-
-def _outside_rows(source: str, like: Table) -> Table:
-    """Rows of no class. A table needs the job's features, by name or as its first columns, and no labels."""
-    if isinstance(like, ImageTable):
-        return replace(read_rows(source, TableOptions()), y=None)
-    columns = [str(name if like.named else position) for position, name in enumerate(like.X, 1)]
-    return read_rows(source, TableOptions(features=columns, unlabelled=True))
 
 
 def _split_rows(job: Job, split: int, table: Table, test: Table | None) -> tuple[Table, Table | None]:

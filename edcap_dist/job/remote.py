@@ -29,7 +29,7 @@ JOB_FILE = "edcap-job.toml"
 def submit(job: Job, folder: Path, address: str | None, flags: list[str]) -> RayJob:
     """`job.output` is as the user wrote it, and the other paths are absolute. `flags` are those of `run`."""
     sources = [entry.file or entry.estimator for entry in job.models.values()]
-    sources += [entry.data for entry in job.attacks.values()] + [job.grid, job.gate.baseline]
+    sources += [entry.data for entry in job.attacks.values()] + [job.grid, job.outliers, job.gate.baseline]
     for name in filter(is_url, [job.output, job.data, *filter(None, sources)]):
         store_path(name)  # Refuses a URL with credentials before Ray gets it.
     if not is_url(job.output) and not job.output.startswith(("/", "~")):

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from edcap_dist.audit.outliers import columns_like
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import ClusterOptions, TableOptions
 from edcap_dist.files.datasets import load_table
@@ -46,6 +47,11 @@ def read_rows(
         table = load_table(path, options, classes, features)
     say("\n".join(table.notes))
     return replace(table, notes=())
+
+
+def read_outside_rows(source: str, like: Table) -> Table:
+    """Rows of no class, to set against these."""
+    return replace(read_rows(source, columns_like(like)), y=None)
 
 
 def open_model(name: str, trust: bool) -> Any:

@@ -11,11 +11,12 @@ from typing import Any, Self
 from msgspec import structs
 
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.grid import NEWEST_FORMAT
 from edcap_dist.core.options import GateOptions, Share, checked
 from edcap_dist.core.values import listed
 from edcap_dist.files.contents import read_json_records
 from edcap_dist.report.formatting import literal, span
-from edcap_dist.report.measures import FORMAT, FORMAT_VERSION, ComparisonBasis, Measures, recall_flaw
+from edcap_dist.report.measures import FORMAT, ComparisonBasis, Measures, recall_flaw
 from edcap_dist.store.inputs import ReportInputs
 
 # A limit is typed in decimal, and a figure that equals it must not fail by a float's last bit.
@@ -101,7 +102,7 @@ class QualityGate:
         if options.min_recall is None and baseline is None:
             raise InputError("A gate needs max_excess and min_recall, or a baseline.")
         if isinstance(baseline, str | os.PathLike):
-            saved = read_json_records(baseline, GateFigures, FORMAT, FORMAT_VERSION, "a saved report")
+            saved = read_json_records(baseline, GateFigures, FORMAT, NEWEST_FORMAT, "a saved report")
             return cls(options, saved)
         if baseline is not None and not isinstance(baseline, Measures):
             raise InputError("baseline takes a report, or the name of a saved one.")

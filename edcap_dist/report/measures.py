@@ -16,13 +16,14 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid, grid_difference
 from edcap_dist.core.values import counted
 from edcap_dist.report.formatting import named
+from edcap_dist.report.rows import RowMeasures
 from edcap_dist.store.findings import Details
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.results import ScanResult
 
 TEST_SCORES = ("precision", "recall", "f_score")
 
-FORMAT, FORMAT_VERSION = "edcap-dist-report", 1
+FORMAT = "edcap-dist-report"
 
 # The two shares disagree if, but for this chance, one is so many times the other.
 _CHANCE, _FACTOR = 0.001, Fraction(3, 2)
@@ -75,7 +76,7 @@ class Overall:
         return self if report is None else report._figures.get(self._name)  # type: ignore[return-value]
 
 
-class Measures:
+class Measures(RowMeasures):
     """The figures of a report.
 
     A figure is None where the scan is unfinished or lacks the rows for it, and NaN where it is undefined.

@@ -12,12 +12,13 @@ from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.values import json_lines, json_value, strict
 from edcap_dist.report import outputs, tables
 from edcap_dist.report.gate import Decision, GateFigures, QualityGate
-from edcap_dist.report.measures import FORMAT, FORMAT_VERSION, TEST_SCORES, Measures
+from edcap_dist.report.measures import FORMAT, TEST_SCORES, Measures
 from edcap_dist.report.outputs import AttackTables, PathLike
 from edcap_dist.report.verdict import Verdict, verdict_on
 
 _SCALARS = ["name", "finished", "running", "exact", "engine", "cells", "scanned_cells", "rejected_cells"]
 _SCALARS += ["accepted_share", *MEASURES, "log10_excess", "log10_approx", *TEST_SCORES]
+_SCALARS += ["test_accepted", "accepted_accuracy", "corrupted_share", "agreement", "is_carried"]
 _SCALARS += ["shards", "damaged_shards", "seconds", "compile_seconds"]
 
 
@@ -36,6 +37,12 @@ class Report(Measures):
         Scores of the test rows, as means over the classes.
     accepted_share
         The share of the cells that get a class.
+    test_accepted, accepted_accuracy, rejections
+        The share of the test rows that get an answer, the accuracy on those, and a DataFrame of the groups.
+    corruptions, corrupted_share
+        A DataFrame of the share of each kind of corrupted row that gets an answer, and its mean.
+    agreement, is_carried
+        The share of training rows that get the same answer at their cell's point, and whether that is enough.
 
     Examples
     --------
@@ -68,7 +75,7 @@ class Report(Measures):
             "verdict": [finding._asdict() for finding in self.verdict],
             "checks": msgspec.to_builtins(self.inputs.checks),
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": self.grid.format_version,
             **msgspec.to_builtins(GateFigures.of_report(self)),
         }
 

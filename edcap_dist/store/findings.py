@@ -1,15 +1,21 @@
 """What the diagnostics find out about a model, as the records that stores keep and reports show."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from edcap_dist.core.advice import Fit
 from edcap_dist.core.grid import Grid
+from edcap_dist.core.options import Share
 
 MOST_EXAMPLES, _FEWEST, _MOST_VALUES = 100, 10, 20_000
 OTHER, REJECTED = 254, 255
+OUTLIERS, MISSING, UNSEEN = "outliers", "(missing)", "(unseen)"
+# Below this, a grid's figures describe the grid and not the model. docs/report.md has the measurements.
+LEAST_AGREEMENT = 0.5
+
+RowCount = Annotated[int, Meta(ge=0, le=2**32)]
 
 
 class DeficitCauses(Struct, frozen=True):
@@ -29,6 +35,44 @@ class Outlier(Struct, frozen=True):
     stretch: float  # the range, as a multiple of that of the other rows
 
 
+class Trial(Struct, frozen=True, omit_defaults=True):
+    """What became of the rows with one fault, or of the user's outliers."""
+
+    kind: str
+    case: str  # such as "-999 in age"; empty where the kind has no cases
+    rows: RowCount
+    accepted: RowCount
+    raised: RowCount = 0
+    error: str | None = None  # the type of the first
+
+    def __post_init__(self) -> None:
+        require(self.accepted + self.raised <= self.rows)
+
+    @property
+    def share(self) -> float:
+        """Of the rows that get an answer."""
+        return self.accepted / max(1, self.rows)
+
+
+class Group(Struct, frozen=True):
+    """The held-out rows that have one level in one column."""
+
+    column: str
+    level: str | bool | int | float
+    rows: Annotated[int, Meta(ge=1, le=2**32)]
+    rejected: RowCount
+
+    def __post_init__(self) -> None:
+        require(self.rejected <= self.rows)
+
+
+class Confidence(Struct, frozen=True):
+    """The medians of a model's largest probability."""
+
+    random_points: Share
+    real_rows: Share | None = None
+
+
 class Checks(Struct, frozen=True):
     """What the verdict needs to know of the model and the rows, besides the counts of cells."""
 
@@ -38,6 +82,17 @@ class Checks(Struct, frozen=True):
     training_recall: float | None = None
     fit: Fit | None = None
     outliers: tuple[Outlier, ...] = ()
+    # The share of training rows that get the same answer at their cell's point as at the row.
+    agreement: Share | None = None
+    corruptions: tuple[Trial, ...] = ()
+    given_outliers: Trial | None = None
+    outliers_fingerprint: str | None = None
+    confidence: Confidence | None = None  # only of a model that rejects no random point
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether the grid can carry the model, so far as is known."""
+        return self.agreement is None or self.agreement >= LEAST_AGREEMENT
 
 
 class Example(Struct, frozen=True):

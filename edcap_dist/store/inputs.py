@@ -16,7 +16,7 @@ from edcap_dist.core.criterion import TrainingCells
 from edcap_dist.core.errors import EdcapError
 from edcap_dist.core.grid import Grid
 from edcap_dist.lowering.prepared import PreparedModel
-from edcap_dist.store.findings import Checks, Details, require
+from edcap_dist.store.findings import Checks, Details, Group, require
 
 _MOST_ROWS = 2**32
 _TEST_COUNTS = {"test_rows", "predicted_rows", "correct_rows"}
@@ -31,6 +31,8 @@ class HeldOut(msgspec.Struct, frozen=True):
     fingerprint: str
     # Test rows that repeat training rows, if they are more than chance explains; else 0. None if never checked.
     copies: int | None = None
+    accepted: list[int] | None = None  # by class, its rows that get an answer
+    groups: tuple[Group, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class ReportInputs:
             require(0 <= held_out.outside <= held_out.rows <= _MOST_ROWS)
             for counts in held_out.counts.values():
                 require(len(counts) == classes and 0 <= min(counts) <= max(counts) <= held_out.rows)
+            if held_out.accepted is not None:
+                least, most = held_out.counts["correct_rows"], held_out.counts["test_rows"]
+                require(all(a <= b <= c for a, b, c in zip(least, held_out.accepted, most, strict=True)))
         if checks.off_centre is not None:
             require(len(checks.off_centre) == classes + 1 and min(checks.off_centre) >= 0)
         if checks.deficit_causes:
@@ -65,6 +70,18 @@ class ReportInputs:
         if training := self.training:
             require(training.indices.shape[1] in (1, len(self.grid.axes)))
             require(training.owners.max() < classes and training.labels.max() <= classes)
+
+    def continuing(self, earlier: "ReportInputs") -> Self:
+        """With what an earlier run of the same model found from test rows or outliers that this one lacks."""
+        kept, held_out = [], self.held_out
+        if self.checks.given_outliers is None:
+            kept += ["given_outliers", "outliers_fingerprint"]
+        if held_out is None and earlier.held_out is not None:
+            kept, held_out = [*kept, "corruptions"], earlier.held_out
+        checks = msgspec.structs.replace(
+            self.checks, **{name: getattr(earlier.checks, name) for name in kept}
+        )
+        return replace(self, held_out=held_out, checks=checks)
 
     def without_rows(self) -> Self:
         """The same figures, with nothing that says where a row lies."""

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from edcap_dist.core.errors import EdcapError, InputError
 from edcap_dist.core.grid import Grid
@@ -196,8 +195,8 @@ class ScanStore(PersistentStore):
         self._blames_kernels = is_same_source and not is_black_box
         # Test rows lie off the cells' centres, where models with the same labels may differ.
         self._is_replaced = match is Match.DOUBTFUL and not is_same_source
-        if earlier and self.inputs.held_out is None and not self._is_replaced:
-            self.inputs = replace(self.inputs, held_out=earlier.held_out)
+        if earlier and not self._is_replaced:
+            self.inputs = self.inputs.continuing(earlier)
         self._set_shards(folder.ledger.read())
         if earlier and not have_same_labels(earlier.training, self.inputs.training):
             self._refuse_or_restart()

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.audit.diagnostics.points import PointLabeller, Rows, spread
-from edcap_dist.core.advice import Fit, fit_of
+from edcap_dist.core.advice import fit_of
 from edcap_dist.core.criterion import TrainingCells, distinct_rows
 from edcap_dist.core.errors import EdcapError
 from edcap_dist.core.grid import Grid
-from edcap_dist.store.findings import DeficitCauses, Outlier
+from edcap_dist.store.findings import Checks, DeficitCauses, Outlier
 
 # The points off the centres cost no more than the scan, unless that is tiny.
 _FEWEST_POINTS, _MOST_POINTS = 1024, 4096
@@ -42,29 +42,49 @@ def off_centre(labeller: PointLabeller) -> list[int] | None:
 
 def check_rows(
     labeller: PointLabeller, rows: Rows, located: np.ndarray, used: np.ndarray, training: TrainingCells
-) -> tuple[DeficitCauses, float, Fit]:
-    """Deficit by cause, the recall of the rows and the grid's fit. `used` lists the rows behind the training cells."""
+) -> Checks:
+    """The checks that need labelled rows. `used` lists the rows behind the training cells."""
     owners, (_, cell, _) = rows.owners[used], training.distinct
     # The training cells were made by the same call, so they are in this order.
     entry = distinct_rows(np.column_stack([located[used], owners]))[1]
     missed = training.labels != training.owners
     won = np.bincount(cell, ~missed)[cell] > 0
     suspects, sample = np.flatnonzero((missed & ~won)[entry]), spread(np.arange(len(used)), _RECALLED_ROWS)
-    asked, wrong = np.union1d(suspects, sample), np.zeros(len(used), bool)
-    wrong[asked] = labeller.own.label_rows(rows.X.iloc[used[asked]]) != owners[asked]
+    asked, labels = np.union1d(suspects, sample), owners.copy()
+    labels[asked] = labeller.own.label_rows(rows.X.iloc[used[asked]])
+    wrong = labels != owners
     has_wrong_row = np.bincount(entry, wrong) > 0
     causes = (missed & won, missed & ~won & ~has_wrong_row, missed & ~won & has_wrong_row)
     by_class = (np.bincount(training.owners[each], minlength=labeller.classes).tolist() for each in causes)
-    return DeficitCauses(*by_class), float(1 - wrong[sample].mean()), fit_of(cell[entry, None], owners)
+    return Checks(
+        deficit_causes=DeficitCauses(*by_class),
+        training_recall=float(1 - wrong[sample].mean()),
+        fit=fit_of(cell[entry, None], owners),
+        agreement=float(np.mean(labels[sample] == training.labels[entry[sample]])),
+    )
+
+
+def check_unlabelled_rows(labeller: PointLabeller, X: pd.DataFrame, located: np.ndarray) -> Checks:
+    own, sample = labeller.own, spread(np.flatnonzero((located >= 0).all(axis=1)), _RECALLED_ROWS)
+    try:
+        same = own.label_rows(X.iloc[sample]) == own.label_cells(located[sample])
+    except EdcapError:  # It answers only at the cells' centres.
+        return Checks()
+    return Checks(agreement=float(same.mean()) if len(same) else None)
 
 
 def outliers(X: pd.DataFrame, grid: Grid) -> tuple[Outlier, ...]:
-    """The features whose range a few rows have set. Every other row is then crowded into a part of the cells."""
-    found, few = [], max(1, len(X) // _ROWS_AN_OUTLIER)
+    """The features whose range a few rows have set. Every other row is then crowded into a part of the equal cells."""
+    found = []
     for axis, (_, column) in zip(grid.axes, X.items(), strict=True):
-        if axis.low is None or axis.high is None or len(X) < _FEWEST_ROWS:
+        if axis.low is None or axis.high is None or axis.edges:
             continue
-        values = np.sort(column.to_numpy(np.float64))
+        values = np.sort(
+            column.dropna().to_numpy(np.float64) if axis.missing else column.to_numpy(np.float64)
+        )
+        if len(values) < _FEWEST_ROWS:
+            continue
+        few = max(1, len(values) // _ROWS_AN_OUTLIER)
         low, high = values[few], values[-1 - few]
         # A box that the user gave was not set by these values.
         is_their_range = (values[0], values[-1]) == (axis.low, axis.high)
