@@ -109,7 +109,7 @@ class Boundary(Search):
             return self.space.changes(batch.points[rows], points) * self.space.free
 
         if self._aware:
-            apart = cdist(self.space.unit(batch.points), self.space.unit(self.others))
+            apart = cdist(*map(self._filled, (batch.points, self.others)))
             successes = self._successes(self._answers(self.others)[:, None], batch.truth[:, None])
             for donors in np.lexsort((apart, -successes)).T[:_NEIGHBOURS]:
                 nearest.reached(everyone, towards(everyone, self.others[donors]))
@@ -128,10 +128,9 @@ class Boundary(Search):
 
         A row passes a turn on if that level is out of its reach, is within every budget, or no longer gains.
         """
-        unit, free = self.space.unit(batch.points), self.space.free
-        lowest, highest = -unit * free, (1 - unit) * free
+        (lowest, highest), movable = self.space.room(batch.points), self.space.movable(batch.points)
         steps, levels = self.options.steps or _STEPS[self.options.objective], nearest.sizes.shape[1]
-        sideways, inwards = np.full((2, len(unit), levels, 1 + self._aware), _FIRST_STRIDE)
+        sideways, inwards = np.full((2, len(movable), levels, 1 + self._aware), _FIRST_STRIDE)
         enough, directions = max(self.epsilons[0], _SHORTEST_STRIDE), self._directions(batch.random)
         for step in range(steps):
             gaining = inwards.max(2) > _SHORTEST_STRIDE
@@ -142,7 +141,7 @@ class Boundary(Search):
             level = np.where(going[rows], abs(np.arange(levels) - turn), levels).argmin(axis=1)
             size = nearest.sizes[rows, level, None]
             kind = _chosen_kinds(inwards[rows, level], batch.random)
-            outwards, aside = nearest.changes[rows, level] / size, directions(kind)
+            outwards, aside = nearest.changes[rows, level] / size, directions(kind) * movable[rows]
             aside = aside - outwards * (aside * outwards).sum(axis=1, keepdims=True)
             turned = outwards + aside * (sideways[rows, level, kind, None] / lengths(aside))
             only_sideways = step % _SIDEWAYS_EVERY == 0
@@ -154,16 +153,19 @@ class Boundary(Search):
 
     def _directions(self, random: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
         """Draws directions: white noise (kind 0), or a difference of two rows, to which many models respond more."""
-        free = self.space.free
-        others = (self.space.unit(self.others) * free).astype(np.float32)
+        others = self._filled(self.others).astype(np.float32)
 
         def draw(kinds: np.ndarray) -> np.ndarray:
-            directions, white = np.empty((len(kinds), len(free)), np.float32), kinds == 0
-            directions[white] = random.standard_normal((white.sum(), len(free)), np.float32) * free
+            directions, white = np.empty((len(kinds), others.shape[1]), np.float32), kinds == 0
+            directions[white] = random.standard_normal((white.sum(), others.shape[1]), np.float32)
             directions[~white] = np.subtract(*others[random.integers(len(others), size=(2, kinds.sum()))])
             return directions
 
         return draw
+
+    def _filled(self, points: np.ndarray) -> np.ndarray:
+        """Unit points, with the middle of the range for a missing value."""
+        return np.nan_to_num(self.space.unit(points), nan=0.5)
 
 
 def _chosen_kinds(inwards: np.ndarray, random: np.random.Generator) -> np.ndarray:

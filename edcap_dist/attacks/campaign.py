@@ -112,11 +112,13 @@ class Campaign:
     def _checked_sizes(self, batch: Batch, trials: Trials) -> np.ndarray:
         """How far each point lies from its row. No search is trusted to have kept to its budget."""
         search, space = self.search, self.search.space
-        changes = space.changes(batch.points[trials.sources], trials.points)
+        sources = batch.points[trials.sources]
+        changes = space.changes(sources, trials.points)
         sizes, epsilon = search.distance.size(changes), search.epsilons[trials.epsilon]
         limit = epsilon * (1 + _BUDGET_ROUNDING) + search.distance.size(space.rounding)[0]
         escaped = space.is_closed and space.outside(trials.points).any()
-        if search.has_budget and (not (sizes <= limit).all() or escaped or changes[:, ~space.free].any()):
+        altered = changes[:, ~space.free].any() or (np.isnan(sources) != np.isnan(trials.points)).any()
+        if search.has_budget and (not (sizes <= limit).all() or escaped or altered):
             raise RunError(
                 f"{search.options.method} left its budget of {epsilon:g}, so its results are void."
             )

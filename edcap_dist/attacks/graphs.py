@@ -19,12 +19,23 @@ _NUDGE = 1e-5
 
 
 class Tabulated(nn.Module):
-    """A graph's features at unit points. They are known at the cells' centres, and straight between those."""
+    """A graph's features at unit points. They are known at the cells' centres, and straight between those.
+
+    A missing value has the features of its own cell, and no gradient.
+    """
 
     def __init__(self, features: Features, space: AttackSpace, dtype: torch.dtype) -> None:
         super().__init__()
-        axes, cells = np.array(features.axes), np.array([len(each) for each in features.values])
-        free = space.free[axes]
+        axes = np.array(features.axes)
+        free, missing = space.free[axes], space.missing[axes]
+        self.has_gaps = bool(missing.any())
+        # On an axis of levels, a missing value is the index of the last cell.
+        gaps = np.where(missing & ~free, space.high[axes], np.nan)
+        fillings = np.array([each[-1] for each in features.values])
+        self.gaps, self.fillings = (nn.Buffer(torch.tensor(each, dtype=dtype)) for each in (gaps, fillings))
+        present = (each[:-1] if gap else each for each, gap in zip(features.values, missing, strict=True))
+        features = Features(features.axes, tuple(each if len(each) else np.zeros(1) for each in present))
+        cells = np.array([len(each) for each in features.values])
         self.straight = all(step is not None for step in features.steps)
         self.exact = not (free & [step is None for step in features.steps]).any()
         # A unit point's position among the centres is `unit * scale + shift`.
@@ -40,6 +51,12 @@ class Tabulated(nn.Module):
 
     def forward(self, unit: Tensor) -> Tensor:
         chosen = unit if self.axes is None else unit[:, self.axes]
+        if not self.has_gaps:
+            return self._between_centres(chosen)
+        absent = chosen.isnan() | (chosen == self.gaps)
+        return torch.where(absent, self.fillings, self._between_centres(chosen.masked_fill(absent, 0)))
+
+    def _between_centres(self, chosen: Tensor) -> Tensor:
         position = torch.addcmul(self.shift, chosen.to(self.scale.dtype), self.scale)
         if self.straight:
             return position

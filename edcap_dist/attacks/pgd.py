@@ -61,8 +61,8 @@ class ProjectedGradient(Search):
         return moved
 
     def run(self, batch: Batch) -> Iterator[Trials]:
-        unit, free = self._tensor(self.space.unit(batch.points)), self._tensor(self.space.free)
-        rows = _Rows(unit, torch.tensor(batch.truth, device=unit.device), -unit * free, (1 - unit) * free)
+        unit, room = self._tensor(self.space.unit(batch.points)), self.space.room(batch.points)
+        rows = _Rows(unit, torch.tensor(batch.truth, device=unit.device), *map(self._tensor, room))
         search = self._last_points if self.options.objective == "paper" else self._best_points
         for position, found in enumerate(search(rows, batch.random)):
             changes = self.distance.within(found.cpu().numpy().astype(np.float64), self.epsilons[position])
@@ -76,11 +76,12 @@ class ProjectedGradient(Search):
             )
         size = self.options.step_size or _PAPER_STEP_SIZE[self.distance.name]
         free = rows.highest > rows.lowest
+        all_free = free.all().item()
         for epsilon in self.epsilons:
             change = rows.inside(self._tensor(self.distance.draw(random, rows.unit.shape)) * epsilon)
             for step in range(self._steps if epsilon else 0):
                 gradient = self._model.assess(rows.unit + change, rows.truth, step / self._steps).gradient
-                heading = self.distance.steepest(gradient if self.space.free.all() else gradient.mul_(free))
+                heading = self.distance.steepest(gradient if all_free else gradient.mul_(free))
                 change.add_(heading, alpha=size * epsilon)
                 change = rows.inside(self.distance.within(change, epsilon))
             yield change

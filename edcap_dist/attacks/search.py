@@ -132,10 +132,6 @@ class Search(ABC):
                 raise InputError(f"The method {options.method} takes no {name}.")
         if transfer and not self.uses_model:
             raise InputError(f"The method {options.method} asks no model, so it takes no surrogate.")
-        if self.has_budget and not self.space.free.any():
-            raise InputError(
-                "No feature can move: each has text, or only a few values in these rows. Give train or bounds."
-            )
         self.prepare()
 
     def prepare(self) -> None:  # noqa: B027
@@ -177,7 +173,10 @@ class Shuffled(Search):
 
 
 class OneFeature(Search):
-    """The probe of Gurina and Eliseev: each feature in turn is moved by evenly spaced offsets."""
+    """The probe of Gurina and Eliseev: each feature in turn is moved by evenly spaced offsets.
+
+    A missing value gets no probes.
+    """
 
     settings = ("epsilons", "steps")
 
@@ -197,7 +196,11 @@ class OneFeature(Search):
             for first in range(0, total, at_once):
                 numbers = np.arange(first, min(total, first + at_once))
                 sources, feature, offset = np.unravel_index(numbers, (rows, len(features), len(offsets)))
-                points, column = batch.points[sources], features[feature]
+                present = ~np.isnan(batch.points[sources, features[feature]])
+                if not present.any():
+                    continue
+                sources, column, offset = sources[present], features[feature[present]], offset[present]
+                points = batch.points[sources]
                 points[np.arange(len(points)), column] += epsilon * offsets[offset] * space.span[column]
                 if space.is_closed:
                     points = points.clip(space.low, space.high)

@@ -36,6 +36,7 @@ class AttackSpace(space.Space):
     """Where rows may move.
 
     Text, categories and features with a few whole values have levels, as in a scan, and stay as they are.
+    So does a missing value.
 
     bounds: (low, high) for all features or for each, in place of their ranges. All numbers then move.
     pixels: all features share one range.
@@ -45,7 +46,7 @@ class AttackSpace(space.Space):
         # Whether values outside the box are impossible, and not just unseen.
         self.is_closed = pixels or bounds is not None
         if pixels and bounds is None:
-            bounds = [table.to_numpy().min(), table.to_numpy().max()]
+            bounds = [np.nanmin(table.to_numpy()), np.nanmax(table.to_numpy())]
         super().__init__(Grid.from_axes(_axes(table, bounds)), table)
 
     def points(self, table: pd.DataFrame) -> np.ndarray:
@@ -62,7 +63,17 @@ class AttackSpace(space.Space):
         return (points + changes * (self.span * self.free)).clip(self.low, self.high)
 
     def changes(self, points: np.ndarray, moved: np.ndarray) -> np.ndarray:
-        return (moved - points) / self.span
+        """In shares of each range. A value that is missing on either side has none."""
+        changes = (moved - points) / self.span
+        return np.where(np.isnan(changes), 0, changes) if self.missing.any() else changes
+
+    def movable(self, points: np.ndarray) -> np.ndarray:
+        return self.free & ~np.isnan(points)
+
+    def room(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest changes that keep the points in the box."""
+        unit, movable = self.unit(points), self.movable(points)
+        return np.where(movable, -unit, 0), np.where(movable, 1 - unit, 0)
 
     @property
     def rounding(self) -> np.ndarray:
@@ -74,7 +85,10 @@ def _axes(table: pd.DataFrame, bounds: Sequence[Any] | None) -> list[Axis]:
     if bounds is None:
         axes = Grid.from_data(table, FEW_VALUES).axes
         return [
-            axis if axis.levels else Axis.between(axis.name, (axis.low, axis.high), _CELLS) for axis in axes
+            Axis.between(axis.name, (axis.low, axis.high), _CELLS).with_missing(axis.missing)
+            if axis.levels is None
+            else axis
+            for axis in axes
         ]
     pairs = list(bounds) if all(map(np.ndim, bounds)) else [bounds] * table.shape[1]
     if len(pairs) != table.shape[1]:
@@ -82,10 +96,10 @@ def _axes(table: pd.DataFrame, bounds: Sequence[Any] | None) -> list[Axis]:
     named = all(isinstance(name, str) for name in table.columns)
     names = list(table.columns) if named else default_names(len(pairs))
     return [
-        Axis.between(name, pair, _CELLS)
-        if kind.kind in "iuf"
-        else Axis.at(name, Grid.from_data(table.iloc[:, [column]], 1).axes[0].levels or ())
-        for column, (name, pair, kind) in enumerate(zip(names, pairs, table.dtypes, strict=True))
+        Axis.between(name, pair, _CELLS).with_missing(column.hasnans)
+        if column.dtype.kind in "iuf"
+        else replace(Grid.from_data(column.to_frame(), 1).axes[0], name=name)
+        for name, pair, (_, column) in zip(names, pairs, table.items(), strict=True)
     ]
 
 

@@ -71,6 +71,11 @@ class AttackRequest:
         y = None if self.table.y is None else self.table.y.iloc[rows]
         space = AttackSpace(X, self.options.bounds, isinstance(self.table, ImageTable))
         points, others = space.points(X.iloc[rows]), space.points(X.iloc[_spread(len(X), _OTHER_ROWS)])
+        if METHODS[self.options.method].distance and not space.movable(points).any():
+            raise InputError(
+                "No feature can move: each has text, missing values or only a few values in these rows. "
+                "Give train or bounds."
+            )
         search_type: type[Search] = resolve_name(f"edcap_dist.attacks.{METHODS[self.options.method].search}")
         judges: dict[str, Victim] = {}
         truths, searches, campaigns = {}, {}, {}
