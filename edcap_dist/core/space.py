@@ -12,6 +12,7 @@ import pandas as pd
 
 from edcap_dist.core.axis import Axis
 from edcap_dist.core.grid import Grid
+from edcap_dist.core.values import json_value
 
 
 class Space:
@@ -44,10 +45,18 @@ class Space:
 
     def table(self, points: np.ndarray) -> pd.DataFrame:
         """The rows as a model takes them."""
-        table = pd.DataFrame(points, columns=self._columns, copy=True)
+        if not self._levels:
+            return pd.DataFrame(points, columns=self._columns, copy=True)
+        columns = dict(enumerate(points.T.copy()))
         for column, levels in self._levels.items():
-            table.isetitem(column, as_column(levels.take(points[:, column].astype(np.int64))))
-        return table
+            columns[column] = as_column(levels.take(points[:, column].astype(np.int64)))
+        return pd.DataFrame(columns, copy=False).set_axis(self._columns, axis=1)
+
+    def json_rows(self, points: np.ndarray) -> list[list[Any]]:
+        """The rows as strict JSON, in which a missing value is None."""
+        return [
+            list(map(json_value, row)) for row in self.table(points).to_numpy(object, na_value=None).tolist()
+        ]
 
     def unit(self, points: np.ndarray) -> np.ndarray:
         """Each free feature from 0 to 1, by rank where it has edges. NaN and a level's index stay."""
@@ -60,12 +69,18 @@ class Space:
     def at(self, unit: np.ndarray) -> np.ndarray:
         """The points at these positions, as `unit` gives them. An axis with edges has its cells' own values."""
         points = unit * self.span + self.low
-        for column in self._ranks:
-            axis, ranks = self.grid.axes[column], unit[:, column]
-            cells = (ranks * axis.present_cells).clip(0, axis.present_cells - 1)
-            values = axis.centres.take(np.nan_to_num(cells).astype(np.int64))
-            points[:, column] = np.where(np.isnan(ranks), np.nan, values)
+        if self._ranks:
+            values, starts = self._own_values
+            np.copyto(points, values.take(self.cells_at(unit) + starts, mode="clip"), where=self.ranked)
         return points
+
+    def cells_at(self, unit: np.ndarray) -> np.ndarray:
+        """The cells at these positions within the box."""
+        cells = np.minimum(
+            unit * np.where(self.free, self._present_cells, 1), self._present_cells - self.free
+        )
+        np.copyto(cells, self._present_cells, where=np.isnan(cells))
+        return cells.astype(np.int64)
 
     def outside(self, points: np.ndarray) -> np.ndarray:
         """By value. A missing one is outside unless its axis has a cell for it."""
@@ -77,16 +92,21 @@ class Space:
 
     def spread_over(self, shares: np.ndarray, axes: Any) -> np.ndarray:
         """The positions, as `unit` gives them, at these shares of all the cells of these axes."""
-        unit, free = shares * self.extent[axes], self.free[axes]
+        free, present = self.free[axes], self._present_cells[axes]
+        unit = shares * ((present + self.missing[axes]) / np.where(free, present, 1))
         if self.missing.any():
             unit[free & (unit >= 1)] = np.nan
         return np.floor(unit, out=unit, where=~free)
 
     @cached_property
-    def extent(self) -> np.ndarray:
-        """Each axis's length in the measure of `unit`, with its cell for missing values."""
-        axes = self.grid.axes
-        return np.array([axis.cells / (axis.present_cells if axis.levels is None else 1) for axis in axes])
+    def _present_cells(self) -> np.ndarray:
+        return np.array(self.grid.shape) - self.missing
+
+    @cached_property
+    def _own_values(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values of the axes with edges end to end, and where each axis starts."""
+        cells = np.array(self.grid.shape) * self.ranked
+        return np.concatenate([self.grid.axes[each].centres for each in self._ranks]), cells.cumsum() - cells
 
     @cached_property
     def _ranks(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
@@ -100,6 +120,12 @@ class Space:
             )
             for column in np.flatnonzero(~self.free).tolist()
         }
+
+
+def cells_at_steps(axis: Axis, steps: int) -> np.ndarray:
+    """So many cells from all along an axis, to show in a picture. That for missing values is the last."""
+    present = steps - axis.missing
+    return np.minimum((2 * np.arange(steps) + 1) * axis.present_cells // (2 * present), axis.present_cells)
 
 
 def _knots(axis: Axis) -> tuple[np.ndarray, np.ndarray]:

@@ -17,13 +17,14 @@ from markupsafe import Markup
 
 from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import EdcapError, InputError
+from edcap_dist.core.space import cells_at_steps
 from edcap_dist.report import formatting, outputs, tables
 from edcap_dist.report.formatting import TextTable, literal, share, span
 from edcap_dist.report.measures import Measures
 from edcap_dist.report.verdict import verdict_on
 from edcap_dist.store.findings import OTHER, REJECTED, Example
 
-_MOST_COLUMNS = 32
+_MOST_COLUMNS = 64
 
 
 def page(reports: Mapping[str, Measures], attacks: outputs.AttackTables | None) -> str:
@@ -154,14 +155,20 @@ def _example_rows(report: Measures) -> dict[str, Any]:
     return {
         "headings": ["image"] if is_image else [names[each] for each in columns],
         "rows": list(map(row, details.examples)),
+        "hidden": 0 if is_image else len(names) - len(columns),
+        "by_rank": report.grid.has_edges,
+        "has_missing": any(axis.missing for axis in report.grid.axes),
     }
 
 
 def _axis(axis: Axis, steps: int) -> dict[str, Any]:
-    if axis.levels is None:
-        return {"name": literal(axis.name), "steps": steps, "low": axis.low, "high": axis.high}
-    levels = [axis.levels[(2 * step + 1) * axis.cells // (2 * steps)] for step in range(steps)]
-    return {"name": literal(axis.name), "steps": steps, "levels": list(map(_value, levels))}
+    """A side of a picture: its ends, and the value at each step unless the steps are even."""
+    side = {"name": literal(axis.name), "steps": steps, "missing": axis.missing, "ranked": bool(axis.edges)}
+    if axis.levels is None and axis.edges is None:
+        return side | {"low": axis.low, "high": axis.high}
+    values = [*(axis.levels or axis.values or ()), None]
+    labels = [_value(values[cell]) for cell in cells_at_steps(axis, steps)]
+    return side | {"labels": labels, "ends": [_value(values[0]), _value(values[-2])]}
 
 
 def _class(report: Measures, label: int | None) -> str:
@@ -175,6 +182,8 @@ def _row(report: Measures, label: int | None) -> str:
 
 
 def _value(value: Any) -> str:
+    if value is None:
+        return "missing"
     return f"{value:.{7 if abs(value) < 1e4 else 12}g}" if isinstance(value, float) else literal(value)
 
 
@@ -189,7 +198,7 @@ def _png(report: Measures, values: list[Any]) -> str:
 
     axes = report.grid.axes
     low, high = min(axis.low or 0 for axis in axes), max(axis.high or 0 for axis in axes)
-    pixels = (np.array(values, np.float64) - low) * 255 / (high - low or 1)
+    pixels = (np.nan_to_num(np.array(values, np.float64), nan=low) - low) * 255 / (high - low or 1)
     planes = pixels.clip(0, 255).astype(np.uint8).reshape(_image_shape(report.details.image_shape) or -1)
     image = Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
     image.save(file := io.BytesIO(), "PNG")

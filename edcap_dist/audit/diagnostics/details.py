@@ -1,22 +1,16 @@
-"""A model's counter-examples, islands and pictures. Their cost and size are bounded, whatever the grid's.
+"""A model's counter-examples, islands and pictures. Their cost and size are bounded, whatever the grid's."""
 
-The pictures are slices through rows, and the places of points along the features. Both are kept as bytes.
-"""
-
-import math
-from collections.abc import Sequence
 from functools import partial
-from itertools import combinations
 from timeit import timeit
 
 import numpy as np
 
 from edcap_dist.audit.diagnostics.examples import examples, spacing
+from edcap_dist.audit.diagnostics.pictures import Pictures
 from edcap_dist.audit.diagnostics.points import DistanceMetric, PointLabeller, spread
-from edcap_dist.audit.diagnostics.regions import Region, islands, regions
-from edcap_dist.core.space import Space
-from edcap_dist.core.values import json_value
-from edcap_dist.store.findings import OTHER, REJECTED, Details, Island, Slices, Volume
+from edcap_dist.audit.diagnostics.ranks import LabelCells, RankLabeller
+from edcap_dist.audit.diagnostics.regions import islands, regions
+from edcap_dist.store.findings import Details, Island
 
 _MOST_CLASSES, _MOST_SLICED_ROWS, _MOST_ISLANDS = 12, 4, 24
 # Points at full effort: over the box, in a class's region, in all regions, on all slices, and joined by paths.
@@ -27,19 +21,20 @@ _USUAL_POINTS, _PATIENCE_SECONDS, _TIMED_POINTS, _MOST_REDUCTION = 200_000, 20.0
 # Wide rows are likewise fewer, so that the uniform ones fit in memory.
 _MOST_VALUES = 1 << 24
 
-# A table with more features than the first number has the second number of them drawn.
-_ALL_FEATURES, _SOME_FEATURES = 16, 8
-_SHORTEST_SIDE, _LONGEST_SIDE = 8, 64
-
 
 def details(
-    labeller: PointLabeller, rows: np.ndarray, owners: np.ndarray, image_shape: list[int] | None
+    by_value: PointLabeller,
+    real_rows: np.ndarray,
+    owners: np.ndarray,
+    image_shape: list[int] | None,
+    label_cells: LabelCells | None = None,
 ) -> Details:
-    """All the details of one model. `rows` are points, and one of no known class has the owner `labeller.classes`."""
+    """All the details of one model. The rows are points, and one of no known class has the owner `classes`."""
+    labeller = RankLabeller.of(by_value, label_cells or by_value.own.label_cells)
     space, random, metric = labeller.space, np.random.default_rng(0), DistanceMetric(labeller.space)
-    if not (known := (rows[:, ~space.free] >= 0).all(axis=1)).all():
-        rows, owners = rows[known], owners[known]
-    reduction = _reduction(labeller)
+    if not (known := (real_rows[:, ~space.free] >= 0).all(axis=1)).all():
+        real_rows, owners = real_rows[known], owners[known]
+    rows, reduction = labeller.ranks(real_rows), _reduction(labeller)
     inside = np.flatnonzero(~space.outside(rows).any(axis=1))
 
     uniform = space.draw(random, _UNIFORM // reduction)
@@ -57,16 +52,15 @@ def details(
     far = spacing(metric, rows) if len(rows) else None
 
     compared = spread(inside, _COMPARED_ROWS)
-    features = _drawn_features(space, rows[compared], owners[compared])
     anchors = _anchors(labeller, metric, own_rows, rows[compared])[: max(1, _MOST_SLICED_ROWS // reduction)]
-    steps = _sides(space, features, _SLICED // reduction // len(anchors))
+    pictures = Pictures.of(labeller, rows[compared], owners[compared], _SLICED // reduction // len(anchors))
     return Details(
-        features,
-        steps,
-        [_volume(labeller, features, label, found[label], own_rows[label]) for label in drawn],
-        [_slices(labeller, features, steps, drawn, *anchor) for anchor in anchors],
+        pictures.features,
+        pictures.steps,
+        [pictures.volume(label, found[label], own_rows[label]) for label in drawn],
+        [pictures.slices(drawn, *anchor) for anchor in anchors],
         [Island(part.label, float(part.share)) for part in parts],
-        [] if far is None else examples(labeller, metric, found, parts, rows, owners, far),
+        [] if far is None else examples(labeller, found, parts, real_rows, owners, far),
         far,
         image_shape,
     )
@@ -110,69 +104,3 @@ def _anchors(
         return [(own[metric.between(own, own).sum(axis=1).argmin()], label) for own, label in groups]
     middle = (labeller.space.low + labeller.space.high) / 2
     return [(np.where(labeller.space.free, middle, np.floor(middle)), None)]
-
-
-def _volume(
-    labeller: PointLabeller, features: list[int], label: int, region: Region, rows: np.ndarray
-) -> Volume:
-    points, rows_places = (_places(labeller.space, features, each) for each in (region.points, rows))
-    return Volume(label, points, rows_places, region.walked)
-
-
-def _drawn_features(space: Space, rows: np.ndarray, owners: np.ndarray) -> list[int]:
-    """The features that vary; of many, the few whose values differ most between the classes."""
-    varying = np.flatnonzero(space.high > space.low)
-    if len(varying) <= _ALL_FEATURES or not len(rows):
-        return varying[: _ALL_FEATURES if len(varying) <= _ALL_FEATURES else _SOME_FEATURES].tolist()
-    unit = ((rows - space.low)[:, varying]) / (space.high - space.low)[varying]
-    means = np.array([unit[owners == label].mean(axis=0) for label in np.unique(owners)])
-    variance = means.var(axis=0) if len(means) > 1 else unit.var(axis=0)
-    return sorted(varying[np.argsort(-variance, kind="stable")[:_SOME_FEATURES]].tolist())
-
-
-def _sides(space: Space, features: Sequence[int], points: int) -> list[int]:
-    """The steps along each feature, for planes of about so many points in all."""
-    side = math.isqrt(points // max(1, math.comb(len(features), 2)))
-    side = min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE)
-    return [side if space.free[each] else min(side, space.grid.shape[each]) for each in features]
-
-
-def _places(space: Space, features: Sequence[int], points: np.ndarray) -> bytes:
-    """Point after point, each feature from 0 at the low end of its axis to 255 at the high end."""
-    unit = space.unit(points)[:, features]
-    unit = np.where(space.free[features], unit, (unit + 0.5) / (space.high[features] + 1))
-    return (256 * unit).clip(0, 255).astype(np.uint8).tobytes()
-
-
-def _slices(
-    labeller: PointLabeller,
-    features: Sequence[int],
-    steps: Sequence[int],
-    drawn: Sequence[int],
-    point: np.ndarray,
-    label: int | None,
-) -> Slices:
-    space, planes, waiting = labeller.space, [], []
-    ticks = {each: _ticks(space, each, count) for each, count in zip(features, steps, strict=True)}
-    # A single feature gets a strip.
-    pairs = list(combinations(features, 2)) or [(each, each) for each in features]
-    for pair in pairs:
-        first, second = pair
-        plane = np.tile(point, (len(ticks[first]), len(ticks[second]), 1))
-        plane[:, :, second], plane[:, :, first] = ticks[second], ticks[first][:, None]
-        waiting.append(plane.reshape(-1, len(point)))
-        if pair == pairs[-1] or sum(map(len, waiting)) >= labeller.batch:
-            planes.append(labeller.labels(np.vstack(waiting)))
-            waiting = []
-    byte_of = np.full(labeller.classes + 1, OTHER, np.uint8)
-    byte_of[[*drawn, -1]] = [*range(len(drawn)), REJECTED]
-    values = space.table(point[None]).iloc[:, list(features)].to_numpy(object)[0].tolist()
-    content = b"".join(byte_of[labels].tobytes() for labels in planes)
-    return Slices(label, list(map(json_value, values)), _places(space, features, point[None]), content)
-
-
-def _ticks(space: Space, feature: int, count: int) -> np.ndarray:
-    shares = (np.arange(count) + 0.5) / count
-    if space.free[feature]:
-        return space.low[feature] + shares * space.span[feature]
-    return np.floor(shares * space.grid.shape[feature])

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from edcap_dist.audit.diagnostics.points import DistanceMetric, PointLabeller, spread
+from edcap_dist.audit.diagnostics.points import DistanceMetric, spread
+from edcap_dist.audit.diagnostics.ranks import RankLabeller
 from edcap_dist.audit.diagnostics.regions import IslandPoints, Region
 from edcap_dist.core.space import Space
-from edcap_dist.core.values import json_value
 from edcap_dist.store.findings import _FEWEST, _MOST_VALUES, MOST_EXAMPLES, Example
 
 _CANDIDATES, _CANDIDATES_AN_EXAMPLE, _COMPARED_ROWS, _SPACED_ROWS = 160, 8, 1024, 256
@@ -26,15 +24,18 @@ def spacing(metric: DistanceMetric, rows: np.ndarray) -> float:
 
 
 def examples(
-    labeller: PointLabeller,
-    metric: DistanceMetric,
+    by_rank: RankLabeller,
     regions: Mapping[int, Region],
     islands: Sequence[IslandPoints],
     rows: np.ndarray,
     owners: np.ndarray,
     far: float,
 ) -> list[Example]:
-    """The classes and the islands take turns, so that the first few already vary. `far` is the least distance."""
+    """The classes and the islands take turns, so that the first few already vary.
+
+    The regions are by rank and the rows by value. `far` is the least distance from the rows.
+    """
+    labeller, metric = by_rank.by_value, DistanceMetric(by_rank.space)
     space = labeller.space
     most = int(np.clip(_MOST_VALUES // rows.shape[1], _FEWEST, MOST_EXAMPLES))
     share = -(-most // max(1, sum(len(region.points) > 0 for region in regions.values())))
@@ -53,14 +54,15 @@ def examples(
     chosen = [each for each in chain.from_iterable(zip_longest(*queues, on_islands)) if each is not None]
     if not chosen:
         return []
-    labels, exact = np.array([label for label, _, _ in chosen]), np.array([point for _, _, point in chosen])
+    labels = np.array([label for label, _, _ in chosen])
+    exact = by_rank.values(np.array([point for _, _, point in chosen]))
     # A point is shown as it was tested, so one that rounding would move out of its region keeps all its digits.
     points = _rounded(space, exact, rows)
     points = np.where((labeller.labels(points) == labels)[:, None], points, exact)
-    nearest, distances = metric.nearest(points, rows)
+    nearest, distances = DistanceMetric(space).nearest(points, rows)
     on_island = np.array([island is not None for _, island, _ in chosen])
     kept = np.flatnonzero((labeller.labels(points) == labels) & (on_island | (distances > far)))[:most]
-    values, nearest_values = (_plain(space.table(each[kept])) for each in (points, rows[nearest]))
+    values, nearest_values = (space.json_rows(each[kept]) for each in (points, rows[nearest]))
     owners = owners[nearest].tolist()
     return [
         Example(
@@ -87,14 +89,10 @@ def _varied(metric: DistanceMetric, region: Region, places: np.ndarray, count: i
 
 
 def _rounded(space: Space, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """To a few digits of each range, or to whole numbers where the rows have no others."""
-    whole = np.all((sample := spread(rows, _COMPARED_ROWS)) == sample.round(), axis=0)
+    """To a few digits of each range, or to whole numbers where the rows have no others. A cell's value stays."""
+    whole = ~(spread(rows, _COMPARED_ROWS) % 1 > 0).any(axis=0)
     decimals = np.where(whole, 0, _DIGITS - 1 - np.floor(np.log10(space.span))).astype(np.int64)
     rounded = points.copy()
     for count in np.unique(decimals):
         rounded[:, decimals == count] = points[:, decimals == count].round(count)
-    return np.where(space.outside(rounded) | ~np.isfinite(rounded), points, rounded)
-
-
-def _plain(table: pd.DataFrame) -> list[list[Any]]:
-    return [list(map(json_value, row)) for row in table.to_numpy(object).tolist()]
+    return np.where(space.ranked | space.outside(rounded) | ~np.isfinite(rounded), points, rounded)

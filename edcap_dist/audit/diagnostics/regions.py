@@ -17,7 +17,7 @@ from edcap_dist.core.space import Space
 _ENOUGH_HITS = 16
 # Walkers that start from the rows need some steps to forget them.
 _BURN_IN_STEPS, _STEPS_BETWEEN_SNAPSHOTS, _SNAPSHOTS = 40, 3, 8
-_SHORTEST_STEP, _LEVEL_CHANGES = 1e-3, 0.1
+_SHORTEST_STEP, _JUMPS = 1e-3, 0.1
 
 _ROUNDS, _A_REMOTE_POINT = 16, 8
 # A straight path is tested at least this often, in shares of a range, so only a narrower gap can be stepped over.
@@ -87,13 +87,18 @@ def _proposals(space: Space, here: np.ndarray, random: np.random.Generator) -> n
     classes, walkers, axes = here.shape
     count, each = classes * walkers, np.arange(classes * walkers)
     differences = here[:, random.permutation(walkers)] - here[:, random.permutation(walkers)]
+    differences[np.isnan(differences)] = 0
     lengths = random.random((count, 1)) ** 2 * (random.random((count, 1)) < 0.5)
     there = here.reshape(count, axes) + differences.reshape(count, axes) * space.free * lengths
     axis, alone = random.integers(axes, size=count), lengths[:, 0] == 0
     nudges = random.standard_normal(count) * _SHORTEST_STEP ** (1 - np.sqrt(random.random(count)))
     there[each, axis] += nudges * (space.span * space.free)[axis] * alone
-    jumping = np.flatnonzero(~space.free[axis] & (alone | (random.random(count) < _LEVEL_CHANGES)))
-    there[jumping, axis[jumping]] = random.integers(space.high[axis[jumping]].astype(np.int64) + 1)
+    # Only a jump to any cell of the axis changes a level, or turns a value into a missing one and back.
+    jumps = random.random(count) < _JUMPS
+    jumping = np.flatnonzero(np.where(space.free[axis], jumps & space.missing[axis], jumps | alone))
+    axis = axis[jumping]
+    landings = space.spread_over(random.random(len(axis)), axis)
+    there[jumping, axis] = space.low[axis] + landings * space.span[axis]
     return there
 
 
@@ -144,11 +149,14 @@ def islands(
 def _are_clear(
     labeller: PointLabeller, label: int, starts: np.ndarray, ends: np.ndarray, lengths: np.ndarray
 ) -> np.ndarray:
-    """Whether each straight path stays in the region. Levels change half-way."""
+    """Whether each straight path stays in the region. Levels and missing values change half-way."""
     stops = np.clip(np.ceil(lengths / _STRIDE), _FEWEST_STOPS, _MOST_STOPS).astype(np.int64)
     path = np.arange(len(stops)).repeat(stops)
     share = ((np.arange(len(path)) - (stops.cumsum() - stops)[path] + 0.5) / stops[path])[:, None]
-    points = starts[path] + (ends - starts)[path] * np.where(labeller.space.free, share, share > 0.5)
+    change = ends - starts
+    gradual = labeller.space.free & ~np.isnan(change)
+    points = np.where((share > 0.5) & ~gradual[path], ends[path], starts[path])
+    points += np.where(gradual, change, 0)[path] * share
     return np.bincount(path, labeller.labels(points) != label, minlength=len(stops)) == 0
 
 

@@ -14,21 +14,34 @@ function element(tag, className, ...children) {
   return made;
 }
 
+const hasLevels = (axis) => axis.labels && !axis.ranked;
+const stepAt = (axis, share) => Math.min(axis.steps - 1, Math.floor(share * axis.steps));
+// Missing values have the last step of a side, and the others share the rest.
+const presentShare = (axis) => 1 - axis.missing / axis.steps;
+
 function valueAt(axis, share) {
-  if (axis.levels) return axis.levels[Math.min(axis.steps - 1, Math.floor(share * axis.steps))];
-  const range = axis.high - axis.low, value = axis.low + share * range;
+  if (axis.labels) return axis.labels[stepAt(axis, share)];
+  if (share > presentShare(axis)) return "missing";
+  const range = axis.high - axis.low, value = axis.low + (share / presentShare(axis)) * range;
   const digits = 3 + Math.floor(Math.log10(Math.max(Math.abs(value), range))) - Math.floor(Math.log10(range));
   return String(Number(value.toPrecision(Math.min(digits, 17))));
+}
+
+// The values at the ends of a side, and in its middle where that does not follow from the ends.
+function sideOf(axis, className) {
+  const [low, high] = axis.ends ?? [valueAt(axis, 0), valueAt(axis, presentShare(axis))];
+  const values = [low, axis.ranked && axis.steps > 4 ? valueAt(axis, 0.5) : "", axis.missing ? `${high} ┆ missing` : high];
+  const name = element("span", "name", element("bdi", "", axis.name), axis.ranked ? element("small", "", "by quantile") : "");
+  return element("div", `axis ${className}`, ...values.map((text) => element("bdi", "", text)), name);
 }
 
 // A square plot whose coordinates run from 0 to 1, upwards and to the right.
 class Plot {
   constructor(caption, across, up) {
-    const side = (axis, className) =>
-      element("div", className, ...[valueAt(axis, 0), axis.name, valueAt(axis, 1)].map((text) => element("bdi", "", text)));
+    this.sides = [across, up];
     this.canvas = Object.assign(element("canvas", ""), { width: SIZE, height: SIZE, role: "img", ariaLabel: caption });
-    this.figure = element("figure", "", element("figcaption", "", caption), side(up, "axis vertical"), this.canvas,
-                          side(across, "axis horizontal"));
+    this.figure = element("figure", "", element("figcaption", "", caption), sideOf(up, "vertical"), this.canvas,
+                          sideOf(across, "horizontal"));
     this.pen = this.canvas.getContext("2d");
   }
 
@@ -37,6 +50,16 @@ class Plot {
     Object.assign(this.pen, { fillStyle: colour, globalAlpha: opacity });
     this.pen.fillRect(edge(column, columns), SIZE - edge(row + 1, rows),
                       edge(column + 1, columns) - edge(column, columns), edge(row + 1, rows) - edge(row, rows));
+  }
+
+  // Dashed lines set the steps for missing values apart.
+  markMissing() {
+    const [x, y] = this.sides.map((axis) => SIZE * presentShare(axis));
+    Object.assign(this.pen, { fillStyle: "#5d6878", globalAlpha: 1 });
+    for (let along = 0; along < SIZE; along += 16) {
+      if (x < SIZE) this.pen.fillRect(x - 1, along, 2, 8);
+      if (y < SIZE) this.pen.fillRect(along, SIZE - y - 1, 8, 2);
+    }
   }
 
   dot([x, y], radius, fill, stroke, lineWidth) {
@@ -82,27 +105,34 @@ function slicePlot(model, slice, across, up) {
       plot.cell(column, x.steps, row, y.steps, answer(model, byteAt(column, row)).colour, 0.45);
     }
   }
+  plot.markMissing();
   model.volumes.forEach((volume, index) =>
     pairsOf(model, volume.rows, across, up).forEach((pair) => plot.dot(pair, 4, COLOURS[index], "white", 1)));
-  plot.dot(pairsOf(model, slice.place, across, up)[0], 11, "transparent", "black", 4);
+  const [place] = pairsOf(model, slice.place, across, up);
+  plot.dot(place, 11, "transparent", "black", 4);
+  // The step that holds the row has the row's own value.
+  const described = (axis, feature, share, own) =>
+    `${axis.name} = ${stepAt(axis, share) === stepAt(axis, own) ? slice.values[feature] : valueAt(axis, share)}`;
   plot.figure.firstChild.title = model.axes.map((axis, index) => `${axis.name} = ${slice.values[index]}`).join("\n");
   plot.canvas.onmousemove = ({ offsetX, offsetY }) => {
     const within = (share) => Math.min(Math.max(share, 0), 0.999);
     const [a, b] = [within(offsetX / plot.canvas.clientWidth), within(1 - offsetY / plot.canvas.clientHeight)];
-    const { name } = answer(model, byteAt(Math.floor(a * x.steps), Math.floor(b * y.steps)));
-    plot.canvas.title = `${x.name} = ${valueAt(x, a)}\n${y.name} = ${valueAt(y, b)}\n${name}`;
+    const { name } = answer(model, byteAt(stepAt(x, a), stepAt(y, b)));
+    plot.canvas.title = [described(x, across, a, place[0]), described(y, up, b, place[1]), name].join("\n");
   };
   return plot.figure;
 }
 
 function projectionPlot(model, volume, colour, across, up) {
-  const [x, y] = [model.axes[across], model.axes[up]], [columns, rows] = [x, y].map((axis) => (axis.levels ? axis.steps : BINS));
+  const [x, y] = [model.axes[across], model.axes[up]];
+  const [columns, rows] = [x, y].map((axis) => (axis.missing || hasLevels(axis) ? axis.steps : BINS));
   const points = pairsOf(model, volume.points, across, up), counts = new Array(columns * rows).fill(0);
   const method = !points.length ? ", none found" : volume.walked ? ", by random walks" : "";
   const plot = new Plot(`Class ${volume.name}: ${volume.share} of the cells${method}`, x, y);
   for (const [a, b] of points) counts[Math.floor(a * columns) * rows + Math.floor(b * rows)]++;
   const most = Math.max(1, ...counts);
   counts.forEach((count, bin) => plot.cell(Math.floor(bin / rows), columns, bin % rows, rows, colour, 0.85 * (count / most) ** 0.7));
+  plot.markMissing();
   for (const pair of pairsOf(model, volume.rows, across, up)) plot.dot(pair, 4, "#1c2430", "white", 1);
   return plot.figure;
 }
@@ -113,7 +143,7 @@ function mostTelling(model) {
   const spread = model.axes.map((axis, feature) => {
     const means = model.volumes.filter((volume) => volume.rows)
       .map((volume) => mean(pairsOf(model, volume.rows, feature, feature).map(([place]) => place)));
-    return (mean(means.map((each) => (each - mean(means)) ** 2)) || 0) - (axis.levels ? 1 : 0);
+    return (mean(means.map((each) => (each - mean(means)) ** 2)) || 0) - (hasLevels(axis) ? 1 : 0);
   });
   return [...spread.keys()].sort((a, b) => spread[b] - spread[a]);
 }
