@@ -132,3 +132,15 @@ def test_a_store_with_edges_and_missing_values_opens_in_xarray(tmp_path):
     cells = stored.labels.to_dataframe().reset_index()
     assert len(cells) == report.cells and np.array_equal(cells.labels, Rule().predict(cells))
     assert ed.open_scan(tmp_path / "store").grid == report.grid
+
+
+def test_advised_equal_cells_give_way_to_quantiles_for_a_model_that_they_cannot_carry():
+    rows, labels = load_iris(return_X_y=True)
+
+    def needs_whole_millimetres(points):
+        return np.where(np.isclose(points, points.round(1)).all(axis=1), points[:, 2] > 2.5, -1)
+
+    arguments = needs_whole_millimetres, rows, (labels > 0).astype(int)
+    report = ed.scan(*arguments, reject_label=-1)
+    assert report.grid.is_quantile and report.agreement == 1 and "only 0% of the rows" in repr(report)
+    assert not ed.scan(*arguments, reject_label=-1, spacing="equal").is_carried

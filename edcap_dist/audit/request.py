@@ -43,7 +43,7 @@ class ScanRequest:
     dry_run: bool = False
     gate: QualityGate | None = None  # that the reports will go to
     estimate_store: Location | None = None  # takes the place of `store` for an estimate
-    may_change_grid: bool = False  # whether the advisor chose it, with no word from the user
+    may_change_grid: bool = False  # whether the advisor chose equal cells, with no word from the user
     outliers: pd.DataFrame | None = None  # the user's rows that should be rejected, by axis
 
     @property
@@ -88,7 +88,8 @@ def scan_request(
         request = on(grid_over(table, options.cells, asked_spacing(options) or "equal", options.step))
     else:
         advice = advice_for(table, asked_spacing(options))
-        may_change = options.spacing == "auto" and not isinstance(table, ImageTable)
+        may_change = (options.spacing, advice.spacing) == ("auto", "equal")
+        may_change &= not isinstance(table, ImageTable)
         request = replace(on(advice.grid), notes=(repr(advice),), may_change_grid=may_change)
         request = sampled_if_large(request)
     if not request.options.estimate:
@@ -105,6 +106,14 @@ def sampled_if_large(request: ScanRequest) -> ScanRequest:
     note = f"A grid of over {MOST_UNASKED_CELLS:,} cells is scanned exactly only if its size is given."
     options = structs.replace(request.options, estimate=True)
     return replace(request, options=options, notes=(*request.notes, note))
+
+
+def by_quantile(request: ScanRequest, agreement: float) -> ScanRequest:
+    """The request on the advised quantile grid, since a model had only this agreement on the equal one."""
+    assert request.table is not None
+    advice = advice_for(request.table, "quantile")
+    note = f"{advice!r} On equal cells, only {agreement:.0%} of the rows would keep their answer."
+    return sampled_if_large(replace(request, grid=advice.grid, notes=(note,), may_change_grid=False))
 
 
 def advice_for(table: Table, spacing: Spacing | None = None) -> Advice:

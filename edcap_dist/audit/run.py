@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.audit.examination import Examination
-from edcap_dist.audit.request import ScanRequest
+from edcap_dist.audit.request import ScanRequest, by_quantile
 from edcap_dist.core.errors import InputError
 from edcap_dist.estimation.driver import estimate
 from edcap_dist.lowering.prepared import PreparedModel
@@ -37,6 +37,8 @@ def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) 
                 request.gate.baseline_for(name, inputs, alone=len(models) == 1)
         except InputError as error:
             raise InputError(f"{name}: {error}" if len(models) > 1 else str(error)) from error.__cause__
+        if request.may_change_grid and not inputs.checks.is_carried:
+            return run_scans(by_quantile(request, inputs.checks.agreement or 0), models, subgroups)
     reports = []
     backend = Backend(None if request.dry_run else request.cluster)
     with _stores(request, examined, subgroups) as stores, backend:

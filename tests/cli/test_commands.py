@@ -175,3 +175,12 @@ def test_real_tables_train_and_scan(name, shared, run):
     run(f"train {table} quick.toml -o m.safetensors {flags}")
     result = json.loads(run(f"scan {table} m.safetensors --cells 2 --json {flags}").out)
     assert len(result["grid"]) == features and result["engine"].startswith("compiled")
+
+
+def test_a_baseline_supplies_its_grid(run, tmp_path):
+    pd.concat([X, Y], axis=1)[::2].to_csv("train.csv", index=False)
+    pd.concat([X, Y], axis=1)[1::2].to_csv("test.csv", index=False)
+    scan = "scan train.csv ridge.skops --test test.csv --json"
+    (tmp_path / "baseline.json").write_text(run(f"{scan} --cells 9").out)
+    again = json.loads(run(f"{scan} --baseline baseline.json").out)
+    assert again["cells"] == 9**4 and "The grid is that of the baseline." in again["notes"]
