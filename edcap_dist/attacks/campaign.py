@@ -81,8 +81,8 @@ class Campaign:
 
     def attack(self, task: "_Task") -> dict[str, AttackCounts]:
         search, counts = self.search, self._empty_counts()
-        # Only the detailed tables tell new faults from old ones.
-        detailed = search.probes or search.options.per_class
+        # The other tables do not say what the rows got before.
+        detailed = search.has_budget or search.options.per_class
         before = {
             name: _in_turn(judge, judge.sweep, task.points) for name, judge in self.judges.items() if detailed
         }

@@ -12,8 +12,10 @@ from edcap_dist.attacks.victim import Victim
 from edcap_dist.core import criterion
 
 SHARES = ("correct", "rejected", "incorrect")
+# The shares among the rows as they were before the attack.
+_CLEAN = ("clean_rejected", "clean_incorrect")
 _CHANGES = ("new_errors", "new_rejections", "already_wrong")
-_COUNTS = ("rows", *SHARES, *_CHANGES, "no_start", "predicted")
+_COUNTS = ("rows", *SHARES, *_CLEAN, *_CHANGES, "no_start", "predicted")
 
 
 class Kept(NamedTuple):
@@ -71,8 +73,10 @@ class AttackCounts:
             rejected, was_right = new == labels - 1, old == truth
             correct, incorrect = ~rejected & (new == truth), ~rejected & (new != truth)
             changes = was_right & incorrect, was_right & rejected & (new != old), ~was_right & (new != truth)
+            clean = old == labels - 1, (old != labels - 1) & ~was_right
             unstarted = slice(0) if judged.unstarted is None else judged.unstarted
-            chosen = [truth, *(truth[each] for each in (correct, rejected, incorrect, *changes, unstarted))]
+            kinds = correct, rejected, incorrect, *clean, *changes, unstarted
+            chosen = [truth, *(truth[each] for each in kinds)]
             counts += np.column_stack([np.bincount(each, minlength=labels) for each in (*chosen, new)])
 
     def merge(self, other: "AttackCounts") -> None:
@@ -145,10 +149,12 @@ class AttackResult:
     def _figures(self, counts: np.ndarray, classes: list[int], detailed: bool) -> dict[str, float]:
         total = dict(zip(_COUNTS, counts[classes].sum(axis=0).tolist(), strict=True))
         shares = (*SHARES, "no_start") if self.totals.needs_starts else SHARES
-        figures = {name: total[name] / total["rows"] for name in shares}
+        figures = {name: total[name] / total["rows"] for name in shares} | {"rows": total["rows"]}
+        if self.search.has_budget:
+            figures |= {name: total[name] / total["rows"] for name in _CLEAN}
         if not detailed:
             return figures
-        figures |= {name: total[name] for name in ("rows", *_CHANGES)}
+        figures |= {name: total[name] for name in _CHANGES}
         columns = [_COUNTS.index(name) for name in ("rows", "predicted", "correct")]
         real = [each for each in classes if each < len(self.judge.classes)]
         scores = pd.DataFrame([criterion.score_test_rows(*counts[each, columns].tolist()) for each in real])

@@ -58,7 +58,11 @@ class AttackRequest:
         first, per_class = next(iter(results.values())), self.options.per_class
         if file is not None:
             file.write(as_parquet(_joined_rows(results) if model_column else first.kept_rows()))
-        return joined(results, per_class) if model_column else first.table(per_class)
+        table = joined(results, per_class) if model_column else first.table(per_class)
+        table.attrs = {"method": self.options.method} | (
+            {} if model_column else {"model": next(iter(models))}
+        )
+        return table
 
     def run_on(
         self, backend: Backend, models: Mapping[str, Any], surrogate: Any, keeps_rows: bool

@@ -15,7 +15,8 @@ from edcap_dist.core.criterion import log10
 from edcap_dist.core.values import listed
 
 _KEYS = ("cells", "model", "epsilon", "threshold", "class")
-_PERCENTAGES = ("correct", "rejected", "incorrect", "no_start", "accepted_share")
+_PERCENTAGES = ["correct", "rejected", "incorrect", "no_start", "accepted_share"]
+_PERCENTAGES += ["clean_rejected", "clean_incorrect"]
 _MARKUP = re.compile(r"[\\`*|<>\[\]&~]|\b_|_\b")
 
 

@@ -176,3 +176,16 @@ def test_saving_replaces_nothing_unasked(tmp_path):
     assert file.read_text() == "mine"
     ed.attack(LINEAR, X, Y, save=file, overwrite=True)
     assert len(pd.read_parquet(file)) == 3 * len(X)
+
+
+@pytest.mark.parametrize("method", ["boundary", "one-feature"])
+def test_a_result_says_how_the_rows_fared_before(method):
+    def model(points):
+        return np.where(points[:, 0] > 0.75, -1, points[:, 0] > 0.5)
+
+    X = (np.arange(40)[:, None] + 0.5) / 40
+    table = ed.attack(model, X, 1 * (X[:, 0] > 0.45), method=method, epsilons=[0.1], steps=2, reject_label=-1)
+    [line] = table.itertuples()
+    assert (line.clean_rejected, line.clean_incorrect) == (0.25, 0.05) and line.incorrect >= 0.1
+    assert line.rows == 40 * (1 + (method == "one-feature"))
+    assert table.attrs == {"method": method, "model": "model"}
