@@ -26,6 +26,21 @@ class Features:
         """The `(n, features)` points of the cells at the `(n, axes)` indices."""
         return np.column_stack([v.take(indices[:, a]) for a, v in zip(self.axes, self.values, strict=True)])
 
+    def with_stand_ins(self) -> tuple["Features", np.ndarray]:
+        """The features with a number above all their others in place of NaN, which no kernel is given.
+
+        Also, for each, the limit above which it stands for a missing value. That is infinite if it never does.
+        """
+        values, limits = list(self.values), np.full(len(self.values), np.inf)
+        for feature in np.flatnonzero(np.isnan(self.hull[0])):
+            absent = np.isnan(values[feature])
+            present = np.zeros(1) if absent.all() else values[feature][~absent]
+            # One more step keeps equal cells on their line. The least is well clear of float32's rounding.
+            top, step = present.max(), np.ptp(present) / max(1, len(present) - 1)
+            step = max(step, abs(top) * 2.0**-16, 2.0**-60) if step else max(1.0, abs(top))
+            values[feature], limits[feature] = np.where(absent, top + step, values[feature]), top + step / 2
+        return Features(self.axes, tuple(values)), limits
+
     @cached_property
     def hull(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array([v.min() for v in self.values]), np.array([v.max() for v in self.values])

@@ -18,6 +18,7 @@ class Forest(nodes.Unary):
 
     A split sends a point to its second child if an odd number of its cuts lie below the feature, in
     float64. Most splits have one cut. A set of categories, or a value that means "missing", takes more.
+    A missing value is a number above its feature's others, and takes one more where it goes to the first child.
     Roots and children are the number of a split, or `~leaf`.
     """
 

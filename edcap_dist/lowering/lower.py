@@ -72,6 +72,7 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
     if ours and not steps:
         levels = {own.feed.order[column]: known for column, known in estimator.feature_levels_.items()}
         feed, features = _numeric(grid, own.feed.order, levels)
+        basics.refuse_stand_ins(features.with_stand_ins()[1])
         graph = _own_graph(estimator, nodes.Input(len(grid.axes)), own.decoder.confidence)
         labeller = labellers.graph_labeller(graph, feed)
     else:
@@ -91,7 +92,7 @@ def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> t
     behind, its_own = guarded.behind_gates(model, own)
     inner, labeller = lower(behind, its_own, grid, cells)
     tracer = AxisTracer(grid)
-    gate, point = guarded.gate_of(model, own, tracer), tracer.input_for(inner.features.at(tracer.cells))
+    gate, point = guarded.gate_of(model, own, tracer), tracer.input_for(inner.features)
     graph = with_input(inner.graph, point)
     if graph.gate is not None:
         gate = affine(nodes.Step(nodes.Concat((gate, graph.gate))), [[1], [1]], -0.5)
@@ -109,9 +110,10 @@ def _network(
     if network.bits < 32:
         raise NotLowered(f"it rounds to {network.bits} bits, which can change the label of any cell")
     feed, features = _numeric(grid, own.feed.order, {})
-    traced, confidence = network.trace(feed.at(cells)), own.decoder.confidence
+    features, limits = features.with_stand_ins()
+    traced, confidence = network.trace(features.at(cells), limits), own.decoder.confidence
     if confidence is not None and (scoring := network.scoring()) is not network:
-        traced = scoring.trace(feed.at(cells))
+        traced = scoring.trace(features.at(cells), limits)
     scores = ranking(traced)
     decoder = own.decoder if scores is traced else replace(own.decoder, logits=True)
     decoder.check_width(scores.width)
@@ -194,12 +196,12 @@ def _numeric(grid: Grid, order: list[int], levels: dict[int, list[Any]]) -> tupl
 
 
 def _numbers(axis: Axis, known_levels: list[Any] | None) -> np.ndarray:
-    if axis.missing:
-        raise NotLowered(f"{axis.name} has missing values")
     if known_levels is None:
         if axis.is_text:
             raise NotLowered(f"{axis.name} holds text")
         return axis.centres
+    if axis.missing:
+        raise NotLowered(f"{axis.name} has missing values")
     for level in axis.levels or axis.centres:
         if level not in known_levels:
             raise InputError(f"{axis.name} has the level {level!r}, which the model was not trained on.")

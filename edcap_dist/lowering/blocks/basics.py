@@ -13,6 +13,12 @@ class NotLowered(Exception):
     """Why a model has no graph. The message completes "runs as a black box, because ..."."""
 
 
+def refuse_stand_ins(limits: np.ndarray | float) -> None:
+    """Only trees can tell a number that stands for a missing value from any other."""
+    if not np.all(limits == np.inf):
+        raise NotLowered("a step other than trees is given NaN")
+
+
 @dataclass(frozen=True)
 class Heads:
     """An estimator's `predict`, `predict_proba` and `decision_function`, as nodes.

@@ -11,7 +11,7 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network, call
-from edcap_dist.lowering.calling.library import package
+from edcap_dist.lowering.calling.library import package, stages
 
 # BLAS rounds a row differently in other batches, which can move a cell that is all but tied.
 _CELLS_NEAR_A_TIE, _SCORE_ROUNDING = 2, 1e-4
@@ -78,8 +78,10 @@ def fingerprint(model: Any, probe_labels: np.ndarray, with_source: bool = True) 
 
 
 def widest_matrix(model: Any) -> int:
-    """The longest side of a fitted matrix, as a guess at the numbers that the model holds for each row."""
-    return max((max(array.shape) for array in _arrays(model, set()) if array.ndim > 1), default=1)
+    """A guess at the numbers that the model holds for each row: a stage's inputs, or a fitted matrix's side."""
+    sides = [max(array.shape) for array in _arrays(model, set()) if array.ndim > 1]
+    inputs = (getattr(stage, "n_features_in_", None) for stage in stages(model))
+    return max([1, *sides, *(count for count in inputs if isinstance(count, int))])
 
 
 def _source(model: Any, in_full: bool) -> str:

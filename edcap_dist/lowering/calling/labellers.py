@@ -130,8 +130,11 @@ class Network(ABC):
         """The runtime's `(n, outputs)` scores, or its `(n,)` labels."""
 
     @abstractmethod
-    def trace(self, points: np.ndarray) -> nodes.Node:
-        """The scores as a node, checked against the runtime at the `(n, features)` points."""
+    def trace(self, points: np.ndarray, limits: np.ndarray | float = np.inf) -> nodes.Node:
+        """The scores as a node, checked against the runtime at the `(n, features)` points.
+
+        Above its limit, a feature stands for a missing value.
+        """
 
     @abstractmethod
     def labeller(self, feed: Feed, decoder: Decoder) -> ModelLabeller:

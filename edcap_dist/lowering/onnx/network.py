@@ -75,15 +75,15 @@ class OnnxNetwork(Network):
             raise InputError("The ONNX model gives labels alone, and no scores.")
         return OnnxNetwork(self.model, scoring=True) if self._labels else self
 
-    def trace(self, points: np.ndarray) -> nodes.Node:
+    def trace(self, points: np.ndarray, limits: np.ndarray | float = np.inf) -> nodes.Node:
         model = self.model
         if self._runtime.ports[0].rows not in ((), (1,), (-1,)):
             model = protos.with_free_batch(model)
-        scores = trace(model, self._output, points.shape[1], labels=bool(self._labels))
+        scores = trace(model, self._output, np.full(points.shape[1], limits), labels=bool(self._labels))
         # The graph is compared at the points that the runtime really sees.
         with np.errstate(over="ignore"):
             points = points.astype(self._precision).astype(np.float64)
-        own = call(self, points)
+        own = call(self, np.where(points > limits, np.nan, points))
         if self._labels:
             own = pd.Index(getattr(self, "classes_", [])).get_indexer(own.ravel())
             if len(own) != len(points) or not 0 <= own.min() <= own.max() < scores.width:

@@ -16,7 +16,7 @@ from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks import layers, tensors
 from edcap_dist.lowering.blocks.tensors import Tensor, apply, multiply, numbers, require
 from edcap_dist.lowering.scikit.kernels import support_vectors
-from edcap_dist.lowering.trees.arrays import TreeArrays, at_most_in_float32, below_in_float32
+from edcap_dist.lowering.trees.arrays import TreeArrays, TreeInput, at_most_in_float32, below_in_float32
 
 # These only move the elements of their first input, and Concat those of all.
 MOVES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"}
@@ -159,9 +159,9 @@ def _support_vectors(x: Tensor, settings: Settings) -> Tensor:
 def _forest(x: Tensor, settings: Settings) -> Tensor:
     """Trees that read the features themselves. After another step, its rounding would decide the leaf."""
     require(all(isinstance(unit, tensors.Unit) for unit in x.flat))
-    (source,) = {unit.node for unit in x.flat}
-    require(isinstance(source, nodes.Input))
-    trees = np.array(settings["nodes_treeids"])
+    (point,) = {unit.node for unit in x.flat}
+    require(isinstance(point, nodes.Input))
+    source, trees = TreeInput(point, settings.get("limits")), np.array(settings["nodes_treeids"])
     require((np.diff(trees) >= 0).all())
     keys = np.column_stack([trees, settings["nodes_nodeids"]]).tolist()
     places = {(tree, node): place for place, (tree, node) in enumerate(keys)}
@@ -202,6 +202,7 @@ def _tree_arrays(settings: Settings, places: dict[tuple[int, int], int], feature
         side[splits] = [places[trees[split], settings[name][split]] for split in splits]
         side[splits] -= starts.repeat(sizes)[splits]
     arrays = TreeArrays(sizes.tolist(), left, right, features[np.maximum(settings["nodes_featureids"], 0)])
+    arrays.missing_left = np.array(settings.get("nodes_missing_value_tracks_true") or np.zeros(len(modes)))
     limits = numbers(settings["nodes_values"])[splits]
     at_most = modes[splits] == "BRANCH_LEQ"
     arrays.cut(splits, np.where(at_most, at_most_in_float32(limits), below_in_float32(limits)))

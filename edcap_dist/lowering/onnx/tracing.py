@@ -8,7 +8,7 @@ from onnx import inliner, numpy_helper
 
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks import tensors
-from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.lowering.blocks.basics import NotLowered, refuse_stand_ins
 from edcap_dist.lowering.blocks.tensors import Tensor, is_traced, require
 from edcap_dist.lowering.onnx import protos, rules
 from edcap_dist.lowering.onnx.runtime import run_node
@@ -19,17 +19,23 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _SMOOTH = rules.MOVES | {"Identity", "Cast", "ConstantOfShape", "Add", "Sub", "Mul", "Div", "Sqrt", "Pow"}
 
 
-def trace(model: onnx.ModelProto, output: str, features: int, labels: bool) -> nodes.Node:
-    """The node of an output of scores or, for one of `labels`, of the scores that they are chosen by."""
+def trace(model: onnx.ModelProto, output: str, limits: np.ndarray, labels: bool) -> nodes.Node:
+    """The node of an output of scores or, for one of `labels`, of the scores that they are chosen by.
+
+    Above its limit, a feature stands for a missing value.
+    """
     model = inliner.inline_local_functions(model) if model.functions else model
     chooser = _chooser(model.graph, output) if labels else None
-    values = _values(protos.giving(model, chooser.input if chooser else [output]), features)
-    if chooser and chooser.op_type == "TreeEnsembleClassifier" and not _takes_float32(model):
+    values = _values(protos.giving(model, chooser.input if chooser else [output]), len(limits))
+    has_trees = chooser is not None and chooser.op_type == "TreeEnsembleClassifier"
+    if has_trees and not _takes_float32(model):
         raise NotLowered("its trees do not take float32")
+    if not has_trees:
+        refuse_stand_ins(limits)
     scores = values[chooser.input[0] if chooser else output]
     try:
         require(is_traced(scores))
-        return tensors.node_of(_compared(chooser, scores) if chooser else scores, last=True)
+        return tensors.node_of(_compared(chooser, scores, limits=limits) if chooser else scores, last=True)
     except (LookupError, TypeError, ValueError) as error:
         raise NotLowered(f"its {chooser.op_type if chooser else 'output'} has no compiled form") from error
 
@@ -51,8 +57,8 @@ def _chooser(graph: onnx.GraphProto, output: str) -> onnx.NodeProto:
     return node
 
 
-def _compared(chooser: onnx.NodeProto, x: Tensor) -> Tensor:
-    return rules.CHOOSERS[chooser.op_type](x, protos.attributes(chooser))
+def _compared(chooser: onnx.NodeProto, x: Tensor, **settings: Any) -> Tensor:
+    return rules.CHOOSERS[chooser.op_type](x, protos.attributes(chooser) | settings)
 
 
 def _values(model: onnx.ModelProto, features: int) -> dict[str, Any]:

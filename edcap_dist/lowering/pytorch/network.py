@@ -17,6 +17,7 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.errors import InputError
 from edcap_dist.engines.base import Labelled, label_type
 from edcap_dist.graph import nodes
+from edcap_dist.lowering.blocks.basics import refuse_stand_ins
 from edcap_dist.lowering.calling.inputs import Feed
 from edcap_dist.lowering.calling.labellers import Network, NetworkLabeller, call
 from edcap_dist.lowering.calling.outputs import Decoder
@@ -76,7 +77,8 @@ class TorchNetwork(Network):
             raise InputError(f"The module returned a {type(scores).__name__}, not a tensor of scores.")
         return scores
 
-    def trace(self, points: np.ndarray) -> nodes.Node:
+    def trace(self, points: np.ndarray, limits: np.ndarray | float = np.inf) -> nodes.Node:
+        refuse_stand_ins(limits)
         shaped = points.reshape(len(points), *self.row_shape)
         return trace(self.module, shaped, self.behaviour(points))
 

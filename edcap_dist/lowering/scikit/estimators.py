@@ -21,7 +21,9 @@ _RULES = linear.RULES | kernels.RULES
 def heads_of(model: Any, x: Source) -> Heads:
     """The heads of an estimator or a Pipeline that reads `x`."""
     *steps, estimator = stages(model)
-    x, name = transformed(x, steps), library_name(estimator, package(type(estimator))) or ""
+    name = library_name(estimator, package(type(estimator))) or ""
+    hands_on = name in ENSEMBLE_RULES or getattr(estimator, "_preprocessor", None) is not None
+    x = transformed(x, steps, may_be_sparse=not hands_on)
     if name == "BaggingClassifier" and estimator.n_estimators != len(estimator.estimators_):
         raise NotLowered("its n_estimators is not the number of its members")
     if name and (rule := trees.rule_for(estimator)):

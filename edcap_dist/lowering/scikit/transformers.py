@@ -1,22 +1,27 @@
 """The steps before an estimator. Those that work column by column become tables; the others, nodes."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import NotLowered, affine, floats, picked, scaled
 from edcap_dist.lowering.blocks.columns import Columns, Source, as_node
+from edcap_dist.lowering.blocks.lookups import MOST_PLAIN_COLUMNS, require_room
 from edcap_dist.lowering.calling.library import described, library_name, stages
 from edcap_dist.lowering.scikit import kernels
 
 
-def transformed(x: Source, steps: list[Any]) -> Source:
-    for step in steps:
+def transformed(x: Source, steps: list[Any], may_be_sparse: bool = False) -> Source:
+    """With `may_be_sparse`, thousands of one-hot columns from the last step are sparse whatever it would give."""
+    for position, step in enumerate(steps, 1):
         name = library_name(step) or ""
         if isinstance(x, Columns) and _is_per_column(step):
-            x = x.through(step)
+            x = _through(x, step, may_be_sparse and position == len(steps))
         elif name == "FunctionTransformer" and step.func is None:
             continue  # What a fitted union makes of "passthrough".
         elif name in _UNIONS:
@@ -33,6 +38,43 @@ def transformed(x: Source, steps: list[Any]) -> Source:
 
 def taking(x: Source, columns: Any) -> Source:
     return x.taking(columns) if isinstance(x, Columns) else picked(x, columns)
+
+
+def _through(x: Columns, step: Any, may_be_sparse: bool) -> Columns:
+    if _one_hot_columns(step) > MOST_PLAIN_COLUMNS:
+        sample = replace(x, table=x.table[:1]).through(step)
+        kinds = sample.table.dtypes if isinstance(sample.table, pd.DataFrame) else [sample.table.dtype]
+        if may_be_sparse and not sample.is_sparse and all(kind == np.float64 for kind in kinds):
+            return Columns(_sparse_output(x, [step]), x.tracer, stands_for_dense=True)
+        require_room(0 if sample.is_sparse else x.table.shape[0] * sample.table.shape[1])
+    return x.through(step)
+
+
+def _one_hot_columns(step: Any) -> int:
+    if library_name(step) in _UNIONS:
+        return sum(_one_hot_columns(stage) for steps, _, _ in _parts(step) for stage in steps)
+    return sum(step._n_features_outs) if library_name(step) == "OneHotEncoder" else 0
+
+
+def _sparse_output(x: Any, steps: list[Any]) -> Any:
+    """What steps that work column by column give, as a sparse matrix. A last encoder makes no dense one."""
+    from scipy import sparse
+
+    name = library_name(steps[-1]) if steps else None
+    if name in _UNIONS:
+        x = transformed(x, steps[:-1])
+        parts = [
+            _sparse_output(x.taking(columns), inner) * (1 if weight is None else weight)
+            for inner, columns, weight in _parts(steps[-1])
+        ]
+        return sparse.hstack(parts, "csr")
+    if name == "OneHotEncoder":
+        x, encoder = transformed(x, steps[:-1]), copy.copy(steps[-1])
+        encoder.sparse_output, encoder._sklearn_output_config = True, {"transform": "default"}
+        x = x.through(encoder)
+    else:
+        x = transformed(x, steps)
+    return sparse.csr_array(x.table if x.is_sparse else floats(x.table), dtype=np.float64)
 
 
 def _is_per_column(step: Any) -> bool:

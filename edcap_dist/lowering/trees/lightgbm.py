@@ -13,7 +13,7 @@ from edcap_dist.lowering.trees.arrays import TreeArrays, before, boosted, coded,
 # Values no larger than this are 0.
 _TINY = float(np.float32(1e-35))
 # The bits of a split's decision type.
-_BY_CATEGORY, _MISSING_LEFT, _ZERO_IS_MISSING = 1, 2, 4
+_BY_CATEGORY, _MISSING_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 # Settings that reach `predict` and change its sums.
 _AT_PREDICTION = ("pred_early_stop", "start_iteration_predict", "num_iteration_predict")
 # Where each class has its own logistic function, sums further apart than this may round to a tie.
@@ -82,6 +82,9 @@ def _forest(header: Fields, trees: list[Fields], x: Source, levels: list[list[An
     arrays.cut(plain, thresholds[plain])
     zero_left = np.where(kinds & _ZERO_IS_MISSING, kinds & _MISSING_LEFT > 0, thresholds >= 0)
     arrays.divert(plain, float(before(-_TINY)), _TINY, thresholds[plain], zero_left[plain])
+    # Where training saw no NaN, one is read as 0. Among categories, it always goes to the right.
+    nan_left = np.where(kinds & _NAN_IS_MISSING, kinds & _MISSING_LEFT > 0, zero_left)
+    arrays.missing_left = nan_left & (kinds & _BY_CATEGORY == 0)
 
     for node in np.flatnonzero(kinds & _BY_CATEGORY):
         codes = _categories(trees[arrays.trees[node]], int(thresholds[node]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.lowering.blocks.basics import Heads, NotLowered, against_zero, scaled
+from edcap_dist.lowering.blocks.basics import Heads, NotLowered, against_zero, floats, scaled
 from edcap_dist.lowering.blocks.columns import Columns, Source
 from edcap_dist.lowering.calling.library import library_name
 from edcap_dist.lowering.trees.arrays import (
@@ -57,11 +57,13 @@ def histogram_boosting(model: Any, x: Source) -> Heads:
     if model._preprocessor is not None:
         if not isinstance(x, Columns):
             raise NotLowered("it takes categories from a step that mixes columns")
-        x = replace(x, table=np.nan_to_num(x.through(model._preprocessor).table, nan=_MISSING))
+        table = floats(x.through(model._preprocessor).table)
+        x = replace(x, table=np.where(np.isnan(table) & model._is_categorical_remapped, _MISSING, table))
     trees = [tree for one_round in model._predictors for tree in one_round]
     rows = np.concatenate([tree.nodes for tree in trees])
     left = np.where(rows["is_leaf"], -1, rows["left"].astype(np.int64))
     arrays = TreeArrays([len(tree.nodes) for tree in trees], left, rows["right"], rows["feature_idx"])
+    arrays.missing_left = rows["missing_go_to_left"]
     by_category = arrays.is_split & (rows["is_categorical"] > 0)
     plain, owners = np.flatnonzero(arrays.is_split & ~by_category), np.flatnonzero(by_category)
     arrays.cut(plain, rows["num_threshold"][plain])
@@ -117,15 +119,15 @@ def _averaged(arrays: TreeArrays, shares: np.ndarray, x: Source) -> Heads:
 def _tree_arrays(models: Sequence[Any], columns: Sequence[np.ndarray] | None = None) -> TreeArrays:
     """The trees' splits. `columns` has, for each tree, the features that it was given."""
     trees = [model.tree_ for model in models]
-    left, right, features, thresholds = (
+    left, right, features, thresholds, missing_left = (
         np.concatenate([getattr(tree, name) for tree in trees])
-        for name in ("children_left", "children_right", "feature", "threshold")
+        for name in ("children_left", "children_right", "feature", "threshold", "missing_go_to_left")
     )
     if columns is not None:
         pairs = zip(columns, trees, strict=True)
         features = np.concatenate([given[np.maximum(tree.feature, 0)] for given, tree in pairs])
     arrays = TreeArrays([tree.node_count for tree in trees], left, right, features)
-    splits = np.flatnonzero(arrays.is_split)
+    splits, arrays.missing_left = np.flatnonzero(arrays.is_split), missing_left
     arrays.cut(splits, at_most_in_float32(thresholds[splits]))
     return arrays
 

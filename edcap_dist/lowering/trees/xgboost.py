@@ -86,8 +86,8 @@ def _cut(arrays: TreeArrays, trees: Trees, missing: tuple[float, float] | None) 
     low, high = below_in_float32(codes), below_in_float32(codes + 1)
     arrays.cut(owners, low, high)
 
+    arrays.missing_left = goes_left = _joined(trees, "default_left") > 0
     if missing:
-        goes_left = _joined(trees, "default_left") > 0
         arrays.divert(plain, *missing, thresholds, goes_left[plain])
         listed = np.isin(np.arange(len(goes_left)), owners[(low < missing[1]) & (missing[1] <= high)])
         arrays.cut(np.flatnonzero(by_category & (listed == goes_left)), *missing)
@@ -109,7 +109,7 @@ def _values(arrays: TreeArrays, trees: Trees) -> np.ndarray:
 def _missing_range(model: Any, x: Source) -> tuple[float, float] | None:
     """The cuts around the value that stands for "missing", if that is a number."""
     stated = np.nan if model.missing is None else float(np.float32(model.missing))
-    if isinstance(x, Columns) and hasattr(x.table, "nnz"):
+    if isinstance(x, Columns) and x.is_sparse and not x.stands_for_dense:
         # What a sparse matrix leaves out is missing, but a zero that it stores is not.
         if not np.isnan(stated) or x.table.count_nonzero() < x.table.nnz:
             raise NotLowered("its sparse input has both missing values and others that read as zero")
