@@ -83,7 +83,7 @@ class AxisTracer:
 
     def _without_sparse_inputs(self, graph: nodes.Graph) -> nodes.Graph:
         """A linear layer looks up what each cell adds to it. Any other reader needs every column."""
-        replaced = {}
+        replaced: dict[nodes.Node, nodes.Node] = {}
         for node in graph.nodes:
             if isinstance(node, nodes.Affine) and isinstance(node.source, SparseInput):
                 features, weights = node.source.for_layer(node.weights)

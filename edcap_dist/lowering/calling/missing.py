@@ -53,8 +53,8 @@ def refuse_if_missing_is_the_cause(
                     )
             except EdcapError as error:
                 faults[axis.name] = error
-    for error in faults.values():
+    for fault in faults.values():
         raise InputError(
             f"The model cannot take the missing values in {listed(faults)}. Put an imputer before it, or leave "
-            f"those rows out with drop_missing=True (--drop-missing). {str(error).splitlines()[0]}"
-        ) from error.__cause__
+            f"those rows out with drop_missing=True (--drop-missing). {str(fault).splitlines()[0]}"
+        ) from fault.__cause__
