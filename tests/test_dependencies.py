@@ -10,7 +10,13 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 USERS_EXTRAS = sorted(PROJECT["optional-dependencies"].keys() - {"test", "bench"})
 # The packages that are not named like their modules.
-PACKAGES = {"PIL": "pillow", "cuda": "cuda-bindings", "google": "protobuf", "sklearn": "scikit-learn"}
+PACKAGES = {
+    "arff": "liac-arff",
+    "PIL": "pillow",
+    "cuda": "cuda-bindings",
+    "google": "protobuf",
+    "sklearn": "scikit-learn",
+}
 
 
 def imported_packages():

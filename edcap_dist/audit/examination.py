@@ -47,6 +47,9 @@ class Examination:
         """The model, ready to scan, and what its report needs besides the counts of cells."""
         prepared, labeller = self._prepared(model)
         notes = [*(() if self.table is None else self.table.notes), *self._notes]
+        if self.test and (dropped := self.test.dropped):
+            given = dropped + len(self.test.X)
+            notes.append(f"{dropped:,} of {given:,} test rows were dropped for missing or unusable values.")
         rows = self._rows(self.table, "y", model, labeller, notes)
         test = self._rows(self.test, "the test labels", model, labeller, [])
         if self.test and not test:

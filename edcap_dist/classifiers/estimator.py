@@ -27,6 +27,7 @@ from edcap_dist.classifiers.rows import (
 )
 from edcap_dist.classifiers.training import FitContext
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.frames import as_pandas
 from edcap_dist.graph import nodes, reference
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.store.locations import Location, store_path
@@ -88,7 +89,9 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
         """
         self.check_parameters()
         draft = type(self)(**self.get_params(deep=False))
-        draft._fit(X, y, FitContext(self._seed(checkpoints), cluster, checkpoints, progress))
+        draft._fit(
+            as_pandas(X), as_pandas(y), FitContext(self._seed(checkpoints), cluster, checkpoints, progress)
+        )
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(vars(draft))
         return self
@@ -156,7 +159,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
         """A table or images as `(rows, features)` numbers, which are the input of the graph."""
         check_is_fitted(self)
         with as_input_errors():
-            X = self._flat(X)
+            X = self._flat(as_pandas(X))
             if self.feature_levels_ and isinstance(X, pd.DataFrame):
                 # The names are checked first, since levels go by position.
                 validate_data(self, X, reset=False, skip_check_array=True)

@@ -20,6 +20,7 @@ from edcap_dist.classifiers.rows import as_input_errors, reject_label_for, unit_
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.grid import Grid, default_names
 from edcap_dist.core.options import ScanOptions, checks_constructor
 from edcap_dist.graph import nodes, reference
@@ -202,7 +203,7 @@ class Guard(GatedClassifier, Guarded):
     def _points(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         with as_input_errors():
-            X = self._flat(X)
+            X = self._flat(as_pandas(X))
             if isinstance(X, pd.DataFrame) and len(X):
                 validate_data(self, X, reset=False, skip_check_array=True)
             else:
@@ -235,7 +236,7 @@ class Guard(GatedClassifier, Guarded):
 
     def _answers(self, X: Any, points: np.ndarray, asked: np.ndarray) -> np.ndarray:
         """The model gets the rows as the user gave them, since encoders go by their columns' types."""
-        if not isinstance(X, pd.DataFrame):
+        if not isinstance(X := as_pandas(X), pd.DataFrame):
             X = pd.DataFrame(np.asarray(X, object) if self.feature_levels_ else points, copy=False)
         rows, indices = X[asked], np.full(len(points), len(self.classes_))
         for position, kind in enumerate(rows.dtypes):

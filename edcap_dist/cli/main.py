@@ -1,6 +1,7 @@
 """Runs a command, and turns errors into messages and exit codes."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -42,6 +43,9 @@ def run() -> None:
     """As a process of its own."""
     # Collecting garbage during the imports and at exit would take a fifth of a short command.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label that the locale cannot spell must not cost the results.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = main()
     except Exception:

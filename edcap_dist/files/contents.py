@@ -1,8 +1,10 @@
 """A file's bytes, text, archive, TOML or JSON, within a limit. Messages leave it to `naming` to say which file."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 import re
 import zipfile
@@ -18,7 +20,15 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.files.limits import JSON_BYTES, SETTINGS_BYTES, check_bytes
 from edcap_dist.store.locations import store_path
 
-_GZIP = b"\x1f\x8b\x08"
+ZIP = b"PK\x03\x04"
+# What unpacking raises, and the entries of an archive that nobody put there.
+DAMAGE = (OSError, EOFError, RuntimeError, UnicodeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
+_COMPRESSIONS: dict[bytes, tuple[str, Any]] = {
+    rb"\x1f\x8b\x08": ("gzip", gzip),
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": ("bz2", bz2),
+    rb"\xfd7zXZ\0": ("xz", lzma),
+}
 _PIECE, _SKIPPED_PIECE = 2**26, 2**18
 
 Record = TypeVar("Record")
@@ -42,7 +52,7 @@ def user_path(name: str | os.PathLike[str]) -> Path:
 
 
 def read_contents(path: Path, limit: int) -> bytes:
-    """A file's bytes, unpacked if it is gzipped."""
+    """A file's bytes, unpacked if it is compressed with gzip, bz2 or xz."""
     contents = io.BytesIO()
     try:
         path = user_path(path)
@@ -62,10 +72,11 @@ def read_contents(path: Path, limit: int) -> bytes:
 
 
 def unpacked(data: bytes, limit: int) -> bytes:
-    if not data.startswith(_GZIP):
+    name, library = next((each for start, each in _COMPRESSIONS.items() if re.match(start, data)), ("", None))
+    if library is None:
         return data
     try:
-        with gzip.open(io.BytesIO(data)) as stream:
+        with library.open(io.BytesIO(data)) as stream:
             if len(start := stream.read(min(_PIECE, limit))) < min(_PIECE, limit):
                 return start
             # A first pass keeps nothing, so what is too large never takes its memory.
@@ -74,8 +85,8 @@ def unpacked(data: bytes, limit: int) -> bytes:
             size = stream.tell()
             stream.seek(0)
             return stream.read(size)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"the gzip file is damaged or incomplete ({error})") from None
+    except DAMAGE as error:
+        raise InputError(f"the {name} file is damaged or incomplete ({error})") from None
 
 
 def open_archive(file: Path | io.BytesIO, limit: int) -> zipfile.ZipFile:

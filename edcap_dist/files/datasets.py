@@ -1,53 +1,68 @@
 """Finds the rows that a command names: a table file, or one of the tables that scikit-learn ships."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import TableOptions
-from edcap_dist.files.tables import Table, read_table
+from edcap_dist.files.contents import naming
+from edcap_dist.files.tables.columns import is_sparse_feature
+from edcap_dist.files.tables.levels import KnownLevels
+from edcap_dist.files.tables.opening import open_table
+from edcap_dist.files.tables.reading import table_from
+from edcap_dist.files.tables.table import ParsedTable, Table
+from edcap_dist.lowering.calling.adapters import stated_classes
 from edcap_dist.lowering.calling.inputs import as_named_in
 
 BUILT_IN = "sklearn:"
 _BUILT_IN_NAMES = ("iris", "wine", "breast_cancer", "digits")
 
 
-def load_table(
-    source: str,
-    options: TableOptions,
-    classes: Sequence[Any] | None = None,
-    features: Iterable[str] | None = None,
-) -> Table:
-    """The table that a command names. A model's `classes` and `features` choose columns where the user has not."""
+def load_table(source: str, options: TableOptions, models: Sequence[Any] = ()) -> Table:
+    """The table that a command names, with the columns, classes and levels that the models were trained on."""
+    classes = next(filter(None, map(stated_classes, models)), None)
+    names, count = (_stated(models, name) for name in ("feature_names_in_", "n_features_in_"))
+    levels, is_built_in = KnownLevels(models), source.startswith(BUILT_IN)
 
     def read(chosen: Sequence[str] | None) -> Table:
-        table = read_table(
-            _built_in(source) if source.startswith(BUILT_IN) else source,
-            target=options.target,
-            features=chosen,
-            drop_missing=options.drop_missing,
-            sheet=options.sheet,
-            classes=classes,
-            labelled=not options.unlabelled,
-        )
-        notes = tuple(note.replace("from a DataFrame", f"from {source}") for note in table.notes)
-        return replace(table, notes=notes)
+        labelled = not options.unlabelled
+        return table_from(parsed, options.target, chosen, options.drop_missing, classes, labelled, levels)
 
-    if options.features is not None or features is None:
-        return _positional(read(options.features))
-    try:
-        return _positional(read(list(features)))
-    except InputError as by_name:
-        try:
-            table = read(None)
-        except InputError:
-            raise by_name from None
-        if table.named:
-            return read(as_named_in(list(table.X), list(features)))
+    with nullcontext() if is_built_in else naming(source):
+        parsed = open_table(_built_in(source) if is_built_in else Path(source), options.sheet, count)
+        parsed = replace(parsed, origin=source) if is_built_in else parsed
+        if options.features is not None:
+            return _positional(read(options.features))
+        if names is not None:
+            columns = [column.name for column in parsed.columns]
+            wanted = as_named_in(columns, list(names))
+            if parsed.named or set(wanted) <= set(columns):
+                return _positional(read(wanted))
+        table = read(None)
+        if count is not None and (chosen := _by_count(parsed, table, count)):
+            table = read(chosen)
         return _positional(table)
+
+
+def _stated(models: Sequence[Any], attribute: str) -> Any:
+    return next((getattr(model, attribute) for model in models if hasattr(model, attribute)), None)
+
+
+def _by_count(parsed: ParsedTable, table: Table, count: int) -> list[str] | None:
+    """Other features than the table's, if a model that names none takes as many with or without the empty ones."""
+    kept = [column for column in parsed.columns if column.name in table.X]
+    choices = (
+        [column for column in kept if column.kind != "empty"],
+        [column for column in kept if not is_sparse_feature(column) or column.unusable.mean() <= 0.5],
+        [column for column in parsed.columns if column.name in table.X or column.kind == "empty"],
+    )
+    fitting = (choice for choice in choices if len(choice) == count != len(kept))
+    return [column.name for column in next(fitting, ())]
 
 
 def _positional(table: Table) -> Table:

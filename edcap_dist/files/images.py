@@ -6,11 +6,10 @@ import posixpath
 import re
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
-from lzma import LZMAError
 from pathlib import Path
 from tokenize import TokenError
 
@@ -18,11 +17,8 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import checks_keywords
-from edcap_dist.files.contents import naming, open_archive, read_contents, unpacked, user_path
+from edcap_dist.files.contents import DAMAGE, HIDDEN, naming, open_archive, read_contents, unpacked, user_path
 from edcap_dist.files.limits import BINARY_BYTES, MOST_PIXELS, check_bytes, check_pixels
-
-_DAMAGE = (OSError, EOFError, RuntimeError, UnicodeError, LZMAError, zipfile.BadZipFile, zlib.error)
-_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 
 # Relative paths, each with a function that gives the file's bytes.
 Files = dict[str, Callable[[], bytes]]
@@ -44,8 +40,12 @@ _PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 def is_image_source(path: str | Path) -> bool:
-    """Whether a path names images, judged by the name alone. Any folder counts, since a table is never one."""
+    """Whether a path names images, judged by its name or by those in a zip. A folder is never a table."""
     path = user_path(path)
+    if path.suffix.lower() == ".zip":
+        with suppress(*DAMAGE, ValueError), zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            return any(_IDX.search(name) or _CIFAR.search(name) or _is_sorted_picture(name) for name in names)
     is_idx = bool(re.search(r"idx\d[-._]ubyte", path.name.lower()))
     return is_idx or path.suffix.lower() in (".npz", ".zip", ".bin") or path.is_dir()
 
@@ -80,7 +80,7 @@ def load_images(path: str | Path, *, split: str | None = None) -> LabelledImages
     with naming(path):
         try:
             pixels, labels = _load(user_path(path), split)
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise InputError(f"the file is damaged, incomplete or locked ({error})") from None
         check_pixels(pixels.size)
         if not pixels.size:
@@ -139,7 +139,7 @@ def _on_disk(folder: Path, paths: Iterable[Path]) -> Files:
 
 
 def _read_collection(files: Files, source: str, split: str | None) -> LabelledImages:
-    visible = sorted(name for name in files if not _HIDDEN.search(name))
+    visible = sorted(name for name in files if not HIDDEN.search(name))
     if names := [name for name in visible if _IDX.search(name)]:
         return _read_idx(_in_split(names, split), files, source)
     if names := [name for name in visible if _CIFAR.search(name)]:
@@ -153,7 +153,7 @@ def _read_collection(files: Files, source: str, split: str | None) -> LabelledIm
 
 
 def _is_sorted_picture(name: str) -> bool:
-    return "/" in name and bool(_PICTURE.search(name)) and not _HIDDEN.search(name)
+    return "/" in name and bool(_PICTURE.search(name)) and not HIDDEN.search(name)
 
 
 def _to_unit_range(pixels: np.ndarray) -> np.ndarray:

@@ -29,6 +29,11 @@ def check_shape(rows: int, columns: int) -> None:
             )
 
 
+def check_line(number: int, size: int) -> None:
+    if size >= LONGEST_LINE:
+        raise InputError(f"line {number} takes {LONGEST_LINE >> 20} MiB or more, which is the limit")
+
+
 def check_pixels(count: int) -> None:
     if count > MOST_PIXELS:
         raise InputError(

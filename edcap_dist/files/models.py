@@ -8,6 +8,7 @@ from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.options import checks_keywords
 from edcap_dist.files.contents import naming, user_path
 from edcap_dist.files.foreign import loading, python_models
+from edcap_dist.files.foreign.formats import true_ending
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
 
 # Our classifiers import scikit-learn, which takes most of a second, so other models are loaded without them.
@@ -102,16 +103,15 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
         return python_models.load(*reference)
     source = user_path(path)
     try:
-        source.open("rb").close()
+        suffix = true_ending(source)
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}.") from error
-    suffix = source.suffix.lower()
     if suffix == ".toml":
         raise InputError(f"{path} is a recipe, not a trained model. Run `edcap-dist train` with it first.")
     if suffix == ".py":
         raise InputError(f"Say which name in {path} is the model, as in {path}:predict.")
     if suffix in loading.SUFFIXES:
-        return loading.load(source, trust)
+        return loading.load(source, trust, suffix)
     with naming(path):
         check_bytes(source.stat().st_size, MODEL_BYTES)
     try:

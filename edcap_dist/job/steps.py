@@ -14,7 +14,6 @@ from edcap_dist.files.datasets import load_table
 from edcap_dist.files.images import is_image_source, load_images
 from edcap_dist.files.models import check_destination, load_model, save_model
 from edcap_dist.files.tables import ImageTable, Table, image_table
-from edcap_dist.lowering.calling.adapters import stated_classes
 from edcap_dist.report.progress import Meter, say
 from edcap_dist.runtime.cluster.connection import Cluster, is_in_job_folder
 from edcap_dist.store.locations import Location, is_url, store_path
@@ -33,10 +32,6 @@ def read_rows(
     source: str, options: TableOptions, models: Iterable[Any] = (), part: str | None = None
 ) -> Table:
     """Read images (the "train" or "test" part), or the table that these models expect, and say what was read."""
-    models = list(models)
-    classes = next(filter(None, map(stated_classes, models)), None)
-    named = (model.feature_names_in_ for model in models if hasattr(model, "feature_names_in_"))
-    features = next(named, None)
     with _on_disk(source) as path:
         if is_image_source(path):
             images = image_table(*load_images(path, split=part))
@@ -44,7 +39,7 @@ def read_rows(
             return images
         if part is not None:
             raise InputError(f"Only images have a {part} part, and {source} is a table.")
-        table = load_table(path, options, classes, features)
+        table = load_table(path, options, list(models))
     say("\n".join(table.notes))
     return replace(table, notes=())
 

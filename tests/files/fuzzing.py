@@ -3,9 +3,11 @@
 A case may raise `InputError`. Any other error is a fault.
 """
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import shutil
 import struct
 import tomllib
@@ -44,6 +46,23 @@ FRAME = pd.DataFrame(
         "class": ["oak", "elm", "ash"] * 8,
     }
 )
+ARFF = b"""% Five trees
+@RELATION\t'old trees'
+@attribute 'girth (m)' NUMERIC
+@attribute\trings\tinteger
+@attribute "soil" {'wet clay', NA }
+@attribute wild{0,1}
+@attribute seen date "yyyy-MM-dd"
+@attribute kind {oak, elm}
+
+@DATA
+0.5,12,'wet clay',0,2024-01-31,oak
+?, 30.5, NA, 1, 2024-02-01, elm
+1.5,7,?,1,2024-02-02,oak
+% Sparse rows
+{0 2.5, 1 9, 4 2024-02-03, 5 elm}
+{1 4, 2 NA, 4 2024-02-04}
+"""
 PIXELS, DIGITS = _RANDOM.integers(256, size=(6, 5, 4), dtype=np.uint8), np.arange(6, dtype=np.uint8) % 3
 X = _RANDOM.random((60, 3))
 Y = (X[:, 0] * 2 + X[:, 1]).astype(int)
@@ -81,6 +100,22 @@ def text_table(random, folder):
     data = of_bytes(gzip.compress(data, mtime=0), random) if random.random() < 0.05 else data
     table = read_table(written(folder, "a.csv", data), random)
     assert data.startswith(b"\x1f") or len(table.X) <= len(data.splitlines())
+
+
+def arff(random, folder):
+    read_table(written(folder, "a.arff", random.choice([of_text, of_text, of_bytes])(ARFF, random)), random)
+
+
+def libsvm(random, folder):
+    data = b"# Trees\n" + b"1 1:0.5 3:2\n-1 2:1e-3 # an elm\n1\n-1 qid:2 1:4 2:7\n" * 3
+    read_table(written(folder, "a.txt", random.choice([of_text, of_text, of_bytes])(data, random)), random)
+
+
+def compressed_table(random, folder):
+    """Each format has a checksum, so what is read at all is whole."""
+    pack = random.choice([bz2.compress, lzma.compress, lambda data: archive_of({"a.csv": data})])
+    table = ed.read_table(written(folder, "a", of_bytes(pack(text_tables()[0]), random)))
+    assert table.X["mass"].equals(FRAME["mass"])
 
 
 @cache

@@ -1,7 +1,9 @@
 """For each limit, a call with input that is past it and cheap to make. Files go in the working folder."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import struct
 import zipfile
@@ -46,6 +48,11 @@ def parquet(column):
     return "a.parquet"
 
 
+def sparse_arff(rows, columns):
+    attributes = b"".join(b"@attribute a%d real\n" % n for n in range(columns))
+    return b"@relation a\n" + attributes + b"@data\n" + b"{}\n" * rows
+
+
 def far_corner():
     import openpyxl
 
@@ -86,6 +93,12 @@ def scan(X=None, **options):
 CASES = {
     "text": lambda: ed.read_table(hollow("a.csv", 3 * GIB)),
     "gzip": lambda: ed.load_grid(written("a.gz", gzip.compress(bytes(2**24)) * 1000)),
+    "bz2": lambda: ed.load_grid(written("a.bz2", bz2.compress(bytes(2**22)) * 4000)),
+    "xz": lambda: ed.load_grid(written("a.xz", lzma.compress(bytes(2**22), preset=0) * 4000)),
+    "zip of a table": lambda: ed.read_table(stating("a.zip", "a.csv", 3 * GIB)),
+    "LIBSVM index": lambda: ed.read_table(written("a", b"1 1:1\n2 2000000000:1\n")),
+    "LIBSVM cells": lambda: ed.read_table(written("a", b"1 90000:1\n" * 10_000)),
+    "sparse ARFF": lambda: ed.read_table(written("a", sparse_arff(10**6, 1000))),
     "line": lambda: ed.read_table(written("a.csv", b"1,2\n" * 2000 + b"1," * 2**22)),
     "rows": lambda: ed.read_table(written("a.csv", b"1,2" + b"\n" * 50_000_001)),
     "columns": lambda: ed.read_table(written("a.csv", (b"1," * 100_000 + b"1\n") * 2)),

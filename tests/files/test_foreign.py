@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
 from edcap_dist.files.models import files_of, located, model_name
+from tests.files import fuzzing
 
 X, Y = load_iris(return_X_y=True)
 TABLE = load_iris(as_frame=True).data.assign(soil=np.where(X[:, 1] > 3, "sand", "clay"))
@@ -308,3 +309,29 @@ def test_a_python_model_that_cannot_be_had_says_why(name, message, code):
     (code / "one" / "json.py").write_text("model = 1")
     with pytest.raises(ed.InputError, match=message):
         ed.load_model(name)
+
+
+@pytest.mark.parametrize("name", ["model", "model.lgb", "model.json", "model.safetensors", "model.pkl"])
+def test_a_booster_is_known_by_its_content(tmp_path, name):
+    samples = fuzzing.lightgbm_sample().encode(), *map(fuzzing.xgboost_sample, ("json", "ubj"))
+    for contents, ending in zip(samples, ("txt", "json", "ubj"), strict=True):
+        odd, usual = (
+            ed.load_model(fuzzing.written(tmp_path, each, contents)) for each in (name, f"a.{ending}")
+        )
+        np.testing.assert_array_equal(odd.predict_proba(fuzzing.X), usual.predict_proba(fuzzing.X))
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "kind"),
+    [
+        ("a.h5", b"\x89HDF\r\n\x1a\n" + bytes(99), "Keras"),
+        ("a.keras", fuzzing.archive_of({"metadata.json": "{}", "config.json": "{}"}), "Keras"),
+        ("a.json", b'{"module": "keras", "class_name": "Sequential"}', "Keras"),
+        ("a.xml", b'<?xml version="1.0"?>\n<PMML xmlns="http://www.dmg.org/PMML-4_4"/>', "PMML"),
+        ("a.txt", b'<PMML version="4.4"/>', "PMML"),
+        ("a.json", b'{"name": "tree", "version": "v4"}', "LightGBM's dump_model"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, contents, kind):
+    with pytest.raises(ed.InputError, match=f"{name} is .*{kind}"):
+        ed.load_model(fuzzing.written(tmp_path, name, contents))

@@ -11,6 +11,9 @@ from tests.files import fuzzing
 # The seeds to try for each case.
 CASES = {
     fuzzing.text_table: 40,
+    fuzzing.arff: 40,
+    fuzzing.libsvm: 40,
+    fuzzing.compressed_table: 40,
     fuzzing.workbook: 15,
     fuzzing.parquet: 40,
     fuzzing.idx: 50,

@@ -17,17 +17,17 @@ from tests.files.oversized import CASES
 ROOT = Path(__file__).parents[2]
 LIMITS = {
     "2 GiB": [
-        *("text", "workbook", "Parquet text", "arrays of skops", "weights of ONNX"),
+        *("text", "workbook", "zip of a table", "Parquet text", "arrays of skops", "weights of ONNX"),
         *(".safetensors", ".onnx", ".json", ".txt", ".skops"),
     ],
     "4 GiB": ["npz", "zip of images"],
     "1 GiB": ["IDX"],
     "4 MiB": ["line"],
     "1 MiB": ["job"],
-    "128 MiB": ["saved grid", "gzip"],
+    "128 MiB": ["saved grid", "gzip", "bz2", "xz"],
     "50,000,000": ["rows", "Parquet rows"],
-    "100,000": ["columns", "booster's features"],
-    "500,000,000": ["cells", "array", "sparse matrix"],
+    "100,000": ["columns", "LIBSVM index", "booster's features"],
+    "500,000,000": ["cells", "array", "sparse matrix", "LIBSVM cells", "sparse ARFF"],
     "1,073,741,824": ["array of images", "pictures"],
     "30,000": ["classes", "booster's classes"],
     "1,000,000": ["cells an axis"],

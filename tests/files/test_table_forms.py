@@ -115,7 +115,6 @@ WITHOUT_HEADER = {
     "title over spaces": "Plants that we measured in May\n" + savetxt(),
     "pandas' column numbers": FRAME.set_axis(range(4), axis=1).to_csv(index=False),
     "pandas' row and column numbers": FRAME.set_axis(range(4), axis=1).to_csv(),
-    "ARFF": "@relation plants\n@attribute species {setosa,virginica,versicolor}\n@data\n" + BARE,
     "row numbers": FRAME.to_csv(header=False),
 }
 

@@ -10,9 +10,9 @@ from edcap_dist.files.foreign import lightgbm_file, xgboost_file
 from edcap_dist.files.foreign.checks import require_trust
 
 
-def load(path: Path, trust: bool) -> Any:
+def load(path: Path, trust: bool, ending: str | None = None) -> Any:
     try:
-        return _LOADERS[path.suffix.lower()](path, trust)
+        return _LOADERS[ending or path.suffix.lower()](path, trust)
     except InputError:
         raise
     except Exception as error:  # Unpickling can raise anything, and so can a damaged file.

@@ -1,7 +1,7 @@
 """Users' tables, from files or from memory, as features and labels. docs/data.md gives the rules.
 
-`reading` opens a file with `text`, `workbooks` or `parquet`. It then passes through `layout` (the header), `rows`,
-`columns` (their types) and `target` (the labels). `arrays` checks data that is already in memory.
+`opening` tells a file's format. Text and workbooks pass through `layout` (the header), `rows` and `columns` (their
+types). `reading` then chooses the features and the `target`. `arrays` checks data that is already in memory.
 """
 
 from edcap_dist.files.tables.arrays import ImageTable, are_images, as_table, image_table

@@ -73,7 +73,7 @@ def _needs_converting(column: Column, dtype: Any, rows: np.ndarray | slice) -> b
     if column.kind == "text":
         return False
     is_nullable = not isinstance(dtype, np.dtype) and dtype.kind in "iufb"
-    return column.cells is not None or (is_nullable and column.unusable[rows].any())
+    return column.cells is not None or (is_nullable and bool(column.unusable[rows].any()))
 
 
 def _array_row(row: int) -> str:

@@ -1,5 +1,6 @@
 """What the text of one cell or title means: a missing value, a date, a kind of name, or a number."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -87,7 +88,8 @@ def folded(text: str) -> str:
 
 def find_by_name(wanted: str | int, names: Sequence[str], noun: str) -> int:
     """The index of a name, of the one name that differs in case or padding, or of a position from 1."""
-    text = str(wanted)
+    # In an ASCII locale, an accented argument arrives as escaped bytes.
+    text = re.sub("[\udc80-\udcff]+", lambda run: os.fsencode(run[0]).decode(errors="replace"), str(wanted))
     if isinstance(wanted, str):
         if text in names:
             return names.index(text)

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from edcap_dist.core.values import listed, quoted
+from edcap_dist.core.values import LARGEST_EXACT_FLOAT, listed, quoted
 from edcap_dist.files.tables.cells import (
     DECORATED,
     ID_TITLE,
@@ -85,6 +85,14 @@ def from_cells(cells: pa.Array, name: str, title: str, position: int, decimal_ma
     if set(levels) <= {"true", "false"}:
         return replace(column, kind="boolean", values=(np.array(levels) == "true")[column.values.codes])
     return column
+
+
+def from_numbers(values: np.ndarray, name: str, title: str, position: int) -> Column:
+    """A column of floats that were written as text, so that whole ones are integers."""
+    unusable = ~np.isfinite(values)
+    if not unusable.any() and are_whole(values) and np.abs(values).max() < LARGEST_EXACT_FLOAT:
+        values = values.astype(np.int64)
+    return Column(name, title, position, "empty" if np.isnan(values).all() else "number", values, unusable)
 
 
 def _meant_as_numbers(numbers: ParsedNumbers, words: pa.Array) -> bool:
@@ -236,7 +244,7 @@ def why_maybe_an_id(column: Column) -> str | None:
         return None
     if _is_counter(values):
         return "it counts the rows, as an ID does"
-    suspect = column.position == 1 or (column.title and is_titled(column.title, LIKELY_ID_TITLE))
+    suspect = column.is_first or (column.title and is_titled(column.title, LIKELY_ID_TITLE))
     if len(values) >= _MANY_ROWS and (_increases(values) or (suspect and _distinct_share(values) > 0.9)):
         return "its whole numbers hardly repeat, as with an ID or a timestamp"
     return None
@@ -252,7 +260,7 @@ def _is_identifier(column: Column, in_named_table: bool) -> bool:
         share = _distinct_share(values)
         return share > 0.5 or share * len(values) > _MANY_ROWS
     if not column.title:
-        if column.position > 1:
+        if not column.is_first:
             return False
         if in_named_table:
             return _distinct_share(values) > 0.9

@@ -188,9 +188,8 @@ def _rank_as_header(cells: list[str], pattern: RowPattern) -> tuple[bool, bool, 
     names = {cell for cell in cells if cell not in MISSING_NUMBER and cell.strip("-=:_")}
     length = len(header_titles(cells))
     units = sum(bool(UNIT.fullmatch(name)) for name in names)
-    is_declaration = cells[0].startswith("@")  # ARFF
     return (
-        bool(names) and not is_declaration,
+        bool(names),
         pattern.end - 1 <= length <= pattern.length + 1,
         min(len(names), pattern.length) * 2 - units,
     )

@@ -13,32 +13,26 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.options import checks_keywords
 from edcap_dist.core.values import counted, listed, quoted
-from edcap_dist.files import limits
-from edcap_dist.files.contents import naming, read_contents
-from edcap_dist.files.tables.cells import find_by_name, tidy
+from edcap_dist.files.contents import naming
+from edcap_dist.files.tables.cells import find_by_name
 from edcap_dist.files.tables.columns import (
     as_labels,
-    from_series,
     is_sparse_feature,
-    unique_names,
     why_maybe_an_id,
     why_not_a_feature,
     why_unscannable,
     with_one_spelling,
 )
+from edcap_dist.files.tables.levels import KnownLevels
+from edcap_dist.files.tables.opening import open_table
 from edcap_dist.files.tables.table import (
     Column,
     ParsedTable,
-    RowNamer,
     Table,
-    index_namer,
     usable_rows,
     widened,
 )
 from edcap_dist.files.tables.target import ClassMatcher, choose_target, refuse_measurements
-from edcap_dist.files.tables.text import read_text
-
-_ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15"
 
 
 @checks_keywords
@@ -57,7 +51,8 @@ def read_table(
     Parameters
     ----------
     source : str, Path or DataFrame
-        A file of delimited text, a workbook, a Parquet file or a DataFrame.
+        A file of delimited text, ARFF or LIBSVM, a workbook or a Parquet file, compressed or not; or a pandas
+        or Polars frame.
     target : str, optional
         The label column, by name or by position from 1. By default it is the last that is no ID, time or note.
     features : sequence of str, optional
@@ -90,50 +85,29 @@ def read_table(
     if not isinstance(source, pd.DataFrame | str | PathLike):
         raise InputError(f"a table is a path or a DataFrame, not {type(source).__name__}")
     with nullcontext() if isinstance(source, pd.DataFrame) else naming(source):
-        if isinstance(source, pd.DataFrame):
-            contents, origin = _open_frame(source, index_namer(source.index)), "a DataFrame"
-        else:
-            contents, form = _open_file(Path(source), sheet)
-            origin = f"{Path(source).name} ({form}{'' if contents.named else ', no header'})"
-        known = None if classes is None or not len(classes) else ClassMatcher(classes)
-        label, chosen, notes = _choose_columns(contents, target, features, known, labelled, drop_missing)
-        table = _assemble(contents, label, chosen, known, drop_missing)
-    summary = f"Read {counted(len(table.X), 'row')} and {counted(len(chosen), 'feature')} from {origin}"
+        parsed = open_table(source if isinstance(source, pd.DataFrame) else Path(source), sheet)
+        return table_from(parsed, target, features, drop_missing, classes, labelled)
+
+
+def table_from(
+    parsed: ParsedTable,
+    target: str | None,
+    features: Sequence[str] | None,
+    drop_missing: bool,
+    classes: Sequence | None,
+    labelled: bool,
+    levels: KnownLevels | None = None,
+) -> Table:
+    known = None if classes is None or not len(classes) else ClassMatcher(classes)
+    label, chosen, notes = _choose_columns(parsed, target, features, known, labelled, drop_missing)
+    table = _assemble(parsed, label, chosen, known, drop_missing, levels)
+    summary = (
+        f"Read {counted(len(table.X), 'row')} and {counted(len(chosen), 'feature')} from {parsed.origin}"
+    )
     if label is not None and table.y is not None:
         count = table.y.nunique()
         summary += f"; the labels are in {label.mention} ({count:,} class{'es' * (count != 1)})"
-    return replace(table, notes=(f"{summary}.", *contents.notes, *notes, *table.notes))
-
-
-def _open_file(path: Path, sheet: str | None) -> tuple[ParsedTable, str]:
-    """The file's columns, and its format in words. The content tells the format, not the name."""
-    data = read_contents(path, limits.TEXT_BYTES)
-    if not data:
-        raise InputError("the file is empty")
-    if data.startswith((_ZIP, _OLD_EXCEL)):
-        from edcap_dist.files.tables.workbooks import read_workbook
-
-        return read_workbook(data, sheet)
-    if sheet is not None:
-        raise InputError("--sheet (sheet=) is for workbooks, and this is not one")
-    if data.startswith(_PARQUET):
-        from edcap_dist.files.tables.parquet import read_parquet
-
-        return _open_frame(read_parquet(data), lambda row: f"row {row + 1}"), "Parquet"
-    return read_text(data)
-
-
-def _open_frame(frame: pd.DataFrame, row_name: RowNamer) -> ParsedTable:
-    limits.check_shape(*frame.shape)
-    if frame.empty:
-        raise InputError(f"the table has no {'columns' if len(frame) else 'rows'}")
-    named = not all(pd.api.types.is_integer(label) for label in frame.columns)
-    titles = [tidy(str(label)) if named else "" for label in frame.columns]
-    names = unique_names(titles)
-    columns = [from_series(series, names[n], titles[n], n + 1) for n, (_, series) in enumerate(frame.items())]
-    index_names = [quoted(name) for name in frame.index.names if name is not None]
-    notes = [f"Left out the index, {listed(index_names)}."] if index_names else []
-    return ParsedTable(columns, named, row_name, notes)
+    return replace(table, notes=(f"{summary}.", *parsed.notes, *notes, *table.notes))
 
 
 def _choose_columns(
@@ -152,7 +126,7 @@ def _choose_columns(
         by_name.get(name) or sheet.columns[find_by_name(name, names, "column")]
         for name in (() if wanted is None else wanted)
     ]
-    label = None if target is None else sheet.columns[find_by_name(target, names, "column")]
+    label = sheet.label if target is None else sheet.columns[find_by_name(target, names, "column")]
     taken: set[Column] = set()
     for column in chosen if label is None else [*chosen, label]:
         if column in taken:
@@ -171,7 +145,7 @@ def _choose_columns(
     reasons = {
         # Dropping the rows that lack a sparse feature would leave few.
         column: None
-        if is_sparse_feature(column) and not drop_missing
+        if sheet.label or (is_sparse_feature(column) and not drop_missing)
         else why_not_a_feature(column, sheet.named)
         for column in sheet.columns
         if column is not label
@@ -186,7 +160,7 @@ def _choose_columns(
             " ".join(["no feature column is left.", *notes[:6], "Name some with --features (features=)"])
         )
     for column in chosen:
-        if reason := reasons[column] or why_maybe_an_id(column):
+        if reason := reasons[column] or (not sheet.label and why_maybe_an_id(column)):
             way_out = "; --features (features=) can leave it out" * (wanted is None)
             notes.append(f"Kept {column.mention} as a feature, although {reason}{way_out}.")
     if label is not None and not labelled:
@@ -200,10 +174,15 @@ def _assemble(
     features: list[Column],
     classes: ClassMatcher | None,
     drop_missing: bool,
+    levels: KnownLevels | None,
 ) -> Table:
     used, notes = [], []
     for column in features if label is None else [*features, label]:
         is_label = column is label
+        if not is_label and levels and (known := levels.respelt(column)):
+            used.append(known[0])
+            notes += known[1]
+            continue
         if is_label or column.kind != "empty":
             _check_usable(column, sheet)
         if is_label and classes is not None:
@@ -248,8 +227,10 @@ def _check_usable(column: Column, sheet: ParsedTable) -> None:
         )
 
 
-def _final(column: Column, rows: np.ndarray | slice) -> np.ndarray | pd.Categorical:
+def _final(column: Column, rows: np.ndarray | slice) -> np.ndarray | pd.Categorical | pd.Series:
     values = column.at(rows)
     if column.kind != "text":
         return widened(values)
-    return values.copy() if column.cells is None else np.asarray(values)
+    if column.dtype == "object":
+        return pd.Series(np.where(values.isna(), None, values.astype(object)), dtype=object)
+    return values.copy() if column.cells is None or column.dtype == "category" else np.asarray(values)

@@ -1,7 +1,7 @@
 """From the rows of a text file or a worksheet to typed columns, setting aside the rows that are not data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from typing import cast
 
@@ -66,15 +66,14 @@ def parse_rows(
     # pandas writes 0, 1, 2 where a frame has no names.
     named = any(title and title != str(index - (not titles[0])) for index, title in enumerate(titles))
     titles = (titles if named else []) + [""] * width
-    used = [n for n in range(width) if titles[n] or pc.max(pc.binary_length(cells[n])).as_py()]
-    names = unique_names([titles[index] for index in used])
+    filled = [n for n in range(width) if titles[n] or pc.max(pc.binary_length(cells[n])).as_py()]
+    # Empty columns count towards the positions of those after them.
+    names = unique_names(titles[: filled[-1] + 1])
     marks = decimal_marks(cell for _, row in data for cell in row) or _presumed_marks(data, separator)
     if marks == ",":
         notes.append("Numbers are read with a decimal comma.")
-    columns = [
-        from_cells(cells[index], name, titles[index], position, marks)
-        for position, (index, name) in enumerate(zip(used, names, strict=True), 1)
-    ]
+    columns = [from_cells(cells[n], name, titles[n], n + 1, marks) for n, name in enumerate(names)]
+    columns[filled[0]] = replace(columns[filled[0]], follows_blanks=True)
     return ParsedTable(columns, named, lambda row: f"{unit} {lines[row]}", notes)
 
 

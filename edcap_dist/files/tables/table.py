@@ -66,6 +66,14 @@ class Column:
     is_stored_as_text: bool = False
     # What messages call the column, if not by its name or position.
     called: str = ""
+    # Whether only empty columns without a name come before it.
+    follows_blanks: bool = False
+    # "category" or "object", where a model needs its text as that.
+    dtype: str = ""
+
+    @property
+    def is_first(self) -> bool:
+        return self.position == 1 or self.follows_blanks
 
     @property
     def present(self) -> Any:
@@ -120,6 +128,10 @@ class ParsedTable:
     named: bool
     row_name: RowNamer
     notes: list[str]
+    # Where the format itself says which column holds the labels. All the others are then features.
+    label: Column | None = None
+    # For the first note: "iris.csv (separated by commas)".
+    origin: str = ""
 
 
 def index_namer(index: pd.Index) -> RowNamer:

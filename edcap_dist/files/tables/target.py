@@ -179,7 +179,7 @@ def _is_rival(column: Column, last: Column, named: bool, classes: ClassMatcher |
         return levels > last_levels
     if last.kind != "number" or last_levels == 2:
         return False
-    return column.kind == "text" or (not named and column.position == 1 and levels < last_levels)
+    return column.kind == "text" or (not named and column.is_first and levels < last_levels)
 
 
 def _label(column: Column) -> str:

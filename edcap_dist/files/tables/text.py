@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.files import limits
-from edcap_dist.files.contents import decode
 from edcap_dist.files.limits import LONGEST_LINE, check_shape
 from edcap_dist.files.tables.layout import Row, RowPattern, first_rows
 from edcap_dist.files.tables.rows import RowBlock, parse_rows
@@ -27,19 +26,11 @@ _BLOCK_BYTES = 2**18
 
 def read_text(data: bytes) -> tuple[ParsedTable, str]:
     """The text's columns, and its format in words. The separator is chosen on a sample."""
-    text, encoding = decode(data)
-    data = text.encode()
-    del text
-    limits.check_shape(data.count(b"\n"), 1)
     if re.match(rb'(?i)\s*(<(\?xml|!|html|table)|\{\s*"|\[\s*[\[{])', data):
         raise InputError("this is JSON, HTML or XML, not a table. Save it as CSV, Excel or Parquet")
     separator = _choose_separator(_first_lines(data))
     text_rows = TextRows(data, separator)
     sheet = parse_rows(text_rows.rows(), separator, text_rows.rows_or_blocks)
-    if not encoding.lower().startswith(("ascii", "utf")):
-        sheet.notes.insert(
-            0, f"The text was decoded as {encoding}; if names look wrong, save the file as UTF-8."
-        )
     return sheet, f"separated by {_SEPARATORS[separator]}" if len(sheet.columns) > 1 else "text"
 
 
@@ -123,10 +114,7 @@ class TextRows:
 
     def _lines(self) -> Iterator[str]:
         while line := self._stream.readline(LONGEST_LINE):
-            if len(line) == LONGEST_LINE:
-                raise InputError(
-                    f"line {self._line} takes {LONGEST_LINE >> 20} MiB or more, which is the limit"
-                )
+            limits.check_line(self._line, len(line))
             yield " ".join(line.decode().split()) + "\n" if self._separator == " " else line.decode()
 
 

@@ -28,6 +28,11 @@ class DiskLocation(Location):
         return str(self.path)
 
     def __truediv__(self, name: str) -> "DiskLocation":
+        try:
+            os.fsencode(name)
+        except UnicodeEncodeError:
+            # An axis's array is named after its column, which an ASCII locale may be unable to spell.
+            name = os.fsdecode(name.encode(errors="surrogateescape"))
         return DiskLocation(self.path / name)
 
     @property
