@@ -38,7 +38,7 @@ def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) 
         except InputError as error:
             raise InputError(f"{name}: {error}" if len(models) > 1 else str(error)) from error.__cause__
         if request.may_change_grid and not inputs.checks.is_carried:
-            return run_scans(by_quantile(request, inputs.checks.agreement or 0), models, subgroups)
+            return run_scans(by_quantile(request, inputs.checks.lowest_agreement), models, subgroups)
     reports = []
     backend = Backend(None if request.dry_run else request.cluster)
     with _stores(request, examined, subgroups) as stores, backend:

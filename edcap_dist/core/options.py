@@ -82,10 +82,17 @@ class GateOptions(Options, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0)] | None, about("fail above this Excess; needs a floor for recall too")
     ] = None
     min_recall: Annotated[Share | None, about("fail below this recall of the held-out rows")] = None
-    baseline: Annotated[
-        str | None, about("fail if Excess or recall is worse than in this saved output of --json")
+    max_accepted: Annotated[
+        Share | None, about("fail above this accepted share of the grid; needs a floor for recall too")
     ] = None
-    tolerance: Annotated[Share, about("the share by which either may be worse than in the baseline")] = 0.0
+    max_corrupted: Annotated[
+        Share | None, about("fail if a larger share of corrupted rows, or of the outliers, gets an answer")
+    ] = None
+    baseline: Annotated[
+        str | None,
+        about("fail if Excess, recall or corruptions are worse than in this saved output of --json"),
+    ] = None
+    tolerance: Annotated[Share, about("the share by which each may be worse than in the baseline")] = 0.0
 
 
 class ClusterOptions(Options, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from typing import Any
 
 from edcap_dist.core.criterion import Counts, as_float, log10, ratio
 from edcap_dist.core.values import listed, strict
-from edcap_dist.estimation.intervals import excess_bound
+from edcap_dist.estimation.intervals import excess_bound, upper_bound
 from edcap_dist.report.formatting import rounded, share, span
 from edcap_dist.report.measures import Overall
 from edcap_dist.report.report import Report
@@ -51,6 +51,16 @@ class EstimateReport(Report):
     def excess_bound(self) -> Fraction | None:
         return excess_bound(self._estimated)
 
+    @property
+    def accepted_bound(self) -> Fraction:
+        unseen = Fraction(self.unseen_cells, self.cells)
+        bound = max(self.acceptance.high, upper_bound(self.acceptance.share, unseen))
+        if self._counts and self.excess_bound is not None:
+            # Gates that enclose the regions can bound Excess far more tightly than the draws bound their sizes.
+            training = [each.training_cells for each in self._counts]
+            bound = min(bound, (self.excess_bound * max(training) + sum(training)) / self.cells)
+        return max(min(bound, Fraction(1)), super().accepted_bound * self.acceptance.is_understated)
+
     def to_dict(self) -> dict[str, Any]:
         names = (*ENDS, *(f"log10_{name}" for name in ENDS), "rejected_low", "rejected_high")
         names += ("unseen_cells", "unseen_share", "samples", "random_state")
@@ -71,6 +81,8 @@ class EstimateReport(Report):
         return super()._figures | {name: as_float(end) for name, end in ends.items()} | logs
 
     def _remarks(self) -> list[str]:
+        if not self.is_carried:
+            return super()._remarks()
         if not self.unseen_cells:
             return [*super()._remarks(), "The grid fits the sample budget, so every cell was labelled."]
         sizes = list(zip(map(repr, self.classes), self._estimated.regions, strict=True))
@@ -87,15 +99,14 @@ class EstimateReport(Report):
         approx = [f"{known}Deficit, Coating and Pref are exact."] if self._counts else []
         bound = rounded(log10(self.excess_bound))
         unseen_share = share(Fraction(self.unseen_cells, self.cells))
-        return [
-            *super()._remarks(),
-            *approx,
-            *(remark.format(_named(labels)) for remark, labels in remarks.items() if labels),
-            f"A region far from all that were found could have gone unseen, if it is under {unseen_share} of the box"
+        hidden = (
+            f"A region far from all that were found could have gone unseen, if it is under {unseen_share} of the grid"
             f" ({rounded(log10(Fraction(self.unseen_cells)))} cells)."
-            + f" Even with such regions, Excess is at most {bound}, at 95% confidence."
-            * bool(self.excess_bound),
-        ]
+        ) + f" Even with such regions, Excess is at most {bound}, at 95% confidence." * bool(
+            self.excess_bound
+        )
+        found = [remark.format(_named(labels)) for remark, labels in remarks.items() if labels]
+        return [*super()._remarks(), *approx, *found, *[hidden] * (not self.never_rejects)]
 
 
 def _intervals(size: Size, counts: Counts | None) -> dict[str, Any]:

@@ -12,11 +12,13 @@ import pandas as pd
 from rich.cells import cell_len
 
 from edcap_dist.core.criterion import log10
+from edcap_dist.core.grid import Grid
 from edcap_dist.core.values import listed
 
 _KEYS = ("cells", "model", "epsilon", "threshold", "class")
 _PERCENTAGES = ["correct", "rejected", "incorrect", "no_start", "accepted_share"]
 _PERCENTAGES += ["clean_rejected", "clean_incorrect"]
+_SMALL, _COMBINATIONS = Fraction(1, 100), "combinations of the columns' values"
 _MARKUP = re.compile(r"[\\`*|<>\[\]&~]|\b_|_\b")
 
 
@@ -39,6 +41,23 @@ def share(part: Fraction | float) -> str:
     if part > 0.999 and part != 1:
         return "over 99.9%"
     return f"{100 * float(part):.3g}%" if part >= 1e-6 or not part else rounded(log10(Fraction(part)))
+
+
+def percent(part: float) -> str:
+    """A share of some rows, in the two digits that they can bear. Only all of them are 100%."""
+    return share(part) if part > 0.99 else f"{100 * part:.2g}%"
+
+
+def odds(part: Fraction, like: Fraction | None = None) -> str:
+    """A small share as "1 in 40,000". The ends of an interval are written like the share between them."""
+    return f"1 in {rounded(-log10(part), 2)}" if part and (like or part) < _SMALL else share(part)
+
+
+def portion(part: Fraction, grid: Grid) -> str:
+    """A share of the grid's cells, with what it is a share of."""
+    if 0 < part < _SMALL:
+        return f"{odds(part)} {_COMBINATIONS if grid.has_edges else 'points of the box'}"
+    return f"{share(part)} of {f'all {_COMBINATIONS}' if grid.has_edges else 'the box'}"
 
 
 def literal(value: Any) -> str:

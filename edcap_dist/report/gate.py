@@ -1,4 +1,4 @@
-"""The gate for CI: limits on Excess and recall, and no regression against a saved report."""
+"""The gate for CI: limits on what a model accepts and on its recall, and no regression against a saved report."""
 
 import math
 import os
@@ -17,6 +17,9 @@ from edcap_dist.core.values import listed
 from edcap_dist.files.contents import read_json_records
 from edcap_dist.report.formatting import literal, span
 from edcap_dist.report.measures import FORMAT, ComparisonBasis, Measures, recall_flaw
+from edcap_dist.report.regressions import regressions
+from edcap_dist.report.rows import by_kind, poor_agreement
+from edcap_dist.store.findings import Checks
 from edcap_dist.store.inputs import ReportInputs
 
 # A limit is typed in decimal, and a figure that equals it must not fail by a float's last bit.
@@ -35,6 +38,7 @@ class GateFigures(ComparisonBasis, frozen=True):
     test_fingerprint: str | None
     exact: bool = True
     log10_excess: float | None = None
+    checks: Checks = Checks()
 
     def __post_init__(self) -> None:
         if self.excess_bound is not None and not (self.excess_bound.is_finite() and self.excess_bound >= 0):
@@ -54,6 +58,7 @@ class GateFigures(ComparisonBasis, frozen=True):
             held_out.fingerprint if held_out else None,
             report.exact,
             log if log is not None and math.isfinite(log) else None,
+            report.inputs.checks,
         )
 
     @property
@@ -100,7 +105,9 @@ class QualityGate:
                 "max_excess needs min_recall, since a model that rejects everything has no Excess."
             )
         if options.min_recall is None and baseline is None:
-            raise InputError("A gate needs max_excess and min_recall, or a baseline.")
+            raise InputError(
+                "A gate needs min_recall or a baseline, since a model that rejects everything is within any ceiling."
+            )
         if isinstance(baseline, str | os.PathLike):
             saved = read_json_records(baseline, GateFigures, FORMAT, NEWEST_FORMAT, "a saved report")
             return cls(options, saved)
@@ -115,6 +122,11 @@ class QualityGate:
         """
         if (flaw := recall_flaw(inputs)) or inputs.held_out is None:
             raise InputError(f"A gate needs held-out recall. {flaw}")
+        if self.limits.max_corrupted is not None and not by_kind(inputs.checks):
+            raise InputError(
+                "max_corrupted needs corrupted rows or outliers. Images have only the outliers that you give,"
+                " and a store from an earlier version gets them when its scan is run again."
+            )
         if not self.baselines:
             return None
         named = [each for each in self.baselines if each.name == name or (alone and len(self.baselines) == 1)]
@@ -161,9 +173,26 @@ class QualityGate:
                 yield False, "it never rejects, and the baseline does"
             # The Excess of a model that never rejects measures only the grid.
             elif baseline.ceiling is not None and not baseline.never_rejects:
-                ceilings[whose] = baseline.ceiling * (1 + slack)
-        for limit, ceiling in ceilings.items():
-            yield _against_ceiling(report, own.excess_bound, limit, ceiling)
+                if baseline.checks.is_carried:
+                    ceilings[whose] = baseline.ceiling * (1 + slack)
+                else:
+                    yield False, _not_carried("the baseline", baseline.checks)
+                yield from regressions(own.checks, baseline.checks, limits.tolerance)
+        if not report.is_carried and (ceilings or limits.max_accepted is not None):
+            yield False, _not_carried("the model", own.checks)
+        else:
+            yield from (_against_ceiling(report, own.excess_bound, *each) for each in ceilings.items())
+            if limits.max_accepted is not None:
+                figure = "the accepted share" if report.exact else "the 95% upper bound of the accepted share"
+                yield _share_within(figure + _where(report), report.accepted_bound, limits.max_accepted)
+        if limits.max_corrupted is not None:
+            given = own.checks.given_outliers
+            for rows, part in (
+                ("corrupted rows", report.corrupted_share),
+                ("outliers", given and given.share),
+            ):
+                if part is not None:
+                    yield _share_within(f"the share of {rows} that get an answer", part, limits.max_corrupted)
         unchecked = report.inputs.held_out and report.inputs.held_out.copies is None
         caveat = ", on test rows that were not compared with the training rows" if unchecked else ""
         for limit, floor in floors.items():
@@ -178,7 +207,7 @@ def _against_ceiling(
     if bound is None or report.excess_interval is None:
         return False, "Excess is undefined"
     figure = "Excess" if report.exact else "the 95% upper bound of Excess"
-    figure += ", judged off the cells' centres," * report.acceptance.is_understated
+    figure += _where(report)
     passed, low = bound <= ceiling, _decimal(report.excess_interval[0] + report.acceptance.excess_off_centre)
     reason = f"{figure} is {bound:,.6g}, {'within' if passed else 'above'} {limit} of {ceiling:,.6g}"
     if not passed and low <= ceiling:
@@ -188,6 +217,25 @@ def _against_ceiling(
             " without Gaussian gates can also be put in a Guard, whose gates provably reject most of the box"
         )
     return passed, reason
+
+
+def _share_within(figure: str, part: Any, ceiling: float) -> tuple[bool, str]:
+    passed = _decimal(part) <= _decimal(ceiling)
+    return (
+        passed,
+        f"{figure} is {_decimal(part):.4g}, {'within' if passed else 'above'} the ceiling of {ceiling:.4g}",
+    )
+
+
+def _where(report: Measures) -> str:
+    return ", judged off the cells' centres," * report.acceptance.is_understated
+
+
+def _not_carried(whom: str, checks: Checks) -> str:
+    return (
+        f"the grid cannot carry {whom}, since {poor_agreement(checks)}."
+        " Scan a finer grid, or one that is cut at quantiles"
+    )
 
 
 def gate_from(options: GateOptions) -> QualityGate | None:

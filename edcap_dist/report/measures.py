@@ -16,7 +16,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid, grid_difference
 from edcap_dist.core.values import counted
 from edcap_dist.report.formatting import named
-from edcap_dist.report.rows import RowMeasures
+from edcap_dist.report.rows import RowMeasures, at_least
 from edcap_dist.store.findings import Details
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.results import ScanResult
@@ -25,8 +25,10 @@ TEST_SCORES = ("precision", "recall", "f_score")
 
 FORMAT = "edcap-dist-report"
 
-# The two shares disagree if, but for this chance, one is so many times the other.
-_CHANCE, _FACTOR = 0.001, Fraction(3, 2)
+# The two shares disagree if, but for a small chance, one is so many times the other.
+_FACTOR = Fraction(3, 2)
+# An interval says little if its ends are further apart than this factor.
+ROUGH = 10
 
 
 class ComparisonBasis(Struct, frozen=True):
@@ -64,6 +66,10 @@ class Acceptance:
     # What a gate goes by: the report's bound, raised by what those points add where the grid understates it.
     excess_bound: Fraction | None = None
     excess_off_centre: Fraction = Fraction(0)
+
+    @property
+    def is_rough(self) -> bool:
+        return self.high > ROUGH * self.low
 
 
 class Overall:
@@ -150,6 +156,16 @@ class Measures(RowMeasures):
     def excess_bound(self) -> Fraction | None:
         """The most that Excess on this grid can be."""
         return None if self.excess_interval is None else self.excess_interval[1]
+
+    @property
+    def accepted_bound(self) -> Fraction:
+        """The most that the accepted share of a finished scan can be, also by the points off the centres."""
+        acceptance = self.acceptance
+        return (
+            at_least(acceptance.accepted_points, acceptance.points)
+            if acceptance.is_understated
+            else acceptance.high
+        )
 
     @property
     def basis(self) -> ComparisonBasis:
@@ -246,22 +262,15 @@ def _acceptance_of(report: Measures) -> Acceptance:
     if counts is None or not (points := sum(counts)):
         return Acceptance(low, share, high, excess_bound=bound)
     accepted = points - counts[-1]
-    least, most = _at_least(accepted, points), 1 - _at_least(points - accepted, points)
+    least, most = at_least(accepted, points), 1 - at_least(points - accepted, points)
     understated = least > _FACTOR * high and (least - high) * cells >= 1
     more = Fraction(0)
     if understated and bound is not None:
         regions, training = (report.per_class[f"{name}_cells"].tolist() for name in ("region", "training"))
         sizes = zip(counts, regions, training, strict=False)
-        more += sum(max(0, _at_least(hits, points) * cells - region) / own for hits, region, own in sizes)
+        more += sum(max(0, at_least(hits, points) * cells - region) / own for hits, region, own in sizes)
         bound += more
     return Acceptance(low, share, high, points, accepted, understated, _FACTOR * most < low, bound, more)
-
-
-def _at_least(hits: int, points: int) -> Fraction:
-    """The Clopper-Pearson lower bound on the share behind the hits."""
-    from scipy.special import betaincinv
-
-    return Fraction(float(betaincinv(hits, points - hits + 1, _CHANCE))) if hits else Fraction(0)
 
 
 def recall_flaw(inputs: ReportInputs) -> str | None:

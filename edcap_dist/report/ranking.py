@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from edcap_dist.core.values import listed
-from edcap_dist.report.measures import Measures
+from edcap_dist.report.measures import ROUGH, Measures
 
 Interval = tuple[Fraction, Fraction]
 
@@ -14,8 +14,6 @@ _LEAST_RECALL = 0.5
 # Recalls are comparable within two standard errors, but always within the first and never beyond the second.
 _NARROWEST_GAP, _WIDEST_GAP = 0.02, 0.05
 _WIDEST_CLASS_GAP = 0.5
-# An Excess is not measured while one end of its interval is more than so many times the other.
-_ROUGH = 10
 
 
 class Reason(NamedTuple):
@@ -41,7 +39,7 @@ class Ranking:
         for name, (low, high) in intervals.items():
             ahead = sum(other < low for _, other in intervals.values())
             behind = sum(other > high for other, _ in intervals.values())
-            if high > _ROUGH * low and not 0 < ahead + behind == len(intervals) - 1:
+            if high > ROUGH * low and not 0 < ahead + behind == len(intervals) - 1:
                 reasons[name] = _unresolved(reports[name])
             else:
                 self.ranks[name] = 1 + ahead
@@ -68,7 +66,10 @@ def _why_meaningless(report: Measures) -> Reason | None:
         return Reason("never rejects")
     recall = report.inputs.checks.training_recall if report.recall is None else report.recall
     if recall is not None and recall < _LEAST_RECALL:
-        return Reason("loses most real rows" if report.acceptance.high else "rejects every cell")
+        has_no_cell = report.is_carried and not report.acceptance.high
+        return Reason("rejects every cell" if has_no_cell else "loses most real rows")
+    if not report.is_carried:
+        return Reason("grid too coarse")
     return Reason("accepts far more off the centres") if report.acceptance.is_understated else None
 
 
@@ -118,7 +119,7 @@ def _interval(report: Measures) -> Interval:
 
 
 def _unresolved(report: Measures) -> Reason:
-    unknown = "A region that small can still hold many foreign inputs, which the attack `clean` tries."
+    unknown = "A region that small can still hold many foreign inputs, so compare the corrupted rows."
     if report.exact:
         return Reason(
             "too few cells", f"too few cells are accepted to measure Excess. Scan a finer grid. {unknown}"

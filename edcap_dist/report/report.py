@@ -73,7 +73,6 @@ class Report(Measures):
             "notes": self.notes,
             "never_rejects": self.never_rejects,
             "verdict": [finding._asdict() for finding in self.verdict],
-            "checks": msgspec.to_builtins(self.inputs.checks),
             "format": FORMAT,
             "format_version": self.grid.format_version,
             **msgspec.to_builtins(GateFigures.of_report(self)),
@@ -129,6 +128,8 @@ class Report(Measures):
         *,
         max_excess: float | None = None,
         min_recall: float | None = None,
+        max_accepted: float | None = None,
+        max_corrupted: float | None = None,
         baseline: "Report | str | os.PathLike[str] | None" = None,
         tolerance: float = 0.0,
     ) -> Decision:
@@ -137,18 +138,23 @@ class Report(Measures):
         Parameters
         ----------
         max_excess, min_recall
-            The highest Excess and the lowest held-out recall that pass. `max_excess` needs `min_recall`.
+            The highest Excess and the lowest held-out recall that pass. Each ceiling needs a floor for recall.
+        max_accepted
+            The highest share of the grid that the model may accept.
+        max_corrupted
+            The highest share of corrupted rows, and of your outliers, that may get an answer.
         baseline
             A report, or a file from `to_json`, than which the model must be no worse.
         tolerance
-            The share by which either figure may be worse than the baseline's.
+            The share by which each figure may be worse than the baseline's.
 
         Returns
         -------
         Decision
             True if the gate is passed. Its `failures` give the reasons if it is not.
         """
-        limits = {"max_excess": max_excess, "min_recall": min_recall, "tolerance": tolerance}
+        limits = {"max_excess": max_excess, "max_accepted": max_accepted, "max_corrupted": max_corrupted}
+        limits |= {"min_recall": min_recall, "tolerance": tolerance}
         return QualityGate.of(limits, baseline).decide([self])
 
     def columns(self) -> dict[str, list[Any]]:

@@ -1,13 +1,19 @@
 """The figures that come from asking a model about rows, real or corrupted. They need no cell of the scan."""
 
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
 
 import pandas as pd
 
-from edcap_dist.store.findings import OUTLIERS, Checks, Trial
+from edcap_dist.report.formatting import share
+from edcap_dist.store.findings import OUTLIERS, UNSEEN, Checks, Group, Trial
 from edcap_dist.store.inputs import ReportInputs
+
+_CHANCE = 0.001
+# A group stands out if, but for that chance, it is rejected so many times as often as all rows are.
+_TIMES_AS_OFTEN = 1.5
 
 
 class RowMeasures:
@@ -47,6 +53,17 @@ class RowMeasures:
         return table.sort_values(["rejected", "rows"], ascending=False, kind="stable")
 
     @cached_property
+    def rejected_groups(self) -> list[Group]:
+        """Those that stand out, the surest first. Unseen levels are last, since a guard is meant to reject them."""
+        held_out, usual = self.inputs.held_out, _TIMES_AS_OFTEN * (1 - (self.test_accepted or 0))
+        groups = [each for each in (held_out.groups if held_out else ()) if each.rejected > usual * each.rows]
+        least = {each: at_least(each.rejected, each.rows) for each in groups}
+        return sorted(
+            (each for each in groups if least[each] > usual),
+            key=lambda each: (each.level == UNSEEN, -least[each]),
+        )
+
+    @cached_property
     def corruptions(self) -> pd.DataFrame:
         """By kind, the `rows` that were tried, and the shares that are `accepted` and on which the model `raised`."""
         kinds = by_kind(self.inputs.checks)
@@ -67,6 +84,18 @@ class RowMeasures:
         if held_out is None or held_out.accepted is None:
             return 0, 0, 0
         return sum(held_out.counts["test_rows"]), sum(held_out.accepted), sum(held_out.counts["correct_rows"])
+
+
+def at_least(hits: int, points: int) -> Fraction:
+    """The Clopper-Pearson lower bound on the share behind the hits."""
+    from scipy.special import betaincinv
+
+    return Fraction(float(betaincinv(hits, points - hits + 1, _CHANCE))) if hits else Fraction(0)
+
+
+def poor_agreement(checks: Checks) -> str:
+    rows = "training rows" if checks.lowest_agreement == checks.agreement else "answered training rows"
+    return f"only {share(checks.lowest_agreement)} of the {rows} get the same answer at their cell's point"
 
 
 def by_kind(checks: Checks) -> dict[str, Trial]:

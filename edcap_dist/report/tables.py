@@ -7,10 +7,12 @@ from decimal import Decimal
 from typing import Any
 
 from edcap_dist.core.criterion import MEASURES
-from edcap_dist.report.formatting import TextTable, literal, rounded, share, span
+from edcap_dist.report.formatting import TextTable, literal, odds, percent, rounded, span
 from edcap_dist.report.measures import Measures
 from edcap_dist.report.ranking import Ranking
+from edcap_dist.report.rows import by_kind, grouped
 from edcap_dist.report.verdict import verdict_on
+from edcap_dist.store.findings import Trial
 
 _HEADINGS = {
     "model": "model",
@@ -18,6 +20,8 @@ _HEADINGS = {
     "region_cells": "region cells",
     "region_interval": "95% interval",
     "accepted_share": "accepts",
+    "corrupted_share": "of corrupted",
+    "test_accepted": "of held-out",
     "excess": "Excess",
     "excess_interval": "95% interval",
     **{name: name.capitalize() for name in MEASURES},
@@ -27,6 +31,8 @@ _HEADINGS = {
     "rank": "rank",
 }
 _OVERALL = (*MEASURES, "precision", "recall", "f_score")
+_FROM_CELLS = ("region_cells", "region_interval", "accepted_share", "excess_interval", *MEASURES)
+_MOST_GROUPS = 5
 _FORMATS = {"excess": ",.2f", "approx": ".3g"}
 
 
@@ -34,10 +40,20 @@ def as_text(reports: Mapping[str, Measures]) -> str:
     """Each report with its verdict, and then the table that compares them, if there are several."""
     parts = []
     for name, report in reports.items():
-        body = [str(by_class(report)), repr(verdict_on(report))] if report.finished else [progress(report)]
+        body = _body(report) if report.finished else [progress(report)]
         parts.append("\n".join([f"{literal(name)}: {title(report)}", *body, *map(literal, report.notes)]))
     models = by_model(reports)
     return "\n\n".join(parts if models is None else [*parts, str(models)])
+
+
+def _body(report: Measures) -> list[str]:
+    verdict = verdict_on(report)
+    shown = filter(None, [by_class(report), corruptions(report), rejections(report)])
+    return [
+        f"{verdict!r}\n",
+        *(f"{each}\n" for each in shown),
+        *(literal(each.text) for each in verdict.remarks),
+    ]
 
 
 def table_of(
@@ -67,7 +83,57 @@ def by_class(report: Measures) -> TextTable:
     ]
     if report.any_class:
         rows += [("overall", _overall(report)), ("any class", _cells(report.any_class))]
-    return table_of("class", rows, leave_out=("excess_interval",))
+    return table_of("class", rows, ("excess_interval", *(() if report.is_carried else _FROM_CELLS)))
+
+
+def corruptions(report: Measures) -> TextTable | None:
+    """None where the verdict says it all."""
+    checks = report.inputs.checks
+    kinds, cases = by_kind(checks), grouped(checks.corruptions)
+    if all(each.accepted + each.raised == each.rows for each in kinds.values()):
+        return None
+    lines = [
+        {
+            "corruption": kind,
+            "rows": f"{each.rows:,}",
+            "answered": percent(each.share),
+            "raised": percent(each.raised / each.rows) if each.raised else "",
+            "answered most often": _worst_case(cases.get(kind, [])),
+        }
+        for kind, each in kinds.items()
+    ]
+    headings = [name for name in lines[0] if any(line[name] for line in lines)]
+    return TextTable(headings, [[line[name] for name in headings] for line in lines])
+
+
+def _worst_case(cases: Sequence[Trial]) -> str:
+    worst = max(cases, key=lambda each: (each.share, each.rows), default=None)
+    return (
+        f"{worst.case} ({worst.accepted:,} of {worst.rows:,})"
+        if worst and worst.case and worst.accepted
+        else ""
+    )
+
+
+def rejections(report: Measures) -> TextTable | None:
+    """The groups that are rejected most, if they stand out from the other held-out rows."""
+    lines = [
+        [f"{each.column} = {each.level}", f"{each.rows:,}", percent(each.rejected / each.rows)]
+        for each in report.rejected_groups[:_MOST_GROUPS]
+    ]
+    return TextTable(["rejected most", "held-out rows", "rejected"], lines) if lines else None
+
+
+def headline(report: Measures) -> dict[str, str]:
+    """The few figures that lead, by what each of them is."""
+    whole = "combinations" if report.grid.has_edges else "the box"
+    shares = {
+        "of corrupted rows answered": report.corrupted_share,
+        "of held-out rows answered": report.test_accepted,
+        "of those answers right": report.accepted_accuracy,
+    }
+    accepted = {f"of {whole} accepted": _accepted(report)} if report.is_carried else {}
+    return accepted | {name: percent(value) for name, value in shares.items() if value is not None}
 
 
 def deficit_causes(report: Measures) -> TextTable | None:
@@ -91,7 +157,15 @@ def by_model(reports: Mapping[str, Measures]) -> TextTable | None:
 
 
 def summary(report: Measures) -> dict[str, str]:
-    return _overall(report) | {"accepted_share": share(report.acceptance.share)}
+    shares = {name: getattr(report, name) for name in ("corrupted_share", "test_accepted")}
+    cells = _overall(report) | {"accepted_share": _accepted(report)}
+    cells |= {name: percent(value) for name, value in shares.items() if value is not None}
+    return {name: cell for name, cell in cells.items() if report.is_carried or name not in _FROM_CELLS}
+
+
+def _accepted(report: Measures) -> str:
+    acceptance = report.acceptance
+    return f"under {odds(report.accepted_bound)}" if acceptance.is_rough else odds(acceptance.share)
 
 
 def _overall(report: Any) -> dict[str, str]:

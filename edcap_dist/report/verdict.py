@@ -1,87 +1,98 @@
 """What a report means, in plain words. Each finding answers a way in which the bare criterion misleads."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from edcap_dist.core.advice import LEAST_COVERAGE
 from edcap_dist.core.criterion import log10
-from edcap_dist.core.values import counted
-from edcap_dist.report.formatting import literal, named, rounded, share, span
+from edcap_dist.core.values import counted, listed, plain
+from edcap_dist.report.formatting import literal, named, percent, rounded, share
 from edcap_dist.report.measures import Measures
+from edcap_dist.report.rows import by_kind, poor_agreement
+from edcap_dist.report.summary import FAULTS, NEXT, Finding, coarse_grid, summary, was_seen_rejecting
+from edcap_dist.store.findings import OUTLIERS
 
 _LOW_RECALL, _LOW_CLASS_RECALL = 0.8, 0.5
 # More held-out rows than this outside the box are no longer the few extremes that any sample has.
 _MANY_OUTSIDE = 0.25
-_NAMED_OUTLIERS = 3
+_NAMED_OUTLIERS, _LOOSE_AGREEMENT = 3, 0.6
 # A detector accepts at least as much of its rows as of random points, but for this much of chance.
 _INVERTED_GAP = 0.05
-
-
-class Finding(NamedTuple):
-    """One statement of a verdict."""
-
-    topic: str
-    warning: bool
-    text: str
 
 
 class Verdict(tuple[Finding, ...]):
     """The findings, of which the first sums the model up. An unfinished scan has none."""
 
     @property
+    def summary(self) -> tuple[Finding, ...]:
+        """The sentences to read first, which end with what to do next."""
+        return self[: next((at + 1 for at, each in enumerate(self) if each.topic == NEXT), 0)]
+
+    @property
+    def cautions(self) -> list[Finding]:
+        """The other findings that warn."""
+        return [each for each in self[len(self.summary) :] if each.warning]
+
+    @property
+    def remarks(self) -> list[Finding]:
+        """The rest, which say how to read the figures."""
+        return [each for each in self[len(self.summary) :] if not each.warning]
+
+    @property
     def warnings(self) -> list[str]:
-        """Their topics."""
+        """The topics of all findings that warn."""
         return [finding.topic for finding in self if finding.warning]
 
     def __repr__(self) -> str:
-        return "\n".join(f"{'!' if each.warning else '-'} {literal(each.text)}" for each in self)
+        shown = (*self.summary, *self.cautions)
+        return "\n".join(f"{'!' if each.warning else '-'} {literal(each.text)}" for each in shown)
 
 
 def verdict_on(report: Measures) -> Verdict:
-    return Verdict(each for check in _CHECKS for each in check(report)) if report.finished else Verdict()
-
-
-def _acceptance(report: Measures) -> Iterator[Finding]:
-    acceptance, excess = report.acceptance, report.excess_interval
-    has_recall = report.recall is not None and not report.recall_flaw
-    recall = f", at a held-out recall of {report.recall:.2f}" if has_recall else ""
-    if report.never_rejects:
-        text = f"Never rejects: it accepts the whole box{recall}."
-        if not report.exact:
-            text = f"Rejects none of the cells that were evaluated{recall}."
-        if excess:
-            text += " Its Excess only measures the grid, and cannot rank it. A guard can add a reject option."
-        yield Finding("never-rejects", True, text)
-    elif not acceptance.high:
-        text = f"Rejects every cell{recall}." + " An Excess of 0 is therefore no merit." * bool(excess)
-        yield Finding("rejects-all", True, text)
-    else:
-        low, high = acceptance.low, acceptance.high
-        interval = "" if low == high else f" ({share(low)} to {share(high)})"
-        text = f"Accepts {share(acceptance.share)} of the box{interval}{recall}."
-        if excess:
-            text += f" Excess is {span(*excess)}."
-        yield Finding("acceptance", False, text)
+    if not report.finished:
+        return Verdict()
+    checks = [check for check in _CHECKS if report.is_carried or check not in _FROM_CELLS]
+    return Verdict(each for check in checks for each in check(report))
 
 
 def _recall(report: Measures) -> Iterator[Finding]:
     if report.recall is None:
-        if (own := report.inputs.checks.training_recall) is not None:
-            text = (
-                "There are no held-out rows, so it is unknown how many real inputs the model loses."
-                f" It is right on {share(own)} of its training rows. Give test rows."
-            )
-            yield Finding("no-recall", not report.never_rejects, text)
         return
     if report.recall_flaw:
         yield Finding("no-recall", True, report.recall_flaw)
     by_class = report.per_class["recall"].dropna()
     if round(report.recall, 2) < _LOW_RECALL:
-        text = f"Held-out recall is only {report.recall:.2f}."
-        text += " A model can buy any Excess by rejecting real inputs." * (not report.never_rejects)
-        yield Finding("low-recall", True, text)
+        text = f"Held-out recall is only {report.recall:.2f}, as a mean over the classes"
+        text += f" ({by_class.min():.2f} for {named([plain(by_class.idxmin())])})" * (len(by_class) > 1)
     elif low := by_class.index[by_class < _LOW_CLASS_RECALL].tolist():
-        yield Finding("low-recall", True, f"Held-out recall is below {_LOW_CLASS_RECALL} for {named(low)}.")
+        text = f"Held-out recall is below {_LOW_CLASS_RECALL} for {named(low)}"
+    else:
+        return
+    yield Finding("low-recall", True, f"{text}.{_cause_of_low_recall(report)}")
+
+
+def _cause_of_low_recall(report: Measures) -> str:
+    held_out = report.inputs.held_out
+    if held_out is None or held_out.accepted is None or report.test_accepted == 1:
+        return ""
+    counts = zip(
+        held_out.counts["test_rows"], held_out.accepted, held_out.counts["correct_rows"], strict=True
+    )
+    if sum(((rows - answered) - (answered - right)) / rows for rows, answered, right in counts if rows) > 0:
+        return " That comes mostly from rejections, with which a model can buy any Excess."
+    return " That comes mostly from wrong answers, and not from rejections."
+
+
+def _raises(report: Measures) -> Iterator[Finding]:
+    kinds = [each for each in by_kind(report.inputs.checks).values() if each.raised]
+    parts = [
+        f"{percent(each.raised / each.rows)} of "
+        + ("your outliers" if each.kind == OUTLIERS else f"the rows with {FAULTS.get(each.kind, each.kind)}")
+        for each in kinds
+    ]
+    if kinds:
+        errors = listed(dict.fromkeys(each.error or "an error" for each in kinds))
+        text = f"It fails on {listed(parts, most=4)} ({errors}). That is no answer, but its caller must handle it."
+        yield Finding("raises", kinds[-1].kind == OUTLIERS, text)
 
 
 def _off_centre(report: Measures) -> Iterator[Finding]:
@@ -101,7 +112,7 @@ def _off_centre(report: Measures) -> Iterator[Finding]:
         yield Finding("off-centre", True, f"{text} Scan a finer grid, or one of another size.")
     elif acceptance.is_overstated:
         yield Finding("off-centre", False, f"{seen}, so this grid overstates its regions.")
-    elif not report.never_rejects:
+    elif report.is_carried and not (report.never_rejects or report.grid.is_quantile):
         yield Finding("off-centre", False, f"{seen}, which agrees with the grid.")
 
 
@@ -165,7 +176,29 @@ def _outside(report: Measures) -> Iterator[Finding]:
 
 
 def _grid(report: Measures) -> Iterator[Finding]:
-    if (fit := report.inputs.checks.fit) and fit.coverage < LEAST_COVERAGE:
+    if report.grid.is_quantile:
+        text = (
+            "The grid is cut at the rows' quantiles, so a share of it counts combinations of values that occur,"
+            " and is no volume. Only the corrupted rows go beyond those values."
+        )
+    elif report.grid.has_edges:
+        text = "The grid's cells are unequal, so a share of it counts combinations of them, and is no volume."
+    else:
+        text = "The grid's cells are equal, so a share of them is a share of the box's volume."
+    is_loose = report.is_carried and report.inputs.checks.lowest_agreement < _LOOSE_AGREEMENT
+    if is_loose:
+        text += f" Its figures are rough, since {poor_agreement(report.inputs.checks)}."
+    elif report.agreement is not None and report.is_carried:
+        text += f" Of the training rows, {share(report.agreement)} get the same answer at their cell's point."
+    yield Finding("grid", is_loose, text)
+    if not report.is_carried and report.never_rejects and not was_seen_rejecting(report):
+        yield coarse_grid(report)
+
+
+def _fine_grid(report: Measures) -> Iterator[Finding]:
+    if report.never_rejects and report.excess_interval:
+        yield Finding("excess", False, "Since it accepts every cell, its Excess only measures the grid.")
+    elif (fit := report.inputs.checks.fit) and fit.coverage < LEAST_COVERAGE:
         text = (
             f"The grid is finer than the rows can fill: {share(1 - fit.coverage)} of them are alone in their cell."
             " New rows will fall in cells that count as Excess, so use it only to compare models."
@@ -183,14 +216,18 @@ def _scope(report: Measures) -> Iterator[Finding]:
 
 # In the order in which their findings are shown. A new topic is one more function here.
 _CHECKS = [
-    _acceptance,
+    summary,
     _recall,
+    _raises,
+    _grid,
     _off_centre,
     _inverted,
     _empty_classes,
     _deficit,
     _outliers,
     _outside,
-    _grid,
+    _fine_grid,
     _scope,
 ]
+# These say nothing of a model that the grid cannot carry.
+_FROM_CELLS = (_empty_classes, _deficit, _fine_grid, _scope)

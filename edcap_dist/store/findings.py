@@ -13,7 +13,7 @@ MOST_EXAMPLES, _FEWEST, _MOST_VALUES = 100, 10, 20_000
 OTHER, REJECTED = 254, 255
 OUTLIERS, MISSING, UNSEEN = "outliers", "(missing)", "(unseen)"
 # Below this, a grid's figures describe the grid and not the model. docs/report.md has the measurements.
-LEAST_AGREEMENT = 0.5
+LEAST_AGREEMENT = 0.25
 
 RowCount = Annotated[int, Meta(ge=0, le=2**32)]
 
@@ -84,15 +84,21 @@ class Checks(Struct, frozen=True):
     outliers: tuple[Outlier, ...] = ()
     # The share of training rows that get the same answer at their cell's point as at the row.
     agreement: Share | None = None
+    answered_agreement: Share | None = None  # the same among the rows that it does not reject
     corruptions: tuple[Trial, ...] = ()
     given_outliers: Trial | None = None
     outliers_fingerprint: str | None = None
     confidence: Confidence | None = None  # only of a model that rejects no random point
 
     @property
+    def lowest_agreement(self) -> float:
+        """Rows that are rejected anyway must not make up for answers that the grid loses."""
+        return min(1 if each is None else each for each in (self.agreement, self.answered_agreement))
+
+    @property
     def is_carried(self) -> bool:
         """Whether the grid can carry the model, so far as is known."""
-        return self.agreement is None or self.agreement >= LEAST_AGREEMENT
+        return self.lowest_agreement >= LEAST_AGREEMENT
 
 
 class Example(Struct, frozen=True):

@@ -188,3 +188,46 @@ def test_a_model_that_answers_only_at_the_centres_still_gets_its_report(tmp_path
     assert report.rejected_cells == 6 and "was not checked there" in said(report, "off-centre")
     report.to_html(tmp_path / "audit.html")
     assert "KeyError" in (tmp_path / "audit.html").read_text()
+
+
+def test_a_grid_that_cannot_carry_the_model_gives_no_figure_rank_or_passed_gate(tmp_path):
+    def off_the_centres(points):
+        at_centre = (abs((points - LOW) / SPAN * 7 % 1 - 0.5) < 1e-6).all(axis=1)
+        return np.where(at_centre, REJECT, near_means(0.45)(points))
+
+    def on_real_values(points):
+        is_real = (abs(points * 10 - np.round(points * 10)) < 1e-6).all(axis=1)
+        return np.where(is_real & (points[:, 0] < 6.4), near_means(0.45)(points), REJECT)
+
+    models = {"sly": off_the_centres, "choosy": on_real_values, "honest": near_means(0.45)}
+    compared = ed.compare(models, **ON_IRIS, cells=7)
+    centres = LOW + (np.minimum((X - LOW) / SPAN * 7, 6).astype(int) + 0.5) / 7 * SPAN
+    for name, model in models.items():
+        assert compared[name].agreement == pytest.approx(np.mean(model(X) == model(centres)))
+    # The rows that it rejects anyway agree, and must not hide that the grid has none of its answers.
+    assert compared["choosy"].agreement > 0.25
+    assert compared.ranks == {"honest": 1} and set(compared.why_unranked.values()) == {"grid too coarse"}
+    for report in (compared["sly"], compared["choosy"]):
+        assert report.excess == 0 and "cannot carry" in said(report, "coarse-grid")
+        assert "Rejects every" not in repr(report) and "Excess |" not in repr(report)
+        for limits in ({"max_excess": 99}, {"max_accepted": 1}, {"baseline": report}):
+            assert "cannot carry" in report.gate(min_recall=0.1, **limits).failures[0]
+        assert report.gate(min_recall=0.1, max_corrupted=1)
+    assert (
+        ed.scan(
+            off_the_centres, X, grid=compared["sly"].grid, reject_label=REJECT, classes=[0, 1, 2]
+        ).agreement
+        < 0.1
+    )
+
+
+def test_the_kind_of_grid_and_the_meaning_of_its_share_are_named():
+    equal, cut = (
+        ed.scan(near_means(0.08), **ON_IRIS, spacing=each, cells=20) for each in ("equal", "quantile")
+    )
+    assert "box's volume" in said(equal, "grid") and "is no volume" in said(cut, "grid")
+    assert (
+        said(equal, "acceptance")
+        == f"Accepts 1 in {float(f'{1 / equal.accepted_share:.2g}'):,.0f} points of the box."
+    )
+    assert "combinations" in said(cut, "acceptance")

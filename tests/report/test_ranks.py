@@ -87,18 +87,17 @@ def test_a_few_cells_do_not_decide_between_exact_scans():
 
 @pytest.mark.parametrize(("features", "reason"), [(8, "too few cells"), (60, "too few hits")])
 def test_regions_too_small_to_measure_have_no_rank(features, reason):
-    """The rows lie along a diagonal, which the models follow at widths that no cell's centre resolves."""
+    """The rows lie along the diagonal, which the models follow at widths that hold only their cells."""
     random = np.random.default_rng(0)
-    slopes = random.uniform(0.3, 1, features)
-    rows, new = (random.random((100, 1)) * slopes for _ in range(2))
+    rows, new = (random.uniform(0, 2, (100, 1)) * np.ones(features) for _ in range(2))
 
     def tube(width):
-        return lambda x: np.where(np.ptp(x / slopes, axis=1) < width, 0, REJECT)
+        return lambda x: np.where(np.ptp(x, axis=1) < width, 0, REJECT)
 
     models = {
         "thin": tube(1e-6),
         "thick": tube(1e-3),
-        "half": lambda x: np.where(x[:, 0] < 1.5 * slopes[0], 0, REJECT),
+        "half": lambda x: np.where(x[:, 0] < x[:, 1] + 0.1, 0, REJECT),
     }
     labels, grid = np.zeros(100, int), ed.Grid([(0, 2)] * features, 3)
     measure = ed.scan if features == 8 else ed.estimate

@@ -1,6 +1,7 @@
 """The checks behind a verdict, which every scan runs. Each covers a way in which the bare criterion misleads."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -60,17 +61,24 @@ def check_rows(
         deficit_causes=DeficitCauses(*by_class),
         training_recall=float(1 - wrong[sample].mean()),
         fit=fit_of(cell[entry, None], owners),
-        agreement=float(np.mean(labels[sample] == training.labels[entry[sample]])),
+        **_agreement(labels[sample], training.labels[entry[sample]], labeller.classes),
     )
 
 
 def check_unlabelled_rows(labeller: PointLabeller, X: pd.DataFrame, located: np.ndarray) -> Checks:
     own, sample = labeller.own, spread(np.flatnonzero((located >= 0).all(axis=1)), _RECALLED_ROWS)
     try:
-        same = own.label_rows(X.iloc[sample]) == own.label_cells(located[sample])
+        return Checks(
+            **_agreement(own.label_rows(X.iloc[sample]), own.label_cells(located[sample]), own.classes)
+        )
     except EdcapError:  # It answers only at the cells' centres.
         return Checks()
-    return Checks(agreement=float(same.mean()) if len(same) else None)
+
+
+def _agreement(at_rows: np.ndarray, at_cells: np.ndarray, classes: int) -> dict[str, Any]:
+    same = at_rows == at_cells
+    parts = {"agreement": same, "answered_agreement": same[at_rows < classes]}
+    return {name: float(part.mean()) for name, part in parts.items() if len(part)}
 
 
 def outliers(X: pd.DataFrame, grid: Grid) -> tuple[Outlier, ...]:
