@@ -1,16 +1,22 @@
 """Turns the arguments of the public functions into models, tables, options and requests."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 
+from edcap_dist.audit.ignored import needed_columns
 from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import ScanRequest, scan_request
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.options import Checked, ScanOptions, checked
+from edcap_dist.core.values import listed, quoted
 from edcap_dist.files.tables import Table, are_images, as_table, image_table
+from edcap_dist.lowering.calling.inputs import ignored_among
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.store.locations import store_path
 
@@ -19,18 +25,20 @@ ListLike = Sequence[_Item] | np.ndarray
 PathLike = str | os.PathLike[str]
 
 
-def request_from(arguments: Mapping[str, Any]) -> ScanRequest:
+def request_from(arguments: Mapping[str, Any], models: Mapping[str, Any]) -> ScanRequest:
     """The request for a function that has the keywords of `scan`, given its arguments by name."""
     X, y, test, store, cluster = (arguments[name] for name in ("X", "y", "test", "store", "cluster"))
     if X is None and y is not None:
         raise InputError("y was given without X.")
     check_types(test, "test", cluster)
+    options, store = options_from(arguments, ScanOptions), None if store is None else store_path(store)
+    needed = needed_columns(models.values(), options, arguments["grid"], [store])
     request = scan_request(
-        None if X is None else table_from((X, y), arguments["drop_missing"]),
-        None if test is None else table_from(test, arguments["drop_missing"]),
-        options_from(arguments, ScanOptions),
+        None if X is None else table_from((X, y), arguments["drop_missing"], needed),
+        None if test is None else table_from(test, arguments["drop_missing"], needed),
+        options,
         arguments["grid"],
-        store=None if store is None else store_path(store),
+        store=store,
         cluster=cluster,
         progress=arguments["progress"],
     )
@@ -48,8 +56,13 @@ def check_types(pair: Any, name: str, cluster: Any) -> None:
         raise InputError(f"cluster takes an ed.Cluster, such as ed.Cluster({cluster!r}).")
 
 
-def table_from(pair: tuple[Any, Any], drop_missing: bool) -> Table:
-    X, y = pair
+def table_from(pair: tuple[Any, Any], drop_missing: bool, needed: Collection[str] | None = None) -> Table:
+    """The table of these rows and labels, with only the `needed` columns if it has them all."""
+    X, y = as_pandas(pair[0]), pair[1]
+    if isinstance(X, pd.DataFrame) and (ignored := ignored_among(list(X), needed)):
+        table = as_table(X.drop(columns=ignored), y, drop_missing=drop_missing)
+        note = f"Left out {listed(map(quoted, ignored))}, which no model reads."
+        return replace(table, notes=(note, *table.notes))
     return image_table(X, y) if are_images(X) else as_table(X, y, drop_missing=drop_missing)
 
 

@@ -14,6 +14,7 @@ from edcap_dist.api.arguments import (
     request_from,
     table_from,
 )
+from edcap_dist.audit.ignored import needed_columns
 from edcap_dist.audit.run import run_scans
 from edcap_dist.audit.sweep import RECALLS, at_recalls, curve_table, run_sweep
 from edcap_dist.core.grid import Grid
@@ -78,7 +79,7 @@ def compare(
     """
     arguments = locals()
     loaded = load_all(models, "compare")
-    return Comparison(run_scans(request_from(arguments), loaded, subgroups=True))
+    return Comparison(run_scans(request_from(arguments, loaded), loaded, subgroups=True))
 
 
 @checks_keywords
@@ -136,9 +137,11 @@ def sweep(
     """
     options = options_from(locals(), ScanOptions)
     check_types(test, "test", cluster)
-    table = table_from((X, y), drop_missing)
-    held_out = None if test is None else table_from(test, drop_missing)
-    return run_sweep(load_all(models, "sweep"), table, held_out, options, steps, cluster, progress, outliers)
+    loaded = load_all(models, "sweep")
+    needed = needed_columns(loaded.values(), options) if steps is None else None
+    table = table_from((X, y), drop_missing, needed)
+    held_out = None if test is None else table_from(test, drop_missing, needed)
+    return run_sweep(loaded, table, held_out, options, steps, cluster, progress, outliers)
 
 
 @checks_keywords
@@ -201,4 +204,4 @@ def recall_curve(
     """
     arguments = locals()
     models = at_recalls(model, recalls)
-    return curve_table(run_scans(request_from(arguments), models, subgroups=True))
+    return curve_table(run_scans(request_from(arguments, models), models, subgroups=True))

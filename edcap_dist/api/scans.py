@@ -76,7 +76,7 @@ def scan(
     input_shape
         The shape of one row, for a module or function. The default is that of the images.
     classes, reject_label
-        The labels that the model's scores stand for, in order, and the label that means "no class".
+        The labels that the model's scores or numbered classes stand for, in order, and the label that means "no class".
     threshold
         A model with a single output answers its last class above this value.
     confidence
@@ -116,7 +116,7 @@ def scan(
     """
     arguments = locals()
     models = load_named(model)
-    return run_scans(request_from(arguments), models, subgroups=False)[0]
+    return run_scans(request_from(arguments, models), models, subgroups=False)[0]
 
 
 @checks_keywords

@@ -131,7 +131,9 @@ class Victim:
             if reading.confidence is None:
                 reading = structs.replace(reading, confidence=0.0)
         self.probes = space.grid.sample(_PROBES)
-        self.labeller = own_labeller(self.model, feed_for(self.model, space.grid, X), self.probes, y, reading)
+        self.labeller = own_labeller(
+            self.model, feed_for(self.model, space.grid, X), self.probes, y, reading, reading.classes
+        )
         self.classes = self.labeller.decoder.classes
 
     @property

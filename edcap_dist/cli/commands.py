@@ -9,6 +9,7 @@ from typing import Any
 
 from edcap_dist.api.scans import open_scan, save_grid
 from edcap_dist.attacks.options import AttackOptions
+from edcap_dist.audit.ignored import needed_columns
 from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import advice_for, asked_spacing, grid_over, scan_request
 from edcap_dist.audit.run import run_scans
@@ -32,13 +33,15 @@ _GUARD_PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
 def scan(arguments: Namespace) -> CommandResult:
     options, outputs = options_from(arguments, ScanOptions), ReportOutputs.of(arguments)
     models = _open_models(arguments)
-    table, test = _read_tables(arguments, models)
+    store = steps.output_at(arguments.output) if arguments.output else None
+    needed = needed_columns(models.values(), options, arguments.grid or None, [store], outputs.gate)
+    table, test = _read_tables(arguments, models, needed)
     request = scan_request(
         table,
         test,
         options,
         arguments.grid or None,
-        store=steps.output_at(arguments.output) if arguments.output else None,
+        store=store,
         cluster=_cluster(arguments),
         progress=True,
         dry_run=arguments.dry_run,
@@ -51,7 +54,8 @@ def scan(arguments: Namespace) -> CommandResult:
 
 def sweep(arguments: Namespace) -> CommandResult:
     options, models = options_from(arguments, ScanOptions), _open_models(arguments)
-    cluster, tables = _cluster(arguments), _read_tables(arguments, models)
+    needed = needed_columns(models.values(), options) if arguments.steps is None else None
+    cluster, tables = _cluster(arguments), _read_tables(arguments, models, needed)
     outliers = _outliers(arguments, tables[0])
     swept = run_sweep(models, *tables, options, arguments.steps, cluster, progress=True, outliers=outliers)
     if arguments.json:
@@ -122,11 +126,13 @@ def attack(arguments: Namespace) -> CommandResult:
     options, columns = options_from(arguments, AttackOptions), options_from(arguments, TableOptions)
     file, models = steps.output_at(arguments.output) if arguments.output else None, _open_models(arguments)
     surrogate = steps.open_model(arguments.surrogate, arguments.trust) if arguments.surrogate else None
+    reading = options_from(arguments, ScanOptions)
+    read = partial(steps.read_rows, options=columns, models=models.values(), classes=reading.classes)
     table = AttackRequest(
-        table=steps.read_rows(arguments.data, columns, models.values(), arguments.part),
-        train=steps.read_rows(arguments.train, columns, models.values()) if arguments.train else None,
+        table=read(arguments.data, part=arguments.part),
+        train=read(arguments.train) if arguments.train else None,
         options=options,
-        reading=options_from(arguments, ScanOptions),
+        reading=reading,
         cluster=_cluster(arguments),
         progress=True,
     ).run(models, surrogate, file, arguments.overwrite)
@@ -139,9 +145,12 @@ def _open_models(arguments: Namespace) -> dict[str, Any]:
     return {name: steps.open_model(path, arguments.trust) for name, path in zip(names, paths, strict=True)}
 
 
-def _read_tables(arguments: Namespace, models: dict[str, Any]) -> tuple[Table, Table | None]:
+def _read_tables(
+    arguments: Namespace, models: dict[str, Any], needed: set[str] | None = None
+) -> tuple[Table, Table | None]:
     """The training rows and the held-out ones."""
-    read = partial(steps.read_rows, options=options_from(arguments, TableOptions), models=models.values())
+    columns, classes = options_from(arguments, TableOptions), options_from(arguments, ScanOptions).classes
+    read = partial(steps.read_rows, options=columns, models=models.values(), classes=classes, needed=needed)
     return read(arguments.data), read(arguments.test) if arguments.test else None
 
 

@@ -56,7 +56,9 @@ class ScanOptions(Options, frozen=True, kw_only=True):
         list[Count] | None,
         about("the shape of one row for a module or function (default: that of the images)"),
     ] = None
-    classes: Annotated[list[Label] | None, about("the labels of a model's scores, in order")] = None
+    classes: Annotated[
+        list[Label] | None, about("the labels of a model's scores or numbered classes, in order")
+    ] = None
     reject_label: Annotated[Label | None, about("the label that means 'no class'")] = None
     threshold: Annotated[Finite | None, about("a single output means the last class above this")] = None
     confidence: Annotated[

@@ -1,8 +1,9 @@
 """Finds the rows that a command names: a table file, or one of the tables that scikit-learn ships."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,38 @@ from edcap_dist.files.tables.levels import KnownLevels
 from edcap_dist.files.tables.opening import open_table
 from edcap_dist.files.tables.reading import table_from
 from edcap_dist.files.tables.table import ParsedTable, Table
-from edcap_dist.lowering.calling.adapters import stated_classes
-from edcap_dist.lowering.calling.inputs import as_named_in
+from edcap_dist.lowering.calling.adapters import class_names, stated_classes
+from edcap_dist.lowering.calling.inputs import as_named_in, ignored_among
 
 BUILT_IN = "sklearn:"
 _BUILT_IN_NAMES = ("iris", "wine", "breast_cancer", "digits")
 
 
-def load_table(source: str, options: TableOptions, models: Sequence[Any] = ()) -> Table:
-    """The table that a command names, with the columns, classes and levels that the models were trained on."""
-    classes = next(filter(None, map(stated_classes, models)), None)
+def load_table(
+    source: str,
+    options: TableOptions,
+    models: Sequence[Any] = (),
+    classes: list[Any] | None = None,
+    needed: set[str] | None = None,
+) -> Table:
+    """The table that a command names, with the columns, classes and levels that the models were trained on.
+
+    `classes` are the user's names for numbered classes. Of a model's columns, only the `needed` ones are read.
+    """
+    stated = next(filter(None, map(stated_classes, models)), None)
+    named = next(filter(None, (class_names(model, classes) for model in models)), None)
     names, count = (_stated(models, name) for name in ("feature_names_in_", "n_features_in_"))
     levels, is_built_in = KnownLevels(models), source.startswith(BUILT_IN)
 
     def read(chosen: Sequence[str] | None) -> Table:
-        labelled = not options.unlabelled
-        return table_from(parsed, options.target, chosen, options.drop_missing, classes, labelled, levels)
+        with_classes = partial(table_from, parsed, options.target, chosen, options.drop_missing)
+        try:
+            return with_classes(named or stated, not options.unlabelled, levels)
+        except InputError:
+            with suppress(InputError):
+                if named:  # The table may have the numbers.
+                    return with_classes(stated, not options.unlabelled, levels)
+            raise
 
     with nullcontext() if is_built_in else naming(source):
         parsed = open_table(_built_in(source) if is_built_in else Path(source), options.sheet, count)
@@ -40,7 +57,8 @@ def load_table(source: str, options: TableOptions, models: Sequence[Any] = ()) -
             return _positional(read(options.features))
         if names is not None:
             columns = [column.name for column in parsed.columns]
-            wanted = as_named_in(columns, list(names))
+            ignored = ignored_among(list(names), needed)
+            wanted = as_named_in(columns, [name for name in names if name not in ignored])
             if parsed.named or set(wanted) <= set(columns):
                 return _positional(read(wanted))
         table = read(None)

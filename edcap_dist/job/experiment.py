@@ -12,6 +12,7 @@ from msgspec import structs
 from sklearn.model_selection import train_test_split
 
 from edcap_dist.audit.attack import as_parquet, first_rows
+from edcap_dist.audit.ignored import needed_columns
 from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import ScanRequest, scan_request
 from edcap_dist.audit.run import run_scans
@@ -49,7 +50,11 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
     if gate and not job.holdout:
         raise InputError("A gate needs held-out recall, so holdout cannot be 0.")
     models = JobModels(job, trust)
-    read = partial(read_rows, options=job.table, models=models.given.values())
+    given, stores = models.given.values(), (output / "scan.zarr", output / "estimate")
+    # Training and attacks keep every column.
+    only_scans = not job.attacks and all(entry.file for entry in job.models.values())
+    needed = needed_columns(given, job.scan, job.grid or None, stores, gate) if only_scans else None
+    read = partial(read_rows, options=job.table, models=given, classes=job.scan.classes, needed=needed)
     rows = read(job.data, part="train" if job.holdout == "test" else None)
     test = read(job.data, part="test") if job.holdout == "test" else None
     named = dict.fromkeys([job.outliers, *(entry.data for entry in job.attacks.values())])

@@ -29,7 +29,12 @@ def cluster_from(options: ClusterOptions) -> Cluster | None:
 
 
 def read_rows(
-    source: str, options: TableOptions, models: Iterable[Any] = (), part: str | None = None
+    source: str,
+    options: TableOptions,
+    models: Iterable[Any] = (),
+    part: str | None = None,
+    classes: list[Any] | None = None,
+    needed: set[str] | None = None,
 ) -> Table:
     """Read images (the "train" or "test" part), or the table that these models expect, and say what was read."""
     with _on_disk(source) as path:
@@ -39,7 +44,7 @@ def read_rows(
             return images
         if part is not None:
             raise InputError(f"Only images have a {part} part, and {source} is a table.")
-        table = load_table(path, options, list(models))
+        table = load_table(path, options, list(models), classes, needed)
     say("\n".join(table.notes))
     return replace(table, notes=())
 

@@ -80,7 +80,7 @@ def prepare(
     """The prepared model, and a labeller that takes the user's rows and has the user's labels."""
 
     def labeller_for(cells: np.ndarray) -> ModelLabeller:
-        return own_labeller(model, feed_for(model, grid, table), cells, y, options)
+        return own_labeller(model, feed_for(model, grid, table), cells, y, options, options.classes)
 
     probes, has_gaps = missing.with_gaps(grid, grid.sample(_PROBE_CELLS)), any(a.missing for a in grid.axes)
     try:

@@ -23,8 +23,10 @@ _TRIED_ROWS, _ROWS_ALONE = 32, 3
 _ROUNDING = 1e-4
 
 
-def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions) -> ModelLabeller:
-    """The labeller that calls the model itself."""
+def own_labeller(
+    model: Any, feed: Feed, probes: np.ndarray, y: Any, options: ScanOptions, names: list[Any] | None = None
+) -> ModelLabeller:
+    """The labeller that calls the model itself. `names` are the user's, for classes that it only numbers."""
     predict = _method(model, "predict", feed, options)
     if is_pyod(model):
         scores = partial(call, _method(model, "decision_function", feed, options))
@@ -32,7 +34,7 @@ def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: Sc
             predict = partial(row_by_row, predict)
     if len(probes) and hasattr(model, "fit") and _has_several_targets(model, predict, feed, probes):
         raise InputError("The model predicts several targets; a scan takes one.")
-    decoder = _decoder(model, lambda: call(predict, feed.at(probes)), y, options)
+    decoder = _decoder(model, lambda: call(predict, feed.at(probes)), y, options, names)
     if options.confidence is not None:
         score = _scorer(model, feed, options)
         decoder = _rejecting(decoder, call(score or predict, feed.at(probes)), options.confidence)
@@ -46,6 +48,16 @@ def own_labeller(model: Any, feed: Feed, probes: np.ndarray, y: Any, options: Sc
 def stated_classes(model: Any) -> list[Any] | None:
     classes = getattr(model, "classes_", None)
     return None if classes is None or np.ndim(classes[0]) else [plain(label) for label in classes]
+
+
+def class_names(model: Any, given: list[Any] | None) -> list[Any] | None:
+    """The given labels, if they name classes that the model numbers 0, 1, ... and are not just those numbers."""
+    stated = stated_classes(model) or []
+    if not given or len(stated) < 2 or stated != list(range(len(stated))) or set(given) <= set(stated):
+        return None
+    if len(given) != len(stated):
+        raise InputError(f"classes has {len(given)} labels, but the model has {len(stated)} classes.")
+    return given
 
 
 def _has_several_targets(model: Any, predict: Callable[[Any], Any], feed: Feed, probes: np.ndarray) -> bool:
@@ -100,20 +112,30 @@ def _rejecting(decoder: Decoder, sample: Any, level: float) -> Decoder:
     return replace(decoder, reject_label=reject_label, confidence=level, logits=logits)
 
 
-def _decoder(model: Any, sample: Callable[[], Any], y: Any, options: ScanOptions) -> Decoder:
+def _decoder(
+    model: Any, sample: Callable[[], Any], y: Any, options: ScanOptions, names: list[Any] | None
+) -> Decoder:
     stated, own_reject = stated_classes(model), plain(getattr(stages(model)[-1], "reject_label_", None))
     if labels := detector_labels(model):
         stated, own_reject = [labels.inlier], labels.outlier
     if stated and options.threshold is not None and hasattr(model, "predict"):
         raise InputError("threshold is for a model that gives a single score, but this one predicts labels.")
-    outputs = stated or options.classes or guess_outputs(sample(), y, options.reject_label, options.threshold)
+    names = class_names(model, names)
+    outputs = (
+        names
+        or stated
+        or options.classes
+        or guess_outputs(sample(), y, options.reject_label, options.threshold)
+    )
     # A command line cannot tell the label -1 from the label "-1".
     if (given := options.reject_label) is not None:
         given = next((label for label in outputs if str(label) == str(given)), given)
     # One that is none of this model's classes may be meant for another model of a comparison.
     if own_reject is not None and given not in (None, own_reject) and given in outputs:
         raise InputError(f"reject_label is {given!r}, but the model's own is {own_reject!r}.")
-    return Decoder(tuple(outputs), given if own_reject is None else own_reject, options.threshold)
+    return Decoder(
+        tuple(outputs), given if own_reject is None else own_reject, options.threshold, numbered=bool(names)
+    )
 
 
 class DetectorLabels(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,8 +16,17 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid, default_names
 from edcap_dist.core.space import as_column, missing_mark, typed_values
 from edcap_dist.core.values import listed
+from edcap_dist.lowering.calling.library import package, stages
 
-_MOST_SHAPES = 4
+_MOST_SHAPES, _TRIED_ROWS = 4, 128
+# The wrappers that hand their rows, unchecked, to these members.
+_MEMBERS: dict[str, Callable[[Any], Iterable[Any]]] = {
+    "CalibratedClassifierCV": lambda model: (fold.estimator for fold in model.calibrated_classifiers_),
+    "FixedThresholdClassifier": lambda model: [getattr(model, "estimator_", model.estimator)],
+    "StackingClassifier": lambda model: model.estimators_,
+    "TunedThresholdClassifierCV": lambda model: [model.estimator_],
+    "VotingClassifier": lambda model: model.estimators_,
+}
 
 
 @dataclass(frozen=True)
@@ -94,6 +104,8 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
     has_header = table is not None and all(isinstance(name, str) for name in table.columns)
     named = has_header or grid.names != default_names(len(order))
     if names is not None and (named or (table is None and sorted(names) == sorted(grid.names))):
+        used, axes = used_columns(model) or names, set(grid.names)
+        names = names if len(used) == len(names) else [n for n in names if n in axes or n in used]
         meant = as_named_in(grid.names, names)
         if sorted(meant) != sorted(grid.names):
             raise InputError(f"The model's features differ from the data's: {difference(meant, grid.names)}.")
@@ -104,6 +116,39 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         )
     elif expected is None and has_header and hasattr(model, "predict"):
         names = grid.names
+    feed = _feed(grid, table, order, names)
+    is_function = callable(model) and not hasattr(model, "predict") and package(type(model)) != "edcap_dist"
+    if is_function and names is None and table is not None and has_header:
+        framed = _feed(grid, table, order, grid.names)
+        return framed if _needs_a_frame(model, feed, framed, table) else feed
+    return feed
+
+
+def used_columns(model: Any) -> list[str] | None:
+    """The names of the columns that a model needs, if it has names. A ColumnTransformer does without those it drops."""
+    if (fitted := getattr(model, "feature_names_in_", None)) is None:
+        return None
+    names, first = [str(name) for name in fitted], stages(model)[0]
+    kind = type(first).__name__ if package(type(first)) == "sklearn" else ""
+    if kind == "ColumnTransformer":
+        kept = (name for name, part, _ in first.transformers_ if part != "drop")
+        used = {names[position] for name in kept for position in first._transformer_to_input_indices[name]}
+    elif kind in _MEMBERS and not getattr(first, "passthrough", False):
+        used = {name for member in _MEMBERS[kind](first) for name in used_columns(member) or names}
+    else:
+        return names
+    return [name for name in names if name in used]
+
+
+def ignored_among(columns: Sequence[Any], needed: Collection[str] | None) -> list[str]:
+    """The columns that are not needed. There are none if a needed one is absent, so that an error names both."""
+    if not needed or not all(isinstance(name, str) for name in columns):
+        return []
+    kept = set(as_named_in(list(columns), list(needed)))
+    return [name for name in columns if name not in kept] if kept <= set(columns) else []
+
+
+def _feed(grid: Grid, table: pd.DataFrame | None, order: list[int], names: list[str] | None) -> Feed:
     values = [
         (_array_values if names is None else typed_values)(
             axis, None if table is None or axis.levels is None else table.iloc[:, position]
@@ -111,6 +156,23 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         for position, axis in enumerate(grid.axes)
     ]
     return Feed(values, order, names)
+
+
+def _needs_a_frame(function: Any, plain: Feed, framed: Feed, table: pd.DataFrame) -> bool:
+    """Whether it takes some rows only as a DataFrame, or answers otherwise once their categories are lost."""
+    rows = table.iloc[:: 1 + len(table) // _TRIED_ROWS]
+    rows = rows if (complete := rows.dropna()).empty else complete
+
+    def answers(feed: Feed) -> np.ndarray | None:
+        try:
+            return np.asarray(function(feed.rows(rows).copy()))
+        except Exception:
+            return None
+
+    if rows.empty or ((on_array := answers(plain)) is not None and not (table.dtypes == "category").any()):
+        return False
+    on_frame = answers(framed)
+    return on_frame is not None and (on_array is None or not np.array_equal(on_array, on_frame))
 
 
 def _array_values(axis: Axis, column: pd.Series | None) -> np.ndarray:

@@ -33,6 +33,7 @@ class Decoder:
     threshold: float | None = None
     confidence: float | None = None
     logits: bool = False  # whether the scores need a softmax before they are compared with the confidence
+    numbered: bool = False  # whether the model gives 0, 1, ... in place of the outputs' labels
 
     def __post_init__(self) -> None:
         if not 0 < len(self.classes) <= MOST_CLASSES:
@@ -50,6 +51,12 @@ class Decoder:
     def index_of(self) -> dict[Any, int]:
         rejecting = {} if self.reject_label is None else {self.reject_label: len(self.classes)}
         return {label: index for index, label in enumerate(self.classes)} | rejecting
+
+    @cached_property
+    def _index_of_answer(self) -> dict[Any, int]:
+        if not self.numbered:
+            return self.index_of
+        return self.index_of | {number: self.index_of[label] for number, label in enumerate(self.outputs)}
 
     @cached_property
     def score_labels(self) -> np.ndarray:
@@ -91,7 +98,7 @@ class Decoder:
                 f"Given {rows} rows, the model returned shape {values.shape}: not a label or scores a row."
             )
         if self.threshold is None and values.size == rows:
-            return self.index(values.ravel(), "The model predicted")
+            return self._looked_up(values.ravel(), self._index_of_answer, "The model predicted")
         scores = self._scores(values, rows)
         if self.threshold is None:
             return self.score_labels.take(_first_largest(scores))
@@ -105,15 +112,21 @@ class Decoder:
         return scores
 
     def index(self, labels: np.ndarray, source: str) -> np.ndarray:
+        """The indices of rows' labels. A numbered class goes by its number too, unless some name is one."""
+        is_clear = self.index_of.keys().isdisjoint(range(len(self.outputs)))
+        return self._looked_up(labels, self._index_of_answer if is_clear else self.index_of, source)
+
+    def _looked_up(self, labels: np.ndarray, index_of: dict[Any, int], source: str) -> np.ndarray:
         codes, distinct = pd.factorize(labels, use_na_sentinel=False)
         for label in map(plain, distinct):
-            if label not in self.index_of:
+            if label not in index_of:
                 shown = listed([repr(each) for each in self.classes])
                 raise InputError(
                     f"{source} {label!r}, which is not one of the classes ({shown}). "
-                    "If it means 'no class', give it as reject_label; to list the classes, give classes."
+                    "If it means 'no class', give it as reject_label; "
+                    "to list the classes, or to name numbered ones, give classes."
                 )
-        return np.array([self.index_of[plain(label)] for label in distinct], np.int64).take(codes)
+        return np.array([index_of[plain(label)] for label in distinct], np.int64).take(codes)
 
     def check_width(self, width: int) -> None:
         if self.threshold is None and width == 1:

@@ -25,7 +25,7 @@ def transformed(x: Source, steps: list[Any], may_be_sparse: bool = False) -> Sou
         elif name == "FunctionTransformer" and step.func is None:
             continue  # What a fitted union makes of "passthrough".
         elif name in _UNIONS:
-            parts = [_part_node(x, *part) for part in _parts(step)]
+            parts = [_part_node(_as_fitted(x, step), *part) for part in _parts(step)]
             # A selector may keep no column.
             x = nodes.Concat(tuple(part for part in parts if part.width))
         elif name in _RULES:
@@ -62,7 +62,7 @@ def _sparse_output(x: Any, steps: list[Any]) -> Any:
 
     name = library_name(steps[-1]) if steps else None
     if name in _UNIONS:
-        x = transformed(x, steps[:-1])
+        x = _as_fitted(transformed(x, steps[:-1]), steps[-1])
         parts = [
             _sparse_output(x.taking(columns), inner) * (1 if weight is None else weight)
             for inner, columns, weight in _parts(steps[-1])
@@ -100,6 +100,14 @@ def _parts(union: Any) -> list[tuple[list[Any], Any, float | None]]:
         for name, part, columns in parts
         if part != "drop"
     ]
+
+
+def _as_fitted(x: Source, union: Any) -> Source:
+    """The source with its columns where the union had them. It may lack those that the union drops."""
+    names = getattr(union, "feature_names_in_", None) if hasattr(union, "transformers_") else None
+    if names is None or not isinstance(x, Columns) or not isinstance(x.table, pd.DataFrame):
+        return x
+    return replace(x, table=x.table.reindex(columns=names))
 
 
 def _part_node(x: Source, steps: list[Any], columns: Any, weight: float | None) -> nodes.Node:
