@@ -92,7 +92,7 @@ class Examination:
         if counts is None or not counts[-1]:
             found["confidence"] = bad_inputs.confidence(model, labeller, self.X)
         if made := self._corrupted(rows, labeller.classes):
-            found["corruptions"] = bad_inputs.corrupted_rows(labeller.own, made)
+            found["corruptions"] = bad_inputs.corrupted_rows(labeller.own, made, counts is not None)
         if (X := self._given_outliers) is not None:
             found["given_outliers"] = bad_inputs.given_outliers(labeller.own, X, self.X)
             found["outliers_fingerprint"] = data_fingerprint(X, None)

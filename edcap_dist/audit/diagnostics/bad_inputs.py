@@ -1,7 +1,7 @@
 """How a model answers what it should not: corrupted rows, the user's outliers, and random points."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from edcap_dist.audit.diagnostics.points import PointLabeller, spread
-from edcap_dist.core.corruptions import OFTEN_RAISING, Corruptions, with_categories
+from edcap_dist.core.corruptions import OFTEN_RAISING, Corruptions, Fault, with_categories
 from edcap_dist.core.errors import InputError
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network
 from edcap_dist.lowering.calling.outputs import are_logits
@@ -20,24 +20,28 @@ from edcap_dist.store.findings import OUTLIERS, Confidence, Trial
 _MOST_CALLS = 64
 # A model that cannot take missing values or new levels shows that in so many calls.
 _FEW_CALLS = 8
-_SCORED_ROWS = 256
+_FEW_ROWS, _SCORED_ROWS = 32, 256
 _INVALID = "an answer that is NaN or no class"
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        yield
 
 
 class _Answers:
     """What becomes of some rows. One on which the model raises costs the others nothing."""
 
-    def __init__(self, own: ModelLabeller, rows: Callable[[np.ndarray], pd.DataFrame], count: int) -> None:
-        self._own, self._rows = own, rows
+    def __init__(self, own: ModelLabeller, count: int) -> None:
+        self._own = own
         self.tried, self.accepted = np.zeros(count, bool), np.zeros(count, bool)
         self.errors: dict[int, str] = {}  # by row
 
-    def ask(self, positions: np.ndarray) -> bool:
+    def ask(self, table: pd.DataFrame, positions: np.ndarray) -> bool:
         """Whether one call for all these rows succeeds."""
-        table = self._rows(positions)
         try:
-            with _silenced():
-                self.accepted[positions] = self._own.label_rows(table) < self._own.classes
+            self.accepted[positions] = self._own.label_rows(table) < self._own.classes
         except Exception as error:
             if len(positions) == 1:
                 # Only the type is kept, since a message may quote the row.
@@ -50,56 +54,69 @@ class _Answers:
         self.tried[positions] = True
         return True
 
-    def search(
-        self, positions: np.ndarray, patience: int = _MOST_CALLS, most_calls: int = _MOST_CALLS
-    ) -> None:
-        """Asks about rows in a random order, in batches that grow while the model does not raise.
+    def search(self, table: pd.DataFrame, positions: np.ndarray, patience: int = _MOST_CALLS) -> None:
+        """Asks about rows that are in a random order, in batches that grow while the model does not raise.
 
         The rows that the calls reach are a fair sample. It ends after `patience` calls if all have raised.
         """
-        if self.ask(positions):
+        if self.ask(table, positions):
             return
         done, size = 0, 1
-        for calls in range(1, most_calls + 1):
+        for calls in range(1, max(patience, _MOST_CALLS) + 1):
             batch = positions[done : done + size]
-            size = 2 * size if self.ask(batch) else max(1, len(batch) // 2)
+            size = 2 * size if self.ask(table.iloc[done : done + size], batch) else max(1, len(batch) // 2)
             done += int(self.tried[batch].sum())
             if done == len(positions) or (calls == patience and self.errors.keys() >= set(positions[:calls])):
                 return
 
-    def trial(self, kind: str, case: str, positions: np.ndarray) -> Trial:
-        errors = [self.errors[row] for row in positions.tolist() if row in self.errors] if self.errors else []
-        rows, accepted = (int(np.count_nonzero(each[positions])) for each in (self.tried, self.accepted))
-        return Trial(kind, case, rows, accepted, len(errors), errors[0] if errors else None)
+    def trials(self, faults: Sequence[Fault], fault_of: np.ndarray) -> tuple[Trial, ...]:
+        raised = np.array(list(self.errors), np.int64)
+        first = {int(fault_of[row]): error for row, error in reversed(self.errors.items())}
+        counts = (
+            np.bincount(fault_of[each], minlength=len(faults)).tolist()
+            for each in (self.tried, self.accepted, raised)
+        )
+        return tuple(
+            Trial(*fault, rows, accepted, errors, first.get(at))
+            for at, (fault, rows, accepted, errors) in enumerate(zip(faults, *counts, strict=True))
+        )
 
 
-def corrupted_rows(own: ModelLabeller, made: Corruptions) -> tuple[Trial, ...]:
+@_silenced()
+def corrupted_rows(own: ModelLabeller, made: Corruptions, can_reject: bool) -> tuple[Trial, ...]:
     """A trial for each fault. A model that does not raise is called at most three times."""
-    answers, kinds = _Answers(own, made.table, len(made.fault_of)), made.positions()
+    answers, kinds = _Answers(own, len(made.fault_of)), made.positions()
     usual = [positions for kind, positions in kinds.items() if kind not in OFTEN_RAISING]
-    if usual and not answers.ask(np.concatenate(usual)):
+    # A model that cannot reject can only raise, and a row or two with each fault show whether it does.
+    first = (
+        usual
+        if can_reject
+        else [each[: max(_FEW_ROWS, 2 * len(set(made.fault_of[each].tolist())))] for each in usual]
+    )
+    if usual and not answers.ask(made.table(together := np.concatenate(first)), together):
         for positions in usual:
-            answers.search(positions)
+            answers.search(made.table(positions), positions)
     for kind in OFTEN_RAISING:
         if kind in kinds:
-            answers.search(kinds[kind], _FEW_CALLS)
-    return tuple(
-        answers.trial(*fault, np.flatnonzero(made.fault_of == index))
-        for index, fault in enumerate(made.faults)
-    )
+            answers.search(made.table(kinds[kind]), kinds[kind], _FEW_CALLS)
+    return answers.trials(made.faults, made.fault_of)
 
 
+@_silenced()
 def given_outliers(own: ModelLabeller, rows: pd.DataFrame, like: pd.DataFrame | None) -> Trial:
     """The user chose these rows, so the search goes much further than for corruptions."""
-    answers = _Answers(own, lambda positions: _typed_like(rows.iloc[positions], like), len(rows))
-    order = np.random.default_rng(0).permutation(len(rows))
-    answers.search(order, 16 * _MOST_CALLS, 16 * _MOST_CALLS)
-    return answers.trial(OUTLIERS, "", order)
+    answers, order = _Answers(own, len(rows)), np.random.default_rng(0).permutation(len(rows))
+    answers.search(_typed_like(rows.iloc[order], like), order, 16 * _MOST_CALLS)
+    return answers.trials([Fault(OUTLIERS)], np.zeros(len(rows), np.int64))[0]
 
 
+@_silenced()
 def confidence(model: Any, labeller: PointLabeller, X: pd.DataFrame | None) -> Confidence | None:
     """None for a model that has no probabilities, or that fails off the cells' centres."""
     own, space = labeller.own, labeller.space
+    # An estimator's `predict` gives labels.
+    if labeller.classes < 2 or (hasattr(model, "predict") and not hasattr(model, "predict_proba")):
+        return None
     score = getattr(model, "predict_proba", own.predict)
     count = min(_SCORED_ROWS, labeller.batch)
     points = space.draw(np.random.default_rng(0), count)
@@ -107,14 +124,13 @@ def confidence(model: Any, labeller: PointLabeller, X: pd.DataFrame | None) -> C
         real = space.points(X.iloc[spread(np.arange(len(X)), count)])
         points = np.vstack([points, real[~space.outside(real).any(axis=1)]])
     try:
-        with _silenced():
-            score = score.scoring() if isinstance(score, Network) else score
-            scores = np.asarray(score(own.feed.rows(space.table(points)))).reshape(len(points), -1)
+        score = score.scoring() if isinstance(score, Network) else score
+        scores = np.asarray(score(own.feed.rows(space.table(points)))).reshape(len(points), -1)
         logits = are_logits(scores, own.decoder.threshold)
     except Exception:
         return None
     # Another model's scores, such as distances, need not be logits.
-    if labeller.classes < 2 or (logits and not isinstance(wrapped(model), Network)):
+    if logits and not isinstance(wrapped(model), Network):
         return None
     parts = np.split(_largest_probability(scores, logits), [count])
     medians = [float(np.median(part)) for part in parts if len(part)]
@@ -135,9 +151,3 @@ def _largest_probability(scores: np.ndarray, logits: bool) -> np.ndarray:
         scores = np.hstack([scores, 0 * scores if logits else 1 - scores])
     largest = scores.max(axis=1, keepdims=True)
     return 1 / np.exp(scores - largest).sum(axis=1) if logits else largest.clip(0, 1)
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        yield
