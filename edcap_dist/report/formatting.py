@@ -30,6 +30,10 @@ def rounded(log: float, digits: int = 3) -> str:
     return f"{number:,f}" if -4 <= log < 7 else f"{number:e}"
 
 
+def few_digits(cells: int, digits: int = 3) -> str:
+    return str(cells) if cells < 1000 else rounded(math.log10(cells), digits)
+
+
 def span(low: Fraction, high: Fraction) -> str:
     """One number, where both ends look the same."""
     if low == high and 100 <= low < 10**12:

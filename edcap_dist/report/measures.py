@@ -17,6 +17,7 @@ from edcap_dist.core.grid import Grid, grid_difference
 from edcap_dist.core.values import counted
 from edcap_dist.report.formatting import named
 from edcap_dist.report.rows import RowMeasures, at_least
+from edcap_dist.report.unfinished import Progress
 from edcap_dist.store.findings import Details
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.results import ScanResult
@@ -99,6 +100,7 @@ class Measures(RowMeasures):
     compile_seconds: float | None = None
     running: bool = False
     damaged_shards: int | None = None
+    progress: Progress | None = None  # until it is finished
 
     def __init__(self, name: str, result: ScanResult) -> None:
         done = result.done
@@ -107,6 +109,7 @@ class Measures(RowMeasures):
         self.engine: str = ", ".join(done.engines)
         self.shards, self.running = done.shards, result.running
         self.seconds, self.compile_seconds = result.seconds, result.compile_seconds
+        self.progress = None if done.finished else Progress(result)
         self.damaged_shards = None if result.damaged is None else len(result.damaged)
 
     def _set_counts(self, name: str, inputs: ReportInputs, counts: list[int] | None) -> None:

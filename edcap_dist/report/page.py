@@ -61,7 +61,7 @@ def _template(name: str) -> jinja2.Template:
 def _summary(name: str, report: Measures) -> dict[str, Any]:
     about = {"name": name, "title": tables.title(report), "notes": report.notes}
     if not report.finished:
-        return about | {"progress": tables.progress(report)}
+        return about | {"progress": str(report.progress)}
     headline = {
         "of the box accepted": share(report.acceptance.share),
         "held-out recall": "not measured" if report.recall is None else f"{report.recall:.2f}",

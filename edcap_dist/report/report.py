@@ -70,6 +70,7 @@ class Report(Measures):
             "per_class": self._records(),
             "any_class": self.any_class and strict(self.any_class),
             "reject_label": json_value(self.reject_label),
+            "progress": self.progress and self.progress.to_dict(),
             "notes": self.notes,
             "never_rejects": self.never_rejects,
             "verdict": [finding._asdict() for finding in self.verdict],

@@ -7,10 +7,11 @@ from decimal import Decimal
 from typing import Any
 
 from edcap_dist.core.criterion import MEASURES
-from edcap_dist.report.formatting import TextTable, literal, odds, percent, rounded, span
+from edcap_dist.report.formatting import TextTable, few_digits, literal, odds, percent, rounded, span
 from edcap_dist.report.measures import Measures
 from edcap_dist.report.ranking import Ranking
 from edcap_dist.report.rows import by_kind, grouped
+from edcap_dist.report.unfinished import Progress
 from edcap_dist.report.verdict import verdict_on
 from edcap_dist.store.findings import Trial
 
@@ -40,7 +41,7 @@ def as_text(reports: Mapping[str, Measures]) -> str:
     """Each report with its verdict, and then the table that compares them, if there are several."""
     parts = []
     for name, report in reports.items():
-        body = _body(report) if report.finished else [progress(report)]
+        body = so_far(report.progress) if report.progress else _body(report)
         parts.append("\n".join([f"{literal(name)}: {title(report)}", *body, *map(literal, report.notes)]))
     models = by_model(reports)
     return "\n\n".join(parts if models is None else [*parts, str(models)])
@@ -70,9 +71,8 @@ def title(report: Measures) -> str:
     return f"{report.grid.describe()}, {report.engine}{kind}" if report.finished else report.grid.describe()
 
 
-def progress(report: Measures) -> str:
-    done = f"{1000 * report.scanned_cells // report.cells / 10}% is scanned, in {report.shards:,} shards."
-    return f"Running: {done}" if report.running else f"Unfinished: {done} Run the scan again to continue."
+def so_far(progress: Progress) -> list[str]:
+    return [str(part) for part in (progress, progress.table) if part]
 
 
 def by_class(report: Measures) -> TextTable:
@@ -187,13 +187,9 @@ def _cells(row: Mapping[str, Any]) -> dict[str, str]:
             cells[name] = mark + rounded(log, digits)
     if "region_low" in row:
         low, value, high = (row[f"region_{name}"] for name in ("low", "cells", "high"))
-        cells["region_cells"] = mark + _count(value, digits)
-        cells["region_interval"] = f"{_count(low)} to {_count(high)}"
+        cells["region_cells"] = mark + few_digits(value, digits)
+        cells["region_interval"] = f"{few_digits(low)} to {few_digits(high)}"
     return cells
-
-
-def _count(cells: int, digits: int = 3) -> str:
-    return str(cells) if cells < 1000 else rounded(math.log10(cells), digits)
 
 
 def _figure(name: str, value: Any) -> str:

@@ -11,7 +11,9 @@ from edcap_dist.core.shards import Reducer
 from edcap_dist.engines.faults import KernelFault
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.backend import Backend
-from edcap_dist.scanning.plan import Plan, Schedule, make_plan
+from edcap_dist.scanning.outlook import Tracker
+from edcap_dist.scanning.plan import Plan, make_plan
+from edcap_dist.scanning.schedule import Schedule
 from edcap_dist.scanning.worker import Worker, labelling
 from edcap_dist.store.base import Store
 from edcap_dist.store.results import ScanResult
@@ -93,9 +95,13 @@ def _scan(
             return ScanResult(store.inputs, done)
         store.start(plan.partition.chunk)
         began, schedule = time.perf_counter(), Schedule(plan, done)
+        # Only a store is ever read before the end.
+        is_tracked = store.path is not None and plan.shards > done.shards + 1
+        tracker = Tracker(plan, schedule, done, prepared.label_cells) if is_tracked else None
         observer.advanced(done, schedule.share_done)
         with closing(executor.run(schedule.take, store.labels)) as results:
             for shard in filter(None, map(schedule.accept, results)):
+                store.outlook = tracker.after(shard) if tracker else None
                 store.record(shard)
                 observer.advanced(done, schedule.share_done)
         return ScanResult(store.inputs, done, time.perf_counter() - began, plan.compile_seconds)

@@ -1,17 +1,17 @@
-"""A scan's plan, from measured speed: whether to prune, the sizes of chunks and shards, and their order."""
+"""A scan's plan, from measured speed: whether to prune, and the sizes of chunks and shards."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 
-from edcap_dist.core.box import Box, slab_shape
+from edcap_dist.core.box import slab_shape
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.core.shards import FinishedShard, Partition, Reducer, Shard
+from edcap_dist.core.shards import Partition, Reducer, Shard
 from edcap_dist.engines.base import label_type
 from edcap_dist.engines.pruning.engine import MOST_BOX_CELLS
 from edcap_dist.engines.pruning.survey import Forecast
-from edcap_dist.runtime.executor import Capacity, Executor, Task
+from edcap_dist.runtime.executor import Capacity, Executor
 from edcap_dist.scanning.worker import Speed, Worker
 
 # One more sample may fall where the model is this much faster than on average.
@@ -26,13 +26,10 @@ _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.
 _SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = {False: 4, True: 16}, 200
 _COMPRESSED_BYTES_A_SECOND = 1e9
 # A forecast of a shard rests on at least so many samples' worth of time.
-_SAMPLES_A_SHARD = 4
+SAMPLES_A_SHARD = 4
 # Finding out whether pruning pays may cost this share of a scan that visits every cell.
 _SURVEY_SHARE = 0.14
 _WAYS_ON = "Use fewer cells or features, or estimate the regions: ed.estimate, or --estimate."
-
-# The share of the work that is put down to the cells themselves, so that every shard moves the progress on.
-_EVEN_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -75,53 +72,14 @@ class Plan:
         """The shard's halves; none if it is to be handed out as it is, or forecast more finely."""
         too_long = (
             forecast is not None
-            and forecast.seconds > max(self.shard_seconds, _SAMPLES_A_SHARD * forecast.resolution)
+            and forecast.seconds > max(self.shard_seconds, SAMPLES_A_SHARD * forecast.resolution)
             and shard.box.cells > forecast.leaf_cells
         )
         return self.partition.halves(shard) if too_long or shard.box.cells > self.shard_cells else ()
 
     def is_too_coarse(self, forecast: Forecast) -> bool:
         """Whether a long stretch of work could lie between its samples."""
-        return _SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
-
-
-class Schedule:
-    """Hands out a plan's shards. A pruned scan's cost is very uneven, so its shards are cut by forecast time."""
-
-    def __init__(self, plan: Plan, done: Reducer) -> None:
-        self._plan, forecast = plan, plan.pruning.forecast if plan.pruning else None
-        untouched = list(plan.partition.untouched(done))
-        # The last is the next.
-        self._pending = [(shard, forecast and forecast.within(shard.box)) for shard in reversed(untouched)]
-        self._forecast = forecast
-        self.share_done = 1 - sum(self._share(shard.box) for shard in untouched)
-
-    def take(self) -> Task | None:
-        plan = self._plan
-        while self._pending:
-            shard, forecast = self._pending.pop()
-            if halves := plan.halves(shard, forecast):
-                self._pending += [(half, forecast and forecast.within(half.box)) for half in reversed(halves)]
-            elif forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= _SAMPLES_A_SHARD:
-                return partial(_finer_forecast, shard, forecast.leaf_cells, plan.speed.cells_per_second)
-            else:
-                return partial(_scan_shard, shard, plan.pruning.leaf_cells if plan.pruning else None)
-        return None
-
-    def accept(self, result: FinishedShard | tuple[Shard, Forecast]) -> FinishedShard | None:
-        """A task's result, if it is a finished shard."""
-        if isinstance(result, tuple):
-            self._pending.append(result)
-            return None
-        self.share_done += self._share(result.box)
-        return result
-
-    def _share(self, box: Box) -> float:
-        even = box.cells / self._plan.grid.cells
-        if self._forecast is None:
-            return even
-        uneven = len(self._forecast.within(box).samples) / len(self._forecast.samples)
-        return _EVEN_SHARE * even + (1 - _EVEN_SHARE) * uneven
+        return SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
 
 
 def refuse_the_impossible(grid: Grid) -> None:
@@ -210,16 +168,6 @@ def _best_pruning(
     engine = survey.engine(forecast.leaf_cells).description
     compile_seconds = worker.engine.compile_seconds
     return Pruning(engine, forecast.leaf_cells, rate, compile_seconds, None if chunk else forecast)
-
-
-def _finer_forecast(
-    shard: Shard, leaf_cells: int, cells_per_second: float, worker: Worker
-) -> tuple[Shard, Forecast]:
-    return shard, worker.survey(shard.box, cells_per_second).at(leaf_cells)
-
-
-def _scan_shard(shard: Shard, leaf_cells: int | None, worker: Worker) -> FinishedShard:
-    return worker.run(shard, worker.context.labels, leaf_cells)
 
 
 def _refuse_the_endless(grid: Grid, capacity: Capacity, seconds: float, rate: float) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from edcap_dist.core.shards import FinishedShard
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.locations import Location
-from edcap_dist.store.results import ScanResult, reduced
+from edcap_dist.store.results import Outlook, ScanResult, reduced
 
 if TYPE_CHECKING:
     from edcap_dist.store.labels import Labels
@@ -25,6 +25,7 @@ class Store:
         self.chunk: tuple[int, ...] | None = None  # fixed by an earlier run
         self.has_labels = False
         self.labels: Labels | None = None  # once started
+        self.outlook: Outlook | None = None  # the latest of this run
         self.needs_recheck = False  # whether an earlier run's shards must first be compared with the model
 
     def start(self, chunk: tuple[int, ...] | None) -> None:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,7 +31,7 @@ from edcap_dist.store.persistent import (
     record_in,
     stored_inputs,
 )
-from edcap_dist.store.results import ScanResult, reduced
+from edcap_dist.store.results import Outlook, ScanResult, reduced
 
 
 class DamagedRecords(InputError):
@@ -49,6 +50,7 @@ class ScanFolder:
         self._training = path / RECORDS / "training_cells.parquet"
         self._context = path / RECORDS / "context.json"
         self._results = path / RECORDS / "results.parquet"
+        self._outlook = path / RECORDS / "outlook.json"
         self._details = path / arrays.AUDIT / "details.json"
 
     @staticmethod
@@ -83,10 +85,23 @@ class ScanFolder:
         """Make the scan an unfinished one, which has these shards still to do."""
         self._results.delete()
         if shards:
+            self._outlook.delete()
             self.ledger.retract(shards)
+
+    def write_outlook(self, outlook: Outlook) -> None:
+        self._outlook.write(manifest.as_json(msgspec.to_builtins(outlook)))
+
+    def outlook(self) -> Outlook | None:
+        """None if it is missing or damaged. No figure but an unfinished scan's estimate rests on it."""
+        with suppress(DamagedRecords), self._reading():
+            outlook = msgspec.convert(manifest.from_json(self._outlook.read()), Outlook)
+            outlook.check(self._classes, self.grid.cells)
+            return outlook
+        return None
 
     def write_results(self, columns: Mapping[str, Any]) -> None:
         self._results.update(_parquet(columns))
+        self._outlook.delete()
 
     def keep_details(self, inputs: ReportInputs) -> None:
         """Write the details, unless they are here already and whole."""
@@ -165,7 +180,8 @@ def _result(folder: ScanFolder, leased: Location, verify: bool) -> ScanResult:
             raise
         inputs = bare_inputs(folder.attributes)  # The scan is being set up, or was stopped then.
     if not verify:
-        return ScanResult(inputs, reduced(inputs, shards))
+        done = reduced(inputs, shards)
+        return ScanResult(inputs, done, outlook=None if done.finished else folder.outlook())
     damaged = damaged_shards(folder.labels, shards) if folder.labels else []
     if damaged:
         try:
@@ -181,7 +197,8 @@ def _result(folder: ScanFolder, leased: Location, verify: bool) -> ScanResult:
         note = "Verified the ledger; the store has no labels."
     inputs, gone = replace(inputs, notes=(*inputs.notes, note)), set(damaged)
     done = reduced(inputs, [shard for shard in shards if shard not in gone])
-    return ScanResult(inputs, done, damaged=tuple(shard.box for shard in damaged))
+    outlook = None if done.finished or damaged else folder.outlook()
+    return ScanResult(inputs, done, damaged=tuple(shard.box for shard in damaged), outlook=outlook)
 
 
 def _parquet(columns: Mapping[str, Any]) -> bytes:

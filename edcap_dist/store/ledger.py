@@ -105,8 +105,11 @@ class Ledger:
 class LedgerWriter:
     """Commits shards to the ledger in groups from a thread of its own, so that the driver never waits for storage."""
 
-    def __init__(self, ledger: Ledger, may_write: Callable[[], None]) -> None:
-        self._ledger, self._may_write = ledger, may_write
+    def __init__(
+        self, ledger: Ledger, may_write: Callable[[], None], then: Callable[[], None] = lambda: None
+    ) -> None:
+        """`then` follows each commit, in the same thread."""
+        self._ledger, self._may_write, self._then = ledger, may_write, then
         self._run = f"{time.time_ns():x}-{secrets.token_hex(4)}"
         self._lines: list[bytes] = []  # from the start of the page that is filling
         self._committed = self._page = 0
@@ -152,3 +155,4 @@ class LedgerWriter:
         full_pages, self._committed = divmod(count, _PAGE_LINES)
         self._page += full_pages
         del self._lines[: full_pages * _PAGE_LINES]
+        self._then()

@@ -1,9 +1,9 @@
 """The result of one model's scan or estimate."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from edcap_dist.core.errors import RunError
 from edcap_dist.core.shards import FinishedShard, Reducer
 from edcap_dist.store.findings import require
 from edcap_dist.store.inputs import ReportInputs
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
@@ -68,6 +65,23 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Outlook:
+    """An unfinished scan at one moment. It stays true as the ledger moves on, since it is about the final counts."""
+
+    share: float  # of the work
+    cells_per_second: float
+    seconds_left: float
+    counts: tuple[int, ...]  # by label, of the finished shards
+    hits: tuple[int, ...]  # by label, of cells drawn evenly from the rest
+
+    def check(self, classes: int, cells: int) -> None:
+        """Raises ValueError if a stored one does not fit its grid and classes."""
+        require(len(self.counts) == len(self.hits) == classes + 1 and sum(self.counts) <= cells)
+        figures = self.share, self.cells_per_second, self.seconds_left, *self.counts, *self.hits
+        require(all(0 <= figure < math.inf for figure in figures) and self.share <= 1)
+
+
+@dataclass(frozen=True)
 class ScanResult:
     """All that a report is made from, whether it was just computed or read from a store."""
 
@@ -78,6 +92,7 @@ class ScanResult:
     running: bool = False  # a driver is writing to the store
     damaged: tuple[Box, ...] | None = None  # shards whose labels failed verification; None if not verified
     estimate: Estimate | None = None  # if there is one, the figures are its own and not those of `done`
+    outlook: Outlook | None = None  # of an unfinished scan, if a run recorded one
 
     def __post_init__(self) -> None:
         training, counts = self.inputs.training, self.done.counts

@@ -165,9 +165,16 @@ class ScanStore(PersistentStore):
 
     def _begin_recording(self, folder: ScanFolder) -> None:
         if not self.done.finished:
-            self._writer = LedgerWriter(folder.ledger, self._access.confirm_lease)
+            self._writer = LedgerWriter(folder.ledger, self._access.confirm_lease, self._write_outlook)
             if self.labels is None and folder.labels is not None:
                 self.labels = folder.labels.with_fresh_token()
+
+    def _write_outlook(self) -> None:
+        assert self._folder is not None
+        if self.outlook is not None and not self.done.finished:
+            # No scan should fail for want of it.
+            with suppress(EdcapError):
+                self._folder.write_outlook(self.outlook)
 
     def _stop_recording(self) -> None:
         if self._writer is not None:

@@ -24,14 +24,22 @@ def is_actor(doing="run"):
     return f"WorkerActor.{doing}" in " ".join(psutil.Process().cmdline())
 
 
+def first_time(path):
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
 class Held:
-    """The stripes model. Each process that scans the second half signs in, and waits until it is let go."""
+    """The stripes model. Each process that goes on in the second half signs in, and waits until it is let go."""
 
     def __init__(self, folder, seconds=0):
         self.folder, self.seconds = Path(folder), seconds
 
     def __call__(self, points):
-        if len(points) == SHARD_CELLS and points[:, 0].min() > 0.5:
+        if len(points) == SHARD_CELLS and points[:, 0].min() > 0.5 and not first_time(self.folder / "begun"):
             name = f"{os.environ.get('NODE', 0)}-{os.getpid()}"
             (self.folder / f"{name}.actor").touch()
             while not any((self.folder / f"{who}.go").exists() for who in ("all", name)):

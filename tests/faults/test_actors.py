@@ -21,7 +21,7 @@ from edcap_dist.runtime.cluster import dispatch
 from edcap_dist.runtime.cluster.pool import ActorPool
 from edcap_dist.scanning.worker import labelling
 from tests import oracles
-from tests.faults.held import GRID, Held, assert_undisturbed, is_actor, stripes
+from tests.faults.held import GRID, Held, assert_undisturbed, first_time, is_actor, stripes
 from tests.processes import wait_for
 
 
@@ -37,14 +37,6 @@ def on_actors(act, above=0.5):
         return stripes(points)
 
     return model
-
-
-def first_time(path):
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
 
 
 @pytest.fixture
@@ -108,6 +100,7 @@ def test_actors_continue_a_scan_begun_in_process_through_passing_errors(cluster,
                 points[:, 0].min() > 0.5
                 and not is_actor()
                 and (tmp_path / "s/labels").exists()
+                and not first_time(tmp_path / "begun")
                 and first_time(tmp_path / "a")
             ):
                 raise KeyboardInterrupt

@@ -302,11 +302,14 @@ def test_a_late_write_from_a_worker_given_up_on_changes_nothing(store):
     given_up.prove_shared()
     of_an_earlier_run.prove_shared()
     given_up.revoke()
-    given_up.write(FIRST_CHUNK, EXPECTED.reshape(CELLS)[FIRST_CHUNK.slices].astype(np.uint8))
+    finished = [shard.box for shard in folder_of(store).ledger.read()]
+    chunks = Box.whole(CELLS).tiles(FIRST_CHUNK.shape)
+    scanned, unscanned = finished[0], next(chunk for chunk in chunks if given_up.read(chunk) is None)
+    given_up.write(scanned, EXPECTED.reshape(CELLS)[scanned.slices].astype(np.uint8))
     # Another device may round a black box differently, so a late write need not have the same labels.
     with pytest.raises(ed.RunError, match="relieved"):
-        given_up.fill(FIRST_CHUNK, 0)
-    given_up.fill(Box((28, 0, 0), (30, 40, 50)), 0)  # not scanned yet
+        given_up.fill(scanned, 0)
+    given_up.fill(unscanned, 0)
     report = scan(store)
     with pytest.raises(ed.RunError, match="relieved"):
         of_an_earlier_run.fill(FIRST_CHUNK, 0)
@@ -349,7 +352,9 @@ def test_a_worker_that_sees_other_storage_is_refused_before_it_writes(tmp_path):
     labels = folder_of(tmp_path / "s").labels.with_fresh_token()
     (tmp_path / "s").rename(tmp_path / "real")
     (tmp_path / "copy").rename(tmp_path / "s")
-    for act in (labels.prove_shared, lambda: labels.fill(Box((28, 0, 0), (30, 40, 50)), 0)):
+    before = sorted((tmp_path / "s/labels").iterdir())
+    unscanned = next(each for each in Box.whole(CELLS).tiles(labels.chunk) if labels.read(each) is None)
+    for act in (labels.prove_shared, lambda: labels.fill(unscanned, 0)):
         with pytest.raises(ed.RunError, match="does not see the same"):
             act()
-    assert not (tmp_path / "s/labels/c.14.0.0").exists()
+    assert sorted((tmp_path / "s/labels").iterdir()) == before

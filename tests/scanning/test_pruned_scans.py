@@ -17,7 +17,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import edcap_dist as ed
 from edcap_dist.engines.pruning import survey
-from edcap_dist.scanning import plan
+from edcap_dist.scanning import plan, schedule
 from tests import oracles
 
 X, Y = load_iris(return_X_y=True)
@@ -110,9 +110,9 @@ def test_shards_are_cut_by_their_work_and_a_stopped_scan_continues(
         "store": tmp_path / "s",
         "disk_budget_gb": 0,
     }
-    model, finished, accept, tasks = linear([1.0, 1.0], -10_000.5), [], plan.Schedule.accept, []
-    forecast = plan._finer_forecast
-    monkeypatch.setattr(plan, "_finer_forecast", lambda *given: tasks.append(given) or forecast(*given))
+    model, finished, accept, tasks = linear([1.0, 1.0], -10_000.5), [], schedule.Schedule.accept, []
+    forecast = schedule._finer_forecast
+    monkeypatch.setattr(schedule, "_finer_forecast", lambda *given: tasks.append(given) or forecast(*given))
 
     def accept_ten(self, result):
         if len(finished) == 10:
@@ -121,7 +121,7 @@ def test_shards_are_cut_by_their_work_and_a_stopped_scan_continues(
         finished.extend(filter(None, [shard := accept(self, result)]))
         return shard
 
-    monkeypatch.setattr(plan.Schedule, "accept", accept_ten)
+    monkeypatch.setattr(schedule.Schedule, "accept", accept_ten)
     with pytest.raises(KeyboardInterrupt):
         ed.scan(model, **options)
     report, below = ed.scan(model, **options), 10_000 * 10_001 // 2

@@ -50,6 +50,11 @@ class Forecast:
         inside = ((self.samples >= box.start) & (self.samples < box.stop)).all(axis=1)
         return replace(self, samples=self.samples[inside])
 
+    def thinned(self, resolution: float) -> "Forecast":
+        """With fewer samples, if these are much finer than that."""
+        kept = self.samples[:: max(1, int(resolution / self.resolution))].copy()
+        return replace(self, samples=kept, resolution=self.seconds / len(kept))
+
 
 def survey_seconds(engine: Engine, axes: int) -> float:
     """A guess. Most of it is compiling, which takes longer for bounds than it did for the dense kernel."""

@@ -1,0 +1,80 @@
+"""Hands out a plan's shards in a scattered order, so that those done so far are a fair picture of the rest."""
+
+import heapq
+import itertools
+import math
+import random
+from functools import partial
+
+from edcap_dist.core.box import Box
+from edcap_dist.core.shards import FinishedShard, Reducer, Shard
+from edcap_dist.engines.pruning.survey import Forecast
+from edcap_dist.runtime.executor import Task
+from edcap_dist.scanning.plan import SAMPLES_A_SHARD, Plan
+from edcap_dist.scanning.worker import Worker
+
+# The share of the work that is put down to the cells themselves, so that every shard moves the progress on.
+_EVEN_SHARE = 0.01
+
+
+class Schedule:
+    """Each shard comes from a random place in the largest part that is left.
+
+    A pruned scan's cost is very uneven, so its parts are measured by forecast time.
+    """
+
+    def __init__(self, plan: Plan, done: Reducer) -> None:
+        self._plan, self._forecast = plan, plan.pruning.forecast if plan.pruning else None
+        self._random, self._arrivals = random.Random(0), itertools.count()
+        self._pending: list[tuple[float, int, Shard, Forecast | None]] = []
+        self.untouched = list(plan.partition.untouched(done))
+        for shard in self.untouched:
+            self._add(shard, self._forecast)
+        self.share_done = 1 - sum(self._share(shard.box) for shard in self.untouched)
+
+    def take(self) -> Task | None:
+        if not self._pending:
+            return None
+        plan, (*_, shard, forecast) = self._plan, heapq.heappop(self._pending)
+        while halves := plan.halves(shard, forecast):
+            shard, other = self._random.sample(halves, 2)
+            self._add(other, forecast)
+            forecast = forecast and forecast.within(shard.box)
+        if forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
+            return partial(_finer_forecast, shard, forecast.leaf_cells, plan.speed.cells_per_second)
+        return partial(_scan_shard, shard, plan.pruning.leaf_cells if plan.pruning else None)
+
+    def accept(self, result: FinishedShard | tuple[Shard, Forecast]) -> FinishedShard | None:
+        """A task's result, if it is a finished shard."""
+        if isinstance(result, tuple):
+            shard, forecast = result
+            # All parts are open at once, so each keeps only the samples that it needs. It gets the next turn, or
+            # else all parts would be surveyed before any is scanned.
+            thinned = forecast.thinned(self._plan.shard_seconds / (4 * SAMPLES_A_SHARD))
+            heapq.heappush(self._pending, (-math.inf, next(self._arrivals), shard, thinned))
+            return None
+        self.share_done += self._share(result.box)
+        return result
+
+    def _add(self, shard: Shard, forecast: Forecast | None) -> None:
+        within = forecast and forecast.within(shard.box)
+        uneven = within.seconds / self._forecast.seconds if within and self._forecast else 0.0
+        size = uneven + _EVEN_SHARE * (shard.box.cells / self._plan.grid.cells)
+        heapq.heappush(self._pending, (-size, next(self._arrivals), shard, within))
+
+    def _share(self, box: Box) -> float:
+        even = box.cells / self._plan.grid.cells
+        if self._forecast is None:
+            return even
+        uneven = len(self._forecast.within(box).samples) / len(self._forecast.samples)
+        return _EVEN_SHARE * even + (1 - _EVEN_SHARE) * uneven
+
+
+def _finer_forecast(
+    shard: Shard, leaf_cells: int, cells_per_second: float, worker: Worker
+) -> tuple[Shard, Forecast]:
+    return shard, worker.survey(shard.box, cells_per_second).at(leaf_cells)
+
+
+def _scan_shard(shard: Shard, leaf_cells: int | None, worker: Worker) -> FinishedShard:
+    return worker.run(shard, worker.context.labels, leaf_cells)
