@@ -24,7 +24,8 @@ FAULTS = {
 }
 # Two of the three sentinels can lie within a column's range.
 _MANY = {"sentinel": 0.7, OUTLIERS: 0.5}
-_MANY_REJECTED = 0.2
+_MANY_CORRUPTED, _MANY_REJECTED = 0.4, 0.2
+_GUARD = "put it behind a guard (ed.Guard, or the command guard)"
 
 
 class Finding(NamedTuple):
@@ -160,21 +161,23 @@ def _described(group: Group) -> str:
 def _next_step(report: Measures) -> str:
     accepted = report.test_accepted
     if report.never_rejects and not was_seen_rejecting(report):
-        return "put it behind a guard (ed.Guard, or the command guard), and audit that"
+        return f"{_GUARD}, and audit that"
     if not report.is_carried:
         if report.grid.is_quantile:
             return "scan a grid with more cells, or judge the model by the corrupted rows alone"
         return 'scan a grid that is cut at quantiles (spacing="quantile", with 1,000 cells an axis)'
     if not report.acceptance.high or (accepted is not None and 1 - accepted > _MANY_REJECTED):
         return "make it reject fewer real rows, which a guard's recall sets, and audit it again"
-    if report.never_rejects or report.acceptance.is_understated or _accepts_many(report, "sentinel"):
-        return (
-            "put it behind a guard (ed.Guard, or the command guard), which also rejects what the grid misses"
-        )
+    if report.never_rejects or report.acceptance.is_understated:
+        return f"{_GUARD}, which also rejects what this model lets through inside the box"
+    if _accepts_many(report, "sentinel"):
+        return "reject values far outside each column's range before they reach the model"
     if report.recall_flaw:
         return "give held-out rows of every class (test=, or --test), which ranks and gates need"
     if _accepts_many(report, OUTLIERS):
         return "lower the guard's recall, or add a feature that tells your outliers from real rows"
     if (groups := report.rejected_groups) and groups[0].level != UNSEEN:
         return f"decide whether you can lose those rows with {_described(groups[0])}, or raise the guard's recall"
+    if (report.corrupted_share or 0) > _MANY_CORRUPTED:
+        return "tighten it, with a lower recall or another gate, or check for these mistakes where the rows are made"
     return "save this report (to_json, or --json) as the baseline of a gate in CI"
