@@ -90,6 +90,9 @@ class Ellipsoid:
         for k, along in enumerate(self.coordinates):
             along = np.sort(along) - self.centre[k]
             gaps = np.diff(along, prepend=-np.inf, append=np.inf)
+            # Cells that coincide, as one for missing values does with its stand-in, cannot be told apart.
+            if not gaps.all():
+                return math.inf
             costs = -np.log(erf(np.minimum(gaps[:-1], gaps[1:]) * self.root[k, k] / math.sqrt(8)))
             near = abs(along) <= max(reaches[k], abs(along).min())
             # Cells crowd where an axis is bent. A line above their costs has a known peak in the ellipsoid.
@@ -157,8 +160,8 @@ def enclosure_of(prepared: PreparedModel) -> Enclosure | None:
         if sum(shape) * sum(vector.width + len(shape) for vector, _ in balls) > _MOST_TABLE_VALUES:
             continue
         parts = [part for ball in balls if (part := _ellipsoid(*ball, features, shape))]
-        if len(parts) == len(balls):
-            sizes = np.array([part.log_cells for part in parts])
+        sizes = np.array([part.log_cells for part in parts])
+        if len(parts) == len(balls) and np.isfinite(sizes).all():
             proposal = Mixture(zip(relative(sizes, sizes.max()), parts, strict=True))
             found.append(Enclosure(proposal, float(log_sum(sizes)), len(parts)))
     return min(found, key=lambda each: each.log_cells, default=None)
