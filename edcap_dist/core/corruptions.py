@@ -18,6 +18,8 @@ _SENTINELS = (-1, -999, 9999)
 # A column of numbers with more different values than this is numeric. Any other has levels.
 _MOST_LEVELS = 8
 _ROWS_A_FAULT, _MOST_VALUES_A_KIND, _FEWEST_ROWS, _MOST_SOURCE_ROWS = 10, 1 << 18, 32, 4096
+# A kind may have so many times more values, so that each of its cases gets its rows in a wide table.
+_MORE_FOR_CASES = 8
 
 
 class Fault(NamedTuple):
@@ -120,7 +122,7 @@ class Corruptions:
 
     def _drawn(self, at_least: int = 0) -> np.ndarray:
         """Rows in a random order. None is repeated until all have been taken."""
-        count = max(min(self._count, self._most), min(at_least, self._most))
+        count = max(min(self._count, self._most), min(at_least, _MORE_FOR_CASES * self._most))
         rounds = (
             self._random.permutation(len(self._rows)) for _ in range(math.ceil(count / len(self._rows)))
         )

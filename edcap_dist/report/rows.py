@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pandas as pd
 
-from edcap_dist.report.formatting import share
+from edcap_dist.report.formatting import percent
 from edcap_dist.store.findings import OUTLIERS, UNSEEN, Checks, Group, Trial
 from edcap_dist.store.inputs import ReportInputs
 
@@ -94,8 +94,9 @@ def at_least(hits: int, points: int) -> Fraction:
 
 
 def poor_agreement(checks: Checks) -> str:
-    rows = "training rows" if checks.lowest_agreement == checks.agreement else "answered training rows"
-    return f"only {share(checks.lowest_agreement)} of the {rows} get the same answer at their cell's point"
+    lowest = checks.lowest_agreement
+    rows = "training rows" if lowest == checks.agreement else "training rows that it answers"
+    return f"{f'only {percent(lowest)}' if lowest else 'none'} of the {rows} get the same answer at their cell's point"
 
 
 def by_kind(checks: Checks) -> dict[str, Trial]:

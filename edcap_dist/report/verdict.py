@@ -62,7 +62,9 @@ def _recall(report: Measures) -> Iterator[Finding]:
     by_class = report.per_class["recall"].dropna()
     if round(report.recall, 2) < _LOW_RECALL:
         text = f"Held-out recall is only {report.recall:.2f}, as a mean over the classes"
-        text += f" ({by_class.min():.2f} for {named([plain(by_class.idxmin())])})" * (len(by_class) > 1)
+        text += f" ({by_class.min():.2f} for {named([plain(by_class.idxmin())])})" * bool(
+            by_class.min() < report.recall
+        )
     elif low := by_class.index[by_class < _LOW_CLASS_RECALL].tolist():
         text = f"Held-out recall is below {_LOW_CLASS_RECALL} for {named(low)}"
     else:
@@ -91,7 +93,9 @@ def _raises(report: Measures) -> Iterator[Finding]:
     ]
     if kinds:
         errors = listed(dict.fromkeys(each.error or "an error" for each in kinds))
-        text = f"It fails on {listed(parts, most=4)} ({errors}). That is no answer, but its caller must handle it."
+        text = (
+            f"It fails on {listed(parts, most=4)} ({errors}). That is no answer, but callers must handle it."
+        )
         yield Finding("raises", kinds[-1].kind == OUTLIERS, text)
 
 

@@ -21,7 +21,7 @@ _MOST_CALLS = 64
 # A model that cannot take missing values or new levels shows that in so many calls.
 _FEW_CALLS = 8
 _FEW_ROWS, _SCORED_ROWS = 32, 256
-_INVALID = "an answer that is NaN or no class"
+_INVALID = "an output that is NaN or no class"
 
 
 @contextmanager
