@@ -127,7 +127,7 @@ def _own_inputs(victim: Victim, dtype: torch.dtype) -> tuple[Tabulated, list[Gra
     if isinstance(given, Columns):
         unit = tracer.input_for(model.member_inputs(given.table))
     else:
-        unit = nodes.Rescale(given, model.shift_, model.scale_)
+        unit = model.member_inputs_node(given)
     graph, features = tracer.joined(nodes.Graph(unit, 1))
     if isinstance(graph.scores, nodes.Input):
         return Tabulated(features, victim.space, dtype), []

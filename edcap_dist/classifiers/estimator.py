@@ -100,6 +100,10 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
         """The `(rows, inputs)` values that the members see."""
         return reference.evaluate(self._points(X), self._unit_node())[0]
 
+    def member_inputs_node(self, point: nodes.Node) -> nodes.Node:
+        """`member_inputs` of rows that a graph has worked out."""
+        return self._unit_node(point)
+
     def check_parameters(self) -> None:
         """Raises for any parameter that is wrong whatever the data."""
         check_parameters(type(self), self.get_params(deep=False))

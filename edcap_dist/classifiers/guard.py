@@ -10,36 +10,46 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from edcap_dist.classifiers.explaining import class_gate_reasons, reason_table
 from edcap_dist.classifiers.gated import GatedClassifier
+from edcap_dist.classifiers.gates import table_graph
+from edcap_dist.classifiers.gates.pieces import expects_new_levels
+from edcap_dist.classifiers.gates.reasons import TableReasons
 from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
-from edcap_dist.classifiers.parameters import GateName, OutlierDetector, plain
+from edcap_dist.classifiers.gates.table_fitting import fit_table_gate
+from edcap_dist.classifiers.gates.table_gate import TableGate
+from edcap_dist.classifiers.parameters import GuardGateName, OutlierDetector, plain
 from edcap_dist.classifiers.reading import UNSEEN, read_points, usual_values
 from edcap_dist.classifiers.rows import as_input_errors, reject_label_for, unit_node
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
+from edcap_dist.classifiers.wording import Reason, Wording
 from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.grid import Grid, default_names
 from edcap_dist.core.options import ScanOptions, checks_constructor
+from edcap_dist.core.values import unused_label
 from edcap_dist.graph import nodes, reference
-from edcap_dist.lowering.blocks.basics import affine, scaled
+from edcap_dist.lowering.blocks.basics import NotLowered, affine, scaled
 from edcap_dist.lowering.calling.adapters import own_labeller
 from edcap_dist.lowering.calling.inputs import Feed, feed_for
-from edcap_dist.lowering.calling.labellers import ModelLabeller
+from edcap_dist.lowering.calling.labellers import ModelLabeller, call
 from edcap_dist.lowering.lower import wrapped
 from edcap_dist.lowering.protocol import Guarded
 
 _TRIED_ROWS = 16
+_FEWEST_TABLE_ROWS, _MOST_TABLE_COLUMNS = 250, 256
 
 
 @checks_constructor
 @dataclass(kw_only=True, eq=False, repr=False)
 class Guard(GatedClassifier, Guarded):
-    """Any classifier behind a one-class gate for each class.
+    """Any classifier behind a gate that knows what the training rows are like.
 
-    A row that some gate accepts gets the model's own answer, and any other is rejected.
+    A row that the gate accepts gets the model's own answer, and any other is rejected.
 
     Parameters
     ----------
@@ -47,10 +57,12 @@ class Guard(GatedClassifier, Guarded):
         Any model that a scan takes. An unfitted scikit-learn estimator is cloned and fitted.
     recall : float, default 0.97
         The share of new rows, like the training rows, that the gates accept. It needs no refit.
-    gate : {"gaussian", "autoencoder", "svm"} or an outlier detector of scikit-learn or PyOD, default "gaussian"
-        A Gaussian gate limits the Mahalanobis distance from its class.
+    gate : {"auto", "table", "gaussian", "autoencoder", "svm"} or an outlier detector, default "auto"
+        The table gate predicts each column from the others. Any other type makes a gate for each class, of which
+        the Gaussian limits the Mahalanobis distance. "auto" is "gaussian" for images, embeddings and small
+        tables of numbers, and otherwise "table". A detector is one of scikit-learn or PyOD.
     log_scale : bool, default True
-        Whether features that are never negative may go on a logarithmic scale, where that fits better.
+        Whether the classes' gates may put features that are never negative on a logarithmic scale.
     threshold : float, optional
         A model's single output means its last class above this.
     reject_label : str, int or float, optional
@@ -61,8 +73,8 @@ class Guard(GatedClassifier, Guarded):
     ----------
     estimator_ : object
         The fitted model.
-    gates_ : Gates
-        The fitted one-class models, and the held-out scores that calibrate them.
+    gates_ : TableGate or Gates
+        The fitted gate or one-class models, and the held-out scores that calibrate them.
     reject_label_, classes_, feature_levels_, n_features_in_, feature_names_in_
         As for `RMAggNet`.
 
@@ -78,7 +90,7 @@ class Guard(GatedClassifier, Guarded):
     """
 
     estimator: Any = field(kw_only=False)
-    gate: GateName | OutlierDetector = "gaussian"
+    gate: GuardGateName | OutlierDetector = "auto"
     threshold: float | None = None
 
     kind: ClassVar[str] = "guard"
@@ -87,7 +99,7 @@ class Guard(GatedClassifier, Guarded):
 
     def check_parameters(self) -> None:
         super().check_parameters()
-        check_gate_type("gate", self.gate)
+        check_gate_type("gate", self.gate, GuardGateName)
 
     def accepts(self, X: Any) -> np.ndarray:
         """Whether each row passes the gates. The model is not called."""
@@ -97,6 +109,57 @@ class Guard(GatedClassifier, Guarded):
         """The model's label for each row of `X` that a gate accepts, and `reject_label_` for any other."""
         points = self._points(X)
         return self._answers(X, points, self._accepts(points))
+
+    @available_if(lambda self: hasattr(getattr(self, "estimator_", self.estimator), "predict_proba"))
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The model's own `(rows, classes)` probabilities, with NaN in each rejected row."""
+        points = self._points(X)
+        accepted, found = self._accepts(points), np.full((len(points), len(self.classes_)), np.nan)
+        if accepted.any():
+            rows = self._labeller.feed.rows(self._given(X, points, accepted))
+            # The model's own label for "no class" has no column.
+            kept = self._labeller.decoder.score_labels < len(self.classes_)
+            found[accepted] = np.asarray(call(self.estimator_.predict_proba, rows))[:, kept]
+        return found
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """A score for each row that is higher for a more usual one. A row is accepted from `-level` upwards."""
+        return -self._least_strangeness(self._points(X))
+
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Why each rejected row is rejected.
+
+        Parameters
+        ----------
+        X : DataFrame or array
+
+        Returns
+        -------
+        DataFrame
+            A line for each row, under the index of `X`: whether it is `accepted`, and if not, the `column` to
+            blame, its `value`, what was `expected` there, and the `reason` as a sentence.
+
+        Examples
+        --------
+        >>> import edcap_dist as ed
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> X, y = load_iris(return_X_y=True, as_frame=True)
+        >>> guard = ed.Guard(DecisionTreeClassifier()).fit(X, y)
+        >>> guard.explain(X[:1] * [100, 1, 1, 1]).reason[0]
+        'sepal length (cm) is 510; the data has 4.3 to 7.9'
+        """
+        points, X = self._points(X), self._flat(as_pandas(X))
+        accepted, wording = self._accepts(points), Wording(self._names, self.feature_levels_)
+        rejected = points[~accepted]
+        if isinstance(self.gates_, TableGate):
+            reasons: Iterator[Reason] = (own[0] for own in TableReasons(self.gates_, wording).of(rejected))
+        else:
+            ranges, barred = np.array([self.shift_, self.shift_ + 1 / self.scale_]), self._forbidden(rejected)
+            reasons = class_gate_reasons(rejected, barred, ranges, self._least_strangeness, wording)
+        table = reason_table(X, wording, np.flatnonzero(~accepted), reasons).reindex(range(len(points)))
+        table.insert(0, "accepted", accepted)
+        return table.set_axis(X.index) if isinstance(X, pd.DataFrame) else table
 
     def answers(self, X: Any) -> np.ndarray:
         points = self._points(X)
@@ -108,17 +171,46 @@ class Guard(GatedClassifier, Guarded):
         return self._labeller.decoder.outputs
 
     def gate_inputs(self, X: Any) -> np.ndarray:
+        if isinstance(self.gates_, TableGate):
+            return table_graph.features(self.gates_, self._points(X))
         return self._filled(self._points(X))
 
+    def gate_inputs_node(self, point: nodes.Node) -> nodes.Node:
+        if isinstance(self.gates_, TableGate):
+            raise NotLowered("a step before its table gate mixes the columns")
+        return point
+
     def forbidden(self, X: Any) -> np.ndarray:
-        return self._forbidden(self._points(X))
+        # The table gate's own score covers such values.
+        return self._forbidden(self._points(X)) & (not isinstance(self.gates_, TableGate))
 
     def member_inputs(self, X: Any) -> np.ndarray:
-        return reference.evaluate(self.gate_inputs(X), self._unit_node())[0]
+        inputs = self.gate_inputs(X)
+        return (
+            inputs if isinstance(self.gates_, TableGate) else reference.evaluate(inputs, self._unit_node())[0]
+        )
 
-    def gate_node(self, point: nodes.Node) -> nodes.Node:
-        closed = nodes.Step(scaled(self.margins(self._unit_node(point)), -1))
+    def member_inputs_node(self, point: nodes.Node) -> nodes.Node:
+        inputs = self.gate_inputs_node(point)
+        return inputs if isinstance(self.gates_, TableGate) else self._unit_node(inputs)
+
+    def margins(self, unit: nodes.Node) -> nodes.Node:
+        if isinstance(self.gates_, TableGate):
+            return scaled(table_graph.strangeness_node(self.gates_, unit), -1, self.level)
+        return super().margins(unit)
+
+    def gate_node(self, inputs: nodes.Node) -> nodes.Node:
+        if isinstance(self.gates_, TableGate):
+            return scaled(table_graph.strangeness_node(self.gates_, inputs), 1, self.level)
+        closed = nodes.Step(scaled(self.margins(self._unit_node(inputs)), -1))
         return affine(closed, np.ones((closed.width, 1)), 0.5 - closed.width)
+
+    def check_fitted_parts(self) -> None:
+        if isinstance(self.gates_, TableGate):
+            self.check_parameters()
+            self.gates_.check(len(self.shift_))
+        else:
+            super().check_fitted_parts()
 
     def behind_gates(self, feed: Feed) -> tuple[Any, ModelLabeller]:
         inner = self._labeller.feed
@@ -129,7 +221,7 @@ class Guard(GatedClassifier, Guarded):
     def connect(self, model: Any, row_shape: tuple[int, ...], outputs: Any) -> None:
         """Joins a fitted model to the rows' columns. `outputs` are its labels, unless it states them."""
         self.estimator_, self.row_shape_ = model, row_shape
-        names = list(getattr(self, "feature_names_in_", default_names(self.n_features_in_)))
+        names = self._names
         levels = [self.feature_levels_.get(column, [])[:1] or [low] for column, low in enumerate(self.shift_)]
         grid = Grid.from_axes([Axis.at(name, each) for name, each in zip(names, levels, strict=True)])
         header = pd.DataFrame(columns=names) if hasattr(self, "feature_names_in_") else None
@@ -172,12 +264,44 @@ class Guard(GatedClassifier, Guarded):
         real = readable & (owners[labels] < len(decoder.classes))
         if not real.any():
             raise InputError("Every row has an infinite value, or the label that means no class.")
-        wanted_type = gate_type(self.gate, Autoencoders(TrainingSettings(batch_size=256), context))
+        points = points if real.all() else points[real]
+        wanted = self._suited_gate(points) if self.gate == "auto" else self.gate
+        if wanted == "table":
+            closed = self._closed_columns(X, points, real)
+            self.gates_ = fit_table_gate(points, self.feature_levels_, context.seed, closed)  # type: ignore[assignment]
+            return
+        wanted_type = gate_type(wanted, Autoencoders(TrainingSettings(batch_size=256), context))
         synthesis = Synthesis(wanted_type, float(self.recall), False, bool(self.log_scale), context.seed)
         groups = np.unique(labels[real], return_inverse=True)[1]
-        self.gates_ = synthesis.run(
-            self._filled(points if real.all() else points[real]), groups, self._unit_node()
-        )
+        self.gates_ = synthesis.run(self._filled(points), groups, self._unit_node())
+
+    def _suited_gate(self, points: np.ndarray) -> str:
+        """A class's ellipsoid is the better gate where all features are alike, or rows too few to show more."""
+        rows, columns = points.shape
+        if self.feature_levels_ or self.fills_:
+            return "table"
+        if len(self.input_shape_) > 1 or rows < _FEWEST_TABLE_ROWS or columns > _MOST_TABLE_COLUMNS:
+            return "gaussian"
+        return "table"
+
+    def _closed_columns(self, X: Any, points: np.ndarray, real: np.ndarray) -> list[int]:
+        """The text columns in which new levels are usual, but the model raises on one."""
+        closed = []
+        for column, known in self.feature_levels_.items():
+            if expects_new_levels(np.unique(points[:, column], return_counts=True, equal_nan=True)[1]):
+                row = X.iloc[[real.argmax()]].copy()
+                row.isetitem(
+                    column, pd.Series([unused_label(known)], row.index, _open_type(row.dtypes.iloc[column]))
+                )
+                try:
+                    self._labeller.label_rows(row)
+                except RunError:
+                    closed.append(column)
+        return closed
+
+    @property
+    def _names(self) -> list[Any]:
+        return list(getattr(self, "feature_names_in_", default_names(self.n_features_in_)))
 
     @property
     def _row_shape(self) -> list[int] | None:
@@ -189,8 +313,10 @@ class Guard(GatedClassifier, Guarded):
         return own_labeller(self._runnable, feed, np.zeros((0, len(feed.values)), int), None, options)
 
     def _accepts(self, points: np.ndarray) -> np.ndarray:
-        level = self.level
-        return np.concatenate([each.min(axis=1) <= level for each in self._strangeness(points)])
+        return self._least_strangeness(points) <= self.level
+
+    def _least_strangeness(self, points: np.ndarray) -> np.ndarray:
+        return np.concatenate([each.min(axis=1) for each in self._strangeness(points)])
 
     def _finite(self, points: np.ndarray) -> np.ndarray:
         if np.isfinite(points).all():
@@ -226,6 +352,9 @@ class Guard(GatedClassifier, Guarded):
         return np.where(np.isfinite(points), points, fills)
 
     def _strangeness(self, points: np.ndarray) -> Iterator[np.ndarray]:
+        if isinstance(self.gates_, TableGate):
+            yield self.gates_.strangeness(points, self.level)[:, None]
+            return
         values = np.vstack([*super()._strangeness(self._filled(points))])
         values[self._forbidden(points).any(axis=1)] = np.inf
         yield values
@@ -235,16 +364,25 @@ class Guard(GatedClassifier, Guarded):
         return unit_node(point or nodes.Input(len(self.shift_)), self.shift_, self.scale_, levels)
 
     def _answers(self, X: Any, points: np.ndarray, asked: np.ndarray) -> np.ndarray:
+        indices = np.full(len(points), len(self.classes_))
+        indices[asked] = self._labeller.label_rows(self._given(X, points, asked))
+        return self._labels()[indices]
+
+    def _given(self, X: Any, points: np.ndarray, asked: np.ndarray) -> pd.DataFrame:
         """The model gets the rows as the user gave them, since encoders go by their columns' types."""
         if not isinstance(X := as_pandas(X), pd.DataFrame):
             X = pd.DataFrame(np.asarray(X, object) if self.feature_levels_ else points, copy=False)
-        rows, indices = X[asked], np.full(len(points), len(self.classes_))
+        rows = X[asked]
         for position, kind in enumerate(rows.dtypes):
             # One text among numbers makes their whole column text.
             if kind.kind not in "biuf" and position not in self.feature_levels_:
                 rows.isetitem(position, points[asked, position])
-        indices[asked] = self._labeller.label_rows(rows)
-        return self._labels()[indices]
+        return rows
+
+
+def _open_type(kind: Any) -> Any:
+    """The column's type, with room for any level."""
+    return "category" if isinstance(kind, pd.CategoricalDtype) else kind
 
 
 def _is_unfitted(model: Any) -> bool:

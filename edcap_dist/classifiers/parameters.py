@@ -20,6 +20,7 @@ Label = str | int | float
 OpenShare = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 RandomState = int | np.random.RandomState | np.random.Generator | None
 GateName = Literal["gaussian", "autoencoder", "svm"]
+GuardGateName = Literal["auto", "table", GateName]
 # These may be objects, which msgspec cannot check, so their estimators do.
 _CHECKED_BY_HAND = ("random_state", "network", "gate", "member")
 

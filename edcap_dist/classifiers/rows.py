@@ -29,14 +29,14 @@ def as_input_errors() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
-def find_levels(X: Any) -> Levels:
+def find_levels(X: Any, most: int | None = _MOST_LEVELS) -> Levels:
     """The values of each text or categorical column of a DataFrame."""
     levels: Levels = {}
     for position, (name, column) in enumerate(X.items() if isinstance(X, pd.DataFrame) else ()):
         kind = pd.api.types.infer_dtype(column)
         if kind in ("string", "categorical"):
             levels[position] = pd.Categorical(column).remove_unused_categories().categories.tolist()
-            if len(levels[position]) > _MOST_LEVELS:
+            if most and len(levels[position]) > most:
                 raise InputError(f"Column {name!r} has {len(levels[position])} different texts. Is it an ID?")
         elif kind.startswith(("date", "time", "period")) or kind in ("mixed", "mixed-integer"):
             raise InputError(f"Column {name!r} holds {kind} values. A feature is all numbers or all text.")

@@ -83,7 +83,7 @@ def build_parser() -> ArgumentParser:
     _switch(guard, "--curve", "also scan it at several recalls")
     gates = guard.add_argument_group("gates", argument_default=argparse.SUPPRESS)
     gates.add_argument("--recall", type=float, help="the share of new rows, like these, that they accept")
-    gates.add_argument("--gate", metavar="TYPE", help="gaussian, autoencoder or svm")
+    gates.add_argument("--gate", metavar="TYPE", help="auto, table, gaussian, autoencoder or svm")
     gates.add_argument("--no-log-scale", dest="log_scale", action="store_false", help="keep features linear")
     _add_flags(guard, ScanOptions, "model and curve", only=("cells", "step", "threshold", "reject_label"))
 

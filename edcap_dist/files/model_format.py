@@ -1,5 +1,6 @@
 """The format of edcap-dist's model files: a fitted classifier as a JSON header and named arrays."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,9 @@ from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.gates.coordinates import LogTransform, Whitening
 from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.gates.fitted import Body, Gate, Gates
+from edcap_dist.classifiers.gates.predictors import Predictors
+from edcap_dist.classifiers.gates.table_gate import TableGate
+from edcap_dist.classifiers.gates.tables import ColumnTables
 from edcap_dist.classifiers.guard import Guard
 from edcap_dist.classifiers.kinds import KINDS
 from edcap_dist.classifiers.members.plan import (
@@ -24,11 +28,12 @@ from edcap_dist.classifiers.members.plan import (
 )
 from edcap_dist.classifiers.members.tensor_file import by_prefix, decode_tensors, encode_tensors, prefixed
 from edcap_dist.classifiers.neural import MemberClassifier
-from edcap_dist.classifiers.parameters import Count, Label, Positive, Widths, plain
+from edcap_dist.classifiers.parameters import Count, Label, Positive, Share, Widths, plain
 from edcap_dist.core.errors import InputError
 from edcap_dist.files import embedded
 
-VERSION = 2
+# A file has the lowest version that can hold it, so that earlier releases read what they can.
+VERSION, _FIRST_VERSION = 3, 2
 _KINDS: dict[str, type[Classifier]] = KINDS | {Guard.kind: Guard}
 _OURS, _DETECTORS = ".safetensors", "detectors_"
 _WIDEST_LABEL = 2**16
@@ -53,6 +58,11 @@ class _GateEntry(msgspec.Struct, forbid_unknown_fields=True):
     detector: tuple[bool, float, float, float] | None = None  # its fields after the model
 
 
+class _TableGateEntry(msgspec.Struct, forbid_unknown_fields=True):
+    spread: Positive
+    broken_share: Share
+
+
 class _Header(msgspec.Struct, forbid_unknown_fields=True):
     version: int
     kind: str
@@ -72,6 +82,7 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     outputs: list[Label | bool] = []
     # What a Guard's gates see for a missing value, by column.
     fills: dict[int, float] = {}
+    table_gate: _TableGateEntry | None = None
 
 
 def encode(model: Classifier) -> tuple[dict[str, Any], Arrays]:
@@ -94,7 +105,7 @@ def encode(model: Classifier) -> tuple[dict[str, Any], Arrays]:
     packed = {name: _pack(value) for name, value in inside.items()}
     arrays |= {f"embedded/{name}": np.frombuffer(content, np.uint8) for name, (_, content) in packed.items()}
     header |= {
-        "version": VERSION,
+        "version": VERSION if header.keys() & {"table_gate", "fills"} else _FIRST_VERSION,
         "kind": model.kind,
         "parameters": {name: value for name, value in parameters.items() if name not in inside},
         "embedded": {name: suffix for name, (suffix, _) in packed.items()},
@@ -116,10 +127,10 @@ def encode(model: Classifier) -> tuple[dict[str, Any], Arrays]:
 
 def decode(fields: dict[str, Any], arrays: Arrays, path: Path, trust: bool) -> Classifier:
     try:
-        if fields["version"] != VERSION:
+        if not _FIRST_VERSION <= fields["version"] <= VERSION:
             advice = "Upgrade" if fields["version"] > VERSION else "Train the model again"
             raise InputError(
-                f"it has format {fields['version']}, and this edcap-dist reads {VERSION}. {advice}"
+                f"it has format {fields['version']}, and this edcap-dist reads {_FIRST_VERSION} to {VERSION}. {advice}"
             )
         model = _assemble(msgspec.convert(fields, _Header, str_keys=True), arrays, path, trust)
         # The checksum catches damage. This catches a wrongly written file, before a kernel follows it.
@@ -138,9 +149,13 @@ def _fitted_parts(model: Classifier) -> tuple[dict[str, Any], Arrays, dict[str, 
         network = model.members_[0].network
         return {"members": entries}, arrays, {} if network.is_built_in else {"network": network.kind}
     assert isinstance(model, GatedClassifier)
-    entries, arrays, detectors = _encode_gates(model.gates_)
-    header: dict[str, Any] = {"gates": entries}
-    inside = {_DETECTORS: detectors} if detectors else {}
+    header: dict[str, Any] = {}
+    inside: dict[str, Any] = {}
+    if isinstance(model.gates_, TableGate):
+        header["table_gate"], arrays = _encode_table_gate(model.gates_)
+    else:
+        header["gates"], arrays, detectors = _encode_gates(model.gates_)
+        inside |= {_DETECTORS: detectors} if detectors else {}
     if isinstance(model, Guard):
         header |= {"row_shape": model.row_shape_, "outputs": plain(model.outputs)}
         header |= {"fills": model.fills_} if model.fills_ else {}
@@ -181,6 +196,8 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
     if isinstance(model, MemberClassifier):
         fitted["members_"] = _decode_members(header.members, arrays, inside.get("network"))
         fitted |= {name: arrays[name] for name in model.fitted_arrays}
+    elif header.table_gate is not None and isinstance(model, Guard):
+        fitted["gates_"] = _decode_table_gate(header.table_gate, arrays)
     else:
         fitted["gates_"] = _decode_gates(header.gates, arrays, detectors)
     model.__dict__.update({name: value for name, value in fitted.items() if value is not None})
@@ -252,6 +269,21 @@ def _decode_gates(entries: list[_GateEntry], arrays: Arrays, detectors: list[Any
         each.append(Gate(whitening, body, entry.spread))
     log_transform = LogTransform(**_flat(groups["bend"]))
     return Gates(log_transform, tuple(each), **_flat({"held_out": arrays["held_out"]}))
+
+
+def _encode_table_gate(gate: TableGate) -> tuple[dict[str, float], Arrays]:
+    arrays: Arrays = {}
+    parts: dict[str, Any] = {"table": gate, "tables": gate.tables, "predictors": gate.predictors}
+    for prefix, part in parts.items():
+        values = {each.name: getattr(part, each.name) for each in dataclasses.fields(part)}
+        arrays |= prefixed(prefix, {name: x for name, x in values.items() if isinstance(x, np.ndarray)})
+    return {"spread": gate.spread, "broken_share": gate.broken_share}, arrays
+
+
+def _decode_table_gate(entry: _TableGateEntry, arrays: Arrays) -> TableGate:
+    groups = by_prefix(arrays)
+    parts = ColumnTables(**groups["tables"]), Predictors(**groups["predictors"])
+    return TableGate(*parts, **groups["table"] | msgspec.structs.asdict(entry))
 
 
 def _flat(arrays: Arrays) -> Arrays:

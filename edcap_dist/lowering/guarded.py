@@ -104,7 +104,7 @@ def gate_of(model: Any, own: ModelLabeller, tracer: AxisTracer) -> nodes.Node:
     *steps, guard = stages(model)
     x = transformed(Columns(own.feed.at(tracer.cells), tracer), steps)
     if not isinstance(x, Columns):
-        return guard.gate_node(x)
+        return guard.gate_node(guard.gate_inputs_node(x))
     gate = guard.gate_node(tracer.input_for(guard.gate_inputs(x.table).astype(np.float64)))
     forbidden = guard.forbidden(x.table)
     if not forbidden.any():

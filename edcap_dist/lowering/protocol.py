@@ -44,11 +44,15 @@ class Guarded(ABC):
         """The rows as finite numbers, each of which follows from one column."""
 
     @abstractmethod
+    def gate_inputs_node(self, point: Node) -> Node:
+        """`gate_inputs` of rows that a graph has worked out. It raises `NotLowered` where there is no such node."""
+
+    @abstractmethod
     def forbidden(self, X: Any) -> np.ndarray:
         """`(rows, columns)`: the values that reject their row, whatever `gate_node` says."""
 
     @abstractmethod
-    def gate_node(self, point: Node) -> Node:
+    def gate_node(self, inputs: Node) -> Node:
         """From `gate_inputs` to one unit, which is above 0 where every gate rejects."""
 
     @abstractmethod

@@ -20,7 +20,7 @@ TABLE = pd.DataFrame(
     }
 )
 LABELS = (TABLE.length > 10).astype(int)
-GATES = ["gaussian"]
+GATES = ["auto", "gaussian"]
 
 
 def fitted(gate):

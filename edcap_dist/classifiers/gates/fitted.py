@@ -66,14 +66,7 @@ class Gates:
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def level(self, recall: float) -> float:
-        """The conformal threshold for this recall. Past the last held-out row, the tail is taken as exponential."""
-        count = len(self.held_out)
-        if count < 2:
-            return 1.0
-        tail = self.held_out[-ceil(_TAIL_SHARE * count) - 1 :]
-        beyond = float(np.mean(tail[1:] - tail[0])) * max(0, -log((count + 1) * (1 - recall)))
-        # Repeated rows lie exactly on a quantile, and must stay inside however sums are rounded.
-        return float(np.quantile(self.held_out, recall, method="weibull") + beyond) * (1 + 1e-9) + 1e-9
+        return conformal_threshold(self.held_out, recall)
 
     def score_nodes(self, unit: nodes.Node, sign: float = 1, offset: float = 0) -> list[nodes.Node]:
         """For each gate, `sign * strangeness + offset`."""
@@ -90,3 +83,14 @@ class Gates:
         for start in range(0, len(points), size):
             [rows] = reference.evaluate(points[start : start + size], transformed)
             yield np.column_stack([gate.strangeness(rows) for gate in self.each])
+
+
+def conformal_threshold(held_out: np.ndarray, recall: float) -> float:
+    """The level that gives this recall, from sorted scores. Past the last of them, the tail is taken as exponential."""
+    count = len(held_out)
+    if count < 2:
+        return 1.0
+    tail = held_out[-ceil(_TAIL_SHARE * count) - 1 :]
+    beyond = float(np.mean(tail[1:] - tail[0])) * max(0, -log((count + 1) * (1 - recall)))
+    # Repeated rows lie exactly on a quantile, and must stay inside however sums are rounded.
+    return float(np.quantile(held_out, recall, method="weibull") + beyond) * (1 + 1e-9) + 1e-9

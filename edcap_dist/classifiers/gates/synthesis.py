@@ -97,10 +97,10 @@ class Autoencoders:
         return [fitted[start : start + len(sets)] for start in range(0, len(fitted), len(sets))]
 
 
-def check_gate_type(name: str, value: Any) -> None:
-    named = isinstance(value, str) and value in get_args(GateName)
+def check_gate_type(name: str, value: Any, names: Any = GateName) -> None:
+    named = isinstance(value, str) and value in get_args(names)
     if not named and detector_labels(value) is None:
-        choices = ", ".join(map(repr, get_args(GateName)))
+        choices = ", ".join(map(repr, get_args(names)))
         raise InputError(
             f"{name} cannot be {value!r}. Expected {choices} or an outlier detector of scikit-learn or PyOD."
         )

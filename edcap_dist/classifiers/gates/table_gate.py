@@ -1,0 +1,132 @@
+"""The default gate for tables: each column's surprise given the others, and a row's score from those.
+
+A column's surprise has three parts. Its rarity comes from its value alone. Its misfit is how much less likely
+the other columns make that value than it is in general, so a small group is no stranger than a large one. And two
+columns may break an order that the data keeps.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from edcap_dist.classifiers.gates.fitted import conformal_threshold
+from edcap_dist.classifiers.gates.pieces import BROKEN
+from edcap_dist.classifiers.gates.predictors import (
+    INPUT_LIMIT,
+    PRECISION_LIMIT,
+    RESIDUAL_LIMIT,
+    Predictors,
+    logistic_loss,
+)
+from edcap_dist.classifiers.gates.tables import ColumnTables, Encoded
+from edcap_dist.core.errors import InputError
+
+# A misfit counts within these limits, so that one relation which real rows often break cannot drown the rest.
+LEAST_MISFIT, MOST_MISFIT = -3.0, 16.0
+# The norm of the surprises finds one wrong value. This share of the misfits' sum finds many slightly wrong ones.
+SUM_WEIGHT = 0.2
+ORDER_SURPRISE = 5.0
+# Rows that break a rule may take up this much of the share that the recall leaves to be rejected.
+_SHARE_FOR_RULES = 1 / 3
+_BATCH_VALUES = 1 << 17
+# Float32 scores this near the level, relatively, are worked out again in float64.
+_NEAR_TIE = 1e-3
+
+
+class Surprises(NamedTuple):
+    """Each array has a column for each row."""
+
+    misfit: np.ndarray  # (columns, rows), not yet clipped
+    disorder: np.ndarray  # (orders, rows): 1 where an order is broken
+    outputs: np.ndarray  # the network's
+    residuals: np.ndarray  # (numeric columns, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class TableGate:
+    """A fitted gate. `table_graph` builds the same score from nodes."""
+
+    tables: ColumnTables
+    predictors: Predictors
+    baseline: np.ndarray  # (pieces,) the loss that each piece has in general, from which misfits are measured
+    weights: np.ndarray  # (columns,) a half where a value is predicted twice, as a state and as a number
+    orders: np.ndarray  # (orders, 2) pairs of columns, of which the first is not above the second
+    order_weights: np.ndarray  # (orders, states + values + 1) above 0 where one is broken; the last is a bias
+    rare_pairs: np.ndarray  # (pairs, 3) two states that avoid each other, and the rows that have both
+    spread: float = 1.0  # the score of a usual row
+    # The sorted strangeness of held-out rows that break no rule, and the share of rows that do.
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    broken_share: float = 0.0
+
+    def level(self, recall: float) -> float:
+        rejected = max(1 - recall - self.broken_share, (1 - recall) * (1 - _SHARE_FOR_RULES))
+        return min(conformal_threshold(self.held_out, 1 - rejected), BROKEN / 2 / self.spread)
+
+    def check(self, columns: int) -> None:
+        """Raises if the arrays, read from a file, do not make a gate for so many columns."""
+        tables, pieces = self.tables, len(self.baseline)
+        if len(self.weights) != columns or len(tables.starts) != columns + 1 or tables.starts[-1] != pieces:
+            raise InputError("its gates do not fit its features")
+        if tables.state_values.shape != (tables.states.max() + 1,) or not self.spread > 0:
+            raise InputError("its gate's tables do not fit together")
+        if not np.isfinite(
+            self.scores(tables.encode(np.vstack([tables.ranges, np.full(columns, np.nan)])))
+        ).all():
+            raise InputError("its gates give no numbers")
+
+    def strangeness(self, points: np.ndarray, level: float) -> np.ndarray:
+        """`(rows,)` to the precision of float32, and to that of float64 near the level."""
+        found, size = np.empty(len(points)), max(256, _BATCH_VALUES // points.shape[1] // 4)
+        for start in range(0, len(points), size):
+            rows = self.tables.encode(points[start : start + size])
+            batch = self.scores(rows, np.float32) / self.spread
+            if len(near := np.flatnonzero(abs(batch - level) < _NEAR_TIE * level)):
+                batch[near] = self.scores(rows.taking(near), np.float64) / self.spread
+            found[start : start + size] = batch
+        return found
+
+    def scores(self, rows: Encoded, real: type[np.floating] = np.float64) -> np.ndarray:
+        surprises = self.surprises(rows, real)
+        misfit = surprises.misfit.clip(LEAST_MISFIT, MOST_MISFIT)
+        each = np.maximum(misfit + rows.rarity + self.order_shares @ surprises.disorder, 0)
+        return np.sqrt(np.einsum("ij,ij->j", each, each)) + SUM_WEIGHT * (misfit - LEAST_MISFIT).sum(axis=0)
+
+    def surprises(self, rows: Encoded, real: type[np.floating] = np.float64) -> Surprises:
+        tables, fitted, states = self.tables, self.predictors, len(self.tables.state_owners)
+        count, (first, first_bias, second, second_bias) = len(tables.numeric), self._layers[real]
+        indicators = tables.indicators(rows.pieces, real)
+        inputs = np.vstack(
+            [indicators, rows.values[fitted.targets].clip(-INPUT_LIMIT, INPUT_LIMIT)], dtype=real
+        )
+        outputs = second @ np.maximum(first @ inputs + first_bias, 0) + second_bias
+        # Exact relations cancel large terms, so these sums are always in float64.
+        linear = self._linear[:, :states] @ indicators + self._linear[:, states:-1] @ rows.values
+        linear += self._linear[:, -1:]
+        residuals = linear[:count].clip(-RESIDUAL_LIMIT, RESIDUAL_LIMIT).astype(real, copy=False)
+        precisions = outputs[states + count :].clip(-PRECISION_LIMIT, PRECISION_LIMIT)
+        errors = (residuals - outputs[states : states + count]) * np.exp(precisions)
+        losses = np.zeros(rows.pieces.shape, real)
+        losses[tables.numeric] = (logistic_loss(errors) - precisions) * tables.measured.take(
+            rows.pieces[tables.numeric]
+        )
+        odds = outputs.take(tables.state_places(rows.pieces))
+        losses[tables.stateful] += np.maximum(-odds, 0) + np.log1p(np.exp(-abs(odds)))
+        misfit = (losses - self.baseline.take(rows.pieces)) * self.weights[:, None]
+        return Surprises(misfit, linear[count:].clip(0, 1), outputs, linear[:count])
+
+    @cached_property
+    def order_shares(self) -> np.ndarray:
+        """`(columns, orders)`: the surprise that a broken order gives both of its columns."""
+        return ORDER_SURPRISE * (np.arange(len(self.weights))[:, None, None] == self.orders).any(axis=2)
+
+    @cached_property
+    def _linear(self) -> np.ndarray:
+        return np.vstack([np.c_[self.predictors.linear, self.predictors.linear_bias], self.order_weights])
+
+    @cached_property
+    def _layers(self) -> dict[type[np.floating], list[np.ndarray]]:
+        fitted = self.predictors
+        layers = (fitted.first, fitted.first_bias[:, None], fitted.second, fitted.second_bias[:, None])
+        return {real: [each.astype(real) for each in layers] for real in (np.float32, np.float64)}
