@@ -12,6 +12,7 @@ from edcap_dist.audit.diagnostics.points import PointLabeller, spread
 from edcap_dist.core.corruptions import OFTEN_RAISING, Corruptions, Fault, with_categories
 from edcap_dist.core.errors import InputError
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network
+from edcap_dist.lowering.calling.library import has_probabilities
 from edcap_dist.lowering.calling.outputs import are_logits
 from edcap_dist.lowering.lower import wrapped
 from edcap_dist.store.findings import OUTLIERS, Confidence, Trial
@@ -115,7 +116,7 @@ def confidence(model: Any, labeller: PointLabeller, X: pd.DataFrame | None) -> C
     """None for a model that has no probabilities, or that fails off the cells' centres."""
     own, space = labeller.own, labeller.space
     # An estimator's `predict` gives labels.
-    if labeller.classes < 2 or (hasattr(model, "predict") and not hasattr(model, "predict_proba")):
+    if labeller.classes < 2 or (hasattr(model, "predict") and not has_probabilities(model)):
         return None
     score = getattr(model, "predict_proba", own.predict)
     count = min(_SCORED_ROWS, labeller.batch)

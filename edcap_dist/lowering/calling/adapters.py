@@ -15,7 +15,7 @@ from edcap_dist.core.values import plain, unused_label
 from edcap_dist.lowering.calling.black_box import widest_matrix
 from edcap_dist.lowering.calling.inputs import Feed
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network, call
-from edcap_dist.lowering.calling.library import is_all_library_code, library_name, stages
+from edcap_dist.lowering.calling.library import has_probabilities, is_all_library_code, library_name, stages
 from edcap_dist.lowering.calling.outputs import Decoder, answers, are_logits, guess_outputs
 
 _TRIED_ROWS, _ROWS_ALONE = 32, 3
@@ -99,7 +99,7 @@ def _scorer(model: Any, feed: Feed, options: ScanOptions) -> Callable[[Any], Any
     """What gives the scores, where that is not what gives the labels."""
     if isinstance(model, Network):
         return None if (scoring := model.scoring()) is model else scoring
-    return _method(model, "predict_proba", feed, options) if hasattr(model, "predict_proba") else None
+    return _method(model, "predict_proba", feed, options) if has_probabilities(model) else None
 
 
 def _rejecting(decoder: Decoder, sample: Any, level: float) -> Decoder:

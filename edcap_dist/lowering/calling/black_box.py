@@ -11,7 +11,7 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network, call
-from edcap_dist.lowering.calling.library import package, stages
+from edcap_dist.lowering.calling.library import has_probabilities, package, stages
 
 # BLAS rounds a row differently in other batches, which can move a cell that is all but tied.
 _CELLS_NEAR_A_TIE, _SCORE_ROUNDING = 2, 1e-4
@@ -40,7 +40,7 @@ def deterministic_labels(own: ModelLabeller, cells: np.ndarray) -> np.ndarray:
 
 def refuse_hidden_nan(estimator: Any, points: Any) -> None:
     """Refuses an estimator with NaN scores. Its `predict` takes a NaN for the largest, and says nothing."""
-    for method in ("decision_function", "predict_proba"):
+    for method in ("decision_function", "predict_proba")[: 1 + has_probabilities(estimator)]:
         if hasattr(estimator, method):
             with np.errstate(all="ignore"):
                 scores = call(getattr(estimator, method), points)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from edcap_dist.lowering.protocol import Guarded
+
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
 _LIBRARIES = frozenset({"sklearn", "xgboost", "lightgbm", "edcap_dist"})
 # The libraries' classes also hold decorators and generated methods from these.
@@ -144,3 +146,8 @@ def _contents(holder: Any) -> Iterable[Any]:
 
 def _objects(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if type(value) not in (int, float, str, bool)]
+
+
+def has_probabilities(model: Any) -> bool:
+    """Whether `predict_proba` gives numbers for every row. A guard's are NaN where it rejects."""
+    return hasattr(model, "predict_proba") and not isinstance(stages(model)[-1], Guarded)
