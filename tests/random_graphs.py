@@ -13,7 +13,7 @@ from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.pruning.engine import PruningEngine
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
-from edcap_dist.graph.rounding import FLOAT64
+from edcap_dist.graph.rounding import FLOAT32, FLOAT64
 from edcap_dist.lowering.calling.inputs import Feed
 from edcap_dist.lowering.calling.labellers import graph_labeller
 from tests.random_forests import random_forest
@@ -185,10 +185,12 @@ def assert_listed_cells_match(graph, centres, device):
         engine_for(graph, centres, device),
         np.random.default_rng(0).integers([len(c) for c in centres], size=(999, len(centres))),
     )
-    engine.kernels.kernel(KernelKind.LIST, len(centres), FLOAT64)
-    np.testing.assert_array_equal(
-        engine.label_cells(cells), reference.labels(graph, Features.of(centres).at(cells))
-    )
+    expected = reference.labels(graph, Features.of(centres).at(cells))
+    for precision, label in ((FLOAT64, engine.settle_cells), (FLOAT32, engine.label_cells)):
+        kernel = engine.kernels.kernel(KernelKind.LIST, len(centres), precision)
+        before = kernel.costs.cells
+        np.testing.assert_array_equal(label(cells), expected)
+        assert kernel.costs.cells > before or kernel.precision is not precision
 
 
 def assert_pruned_matches_reference(graph, centres, device, leaves):

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edcap_dist.core.box import Box
+from edcap_dist.engines.devices.base import Device
+from edcap_dist.engines.devices.cpu import HOST
+from edcap_dist.engines.lists import CellList, ListLabels
 
 MOST_CLASSES = 30_000
 # Up to here, a pass for each label is faster than a histogram.
@@ -45,9 +48,11 @@ class Engine(ABC):
     """A way to label the cells of boxes."""
 
     name: str
+    classes: int
     device: str  # "cpu" or "cuda"
     batch_cells: int  # the most that one call should be given
     thread_safe: bool  # whether calls from several threads are safe, and gain anything
+    list_device: Device = HOST  # where it takes lists of cells
 
     @property
     def description(self) -> str:
@@ -75,6 +80,16 @@ class Engine(ABC):
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
         """The `(n,)` labels of the cells at the `(n, axes)` indices."""
 
+    def label_list(self, cells: CellList) -> ListLabels:
+        """A first pass, which may leave some near ties for `settle_cells`. They can wait, and share a call."""
+        device, labels = cells.device, self.label_cells(cells.on_host().T.astype(np.int64))
+        counts = np.bincount(labels, minlength=self.classes + 1)
+        return ListLabels(device.upload(labels), counts, device.empty(0, "int32"))
+
+    def settle_cells(self, indices: np.ndarray) -> np.ndarray:
+        """As `label_cells`, for cells that are known to be near a tie."""
+        return self.label_cells(indices)
+
 
 class Labeller(ABC):
     """A model on a grid, as the definition of each cell's label: a class index, or `classes` for "rejected"."""
@@ -94,6 +109,7 @@ class Labeller(ABC):
 class BlackBoxEngine(Engine):
     def __init__(self, labeller: Labeller, device: str) -> None:
         self.name, self.device = "black box", device
+        self.classes = labeller.classes
         self.batch_cells, self.thread_safe = labeller.batch_cells, labeller.thread_safe
         self._labeller = labeller
 

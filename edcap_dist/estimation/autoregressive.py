@@ -10,7 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from edcap_dist.estimation.proposals import Cached, effective_size, slices
+from edcap_dist.engines.sampling.sheared import Sheared
+from edcap_dist.estimation.proposals import Cached, effective_size
 
 _MOST_BINS = 48
 # A table reaches this many standard deviations each way, and a few cells more.
@@ -80,29 +81,11 @@ class Bins(Cached):
 
 
 @dataclass(frozen=True)
-class Marginals(Cached):
+class Marginals:
     """Independent distributions of whole numbers, one for each axis, as tables of bins."""
 
     bins: Bins
     shares: np.ndarray  # (axes, bins)
-
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        # How often each bin comes up, and then in which order: faster than a search for each value.
-        places = np.repeat(np.arange(self.shares.size), rng.multinomial(count, self.shares).ravel())
-        places = rng.permuted(places.reshape(-1, count), axis=1)
-        values = self.bins.edges[:, :-1].take(places)
-        if self.bins.sizes.max() > 1:
-            values += np.floor(rng.random(places.shape) * self.bins.sizes.take(places))
-        return values
-
-    def log_probability(self, values: np.ndarray) -> np.ndarray:
-        return self._table.take(self.bins.find(values)).sum(axis=0)
-
-    @cached_property
-    def _table(self) -> np.ndarray:
-        table = np.full((len(self.shares), self.bins.count + 2), -np.inf)
-        np.log(self.shares / np.maximum(self.bins.sizes, 1), out=table[:, 1:-1], where=self.shares > 0)
-        return table
 
 
 @dataclass(frozen=True)
@@ -208,16 +191,10 @@ class Shear:
         remainders[self.axes] -= np.floor(shifts, out=shifts)
         return remainders
 
-    def cells(self, remainders: np.ndarray) -> np.ndarray:
-        """The inverse of `remainders`, in place."""
-        for axis, slopes, offset in zip(self.axes, self.slopes, self.offsets, strict=True):
-            remainders[axis] += np.floor(slopes @ remainders + offset)
-        return remainders
-
 
 @dataclass(frozen=True)
 class AutoregressiveProposal:
-    """Draws independent remainders, and shears them into cells."""
+    """Independent remainders, sheared into cells. A `Mixture` draws and weighs them."""
 
     shear: Shear
     fitted: MaxEntropyFit
@@ -233,14 +210,10 @@ class AutoregressiveProposal:
     def flattened(self, power: float) -> Self:
         return replace(self, marginals=self.fitted.flattened(power))
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self.shear.cells(self.marginals.draw(count, rng))
-
-    def log_probability(self, cells: np.ndarray) -> np.ndarray:
-        logs = np.empty(cells.shape[1])
-        for batch in slices(len(logs), len(cells)):
-            logs[batch] = self.marginals.log_probability(self.shear.remainders(cells[:, batch]))
-        return logs
+    @property
+    def sheared(self) -> Sheared:
+        shear, marginals = self.shear, self.marginals
+        return Sheared(marginals.bins.edges, marginals.shares, shear.axes, shear.slopes, shear.offsets)
 
 
 def moments(cells: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

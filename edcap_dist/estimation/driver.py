@@ -13,6 +13,7 @@ from edcap_dist.estimation.enclosure import enclosure_of
 from edcap_dist.estimation.intervals import SizeEstimator, census
 from edcap_dist.estimation.labelling import KnownCells
 from edcap_dist.estimation.sampler import Sampler
+from edcap_dist.graph import members
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.driver import Observer, drive, with_fallback
@@ -65,7 +66,8 @@ def _sampled(
         if prepared.lowered is not None:
             # The workers fill the cores already. A black box's threads are the executor's to set.
             stack.enter_context(threadpool_limits(1, "blas"))
-        sampler = Sampler(executor, grid, classes, known, seed, advanced)
+        work = None if prepared.lowered is None else members.work(*prepared.lowered.graph.nodes)
+        sampler = Sampler(executor, grid, classes, known, seed, advanced, work)
         sample = sampler.sample(options.samples, enclosure_of(prepared))
     counted = [known.count(label) for label in range(classes + 1)]
     figures = SizeEstimator(sample, counted, grid.cells).figures(inputs.training)

@@ -101,7 +101,8 @@ class Ellipsoid:
         return float(total + self.radius * np.linalg.norm(slopes @ inverse))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        cells, offsets = self._others.draw(count, rng), np.zeros((len(self.axes), count))
+        cells = rng.integers(self._others.shape.astype(int), size=(len(self.shape), count))
+        offsets = np.zeros((len(self.axes), count))
         for k, (order, borders) in reversed(list(enumerate(self._borders))):
             drawn = (rng.standard_normal(count) - self.root[k] @ offsets) / self.root[k, k]
             cells[self.axes[k]] = chosen = order[np.searchsorted(borders[1:-1], drawn)]

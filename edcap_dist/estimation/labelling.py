@@ -1,27 +1,78 @@
 """Labels drawn cells on a worker, leaving out the cells that hold a row, which are counted exactly."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from edcap_dist.core.criterion import TrainingCells
-from edcap_dist.estimation.proposals import Proposal, slices
+from edcap_dist.engines.lists import CellList
+from edcap_dist.estimation.proposals import Proposal, Uniform
 from edcap_dist.scanning.worker import Worker
 
-_BATCH_VALUES = 1 << 19
+# Near ties wait for each other, up to so many indices, since a call of the model can take milliseconds.
+_WAITING_VALUES = 1 << 19
+# Uniform draws are not searched for known cells if each has a smaller chance than this of being one.
+_NO_CHANCE = 1e-24
+# A sieve reads the longest axes until they have so many cells, and has so many slots for each known cell.
+_SIEVED_CELLS, _SLOTS_A_CELL, _MOST_SLOT_BITS = 1 << 24, 128, 24
 _NONE = np.empty(0, np.intp)
 # Weighing a cell costs time for each anchor, and more in many dimensions.
 _MOST_ANCHORS, _ANCHOR_VALUES, _FEWEST_ANCHORS = 2048, 1 << 17, 128
 
 
+class Batch(NamedTuple):
+    """Labelled cells. A cell whose label comes in a later batch has one past "rejected" here."""
+
+    cells: CellList
+    labels: Any  # on the cells' device
+    counts: np.ndarray  # by label
+    numbers: int | np.ndarray  # each cell's place in the order of drawing, or the first of a run
+
+    def hits(self, label: int) -> CellList:
+        return self.cells.at(self.cells.device.positions(self.labels == label))
+
+    def numbers_of(self, label: int, most: int | None = None) -> np.ndarray:
+        """The numbers of the label's first cells."""
+        return self.numbers_at(self.cells.device.positions(self.labels == label)[:most])
+
+    def numbers_at(self, positions: Any) -> np.ndarray:
+        places = self.cells.device.to_host(positions).astype(np.int64)
+        return places + self.numbers if isinstance(self.numbers, int) else self.numbers[places]
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """A quick test of a few axes, which every known cell passes, and few others."""
+
+    axes: list[int]
+    table: np.ndarray
+
+    @classmethod
+    def of(cls, cells: np.ndarray, shape: np.ndarray) -> Self:
+        longest = np.argsort(-shape[:, 0], kind="stable")
+        axes = longest[: np.searchsorted(np.log(shape[longest, 0]).cumsum(), np.log(_SIEVED_CELLS)) + 1]
+        bits = min(_MOST_SLOT_BITS, (_SLOTS_A_CELL * (cells.shape[1] + 1)).bit_length())
+        sieve = cls(axes.tolist(), np.zeros(1 << bits, bool))
+        sieve.table[sieve.slots(cells)] = True
+        return sieve
+
+    def slots(self, indices: Any) -> Any:
+        total = indices[self.axes[0]]
+        for axis in self.axes[1:]:
+            total = total * 0x9E3779B + indices[axis]
+        return total & len(self.table) - 1
+
+
 @dataclass
 class DrawLabeller:
-    """Draws cells and has a worker label them.
+    """Draws cells and has a worker label them, on the worker's device.
 
     Inside `with`, only the model gets BLAS's threads: on the sampler's small products they mostly wait.
     """
@@ -29,40 +80,98 @@ class DrawLabeller:
     worker: Worker
     shape: np.ndarray
     known: np.ndarray  # the sorted keys of cells that are counted exactly
+    sieve: Sieve
     rng: np.random.Generator
     draws: int = 0
     evaluations: int = 0
 
     def __enter__(self) -> Self:
-        self._limit = _blas().limit(limits=1)
+        self._engine, self._device, self._stack = (
+            self.worker.engine,
+            self.worker.engine.list_device,
+            ExitStack(),
+        )
+        self._stack.enter_context(self._device.queue())
+        self._limit = self._stack.enter_context(_blas().limit(limits=1))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._limit.restore_original_limits()
+        self._stack.close()
 
-    def draw(self, proposal: Proposal, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Batches of cells and their labels. A draw outside the grid, or on a known cell, yields nothing."""
+    def draw(self, proposal: Proposal, count: int) -> Iterator[Batch]:
+        """Each batch lasts until the next. A draw outside the grid, or on a known cell, yields nothing."""
         self.draws += count
-        for batch in slices(count, len(self.shape), _BATCH_VALUES):
-            cells = proposal.draw(batch.stop - batch.start, self.rng)
-            yield self.label(_chosen(cells, np.all((cells >= 0) & (cells < self.shape), axis=0)))
+        device, first, waiting = self._device, 0, list[np.ndarray]()
+        chance = len(self.known) * (math.exp(-proposal.log_cells) if isinstance(proposal, Uniform) else 1)
+        for drawn in proposal.lists(device, self.shape, count, self.rng):
+            kept = self._unknown(drawn) if chance > _NO_CHANCE else None
+            cells, numbers = (drawn, first) if kept is None else (drawn.at(device.upload(kept)), kept + first)
+            first += drawn.count
+            if not cells.count:
+                continue
+            self.evaluations += cells.count
+            labels, counts, unsure = self._ask(self._engine.label_list, cells)
+            batch = Batch(cells, labels, counts, numbers)
+            if len(unsure):
+                labels[unsure] = len(counts)
+                waiting.append(np.vstack([batch.numbers_at(unsure), cells.on_host(unsure)]))
+            yield batch
+            if sum(part.size for part in waiting) > _WAITING_VALUES:
+                yield self._settled(waiting)
+                waiting = []
+        if waiting:
+            yield self._settled(waiting)
 
     def label(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self.worker.stopped.is_set():
-            raise CancelledError
-        indices = cells.astype(np.int64)
-        if len(self.known):
-            keys = keys_of(indices)
-            new = self.known.take(np.searchsorted(self.known, keys), mode="clip") != keys
-            cells, indices = _chosen(cells, new), _chosen(indices, new)
+        """The cells that are not known, in order, and their labels."""
+        cells = cells.compress(~self._are_known(cells), axis=1)
         self.evaluations += cells.shape[1]
-        self._limit.restore_original_limits()
-        labels = self.worker.label_cells(indices.T) if cells.size else np.empty(0, np.int64)
-        _blas().limit(limits=1)
-        return cells, labels
+        indices = cells.T.astype(np.int64)
+        return cells, self._ask(self._engine.label_cells, indices) if cells.size else np.empty(0, np.int64)
 
     def hits(self, proposal: Proposal, count: int, label: int) -> np.ndarray:
-        return np.hstack([_chosen(cells, labels == label) for cells, labels in self.draw(proposal, count)])
+        """The label's cells, in the order of drawing: which had to wait for their labels depends on the device."""
+        numbers, cells = [np.empty(0, int)], [self.shape[:, :0]]
+        for batch in self.draw(proposal, count):
+            numbers.append(batch.numbers_of(label))
+            cells.append(batch.hits(label).on_host())
+        return np.hstack(cells).take(np.concatenate(numbers).argsort(), axis=1)
+
+    def _settled(self, waiting: list[np.ndarray]) -> Batch:
+        joined = np.hstack(waiting)
+        joined = joined.take(joined[0].argsort(), axis=1)
+        labels = self._ask(self._engine.settle_cells, joined[1:].T)
+        counts = np.bincount(labels, minlength=self._engine.classes + 1)
+        return Batch(CellList.of(self._device, joined[1:]), self._device.upload(labels), counts, joined[0])
+
+    def _unknown(self, cells: CellList) -> np.ndarray | None:
+        """The positions of the cells that are not known; None if that is all of them."""
+        device = self._device
+        suspects = device.positions(self._sieve_table[self.sieve.slots(cells.indices[:, : cells.count])])
+        if not (known := self._are_known(cells.on_host(suspects))).any():
+            return None
+        return np.delete(np.arange(cells.count), device.to_host(suspects)[known])
+
+    @cached_property
+    def _sieve_table(self) -> Any:
+        return self.sieve.table if self._device.name == "cpu" else self._device.upload(self.sieve.table)
+
+    def _are_known(self, cells: np.ndarray) -> np.ndarray:
+        if not len(self.known):
+            return np.zeros(cells.shape[1], bool)
+        keys = keys_of(cells.astype(np.int64))
+        return self.known.take(np.searchsorted(self.known, keys), mode="clip") == keys
+
+    def _ask(self, label: Callable[[Any], Any], cells: Any) -> Any:
+        if self.worker.stopped.is_set():
+            raise CancelledError
+        if self._engine.thread_safe:
+            return label(cells)
+        self._limit.restore_original_limits()
+        try:
+            return label(cells)
+        finally:
+            _blas().limit(limits=1)
 
 
 @dataclass(frozen=True)
@@ -109,8 +218,12 @@ class KnownCells:
 
 def keys_of(cells: np.ndarray) -> np.ndarray:
     """A 64-bit hash of each cell, from whole numbers of shape `(axes, n)`."""
-    factors = np.random.default_rng(0).integers(-(2**63), 2**63, len(cells)) | 1
-    return np.einsum("a,an->n", factors, cells)
+    return np.einsum("a,an->n", _factors(len(cells)), cells)
+
+
+@cache
+def _factors(axes: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(-(2**63), 2**63, axes) | 1
 
 
 def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
@@ -122,7 +235,3 @@ def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
-
-
-def _chosen(cells: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    return cells if mask.all() else cells.compress(mask, axis=1)

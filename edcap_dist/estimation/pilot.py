@@ -15,7 +15,7 @@ from edcap_dist.estimation.labelling import DrawLabeller
 from edcap_dist.estimation.proposals import (
     KernelDensityProposal,
     Mixture,
-    Proposal,
+    Part,
     Uniform,
     effective_size,
     log_sum,
@@ -69,11 +69,11 @@ class HitPool:
         self.cells = start.found
         self._rounds_left = np.full(start.found.shape[1], np.inf)
         self._uniform = math.log(start.uniform_draws) - Uniform(shape).log_cells
-        self._sources: list[tuple[Proposal, int]] = []
+        self._sources: list[tuple[Mixture, int]] = []
         # The logarithm of how often each source is expected to draw each cell.
         self._densities = np.empty((0, len(self._rounds_left)))
 
-    def add(self, proposal: Proposal, draws: int, hits: np.ndarray) -> float:
+    def add(self, proposal: Mixture, draws: int, hits: np.ndarray) -> float:
         """Add a round's hits, and return their effective number for each draw."""
         self._rounds_left -= 1
         kept, recent = self._rounds_left > 0, slice(1 - _REMEMBERED_ROUNDS, None)
@@ -111,9 +111,9 @@ class PartFitter:
     def __init__(
         self,
         labeller: DrawLabeller,
-        hits_of: Callable[[Proposal, int], np.ndarray],
+        hits_of: Callable[[Mixture, int], np.ndarray],
         start: StartingCells,
-        initial: Proposal,
+        initial: Mixture,
         draws: int,
     ) -> None:
         self._labeller, self._hits_of, self._start, self._draws = labeller, hits_of, start, draws
@@ -148,10 +148,10 @@ class PartFitter:
         self.is_good = len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY
         is_lost = efficiencies[-1] * self._draws < _LOST
         leaps = [whole.flattened(power) for power in _LEAPING_POWERS if is_lost]
-        self._tried, self._trial = Mixture((1, part) for part in (self.proposal, *leaps)), 0
+        self._tried, self._trial = Mixture([(1, self.proposal), *((1, leap) for leap in leaps)]), 0
 
 
-def fit_proposal(label: int, start: StartingCells, labeller: DrawLabeller, budget: int) -> Proposal | None:
+def fit_proposal(label: int, start: StartingCells, labeller: DrawLabeller, budget: int) -> Mixture | None:
     """A proposal for the label's region; None if nothing better than uniform draws was found."""
     draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
     initial = _initial_proposal(start.anchors, start.found, labeller.shape)
@@ -196,22 +196,22 @@ def _attached(
 
 
 def _neglected_hits(
-    labeller: DrawLabeller, label: int, known: Proposal, least: float, proposal: Proposal, draws: int
+    labeller: DrawLabeller, label: int, known: Mixture, least: float, proposal: Mixture, draws: int
 ) -> np.ndarray:
     hits = labeller.hits(proposal, draws, label)
     return hits[:, known.log_probability(hits) < least]
 
 
-def _joined(parts: list[PartFitter]) -> Proposal:
+def _joined(parts: list[PartFitter]) -> Mixture:
     """The parts' mixture. Shares go by the roots of the sizes, so that an underestimated part is not starved."""
     roots = np.array([part.pool.log_size for part in parts]) / 2
     return Mixture(zip(relative(roots, roots.max()), (part.proposal for part in parts), strict=True))
 
 
-def _initial_proposal(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Proposal:
+def _initial_proposal(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray) -> Mixture:
     """A mixture of every scale, from a cell to the box, around the rows and around the hits so far."""
     scales = np.geomspace(0.25, 0.2 / shape.max(), int(np.clip(math.log2(shape.max()) + 1, 2, _MOST_SCALES)))
-    parts: list[tuple[float, Proposal]] = []
+    parts: list[tuple[float, Part]] = []
     for cells in (anchors, found):
         if cells.size:
             some = cells[:, :_INITIAL_ANCHORS]
@@ -224,7 +224,7 @@ def _initial_proposal(anchors: np.ndarray, found: np.ndarray, shape: np.ndarray)
 
 def _refit(
     cells: np.ndarray, weights: np.ndarray, shape: np.ndarray, kde: KernelDensityProposal | None, trial: float
-) -> tuple[Proposal, AutoregressiveProposal, KernelDensityProposal | None]:
+) -> tuple[Mixture, AutoregressiveProposal, KernelDensityProposal | None]:
     """The next proposal, one fit to all the cells, and the kernel density if it earns a share or gets `trial`."""
     groups = split(cells, weights)
     fits = [AutoregressiveProposal.fit(*group, shape) for group in groups]
@@ -240,15 +240,13 @@ def _refit(
             shares, parts = np.append((1 - share) * shares, share), [*parts, kde]
     # In many dimensions, a little more variance on every axis is already a long way.
     power = math.exp(-2 / math.sqrt(len(shape) + 3))
-    mixture: list[tuple[float, Proposal]] = [(_WIDEST, whole.flattened(power**2))]
+    mixture: list[tuple[float, Part]] = [(_WIDEST, whole.flattened(power**2))]
     for share, part in zip(shares, parts, strict=True):
         mixture += [(_FITTED * share, part), (_WIDER * share, part.flattened(power))]
     return Mixture(mixture), whole, kde
 
 
-def _earned_share(
-    kde: KernelDensityProposal, fits: Proposal, cells: np.ndarray, weights: np.ndarray
-) -> float:
+def _earned_share(kde: KernelDensityProposal, fits: Mixture, cells: np.ndarray, weights: np.ndarray) -> float:
     """The kernel density's share in the mixture that makes the cells likeliest; 0 if that is not worth its time."""
     odds, share = np.exp(np.clip(kde.log_probability(cells) - fits.log_probability(cells), -50, 50)), 0.5
     for _ in range(20):
@@ -258,7 +256,7 @@ def _earned_share(
 
 
 def _neglected_cells(
-    labeller: DrawLabeller, label: int, proposal: Proposal, hits: np.ndarray, least: float, draws: int
+    labeller: DrawLabeller, label: int, proposal: Mixture, hits: np.ndarray, least: float, draws: int
 ) -> np.ndarray:
     """Cells of the region whose log probability is below `least`, from walks that start at the hits.
 

@@ -4,21 +4,51 @@ Throughout the package, `cells` is an `(axes, n)` array of indices held as float
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, Union
 
 import numpy as np
+
+from edcap_dist.engines.devices.base import Device
+from edcap_dist.engines.devices.cpu import HOST
+from edcap_dist.engines.lists import CellList
+from edcap_dist.engines.sampling.generator import new_key
+from edcap_dist.engines.sampling.sheared import Sheared, ShearedMixture
+from edcap_dist.engines.sampling.uniform import uniform_lists
 
 # A wide kernel is laid over blocks of cells, so that its deviation is under this many blocks.
 _BLOCKS_A_DEVIATION = 4
 # Nine deviations: what lies beyond is lost in float64's rounding.
 _OFFSETS = np.arange(-9 * _BLOCKS_A_DEVIATION, 9 * _BLOCKS_A_DEVIATION + 1)
 _LEAST_VARIANCE = 1e-3
+_HOST_BATCH_VALUES = 1 << 19
 
 
 class Proposal(Protocol):
+    def lists(
+        self, device: Device, shape: np.ndarray, draws: int, rng: np.random.Generator
+    ) -> Iterator[CellList]:
+        """Independent cells, less those outside the grid. They and their order depend on `rng` and `draws` alone.
+
+        A list lasts until this thread draws the next.
+        """
+
+    def log_probability(self, cells: np.ndarray) -> np.ndarray:
+        """`(n,)`: the chance that one draw gives each of these cells of the grid."""
+
+
+class KernelPart(Protocol):
+    """A part of a mixture that kernels draw and weigh."""
+
+    @property
+    def sheared(self) -> Sheared: ...
+
+
+class HostPart(Protocol):
+    """A part of a mixture that draws and weighs with numpy."""
+
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Independent cells. Some may lie outside the grid."""
 
@@ -36,33 +66,75 @@ class Cached:
 
 @dataclass(frozen=True)
 class Uniform:
+    """Its draws are numbered, so that tasks with the same `rng` can share them out in any way."""
+
     shape: np.ndarray
+    first: int = 0  # the number to start at, a multiple of `BLOCK`
 
     @property
     def log_cells(self) -> float:
         return float(np.log(self.shape).sum())
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        cells = rng.random((len(self.shape), count))
-        cells *= self.shape
-        return np.floor(cells, out=cells)
+    def lists(
+        self, device: Device, shape: np.ndarray, draws: int, rng: np.random.Generator
+    ) -> Iterator[CellList]:
+        return uniform_lists(device, shape[:, 0], new_key(rng), range(self.first, self.first + draws))
 
     def log_probability(self, cells: np.ndarray) -> np.ndarray:
         return np.full(cells.shape[1], -self.log_cells)
 
 
+Part = Union[KernelPart, HostPart, "Mixture"]
+
+
 class Mixture:
-    def __init__(self, parts: Iterable[tuple[float, Proposal]]) -> None:
-        shares, self._parts = zip(*((share, part) for share, part in parts if share > 0), strict=True)
+    _parts: tuple[Any, ...]
+    _shares: np.ndarray
+
+    def __init__(self, parts: Iterable[tuple[float, Part]]) -> None:
+        flat: list[tuple[float, Any]] = []
+        for share, part in parts:
+            inner = zip(part._shares, part._parts, strict=True) if isinstance(part, Mixture) else [(1, part)]
+            flat += [(share * within, each) for within, each in inner if share * within > 0]
+        flat.sort(key=lambda pair: not hasattr(type(pair[1]), "sheared"))
+        shares, self._parts = zip(*flat, strict=True)
         self._shares = np.array(shares) / math.fsum(shares)
+        self._in_kernels = sum(hasattr(type(part), "sheared") for part in self._parts)  # the first so many
+        self._uploaded: dict[Device, ShearedMixture] = {}
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        counts = rng.multinomial(count, self._shares)
-        return np.hstack([part.draw(n, rng) for part, n in zip(self._parts, counts, strict=True) if n])
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_uploaded": {}}
 
-    def log_probability(self, cells: np.ndarray) -> np.ndarray:
-        terms = np.array([part.log_probability(cells) for part in self._parts])
-        return log_sum(terms + np.log(self._shares)[:, None])
+    def lists(
+        self, device: Device, shape: np.ndarray, draws: int, rng: np.random.Generator
+    ) -> Iterator[CellList]:
+        counts, first = rng.multinomial(draws, self._shares), self._in_kernels
+        if first:
+            yield from self._on(device).lists(shape[:, 0], new_key(rng), counts[:first])
+        # The parts' draws share batches, since each batch is a call of the model.
+        stops = counts[first:].cumsum()
+        for batch in slices(int(counts[first:].sum()), len(shape), _HOST_BATCH_VALUES):
+            taken = np.diff(stops.clip(batch.start, batch.stop), prepend=batch.start)
+            amounts = zip(self._parts[first:], taken, strict=True)
+            cells = np.hstack([part.draw(amount, rng) for part, amount in amounts if amount])
+            yield CellList.of(device, cells.compress(np.all((cells >= 0) & (cells < shape), axis=0), axis=1))
+
+    def log_probability(self, cells: np.ndarray | CellList) -> np.ndarray:
+        terms, first = [], self._in_kernels
+        if first:
+            listed = cells if isinstance(cells, CellList) else CellList.of(HOST, cells)
+            terms.append(self._on(listed.device).log_probability(listed))
+        if first < len(self._parts):
+            points = cells.on_host().astype(float) if isinstance(cells, CellList) else cells
+            others = zip(self._shares[first:], self._parts[first:], strict=True)
+            terms += [part.log_probability(points) + math.log(share) for share, part in others]
+        return terms[0] if len(terms) == 1 else log_sum(np.array(terms))
+
+    def _on(self, device: Device) -> ShearedMixture:
+        if device not in self._uploaded:
+            parts = [part.sheared for part in self._parts[: self._in_kernels]]
+            self._uploaded[device] = ShearedMixture(parts, self._shares[: self._in_kernels], device)
+        return self._uploaded[device]
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ class Forest(nodes.Unary):
         additions = self.total(np.ones((len(self.roots), self.values.shape[1]))) + 2
         return additions * roundoff / (1 - additions * roundoff) * self.size
 
+    @cached_property
     def counting_inexact(self) -> "Forest | None":
         """This forest with one more unit, which is 0 where the others have no error at all.
 

@@ -144,7 +144,7 @@ def _input(context: _Context, node: nodes.Input) -> Bound:
     low, high, kernel = context.low, context.high, context.kernel
     if context.precision is _FOREIGN_FLOAT32:
         return Bound(low, high, FLOAT32.roundoff * np.maximum(abs(low), abs(high)) + FLOAT32.underflow)
-    return Bound(low, high, np.zeros(node.width) if kernel is None or kernel.tabled else kernel.input_error)
+    return Bound(low, high, np.zeros(node.width) if kernel is None else kernel.input_error)
 
 
 def _constant(context: _Context, node: nodes.Constant) -> Bound:

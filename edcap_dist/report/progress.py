@@ -26,7 +26,7 @@ class Meter:
     def __init__(self, name: str, unit: str) -> None:
         self._name, self._unit = literal(name), unit
         self._first: tuple[float, int] | None = None
-        self._last_line = 0.0
+        self._last_line, self._said_done = 0.0, False
         self._bar: Progress | None = None
 
     def update(self, done: int, total: int, detail: str = "") -> None:
@@ -42,8 +42,8 @@ class Meter:
             status += f", {amount(rate)} {self._unit}/s, {left}"
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, status=status)
-        elif done == total or now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
+        elif not self._said_done if done == total else now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line, self._said_done = now, done == total
             say(f"{self._name}: {status}")
 
     def close(self) -> None:

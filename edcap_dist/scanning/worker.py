@@ -77,10 +77,6 @@ class Worker:
             labels.flush()
         return FinishedShard(shard.box, tuple(counts.tolist()), engine.description, shard.first)
 
-    def label_cells(self, indices: np.ndarray) -> np.ndarray:
-        """The `(n,)` labels of the cells at the `(n, axes)` indices."""
-        return self.engine.label_cells(indices)
-
     def measure(self) -> Speed:
         """Time ever larger boxes until the cost of a call is lost in them, and then several, at random places."""
         engine, cells, limit = self.engine, _FIRST_SAMPLE, math.prod(self._shape) // _SAMPLE_SHARE

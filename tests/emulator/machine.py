@@ -16,6 +16,7 @@ import pytest
 from edcap_dist.core import hardware
 from edcap_dist.engines.compiled import kernels
 from edcap_dist.engines.compiled.engine import device_named
+from edcap_dist.engines.devices.base import compiled_once
 from edcap_dist.engines.forests import painter
 from edcap_dist.engines.pruning import painting
 from tests.emulator.stand_ins import Driver, Torch
@@ -66,7 +67,7 @@ def fresh_devices():
 
 def _forget_kernels():
     kernels.forget()
-    for cached in (painting._kernel, painter._sweep_kernel, painter._plan):
+    for cached in (painting._kernel, painter._sweep_kernel, painter._plan, compiled_once):
         cached.cache_clear()
 
 

@@ -46,6 +46,8 @@ INTEGER = _SHARED | {
     # Unlike C, PTX defines a shift by the whole width or more.
     "shl": Rule("{1} < {bits} ? {0} << {1} : 0", operands=(None, "u32")),
     "shr": Rule("(s128){0} >> ({1} < {bits} ? {1} : {bits})", operands=(None, "u32")),
+    "shf.l.wrap": Rule("((u64){1} << 32 | {0}) << ({2} & 31) >> 32"),
+    "shf.r.wrap": Rule("((u64){1} << 32 | {0}) >> ({2} & 31)"),
     "bfe": Rule("({type})({0} << ({bits} - {1} - {2})) >> ({bits} - {2})", operands=(None, "u32", "u32")),
     "popc": Rule("__builtin_popcountll({0})", "u32"),
     "prmt": Rule("permuted_bytes({0}, {1}, {2})"),

@@ -42,10 +42,10 @@ class Unasked:
 
     classes, batch_cells, asked = 3, 1000, 0
 
-    def engine(self, graph, features):
+    def engine(self, graph, features, device=CPU):
         """Its kernels are checked against the true reference."""
         truth = SimpleNamespace(label_cells=lambda cells: reference.labels(graph, features.at(cells)))
-        engine = CompiledEngine(graph, features, self, CPU)
+        engine = CompiledEngine(graph, features, self, device)
         engine.verifier = Verifier(engine.kernels, truth, None)
         return engine
 

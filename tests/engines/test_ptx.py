@@ -30,10 +30,11 @@ def assembled(program, folder):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
-def spec_of(kind, precision, tables, hidden=(8, 5)):
+def spec_of(kind, precision, tables, hidden=(8, 5), listed=False):
     graph, centres = build(kind, 1, [4] * 7, hidden, 3, ("tanh", ()), members=16, uneven=kind == "mlp")
     features = Features.of(centres)
-    return specify(graph, features, precision, tables) or specify(graph, features, FLOAT64, tables)
+    found = specify(graph, features, precision, tables, listed=listed)
+    return found or specify(graph, features, FLOAT64, tables, listed=listed)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,8 @@ def spec_of(kind, precision, tables, hidden=(8, 5)):
     + [("enae", KernelKind.BOXES), ("rbf", KernelKind.BOXES)],
 )
 def test_ptxas_accepts_each_labelling_kernel(kind, form, tmp_path):
-    spec = spec_of(kind, FLOAT64 if form is KernelKind.LIST else FLOAT32, form is KernelKind.TABLES)
+    listed = form is KernelKind.LIST
+    spec = spec_of(kind, FLOAT64 if listed else FLOAT32, form is KernelKind.TABLES, listed=listed)
     config = ptx.config(spec.precision.bits, spec.graph)
     report = assembled(labelling.build(spec, config, form, 7)[0], tmp_path)
     assert " 0 bytes spill stores" in report or kind not in NETWORKS
@@ -80,6 +82,6 @@ def test_ptxas_accepts_the_kernels_of_a_guard(gate, tmp_path):
     lowered = prepare(guard, ed.Grid.from_data(X, 7), None, y, ScanOptions())[0].lowered
     for form in KernelKind:
         tables = form is KernelKind.TABLES
-        spec = specify(lowered.graph, lowered.features, FLOAT32, tables)
+        spec = specify(lowered.graph, lowered.features, FLOAT32, tables, listed=form is KernelKind.LIST)
         config = ptx.config(32, spec.graph)
         assert "label" in assembled(labelling.build(spec, config, form, 4)[0], tmp_path)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
+from edcap_dist.engines.devices.cpu import HOST
 from edcap_dist.estimation.autoregressive import AutoregressiveProposal, split
 from edcap_dist.estimation.proposals import KernelDensityProposal, Mixture, Uniform
 
@@ -37,8 +38,9 @@ PROPOSALS = {
 @pytest.mark.parametrize("name", PROPOSALS)
 def test_cells_are_drawn_as_often_as_their_probability_says(name):
     proposal = PROPOSALS[name]()
-    cells = proposal.draw(DRAWS, np.random.default_rng(0))
-    inside = cells[:, ((cells >= 0) & (cells < SHAPE)).all(axis=0)].astype(int)
+    proposal = proposal if isinstance(proposal, Uniform) else Mixture([(1, proposal)])
+    lists = proposal.lists(HOST, SHAPE, DRAWS, np.random.default_rng(0))
+    inside = np.hstack([cells.on_host().copy() for cells in lists])
     seen = np.bincount(np.ravel_multi_index(inside, SHAPE[:, 0].astype(int)), minlength=EVERY_CELL.shape[1])
     expected = DRAWS * np.exp(proposal.log_probability(EVERY_CELL))
     assert expected.sum() <= DRAWS * (1 + 1e-9) and not seen[expected == 0].any()
@@ -49,7 +51,7 @@ def test_cells_are_drawn_as_often_as_their_probability_says(name):
 
 
 def test_a_patch_follows_a_tilted_sheet():
-    mass = np.exp(fitted(ON_A_SLOPE).log_probability(ON_A_SLOPE)).sum()
+    mass = np.exp(Mixture([(1, fitted(ON_A_SLOPE))]).log_probability(ON_A_SLOPE)).sum()
     assert mass > 0.65 and ON_A_SLOPE.shape[1] / EVERY_CELL.shape[1] < 0.2
 
 

@@ -152,7 +152,7 @@ def test_a_replacement_must_prove_that_it_sees_the_store(cluster, tmp_path, monk
 
 def test_the_models_of_one_call_share_their_actors_and_then_free_them(cluster):
     def ask(worker):
-        return os.getpid(), worker.label_cells(np.zeros((1, 3), int)).item()
+        return os.getpid(), worker.engine.label_cells(np.zeros((1, 3), int)).item()
 
     answers, options = [], ScanOptions(classes=[0, 1, 2])
     with Backend(ed.Cluster("local", 1)) as backend:

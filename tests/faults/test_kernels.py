@@ -60,7 +60,9 @@ def is_dense_float32(arguments):
 
 def with_wrong_weights(applies, launch, arguments):
     """The kernel computes another model, with totals that add up and counts that are those of its labels."""
-    if applies(arguments) and isinstance(arguments.row_table, int):
+    if not isinstance(arguments.listed, int) and applies(arguments):
+        arguments = arguments._replace(listed=arguments.listed // 2)
+    elif applies(arguments) and isinstance(arguments.row_table, int):
         starts = arguments.boxes.copy()
         starts[0] //= 2
         arguments = arguments._replace(boxes=starts)
@@ -165,7 +167,8 @@ def test_a_wrong_list_kernel_does_not_change_an_estimate(monkeypatch):
     forget_kernels()
     plant(monkeypatch, "label_cells", partial(with_wrong_weights, lambda _: True))
     report = ed.estimate(MODEL, X, Y, cells=1000, samples=300_000)
-    assert counts(report) == counts(sound) and "float64 list kernel on the CPU" in " ".join(report.notes)
+    assert counts(report) == counts(sound)
+    assert all(f"float{bits} list kernel on the CPU" in " ".join(report.notes) for bits in (32, 64))
 
 
 @pytest.mark.parametrize("share", [0.0, 0.8])

@@ -32,11 +32,8 @@ from threadpoolctl import threadpool_limits
 import edcap_dist as ed
 from edcap_dist.core.box import Box
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.engines.compiled.engine import MOST_BOXED_FEATURES
-from edcap_dist.engines.compiled.kernels import KernelCosts
 from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
-from edcap_dist.graph.rounding import FLOAT64
 from edcap_dist.lowering.prepared import prepare
 from tests import oracles
 from tests.forced_pruning import force_pruning
@@ -149,11 +146,10 @@ def _whole(engine, case):
 
 def _listed(engine, cells, order):
     # So short a list goes to the model itself, unless the kernel is there already.
-    fits = len(engine.kernels.features.axes) <= MOST_BOXED_FEATURES
-    costs = engine.kernels.kernel(KernelKind.LIST, cells.shape[1], FLOAT64).costs if fits else KernelCosts()
+    costs = engine.kernels.kernel(KernelKind.LIST, cells.shape[1]).costs
     before, labels = costs.cells, np.empty(len(cells), np.int64)
     labels[order] = engine.label_cells(cells[order])
-    assert costs.cells - before >= fits * len(cells), "the list did not go to the kernel"
+    assert costs.cells - before >= len(cells), "the list did not go to the kernel"
     return (labels,)
 
 

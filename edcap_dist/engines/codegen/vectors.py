@@ -59,6 +59,13 @@ class Vector:
         return Vector(program, value)
 
     @staticmethod
+    def look_up(program: Program, table: ir.Value, indices: ir.Value) -> "Vector":
+        """Each lane's number of an array, by a vector of int32."""
+        builder = program.builder
+        scalars = (builder.extract_element(indices, I32(lane)) for lane in range(program.config.lanes))
+        return Vector.gather(program, [program.load(table, Integer.of(builder, each)) for each in scalars])
+
+    @staticmethod
     def count(program: Program, index: Index) -> "Vector":
         if isinstance(index, int):
             return Vector.of(program, index)

@@ -1,4 +1,4 @@
-"""How a kernel knows its cells: as entries of tables, or as places in boxes."""
+"""How a kernel knows its cells: as entries of tables, as places in boxes, or by their indices."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from edcap_dist.core.box import Box, unravelled
-from edcap_dist.engines.codegen.memory import Buffer, Operands
-from edcap_dist.engines.codegen.program import I32, Index, Integer, Program
+from edcap_dist.core.box import Box
+from edcap_dist.engines.codegen.memory import Buffer, Operands, Records
+from edcap_dist.engines.codegen.program import Index, Integer, Program
 from edcap_dist.engines.codegen.vectors import Vector
 from edcap_dist.engines.devices.base import Device
+from edcap_dist.engines.lists import CellList
 from edcap_dist.graph.features import Features
 
 
@@ -30,9 +31,6 @@ class TabledCells:
         alignment = min(16, config.lanes * config.bits // 8)
         row = Vector.read(program, self.rows, unit * config.row_block)
         return row, row.like(program.builder.load(program.address(self.columns, unit), align=alignment))
-
-    def painted(self, sums: ir.Value, stride: Integer) -> Callable[[Index], Vector]:
-        return lambda unit: Vector.load_whole(self.program, sums, stride * unit + self.place)
 
     def features(self) -> Callable[[Index], Vector]:
         raise AssertionError("Whatever reads the input is tabled")
@@ -64,10 +62,22 @@ def box_of(column: np.ndarray) -> Box:
     return Box(tuple(starts.tolist()), tuple((starts + lengths).tolist()))
 
 
+def list_of(device: Device, boxes: Any, columns: int, places: Any) -> CellList:
+    """The cells at these places. A place is `box * columns + offset in the box`."""
+    axes, offsets = len(boxes) // 2, places
+    if boxes.shape[1] > 1:
+        boxes, offsets = device.columns(boxes, places // columns), places % columns
+    cells = CellList.empty(device, axes, len(places))
+    for axis in reversed(range(axes)):
+        quotients = offsets // boxes[axes + axis]
+        cells.indices[axis, : cells.count] = offsets - quotients * boxes[axes + axis] + boxes[axis]
+        offsets = quotients
+    return cells
+
+
 def cells_at(device: Device, boxes: Any, columns: int, places: Any) -> np.ndarray:
-    """The `(n, axes)` indices of the cells at these places. A place is `box * columns + offset in the box`."""
-    starts, lengths = np.split(device.to_host(boxes[:-1, places // columns]), 2)
-    return starts.T + unravelled(device.to_host(places % columns), lengths)
+    """The same, as `(n, axes)` indices on the host."""
+    return list_of(device, boxes, columns, places).on_host().T.astype(np.int64)
 
 
 class BoxedCells:
@@ -104,7 +114,45 @@ class BoxedCells:
         return self._values.__getitem__
 
 
-Cells = TabledCells | BoxedCells
+@dataclass(frozen=True)
+class ListedCells:
+    """Neighbours in a `CellList`. Each feature is looked up, so that hundreds take no more code than one."""
+
+    operands: Operands
+    values: Features
+    indices: ir.Value
+    stride: Integer
+    place: Integer  # of the first cell in the list
+    flags: None = None
+
+    @property
+    def lanes(self) -> int:
+        return self.operands.program.config.lanes
+
+    def index(self, axis: Index, lane: Index) -> Integer:
+        return self.operands.program.integer(self.indices, self.stride * axis + self.place + lane)
+
+    def features(self, chosen: np.ndarray | None = None) -> Callable[[Index], Vector]:
+        """The chosen features, or all, less their origin."""
+        program, features = self.operands.program, self.values
+        chosen = np.arange(len(features.axes)) if chosen is None else chosen
+        offsets = [features.values[f] - features.origin[f] for f in chosen]
+        starts = np.cumsum([0, *map(len, offsets[:-1])])
+        layout = Records(
+            program, self.operands.array(np.column_stack([np.take(features.axes, chosen), starts])), 2
+        )
+        table, found = self.operands.array(np.concatenate(offsets)), Buffer(program, len(chosen))
+        with program.loop(len(chosen)) as feature:
+            own, first = (
+                program.address(table, layout[feature, 1]),
+                self.stride * layout[feature, 0] + self.place,
+            )
+            indices = (program.integer(self.indices, first + lane) for lane in range(self.lanes))
+            found[feature] = Vector.gather(program, [program.load(own, index) for index in indices])
+        return found.__getitem__
+
+
+Cells = TabledCells | BoxedCells | ListedCells
 
 
 def feature_at(operands: Operands, features: Features, feature: int, index: Vector) -> Vector:
@@ -114,8 +162,4 @@ def feature_at(operands: Operands, features: Features, feature: int, index: Vect
 
 
 def look_up(operands: Operands, values: np.ndarray, index: Vector) -> Vector:
-    program, table = operands.program, operands.array(values)
-    builder, indices = program.builder, index.whole()
-    scalars = (builder.extract_element(indices, I32(lane)) for lane in range(program.config.lanes))
-    places = [Integer.of(builder, scalar) for scalar in scalars]
-    return Vector.gather(program, [program.load(table, place) for place in places])
+    return Vector.look_up(operands.program, operands.array(values), index.whole())

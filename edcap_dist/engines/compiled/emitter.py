@@ -135,7 +135,7 @@ def _coupling(walk: LabelWalk, group: NodeGroup) -> Units:
 
 def _forest(walk: LabelWalk, group: NodeGroup) -> Units:
     node = group[0]
-    forest = node.counting_inexact() or node
+    forest = node.counting_inexact or node
     x, deviation = walk.source((node,)), walk.parameter([walk.spec.reach(node.source)])
     low = walk.buffered(lambda index: x(index) - deviation(index), node.source.width)
     high = walk.buffered(lambda index: x(index) + deviation(index), node.source.width)

@@ -1,24 +1,28 @@
 """The compiled engine: float32 for most cells, float64 for those near a tie, the reference for the rest."""
 
 import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from edcap_dist.core.box import Box
-from edcap_dist.engines.base import Engine, Labelled, Labeller, device_label_type
-from edcap_dist.engines.compiled.cells import box_array, cells_at
+from edcap_dist.engines.base import Engine, Labelled, Labeller, count_labels, device_label_type
+from edcap_dist.engines.compiled.cells import box_array, list_of
 from edcap_dist.engines.compiled.kernels import LaunchResult, cache_for
 from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.compiled.neighbours import close_together
 from edcap_dist.engines.compiled.verifier import Verifier
 from edcap_dist.engines.devices.base import Device
-from edcap_dist.engines.devices.cpu import Cpu
+from edcap_dist.engines.devices.cpu import HOST
 from edcap_dist.engines.faults import KernelId, checking_time
+from edcap_dist.engines.lists import CellList, ListLabels, batch_cells
 from edcap_dist.graph import members, nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_painted
+from edcap_dist.graph.rounding import FLOAT32, FLOAT64, Precision
 
 # A kernel keeps a cell's units on its stack.
 MOST_WORKING_UNITS = 8192
@@ -55,8 +59,10 @@ class CompiledEngine(Engine):
         most_cells = min(_LAUNCHES_A_BATCH * device.most_cells, (1 << 31) - 1)
         self.batch_cells = max(1, min(most_cells, device.most_work // max(1, self._work - painted)))
         self._most_listed = max(1, min(device.most_unsure, device.most_work // self._work))
-        self._labeller, self._device = labeller, device
-        self._referred, self._referred_seconds = 0, 0.0
+        self._labeller, self._device, self.list_device, self.classes = labeller, device, device, graph.classes
+        self._searches = any(isinstance(node, nodes.Nearest) for node in graph.nodes)
+        # What the reference has done in place of each kernel for lists, until that was compiled.
+        self._referred, self._referred_seconds = Counter[Precision](), defaultdict[Precision, float](float)
         self.label_type = device_label_type(graph.classes)
         self._compiled_before = self.kernels.compile_seconds
 
@@ -79,66 +85,100 @@ class CompiledEngine(Engine):
         return counts + self.settle(labels, self._device.upload(box_array(box)), box.cells, unsure)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
-        device, (cells, axes) = self._device, indices.shape
-        if not self._worth_a_kernel(axes, cells):
-            return self._ask_reference(indices)
-        labels, most = np.empty(cells, np.int64), min(self._most_listed, device.most_unsure // axes + 1)
-        searches = any(isinstance(node, nodes.Nearest) for node in self.kernels.graph.nodes)
-        order = close_together(indices) if searches else None
-        for first in range(0, cells, most):
-            part = slice(first, first + most) if order is None else order[first : first + most]
-            starts = indices[part].T
-            boxes = np.zeros((2 * axes + 1, starts.shape[1]), np.int32)
-            boxes[:axes], boxes[axes:-1] = starts, 1
-            with device.queue():
-                places = device.upload(np.arange(boxes.shape[1], dtype=np.int32))
-                found = device.empty(len(places), self.label_type)
-                self._settle_in_float64(found, device.upload(boxes), 1, places)
-                labels[part] = device.to_host(found)
-        return labels
+        if not self._worth_a_kernel(FLOAT32, *indices.shape):
+            return self._ask_reference(indices, FLOAT32)
+        return self._in_lists(indices, self.label_list)
+
+    def settle_cells(self, indices: np.ndarray) -> np.ndarray:
+        if not self._worth_a_kernel(FLOAT64, *indices.shape):
+            return self._ask_reference(indices, FLOAT64)
+        return self._in_lists(indices, self._in_float64)
+
+    def label_list(self, cells: CellList) -> ListLabels:
+        kind, device = KernelKind.LIST, self._device
+        precision = self.kernels.spec(kind).precision
+        if self.kernels.is_faulty(kind.value, f"float{precision.bits}"):
+            labels = device.upload(self._ask_reference(cells.on_host().T, precision))
+            return ListLabels(
+                labels, count_labels(labels, [1] * (self.classes + 1), device.arrays), labels[:0]
+            )
+        if not self._searches:
+            return self._run_list(cells, precision, is_first_pass=True)
+        order = device.upload(close_together(cells.on_host().T.astype(np.int64)))
+        labels, counts, unsure = self._run_list(cells.at(order), precision, is_first_pass=True)
+        return ListLabels(labels[order.argsort()], counts, order[unsure])
 
     def settle(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
         """Label the cells at these places of the boxes exactly, and count them."""
-        if not self._worth_a_kernel(len(boxes) // 2, len(places)):
-            return self._refer(labels, boxes, columns, places)
-        batches = (places[at : at + self._most_listed] for at in range(0, len(places), self._most_listed))
-        return np.sum([self._settle_in_float64(labels, boxes, columns, batch) for batch in batches], axis=0)
-
-    def _settle_in_float64(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
-        kernel = self.kernels.kernel(KernelKind.LIST, len(boxes) // 2, rounding.FLOAT64)
-        found = None if labels is None else self._device.empty(len(places), self.label_type)
-        counts, unsure, _ = self.verifier.run_list(kernel, boxes, columns, places, found)
-        if labels is not None:
-            labels[places] = found
-        return counts + self._refer(labels, boxes, columns, places[unsure])
-
-    def _refer(self, labels: Any, boxes: Any, columns: int, places: Any) -> np.ndarray:
-        device, counts = self._device, np.zeros(self._labeller.classes + 1, np.int64)
-        for first in range(0, len(places), self._labeller.batch_cells):
-            part = places[first : first + self._labeller.batch_cells]
-            answers = self._ask_reference(cells_at(device, boxes, columns, part))
-            counts += np.bincount(answers, minlength=len(counts))
-            if labels is not None:
-                labels[part] = device.upload(answers.astype(self.label_type))
+        device, counts, axes = self._device, np.zeros(self.classes + 1, np.int64), len(boxes) // 2
+        compiles, most = self._worth_a_kernel(FLOAT64, len(places), axes), self._list_cells(axes)
+        for first in range(0, len(places), most):
+            left = places[first : first + most]
+            cells, unsure = list_of(device, boxes, columns, left), None
+            if compiles:
+                found, sure, unsure = self._in_float64(cells)
+                if labels is not None:
+                    labels[left] = found
+                left, counts = left[unsure], counts + sure
+            if len(left):
+                answers = self._ask_reference(cells.on_host(unsure).T, FLOAT64)
+                counts += np.bincount(answers, minlength=len(counts))
+                if labels is not None:
+                    labels[left] = device.upload(answers.astype(self.label_type))
         return counts
 
-    def _ask_reference(self, indices: np.ndarray) -> np.ndarray:
-        began = time.thread_time()
-        labels = self._labeller.label_cells(indices)
-        self._referred_seconds += time.thread_time() - began
+    def _list_cells(self, axes: int) -> int:
+        return min(self._most_listed, _LAUNCHES_A_BATCH * batch_cells(self._device, axes))
+
+    def _in_lists(self, indices: np.ndarray, run: Callable[[CellList], ListLabels]) -> np.ndarray:
+        device, labels, doubted = self._device, np.empty(len(indices), np.int64), []
+        most = batch_cells(device, indices.shape[1])
+        for first in range(0, len(indices), most):
+            with device.queue():
+                found, _, unsure = run(CellList.of(device, indices[first : first + most].T))
+                labels[first : first + most] = device.to_host(found)
+                doubted.append(device.to_host(unsure).astype(np.int64) + first)
+        if len(left := np.concatenate(doubted)):
+            is_last = run == self._in_float64
+            labels[left] = (
+                self._ask_reference(indices[left], FLOAT64) if is_last else self.settle_cells(indices[left])
+            )
         return labels
 
-    def _worth_a_kernel(self, axes: int, cells: int) -> bool:
-        too_wide = max(axes, len(self.kernels.features.axes)) > MOST_BOXED_FEATURES
-        if not cells or too_wide or self.kernels.is_faulty(KernelKind.LIST.value, "float64"):
+    def _in_float64(self, cells: CellList) -> ListLabels:
+        return self._run_list(cells, FLOAT64, is_first_pass=False)
+
+    def _run_list(self, cells: CellList, precision: Precision, is_first_pass: bool) -> ListLabels:
+        kernel = self.kernels.kernel(KernelKind.LIST, len(cells.indices), precision)
+        labels, counts, unsure = self._device.empty(cells.count, self.label_type), [], []
+        for first, part in cells.parts(min(kernel.most_cells, self._most_listed)):
+            result = self.verifier.run_list(kernel, part, labels[first : first + part.count])
+            if is_first_pass:
+                self.kernels.record(kernel, KernelKind.LIST, result)
+            counts.append(result.counts)
+            unsure.append(result.unsure + first)
+        return ListLabels(labels, np.sum(counts, axis=0), self._device.arrays.concatenate(unsure))
+
+    def _ask_reference(self, indices: np.ndarray, in_place_of: Precision) -> np.ndarray:
+        began, most, labels = time.thread_time(), self._labeller.batch_cells, np.empty(len(indices), np.int64)
+        for first in range(0, len(indices), most):
+            labels[first : first + most] = self._labeller.label_cells(
+                indices[first : first + most].astype(np.int64)
+            )
+        self._referred_seconds[in_place_of] += time.thread_time() - began
+        return labels
+
+    def _worth_a_kernel(self, precision: Precision, cells: int, axes: int) -> bool:
+        """Whether a list of cells should go to the kernel of this precision."""
+        if not cells or (precision is FLOAT64 and self.kernels.is_faulty(KernelKind.LIST.value, "float64")):
             return False
-        if self._referred_seconds > _SECONDS_OF_COMPILING[self.device]:
+        if self._referred_seconds[precision] > _SECONDS_OF_COMPILING[self.device]:
             return True
         if cells <= _FEW_CELLS and cells * self._work <= _WORK_OF_A_LAUNCH:
             return False
-        self._referred += cells
-        repaid = self._referred * (self._work + 1000) > _WORK_OF_COMPILING
-        return repaid or self.kernels.has(KernelKind.LIST, axes)
+        self._referred[precision] += cells
+        repaid = self._referred[precision] * (self._work + 1000) > _WORK_OF_COMPILING
+        return repaid or self.kernels.has(KernelKind.LIST, axes, precision)
 
     def _first_pass(self, labels: Any, box: Box) -> LaunchResult:
         kernel = self.kernels.kernel(KernelKind.TABLES, len(box.shape))
@@ -160,7 +200,7 @@ class CompiledEngine(Engine):
 
 def obstacle(graph: nodes.Graph, features: Features) -> str | None:
     """Why this graph cannot be compiled over this grid, if it cannot."""
-    if rounding.bounds(graph, *features.hull, rounding.FLOAT64) is None:
+    if rounding.bounds(graph, *features.hull, FLOAT64) is None:
         return "its values are not finite, or could overflow"
     if members.working_units(fold(graph, features.origin, paint=True)[0]) > MOST_WORKING_UNITS:
         return f"it has more than {MOST_WORKING_UNITS:,} units"
@@ -173,7 +213,7 @@ def obstacle(graph: nodes.Graph, features: Features) -> str | None:
 def device_named(name: str) -> Device:
     """The device for "cpu" or "cuda:N"."""
     if name == "cpu":
-        return Cpu()
+        return HOST
     from edcap_dist.engines.devices.cuda import Cuda
 
     return Cuda(int(name.removeprefix("cuda:")))

@@ -19,7 +19,9 @@ from edcap_dist.engines.compiled.specification import KernelSpec, specify
 from edcap_dist.engines.compiled.tables import Tables
 from edcap_dist.engines.devices.base import Device, Executable
 from edcap_dist.engines.faults import TOO_LARGE, KernelId, SpotCheck
+from edcap_dist.engines.forests.interpreter import Interpreter
 from edcap_dist.engines.forests.painter import Painter
+from edcap_dist.engines.lists import CellList
 from edcap_dist.graph import members
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.nodes import Graph
@@ -112,9 +114,15 @@ class LabellingKernel:
         self.tables = Tables(layout.tabled, features, self._config, device, members.work(*self._graph.nodes))
         self.quantised, self.costs = bool(spec.quantised), KernelCosts()
         self._executable = Executable(program, layout, device)
-        self._painters = {forest: Painter(forest, features, device) for forest in self._executable.forests}
+        forests = self._executable.forests
+        self._painters = {forest: Painter(forest, features, device) for forest in forests if not spec.listed}
         # Several forests share the memory that one would take.
-        shares = (max(1, each.batch_cells // len(self._painters)) for each in self._painters.values())
+        shares = [max(1, each.batch_cells // len(self._painters)) for each in self._painters.values()]
+        self._interpreter = None
+        if forests and spec.listed:
+            points = {node.counting_inexact or node: point for node, point in spec.fixed_points.items()}
+            self._interpreter = Interpreter(forests, [points[each] for each in forests], features, device)
+            shares = [self._interpreter.most_cells]
         self.most_cells = min([device.most_cells, *shares])
 
     def run_tables(self, box: Box, split: int, labels: Any) -> LaunchResult:
@@ -127,12 +135,12 @@ class LabellingKernel:
     def run_boxes(self, boxes: Any, columns: int, labels: Any) -> LaunchResult:
         """The boxes have at most `columns` cells each."""
         count, cells = boxes.shape[1], int(boxes[len(boxes) // 2 : -1].prod(0).sum())
-        return self._run(cells, count, columns, columns, labels, {}, boxes=boxes, box_stride=count)
+        return self._run(cells, count, columns, columns, labels, {}, boxes=boxes, stride=count)
 
-    def run_list(self, boxes: Any, columns: int, places: Any, labels: Any) -> LaunchResult:
-        """The cells at these places of boxes. The result's places, and the labels', are positions in the list."""
-        given = {"boxes": boxes, "box_stride": boxes.shape[1], "box_columns": columns, "listed": places}
-        return self._run(len(places), 1, len(places), self._segment(1, len(places)), labels, {}, **given)
+    def run_list(self, cells: CellList, labels: Any) -> LaunchResult:
+        sums, count = self._interpreter.sums(cells) if self._interpreter else {}, cells.count
+        given = {"listed": cells.indices, "stride": cells.stride}
+        return self._run(count, 1, count, self._segment(1, count), labels, sums, **given)
 
     def _segment(self, rows: int, columns: int) -> int:
         lanes = self._config.lanes
@@ -180,7 +188,11 @@ class KernelCache:
         self.compile_seconds = self.first_compile_seconds = 0.0
         self._built: dict[Any, Any] = {}
         self._lock = threading.Lock()
-        self._specify = cache(lambda precision, tables: specify(graph, features, precision, tables))
+        self._specify = cache(
+            lambda precision, kind: specify(
+                graph, features, precision, kind is KernelKind.TABLES, listed=kind is KernelKind.LIST
+            )
+        )
         launch_cells = min(device.most_cells, device.most_work // members.work(*graph.nodes))
         self._fallbacks = {kind: Float64Fallback(launch_cells) for kind in KernelKind}
 
@@ -193,8 +205,7 @@ class KernelCache:
         """By default at float32, unless that could overflow, has lately doubted too many cells, or is faulty."""
         avoids_float32 = self._fallbacks[kind].cells > 0 or self.is_faulty(kind.value, "float32")
         precision = precision or (FLOAT64 if avoids_float32 else FLOAT32)
-        found = self._specify(precision, kind is KernelKind.TABLES)
-        found = found or self._specify(FLOAT64, kind is KernelKind.TABLES)
+        found = self._specify(precision, kind) or self._specify(FLOAT64, kind)
         assert found is not None, "`obstacle` lets no such graph through"
         return found
 
@@ -225,8 +236,8 @@ class KernelCache:
     def is_faulty(self, kind: str, arithmetic: str) -> bool:
         return KernelId(kind, arithmetic, self.device.name) in self._faulty
 
-    def has(self, kind: KernelKind, axes: int) -> bool:
-        return (kind, axes, FLOAT64) in self._built
+    def has(self, kind: KernelKind, axes: int, precision: Precision) -> bool:
+        return (kind, axes, precision) in self._built
 
     def once(self, key: Any, build: Callable[[], Built]) -> Built:
         if key not in self._built:

@@ -12,7 +12,7 @@ from edcap_dist.engines.base import label_type
 from edcap_dist.engines.codegen.memory import Buffer, MemoryLayout, Operands
 from edcap_dist.engines.codegen.program import I32, I64, CodegenConfig, Index, Integer, Program, as_value
 from edcap_dist.engines.codegen.vectors import Mask, Vector
-from edcap_dist.engines.compiled.cells import BoxedCells, Boxes, Cells, TabledCells
+from edcap_dist.engines.compiled.cells import BoxedCells, Boxes, Cells, ListedCells, TabledCells
 from edcap_dist.engines.compiled.emitter import emit_labels
 from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.graph.nodes import Graph
@@ -27,7 +27,7 @@ class KernelKind(Enum):
 
     TABLES = "dense"  # the leading and the trailing axes of one box
     BOXES = "box"  # a row is a small box, which may have fewer cells than there are columns
-    LIST = "list"  # one row, of places in boxes
+    LIST = "list"  # one row, of cells by their indices
 
 
 class Arguments(NamedTuple):
@@ -38,7 +38,7 @@ class Arguments(NamedTuple):
     column_table: Any  # (columns / lanes, units, lanes)
     directory: Any
     boxes: Any  # as `cells.Boxes` describes them
-    listed: Any  # int32 places
+    listed: Any  # the indices of a `CellList`
     labels: Any  # out: one for each place, or null
     # Out: int64 (labels + 1, stripes). The last label is left to subtraction, so the last two rows count the
     # unsure cells and all cells.
@@ -46,8 +46,7 @@ class Arguments(NamedTuple):
     unsure: Any  # out: int32 places of the cells that were too near a tie to count
     capacity: Any  # of `unsure`
     units: Any
-    box_stride: Any  # from one row of `boxes` to the next
-    box_columns: Any  # of the listed places
+    stride: Any  # from one row of `boxes` or `listed` to the next
     rows: Any
     columns: Any
     segment: Any  # columns a task, a multiple of the lanes
@@ -145,28 +144,17 @@ class _TaskWriter:
         return _Task(task, 0, self._whole(size.lane(0)), cells)
 
     def _in_list(self, task: Integer) -> _Task:
-        program, arguments, lanes = self.program, self.arguments, self.program.config.lanes
-        builder, first = program.builder, task * arguments.segment
-        box_columns = builder.trunc(as_value(arguments.box_columns), I32)
+        arguments, lanes = self.arguments, self.program.config.lanes
+        first = task * arguments.segment
 
         def cells(turn: Integer) -> Cells:
-            # Lane by lane in a loop, which keeps the kernel short.
-            rows, fields = 2 * self.axes + 1, Buffer(program, 2 * self.axes + 2)
-            with program.loop(lanes) as lane:
-                position = (first + turn * lanes + lane).minimum(arguments.columns + -1)
-                place = program.load(arguments.listed, position)
-                box, offset = (part(place, box_columns) for part in (builder.udiv, builder.urem))
-                for row in range(rows):
-                    fields.set_lane(row, lane, self._field(row, Integer.of(builder, box)))
-                fields.set_lane(rows, lane, builder.sitofp(offset, program.real))
-            boxed = BoxedCells(self.operands, self.spec.features, Boxes.read(fields.__getitem__, self.axes))
-            boxed.move_to(fields[rows])
-            return boxed
+            place = first + turn * lanes
+            return ListedCells(self.operands, self.spec.features, arguments.listed, arguments.stride, place)
 
         return _Task(0, first, (arguments.columns - first).minimum(arguments.segment), cells)
 
     def _field(self, row: int, box: Integer) -> ir.Value:
-        value = self.program.load(self.arguments.boxes, self.arguments.box_stride * row + box)
+        value = self.program.load(self.arguments.boxes, self.arguments.stride * row + box)
         return self.program.builder.sitofp(value, self.program.real)
 
     def _store(self, labels: Vector, place: Integer, room: Integer) -> None:

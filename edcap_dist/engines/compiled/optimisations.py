@@ -12,8 +12,8 @@ from llvmlite import ir
 from edcap_dist.engines.codegen.memory import Buffer, TableSection
 from edcap_dist.engines.codegen.program import CodegenConfig, Index
 from edcap_dist.engines.codegen.vectors import SATURATED, Mask, Units, Vector, logistic_inverse
-from edcap_dist.engines.compiled import layers
-from edcap_dist.engines.compiled.cells import TabledCells
+from edcap_dist.engines.compiled import layers, lookups
+from edcap_dist.engines.compiled.cells import ListedCells, TabledCells
 from edcap_dist.engines.compiled.quantised_layers import emit_quantised_layer
 from edcap_dist.engines.compiled.specification import KernelSpec
 from edcap_dist.engines.compiled.walk import (
@@ -24,7 +24,6 @@ from edcap_dist.engines.compiled.walk import (
     parts_of,
     sources,
 )
-from edcap_dist.engines.forests.indexing import fixed_point
 from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import LOG2_E
 from edcap_dist.graph.folding import is_first_layer
@@ -61,9 +60,13 @@ def choose_rules(
 
 def _painted_forest(walk: LabelWalk, group: NodeGroup) -> Units:
     node, cells = group[0], walk.cells
-    assert isinstance(cells, TabledCells)
-    forest = node.counting_inexact() or node
-    sums, scale = cells.painted(*walk.operands.painted(forest)), 1 / fixed_point(forest).scale
+    assert isinstance(cells, TabledCells | ListedCells)
+    forest = node.counting_inexact or node
+    (pointer, stride), scale = walk.operands.painted(forest), 1 / walk.spec.fixed_points[node].scale
+
+    def sums(unit: Index) -> Vector:
+        return Vector.load_whole(walk.program, pointer, stride * unit + cells.place)
+
     if forest is not node:
         walk.near_ties.exact[node,] = sums(node.width) * scale
     return lambda index: sums(index) * scale
@@ -177,6 +180,7 @@ OPTIMISATIONS: list[tuple[Callable[[NodeGroup, KernelSpec, CodegenConfig], bool]
     (lambda group, spec, _: isinstance(group[0], Forest) and group[0] in spec.tabled, _painted_forest),
     (lambda group, spec, _: group[0] in spec.tabled, _tabled_sum),
     (lambda group, spec, _: group[0] in spec.quantised, emit_quantised_layer),
+    (lookups.is_listed_layer, lookups.emit_listed_layer),
     (_is_narrow_sum, _narrow_sum),
     (layers.is_sparse, layers.emit_sparse_layer),
     (layers.ends_rectified_layers, layers.emit_rectified_layers),

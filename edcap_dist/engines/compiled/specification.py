@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edcap_dist.engines.forests.indexing import fixed_point
+from edcap_dist.engines.forests.indexing import FixedPoint, fixed_point
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_first_layer, is_painted, is_sum_over_axes
@@ -22,6 +22,8 @@ class KernelSpec:
     precision: rounding.Precision
     # The nodes that are worked out for a whole box beforehand: sums over axes, and painted forests.
     tabled: frozenset[nodes.Node]
+    fixed_points: dict[Forest, FixedPoint]  # of those forests
+    listed: bool  # whether its cells come one by one
     # For each node, the most that each unit can differ between the kernel and the reference.
     deviation: dict[nodes.Node, np.ndarray]
     # The part of that deviation which is the reference's own.
@@ -47,16 +49,27 @@ def specify(
     precision: rounding.Precision,
     tables: bool,
     quantise: bool = False,
+    listed: bool = False,
 ) -> KernelSpec | None:
     """The specification over these features, or None where the precision is not enough."""
     (low, high), origin = features.hull, features.origin
+    # A list's first pass gets its forests' sums from a circuit. The second goes down the trees, in float64.
+    circuit = listed and precision is rounding.FLOAT32
     with np.errstate(all="ignore"):
-        folded, standing_for = fold(graph, origin, paint=tables)
-    tabled = frozenset(_tabled(folded, features) if tables else ())
+        folded, standing_for = fold(graph, origin, paint=tables or circuit)
+    tabled = frozenset(_tabled(folded, features) if tables else filter(is_painted, folded.nodes))
+    # A gate may magnify an error.
+    fine = set(nodes.walk(*folded.roots[:-1]))
+    points = {
+        node: fixed_point(node, coarse=circuit and node not in fine and not node.counting_inexact)
+        for node in tabled
+        if isinstance(node, Forest)
+    }
+    input_error = features.line_error + 8 * precision.roundoff * (high - origin)
     arithmetic = rounding.KernelArithmetic(
-        input_error=features.line_error + 8 * precision.roundoff * (high - origin),
+        input_error=np.zeros(len(origin)) if tables else input_error,
         tabled=tabled,
-        painting_errors={n: fixed_point(n).error for n in tabled if isinstance(n, Forest)},
+        painting_errors={forest: point.error for forest, point in points.items()},
         quantises=quantise,
     )
     in_reference = rounding.model_bounds(graph, low, high)
@@ -72,7 +85,17 @@ def specify(
     grains = {node: 0.0 if deviation[node].any() else bound.grain for node, bound in in_kernel.items()}
     quantised = {node: bound.quantised for node, bound in in_kernel.items() if bound.quantised}
     return KernelSpec(
-        folded, features, precision, tabled, deviation, reference_error, sizes, grains, quantised
+        folded,
+        features,
+        precision,
+        tabled,
+        points,
+        listed,
+        deviation,
+        reference_error,
+        sizes,
+        grains,
+        quantised,
     )
 
 

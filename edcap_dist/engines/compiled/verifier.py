@@ -11,6 +11,7 @@ from edcap_dist.engines.base import Labeller, count_labels, device_label_type
 from edcap_dist.engines.compiled.cells import box_of, cells_at
 from edcap_dist.engines.compiled.kernels import KernelCache, LabellingKernel, LaunchResult
 from edcap_dist.engines.faults import SpotCheck
+from edcap_dist.engines.lists import CellList
 from edcap_dist.graph import members
 
 # The reference labels about so much arithmetic in one check, within these numbers of cells.
@@ -66,26 +67,21 @@ class Verifier:
 
         return self._run(kernel.check, launch(boxes, columns), labels, tests)
 
-    def run_list(
-        self, kernel: LabellingKernel, boxes: Any, columns: int, places: Any, labels: Any
-    ) -> LaunchResult:
+    def run_list(self, kernel: LabellingKernel, cells: CellList, labels: Any) -> LaunchResult:
         device = self._device
 
-        def launch(boxes: Any, columns: int, places: Any) -> _Launch:
+        def launch(cells: CellList) -> _Launch:
             def locate(positions: np.ndarray) -> np.ndarray:
-                return cells_at(device, boxes, columns, places[device.upload(positions)])
+                return cells.on_host(device.upload(positions)).T.astype(np.int64)
 
-            return _Launch(partial(kernel.run_list, boxes, columns, places), len(places), 1, locate)
+            return _Launch(partial(kernel.run_list, cells), cells.count, 1, locate)
 
         def tests() -> list[_Launch]:
-            axes, count = len(boxes) // 2, self.sample_size
-            small = self.test_boxes(axes, np.full(count, _SMALL_BOX_CELLS))
-            # Every other cell is the first of its box.
-            offsets = self.random.integers(small[axes:-1].prod(axis=0)) * (np.arange(count) % 2)
-            listed = (np.arange(count) * _SMALL_BOX_CELLS + offsets).astype(np.int32)
-            return [launch(device.upload(small), _SMALL_BOX_CELLS, device.upload(listed))]
+            axes = len(cells.indices)
+            starts = self.test_boxes(axes, np.ones(self.sample_size))[:axes]
+            return [launch(CellList.of(device, starts))]
 
-        return self._run(kernel.check, launch(boxes, columns, places), labels, tests)
+        return self._run(kernel.check, launch(cells), labels, tests)
 
     def test_boxes(self, axes: int, sizes: np.ndarray) -> np.ndarray:
         """Random boxes of at most these sizes, as `cells.Boxes` lays them out. Half start at a row's cell."""

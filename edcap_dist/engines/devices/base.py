@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,14 @@ from edcap_dist.graph.forests import Forest
 Launch = Callable[[Sequence[Any]], None]
 # LLVM's context is shared by the process, and is not thread-safe.
 _COMPILER_LOCK = threading.Lock()
+_LIMITS = (
+    "most_cells",
+    "most_unsure",
+    "most_table_entries",
+    "most_boxes",
+    "most_listed",
+    "most_listed_indices",
+)
 
 
 class Device(ABC):
@@ -35,6 +44,9 @@ class Device(ABC):
     most_unsure: int
     most_table_entries: int
     most_boxes: int
+    # The most cells of a list, and the most of their indices.
+    most_listed: int
+    most_listed_indices: int
     # Of a task's stack: what a kernel is planned to stay within, by a rough count, and what it must never pass.
     most_stack_bytes: int
     stack_limit: int
@@ -78,12 +90,18 @@ class Device(ABC):
     def fit_to(self, share_of_memory: float) -> None:
         """Shrink the batches where there is less memory than the usual ones need."""
         share = min(1.0, max(share_of_memory, 1 / 64))
-        for limit in ("most_cells", "most_unsure", "most_table_entries", "most_boxes"):
+        for limit in _LIMITS:
             setattr(self, limit, max(1, int(share * getattr(self, limit))))
 
     def grouped(self, columns: Any) -> Any:
         """The columns, reordered so that those with the same last entry lie side by side."""
         return columns[:, columns[-1].argsort(stable=True)]
+
+    def columns(self, array: Any, positions: Any) -> Any:
+        return array[:, positions]
+
+    def positions(self, truths: Any) -> Any:
+        return self.arrays.where(truths)[0]
 
     def clock(self) -> float:
         return time.perf_counter()
@@ -119,6 +137,12 @@ class Workspace(threading.local):
         if len(self._kept.get((name, dtype, device), ())) < max(1, size):
             self._kept[name, dtype, device] = device.empty(size, dtype)
         return self._kept[name, dtype, device][:size]
+
+
+@cache
+def compiled_once(build: Callable[[bool], Program], device: Device) -> Launch:
+    """A kernel that serves every model. `build` is told whether it is for a GPU."""
+    return device.compile(build(device.name == "cuda").module)
 
 
 def widest_layer(graph: nodes.Graph) -> int:

@@ -30,6 +30,7 @@ class Cpu(Device):
     most_work = 1 << 33
     most_table_entries = 1 << 23
     most_boxes, most_stack_bytes = 1 << 14, 1 << 22
+    most_listed, most_listed_indices = 1 << 16, 1 << 21
     stack_limit = 6 << 20  # of the 8 MB that a thread has
 
     def __init__(self) -> None:
@@ -107,8 +108,15 @@ class Cpu(Device):
         # Twice as fast: numpy sorts 16 bits by radix. Entries that differ only in their higher bits may mix.
         return columns.take(columns[-1].astype(np.int16).argsort(stable=True), axis=1)
 
+    def columns(self, array: Any, positions: Any) -> Any:
+        # Indexing would lay the result out by columns.
+        return array.take(positions, axis=1)
+
     def packed(self, array: Any) -> Any:
         return np.ascontiguousarray(array)
 
     def address(self, array: Any) -> int:
         return array.ctypes.data
+
+
+HOST = Cpu()

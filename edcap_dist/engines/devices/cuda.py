@@ -1,6 +1,7 @@
 """Runs PTX kernels through the CUDA driver, on memory and streams that torch manages."""
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,12 +42,14 @@ class Cuda(Device):
     most_unsure = 1 << 25
     most_table_entries = 1 << 25
     most_boxes, most_stack_bytes = 1 << 21, 1 << 15
+    most_listed, most_listed_indices = 1 << 23, 1 << 28
     stack_limit = 512 << 10  # the hardware's
 
     def __init__(self, index: int) -> None:
         self.place = f"cuda:{index}"
         self.fit_to(torch.cuda.mem_get_info(index)[0] / _ROOMY_BYTES)
         self._idle_streams: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
+        self._this_thread = threading.local()
         for _ in range(_STREAMS):
             self._idle_streams.put(torch.cuda.Stream(self.place))
         _checked(driver.cuInit(0))
@@ -94,11 +97,15 @@ class Cuda(Device):
 
     @contextmanager
     def queue(self) -> Iterator[None]:
-        stream = self._idle_streams.get()
+        if getattr(self._this_thread, "has_stream", False):
+            yield
+            return
+        stream, self._this_thread.has_stream = self._idle_streams.get(), True
         try:
             with torch.cuda.stream(stream):
                 yield
         finally:
+            self._this_thread.has_stream = False
             self._idle_streams.put(stream)
 
     def finished(self, array: Any) -> Any:

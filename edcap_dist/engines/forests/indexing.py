@@ -10,6 +10,8 @@ from edcap_dist.graph.forests import Forest, odd_ones
 
 # Sums stay below this, with room for the rounding of the values.
 _LARGEST_SUM = 2**30
+# The error of a coarse fixed point, as a share of the norm of the trees' ranges.
+_COARSE_ERROR = 2.0**-13
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,18 @@ class FixedPoint:
         return np.rint(values * self.scale).astype(np.int64).astype(np.int32)
 
 
-def fixed_point(forest: Forest) -> FixedPoint:
+def fixed_point(forest: Forest, coarse: bool = False) -> FixedPoint:
+    """A `coarse` one has only the bits that settle most cells, for kernels whose time goes by the bit."""
     if forest.grain:
         return FixedPoint(1 / forest.grain, np.zeros(forest.width))
     scale = float(2 ** np.floor(np.log2(_LARGEST_SUM / max(1.0, forest.size.max()))))
+    if coarse:
+        spread = np.linalg.norm(
+            forest.by_tree(np.maximum, forest.values) - forest.by_tree(np.minimum, forest.values)
+        )
+        tolerated = max(_COARSE_ERROR * spread / np.sqrt(forest.width), forest.error.max())
+        trees = forest.total(np.ones((len(forest.roots), forest.values.shape[1]))).max()
+        scale = min(scale, float(2 ** np.ceil(np.log2(max(1, trees) / 2 / tolerated))))
 
     def lost(values: np.ndarray) -> np.ndarray:
         return abs(np.rint(values * scale) / scale - values)

@@ -52,6 +52,7 @@ class PruningEngine(Engine):
     def __init__(self, dense: CompiledEngine, axes: int, leaf_cells: int, stopped: threading.Event) -> None:
         """An undecided box of up to `leaf_cells` is visited. A box can take long, so `stopped` cuts in."""
         self.name, self.device = "compiled and pruned", dense.device
+        self.classes = dense.classes
         self.thread_safe, self.batch_cells = True, MOST_BOX_CELLS
         self._dense, self._axes, self._leaf_cells, self._stopped = dense, axes, leaf_cells, stopped
         self._kernels, self._device = dense.kernels, dense.kernels.device
