@@ -17,7 +17,7 @@ _FACTORS = {"multiplied by 100": 100.0, "divided by 100": 0.01}
 _SENTINELS = (-1, -999, 9999)
 # A column of numbers with more different values than this is numeric. Any other has levels.
 _MOST_LEVELS = 8
-_ROWS_A_FAULT, _MOST_VALUES_A_KIND, _FEWEST_ROWS, _MOST_SOURCE_ROWS = 10, 1 << 18, 32, 4096
+_ROWS_A_FAULT, _MOST_VALUES_A_KIND, _FEWEST_ROWS, _MOST_SOURCE_ROWS = 16, 1 << 18, 32, 4096
 # A kind may have so many times more values, so that each of its cases gets its rows in a wide table.
 _MORE_FOR_CASES = 8
 

@@ -177,6 +177,8 @@ class QualityGate:
                     ceilings[whose] = baseline.ceiling * (1 + slack)
                 else:
                     yield False, _not_carried("the baseline", baseline.checks)
+            # A check of ranges rejects no cell, but does reject corrupted rows.
+            if not baseline.never_rejects or any(each.rejected for each in by_kind(baseline.checks).values()):
                 yield from regressions(own.checks, baseline.checks, limits.tolerance)
         if not report.is_carried and (ceilings or limits.max_accepted is not None):
             yield False, _not_carried("the model", own.checks)

@@ -7,7 +7,7 @@ from edcap_dist.report.rows import by_kind, grouped
 from edcap_dist.store.findings import OUTLIERS, Checks, Trial
 
 # A refit moves every share a little. These rises, of a kind's share and of one case's, are no longer that.
-_KIND_RISE, _CASE_RISE, _CHANCE = 0.1, 0.75, 0.001
+_KIND_RISE, _CASE_RISE, _CHANCE = 0.1, 0.5, 0.001
 
 
 def regressions(own: Checks, baseline: Checks, tolerance: float) -> Iterator[tuple[bool, str]]:

@@ -72,9 +72,11 @@ def _acceptance(report: Measures) -> Finding:
 def _never_rejects(report: Measures) -> str:
     checks, is_box = report.inputs.checks, not report.grid.has_edges
     whole = "the whole box" if is_box else "every combination of the columns' values"
-    text = f"Accepts {whole}" if was_seen_rejecting(report) else f"Never rejects: it accepts {whole}"
+    text = f"Never rejects: it accepts {whole}"
     if not report.exact and checks.off_centre is not None:
         text, is_box = "Rejects none of the cells that were evaluated", False
+    elif was_seen_rejecting(report):
+        text, is_box = "Rejects none of the cells", False
     if report.is_carried and len(report.classes) > 1:
         regions = dict(zip(report.classes, report.per_class["region_cells"].tolist(), strict=True))
         largest = max(regions, key=regions.__getitem__)
@@ -92,7 +94,7 @@ def was_seen_rejecting(report: Measures) -> bool:
     return (
         acceptance.accepted_points < acceptance.points
         or report.test_accepted not in (None, 1)
-        or any(each.accepted + each.raised < each.rows for each in kinds)
+        or any(each.rejected for each in kinds)
     )
 
 
@@ -102,7 +104,7 @@ def _corruptions(report: Measures) -> Iterator[Finding]:
     if kinds:
         worst = sorted(kinds.values(), key=lambda each: -each.share)[:2]
         raises = any(each.raised for each in kinds.values())
-        if all(each.accepted + each.raised == each.rows for each in kinds.values()) and worst[0].accepted:
+        if not any(each.rejected for each in kinds.values()) and worst[0].accepted:
             example = kinds.get("sentinel", worst[0])
             even = f", even with {FAULTS.get(example.kind, example.kind)}" * (example.share == 1)
             parts.append(f"every corrupted row{' on which it does not raise an error' * raises}{even}")
@@ -127,11 +129,7 @@ def _accepts_many(report: Measures, kind: str) -> bool:
 
 
 def _cost(report: Measures) -> Iterator[Finding]:
-    accepted, accuracy, own = (
-        report.test_accepted,
-        report.accepted_accuracy,
-        report.inputs.checks.training_recall,
-    )
+    accepted, accuracy = report.test_accepted, report.accepted_accuracy
     rows = "test rows" if report.recall_flaw else "held-out rows"
     if accepted == 1:
         yield Finding(
@@ -148,7 +146,7 @@ def _cost(report: Measures) -> Iterator[Finding]:
         yield Finding("cost", 1 - accepted > _MANY_REJECTED, f"{text}.")
     elif report.recall is not None:
         yield Finding("cost", False, f"Its recall on the {rows} is {report.recall:.2f}.")
-    elif own is not None:
+    elif (own := report.inputs.checks.training_recall) is not None:
         text = f"It is right on {share(own)} of its training rows, but without held-out rows its cost is unknown."
         yield Finding("no-recall", not report.never_rejects, text)
 

@@ -90,7 +90,7 @@ def corruptions(report: Measures) -> TextTable | None:
     """None where the verdict says it all."""
     checks = report.inputs.checks
     kinds, cases = by_kind(checks), grouped(checks.corruptions)
-    if all(each.accepted + each.raised == each.rows for each in kinds.values()):
+    if not any(each.rejected for each in kinds.values()):
         return None
     lines = [
         {

@@ -62,9 +62,8 @@ def _recall(report: Measures) -> Iterator[Finding]:
     by_class = report.per_class["recall"].dropna()
     if round(report.recall, 2) < _LOW_RECALL:
         text = f"Held-out recall is only {report.recall:.2f}, as a mean over the classes"
-        text += f" ({by_class.min():.2f} for {named([plain(by_class.idxmin())])})" * bool(
-            by_class.min() < report.recall
-        )
+        if by_class.min() < report.recall:
+            text += f" ({by_class.min():.2f} for {named([plain(by_class.idxmin())])})"
     elif low := by_class.index[by_class < _LOW_CLASS_RECALL].tolist():
         text = f"Held-out recall is below {_LOW_CLASS_RECALL} for {named(low)}"
     else:

@@ -53,6 +53,10 @@ class Trial(Struct, frozen=True, omit_defaults=True):
         """Of the rows that get an answer."""
         return self.accepted / max(1, self.rows)
 
+    @property
+    def rejected(self) -> int:
+        return self.rows - self.accepted - self.raised
+
 
 class Group(Struct, frozen=True):
     """The held-out rows that have one level in one column."""

@@ -100,6 +100,15 @@ def test_a_baseline_fails_a_model_that_accepts_everything_outside_the_box(tmp_pa
     assert REPORT.gate(baseline=report)
 
 
+def test_a_baseline_that_only_checks_ranges_fails_a_model_without_that_check():
+    def checked(points):
+        return np.where(((points > 0) & (points < 10)).all(axis=1), near_means(np.inf)(points), REJECT)
+
+    baseline = ed.scan(checked, **ON_IRIS)
+    assert baseline.never_rejects and "Never rejects" not in repr(baseline)
+    assert "sentinel" in ed.scan(near_means(np.inf), **ON_IRIS).gate(baseline=baseline).failures[0]
+
+
 def test_a_baseline_fails_a_guard_that_was_refitted_on_sentinels():
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.normal(50, 5, (1500, 12))).add_prefix("c")

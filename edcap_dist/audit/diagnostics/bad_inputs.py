@@ -78,7 +78,7 @@ class _Answers:
             for each in (self.tried, self.accepted, raised)
         )
         return tuple(
-            Trial(*fault, rows, accepted, errors, first.get(at))
+            Trial(fault.kind, fault.case, rows, accepted, errors, first.get(at))
             for at, (fault, rows, accepted, errors) in enumerate(zip(faults, *counts, strict=True))
         )
 
