@@ -45,13 +45,11 @@ def test_a_row_on_which_the_model_raises_gets_no_answer_and_costs_no_other_row()
     assert "(ValueError)" in repr(report) and "secret" not in json.dumps(report.to_dict())
 
 
-def test_the_checks_take_few_calls():
-    def calls(**arguments):
-        sizes = []
-        ed.scan(lambda points: sizes.append(len(points)) or honest(points), **ON_IRIS | arguments)
-        return len(sizes)
-
-    assert calls(outliers=OUTLIERS) == calls() + 1 < 30
+def test_corrupted_rows_are_asked_about_together():
+    batches = []
+    report = ed.scan(lambda points: batches.append(points) or honest(points), **ON_IRIS)
+    bad = [each for each in batches if not ((each >= 0) & (each < 10)).all()]
+    assert len(bad) == 2 and sum(map(len, bad)) == report.corruptions["rows"].sum()
 
 
 def test_outliers_come_as_an_array_a_frame_a_file_a_flag_and_a_job_key(tmp_path, monkeypatch, capsys):
