@@ -21,14 +21,15 @@ from edcap_dist.core.values import in_order
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.calling.adapters import is_outlier_detector
 from edcap_dist.lowering.prepared import PreparedModel, prepare
-from edcap_dist.store.findings import Checks, Details, Outlier
+from edcap_dist.store.findings import Checks, Details, Outlier, RecallCurve
 from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, training_cells
 
 
 class Examination:
     """Checks each model of a request. What depends on the rows alone is worked out once for all of them."""
 
-    def __init__(self, request: ScanRequest) -> None:
+    def __init__(self, request: ScanRequest, curve_of: Callable[[Any], RecallCurve | None]) -> None:
+        self._curve_of = curve_of
         self.table, self.test, self.grid = request.table, request.test, request.grid
         self._options, self._notes, self._given_outliers = request.options, request.notes, request.outliers
         self._corruptions: dict[bytes, Corruptions] = {}  # by which rows are of some class
@@ -169,7 +170,7 @@ class Examination:
         points = np.empty((0, len(labeller.space.low))) if self.X is None else labeller.space.points(self.X)
         owners = np.full(len(points), labeller.classes) if rows is None else rows.owners
         shape = list(self.table.shape) if isinstance(self.table, ImageTable) else None
-        return details(labeller, points, owners, shape)
+        return structs.replace(details(labeller, points, owners, shape), curve=self._curve_of(model))
 
 
 @dataclass

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from edcap_dist.audit.examination import Examination
+from edcap_dist.audit.recalls import recall_curve
 from edcap_dist.audit.request import ScanRequest, by_quantile
 from edcap_dist.core.errors import InputError
 from edcap_dist.estimation.driver import estimate
@@ -27,7 +29,8 @@ Examined = Mapping[str, tuple[PreparedModel, ReportInputs]]
 
 def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) -> list[Report]:
     """The report on each model. Every model and store is checked before the first cell is scanned."""
-    examination, examined = Examination(request), {}
+    curve_of = partial(recall_curve, partial(run_scans, subgroups=False), request)
+    examination, examined = Examination(request, curve_of), {}
     located = examination.located
     for name, model in models.items():
         try:

@@ -100,5 +100,6 @@ def _saved_attacks(paths: Iterable[str]) -> dict[str, pd.DataFrame]:
         for each in saved:
             lines.setdefault(each.attack, []).extend({"model": each.model} | line for line in each.results)
         for title, rows in lines.items():
-            tables[f"{title} ({path})" if title in tables else title] = pd.DataFrame(rows)
+            table = tables[f"{title} ({path})" if title in tables else title] = pd.DataFrame(rows)
+            table.attrs["method"] = title
     return tables

@@ -74,6 +74,10 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
     _write_tables(output, tables)
     if splits[0].reports and job.scan.details and not dry_run:
         attacks = {name: table for name, table in tables.items() if name != SCAN_TABLE}
+        for name, table in attacks.items():
+            table.attrs["method"] = job.attacks[
+                name if name in job.attacks else name.rpartition(".")[0]
+            ].method
         Comparison(splits[0].reports).to_html(output / "report.html", attacks)
         say(f"Wrote {output / 'report.html'}.")
     return JobResults([report for each in splits for report in each.reports], tables, gate)

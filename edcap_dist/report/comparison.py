@@ -110,7 +110,7 @@ class Comparison(Mapping[str, Report]):
         attacks
             A result of `ed.attack`, or a mapping from titles to several, to show on the page.
         """
-        from edcap_dist.report.page import page
+        from edcap_dist.report.page.audit import page
 
         outputs.HTML.write(path, page(self, attacks))
 
@@ -118,7 +118,7 @@ class Comparison(Mapping[str, Report]):
         return tables.as_text(self)
 
     def _repr_html_(self) -> str:
-        from edcap_dist.report.page import fragment
+        from edcap_dist.report.page.audit import fragment
 
         return fragment(self)
 

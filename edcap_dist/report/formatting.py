@@ -81,6 +81,12 @@ class TextTable:
     rows: list[list[str]]  # each starts with its name
     notes: Sequence[str] = ()
 
+    @classmethod
+    def of(cls, lines: Sequence[dict[str, str]]) -> "TextTable":
+        """From cells by heading, without the columns that are empty."""
+        headings = [name for name in lines[0] if any(line[name] for line in lines)]
+        return cls(headings, [[line[name] for name in headings] for line in lines])
+
     def __str__(self) -> str:
         headings, *rows = _aligned([self.headings, *([literal(cell) for cell in row] for row in self.rows)])
         rule = "-|-".join("-" * cell_len(heading) for heading in headings)

@@ -99,7 +99,7 @@ class Report(Measures):
         attacks
             A result of `ed.attack`, or a mapping from titles to several, to show on the page.
         """
-        from edcap_dist.report.page import page
+        from edcap_dist.report.page.audit import page
 
         outputs.HTML.write(path, page({self.name: self}, attacks))
 
@@ -170,7 +170,7 @@ class Report(Measures):
         return tables.as_text({self.name: self})
 
     def _repr_html_(self) -> str:
-        from edcap_dist.report.page import fragment
+        from edcap_dist.report.page.audit import fragment
 
         return fragment({self.name: self})
 

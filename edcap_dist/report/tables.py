@@ -98,15 +98,14 @@ def corruptions(report: Measures) -> TextTable | None:
             "rows": f"{each.rows:,}",
             "answered": percent(each.share),
             "raised": percent(each.raised / each.rows) if each.raised else "",
-            "answered most often": _worst_case(cases.get(kind, [])),
+            "answered most often": worst_case(cases.get(kind, [])),
         }
         for kind, each in kinds.items()
     ]
-    headings = [name for name in lines[0] if any(line[name] for line in lines)]
-    return TextTable(headings, [[line[name] for name in headings] for line in lines])
+    return TextTable.of(lines)
 
 
-def _worst_case(cases: Sequence[Trial]) -> str:
+def worst_case(cases: Sequence[Trial]) -> str:
     worst = max(cases, key=lambda each: (each.share, each.rows), default=None)
     return (
         f"{worst.case} ({worst.accepted:,} of {worst.rows:,})"
@@ -122,18 +121,6 @@ def rejections(report: Measures) -> TextTable | None:
         for each in report.rejected_groups[:_MOST_GROUPS]
     ]
     return TextTable(["rejected most", "held-out rows", "rejected"], lines) if lines else None
-
-
-def headline(report: Measures) -> dict[str, str]:
-    """The few figures that lead, by what each of them is."""
-    whole = "combinations" if report.grid.has_edges else "the box"
-    shares = {
-        "of corrupted rows answered": report.corrupted_share,
-        "of held-out rows answered": report.test_accepted,
-        "of those answers right": report.accepted_accuracy,
-    }
-    accepted = {f"of {whole} accepted": _accepted(report)} if report.is_carried else {}
-    return accepted | {name: percent(value) for name, value in shares.items() if value is not None}
 
 
 def deficit_causes(report: Measures) -> TextTable | None:

@@ -105,6 +105,13 @@ class Checks(Struct, frozen=True):
         return self.lowest_agreement >= LEAST_AGREEMENT
 
 
+class Reason(Struct, frozen=True):
+    """What is wrong with one feature of a point, in a guard's words."""
+
+    feature: int
+    text: str
+
+
 class Example(Struct, frozen=True):
     """A counter-example: an accepted point far from the rows, with the row nearest to it."""
 
@@ -114,6 +121,7 @@ class Example(Struct, frozen=True):
     values: list[Any]
     nearest_label: int | None  # None for a row of no known class
     nearest: list[Any]
+    reasons: tuple[Reason, ...] = ()  # the gravest first
 
 
 class Slices(Struct, frozen=True):
@@ -140,6 +148,21 @@ class Island(Struct, frozen=True):
     share: float  # of the class's region
 
 
+class OperatingPoint(Struct, frozen=True):
+    """What a model costs and accepts at one setting of its guard."""
+
+    setting: Share | None  # the guard's `recall`
+    recall: Share | None  # held-out
+    test_accepted: Share | None
+    corrupted_share: Share | None
+    log10_excess: tuple[float, float, float] | None  # between the ends of its interval
+
+
+class RecallCurve(Struct, frozen=True):
+    setting: Share  # the guard's own
+    others: list[OperatingPoint]
+
+
 class Details(Struct, frozen=True):
     """The counter-examples and pictures of a report's page."""
 
@@ -151,6 +174,7 @@ class Details(Struct, frozen=True):
     examples: list[Example]
     spacing: float | None  # the distance within which nearly every row has another; None without rows
     image_shape: list[int] | None
+    curve: RecallCurve | None = None
 
 
 def checked_details(stored: Any, grid: Grid, classes: int) -> Details | None:
@@ -159,7 +183,11 @@ def checked_details(stored: Any, grid: Grid, classes: int) -> Details | None:
         labels = [each.label for each in (*details.examples, *details.volumes, *details.islands)]
         labels += [each.nearest_label or 0 for each in details.examples]
         require(all(0 <= label < classes for label in labels))
-        require(all(0 <= feature < len(grid.axes) for feature in details.features))
+        features = [
+            *details.features,
+            *(reason.feature for each in details.examples for reason in each.reasons),
+        ]
+        require(all(0 <= feature < len(grid.axes) for feature in features))
         require(all(len(each.values) == len(each.nearest) == len(grid.axes) for each in details.examples))
     return details
 

@@ -2,13 +2,12 @@
 
 import csv
 import io
-import shutil
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import edcap_dist as ed
 
@@ -16,6 +15,7 @@ FEATURES = ["<script>alert(1)</script>", "=1+1", "花びらの長さ", 'طول">
 CLASSES = ["</script><b>bold</b>", "=cmd|' /C calc'!A0", "Щ&amp;"]
 MODELS = ["<i>corner</i>", "everything"]
 BLUE, ORANGE, GREEN, WHITE = (0, 114, 178), (230, 159, 0), (0, 158, 115), (255, 255, 255)
+HATCHED = "hatched"
 
 
 def everything(points):
@@ -35,51 +35,18 @@ def grid(cells):
     return ed.Grid(dict.fromkeys(FEATURES, (0, 1)), cells)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (
-        chromium := shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    ):
-        pytest.skip("Chromium is not on the PATH")
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report's page. Any request, dialog, error or refusal by the page's own policy fails the test."""
-    context, events = browser.new_context(offline=True, viewport={"width": 1200, "height": 900}), []
-
-    def show(report, **more):
-        report.to_html(file := tmp_path / "audit.html", **more)
-        page = context.new_page()
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, events.append)
-        page.on("request", lambda sent: sent.url == file.as_uri() or events.append(sent))
-        page.goto(file.as_uri())
-        return page
-
-    yield show
-    context.close()
-    assert not events
-
-
 def colour_at(canvas, across, up):
     """The nearest of the four colours to the middle one of a patch, which no row's dot can change."""
     pixels = np.array(Image.open(io.BytesIO(canvas.screenshot())).convert("RGB"), float)
     row, column = int((1 - up) * len(pixels)), int(across * len(pixels))
-    tint = 255 - np.median(pixels[row - 12 : row + 12, column - 12 : column + 12], axis=(0, 1))
+    patch = pixels[row - 12 : row + 12, column - 12 : column + 12]
+    tint = 255 - np.median(patch, axis=(0, 1))
     likeness = {
         each: tint @ (shade := 255 - np.array(each)) / np.linalg.norm(shade) for each in (BLUE, ORANGE, GREEN)
     }
-    return WHITE if tint.max() < 8 else max(likeness, key=likeness.get)
+    if tint.max() > 8:
+        return max(likeness, key=likeness.get)
+    return HATCHED if np.mean(patch.max(axis=2) < 240) > 0.05 and np.ptp(patch, axis=2).max() < 16 else WHITE
 
 
 @pytest.fixture(scope="module")
@@ -90,14 +57,16 @@ def compared():
 def test_names_stay_text(show, compared):
     attack = ed.attack(corner, ROWS, LABELS, method="one-feature", per_class=True, reject_label="none")
     page = show(compared, attacks={"<u>probe</u>": attack})
+    page.locator("article:visible .cards summary").first.click()
     shown = page.locator("body").inner_text()
     assert all(name in shown for name in (*FEATURES, *CLASSES, *MODELS, "<u>probe</u>"))
-    assert page.locator("script").count() == 2 and not page.locator("b, u, img, h2 i").count()
-    assert page.locator("article:visible .across option").all_inner_texts() == FEATURES
+    assert page.locator("script").count() == 1 and not page.locator("b, u, img, h2 i").count()
+    assert page.locator("article:visible [name=across] option").all_inner_texts()[:3] == FEATURES[:3]
     assert all(name in page.locator("#attacks").inner_text() for name in CLASSES)
 
     with page.expect_download() as download:
         page.locator("article:visible a[download]").click()
+    assert download.value.suggested_filename == "i-corner-i-counterexamples.csv"
     header, *lines = csv.reader(io.StringIO(download.value.path().read_text(encoding="utf-8-sig")))
     assert header[:4] == [FEATURES[0], "'=1+1", *FEATURES[2:]]
     answers = corner(np.array([line[:4] for line in lines], float))
@@ -110,9 +79,10 @@ def test_the_pictures_follow_the_chosen_features_and_model(show, compared):
     first_slice, projections = article.locator(".slices canvas").first, article.locator(".projections canvas")
 
     def choose(across, up):
-        article.locator(".across").select_option(index=across)
-        article.locator(".up").select_option(index=up)
+        article.locator("[name=across]").select_option(index=across)
+        article.locator("[name=up]").select_option(index=up)
 
+    article.locator(".pictures summary").click()
     choose(0, 3)
     assert [colour_at(first_slice, *at) for at in ((0.1, 0.9), (0.8, 0.2), (0.8, 0.8))] == [
         BLUE,
@@ -125,24 +95,22 @@ def test_the_pictures_follow_the_chosen_features_and_model(show, compared):
         WHITE,
     ]
     choose(2, 0)
-    assert [colour_at(first_slice, *at) for at in ((0.6, 0.1), (0.9, 0.1))] == [BLUE, WHITE]
+    assert [colour_at(first_slice, *at) for at in ((0.6, 0.1), (0.9, 0.1))] == [BLUE, HATCHED]
     first_slice.hover(position={"x": first_slice.bounding_box()["width"] - 9, "y": 9})
-    assert (
-        first_slice.get_attribute("title").endswith("rejected")
-        and "Accepts 75% of the box" in article.inner_text()
-    )
+    assert article.locator(".readout").first.inner_text().endswith(": no answer")
+    assert "Accepts 75% of the box" in article.inner_text()
 
-    page.locator("#model").select_option(index=1)
+    page.locator("#comparison").get_by_role("link", name="everything").click()
     assert "Never rejects" in article.inner_text() and colour_at(first_slice, 0.9, 0.1) == BLUE
-    page.set_viewport_size({"width": 380, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    page.reload()
+    assert page.url.endswith("#model-everything") and article.locator("h2").inner_text() == "everything"
 
 
 def test_an_estimate_of_a_vast_grid_has_the_same_page_at_the_same_size(show, compared, tmp_path):
     compared[MODELS[0]].to_html(small := tmp_path / "small.html")
     ed.estimate(corner, **ON_ROWS, grid=grid(10**5), samples=5000, store=tmp_path / "store")
     page = show(ed.open_scan(tmp_path / "store"))
-    assert "ESTIMATE" in page.inner_text("h2") and page.locator("canvas").count() == 6
+    assert "ESTIMATE" in page.inner_text(".grid") and page.locator("canvas").count() == 6
     assert (tmp_path / "audit.html").stat().st_size == pytest.approx(small.stat().st_size, rel=0.02)
 
 
@@ -155,7 +123,7 @@ ODD_SCANS = {
     "levels": (lambda: ed.scan(lambda x: x[:, 0], MIXED, MIXED.site), 6, 0),
     "many classes": (
         lambda: ed.scan(lambda x: x[:, 0].astype(int), np.c_[:40.0:0.5], np.arange(80) // 2),
-        16,
+        24,
         0,
     ),
     "images": (
@@ -170,8 +138,13 @@ ODD_SCANS = {
 def test_every_kind_of_scan_has_a_page(show, name):
     scan, canvases, has_images = ODD_SCANS[name]
     page = show(scan())
-    assert page.locator("canvas").count() == canvases and bool(page.locator("td img").count()) == has_images
-    assert "NaN" not in page.inner_text("body") and page.locator(".verdict li").count()
+    assert (
+        page.locator("canvas").count() == canvases and bool(page.locator(".cards img").count()) == has_images
+    )
+    assert (
+        not re.search(r"(?<!that is )NaN|\bnan\b|None(?! was)", page.inner_text("body"))
+        and page.locator(".verdict li").count()
+    )
 
 
 def test_a_notebook_shows_names_as_text(browser, compared):

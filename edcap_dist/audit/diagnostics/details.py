@@ -5,6 +5,7 @@ from timeit import timeit
 
 import numpy as np
 
+from edcap_dist.audit.diagnostics.anchors import anchors_and_features
 from edcap_dist.audit.diagnostics.examples import examples, spacing
 from edcap_dist.audit.diagnostics.pictures import Pictures
 from edcap_dist.audit.diagnostics.points import DistanceMetric, PointLabeller, spread
@@ -12,10 +13,10 @@ from edcap_dist.audit.diagnostics.ranks import LabelCells, RankLabeller
 from edcap_dist.audit.diagnostics.regions import islands, regions
 from edcap_dist.store.findings import Details, Island
 
-_MOST_CLASSES, _MOST_SLICED_ROWS, _MOST_ISLANDS = 12, 4, 24
+_MOST_CLASSES, _MOST_ISLANDS = 12, 24
 # Points at full effort: over the box, in a class's region, in all regions, on all slices, and joined by paths.
 _UNIFORM, _A_REGION, _ALL_REGIONS, _SLICED, _JOINED = 1 << 14, 1 << 12, 12 << 10, 1 << 16, 256
-_ROWS_A_CLASS, _NEAR_ROWS, _COMPARED_ROWS = 256, 1024, 4096
+_ROWS_A_CLASS, _NEAR_ROWS, _PROBES = 256, 1024, 1 << 14
 # A model too slow for that many within this time is asked about fewer, by factors of four.
 _USUAL_POINTS, _PATIENCE_SECONDS, _TIMED_POINTS, _MOST_REDUCTION = 200_000, 20.0, 512, 16
 # Wide rows are likewise fewer, so that the uniform ones fit in memory.
@@ -43,17 +44,20 @@ def details(
     own_rows = {label: rows[spread(inside[owners[inside] == label], _ROWS_A_CLASS)] for label in drawn}
     hits = {label: uniform[labels == label] for label in drawn}
     a_region = min(_A_REGION, _ALL_REGIONS // len(drawn)) // reduction
-    some_rows = spread(rows, _NEAR_ROWS)
-    found = regions(labeller, metric, hits, _accepted(labeller, own_rows), some_rows, a_region, random)
+    accepted = _accepted(labeller, own_rows)
+    found = regions(labeller, metric, hits, accepted, spread(rows, _NEAR_ROWS), a_region, random)
 
     joined = max(_JOINED // reduction, 32)
     parts = [part for label in drawn for part in islands(labeller, metric, label, found[label], joined)]
     parts = sorted(parts, key=lambda part: -part.share)[:_MOST_ISLANDS]
     far = spacing(metric, rows) if len(rows) else None
 
-    compared = spread(inside, _COMPARED_ROWS)
-    anchors = _anchors(labeller, metric, own_rows, rows[compared])[: max(1, _MOST_SLICED_ROWS // reduction)]
-    pictures = Pictures.of(labeller, rows[compared], owners[compared], _SLICED // reduction // len(anchors))
+    through = {label: own if len(own) else own_rows[label] for label, own in accepted.items()}
+    if not any(map(len, through.values())):
+        through = {labeller.classes: rows[spread(inside, _ROWS_A_CLASS)]}
+    slices = max(1, _MOST_CLASSES // reduction)
+    anchors, features = anchors_and_features(labeller, metric, through, slices, _PROBES // reduction)
+    pictures = Pictures.of(labeller, features, _SLICED // reduction // len(anchors))
     return Details(
         pictures.features,
         pictures.steps,
@@ -91,16 +95,3 @@ def _accepted(labeller: PointLabeller, rows: dict[int, np.ndarray]) -> dict[int,
         labeller.labels(np.vstack(list(rows.values()))), np.cumsum(list(map(len, rows.values())))
     )
     return {label: own[answer == label] for (label, own), answer in zip(rows.items(), answers, strict=False)}
-
-
-def _anchors(
-    labeller: PointLabeller, metric: DistanceMetric, own_rows: dict[int, np.ndarray], rows: np.ndarray
-) -> list[tuple[np.ndarray, int | None]]:
-    """The most central row of each class; failing that, of all rows; failing that, the middle of the box."""
-    groups = [(own, label) for label, own in own_rows.items() if len(own)]
-    if not groups and len(rows):
-        groups = [(spread(rows, _ROWS_A_CLASS), labeller.classes)]
-    if groups:
-        return [(own[metric.between(own, own).sum(axis=1).argmin()], label) for own, label in groups]
-    middle = (labeller.space.low + labeller.space.high) / 2
-    return [(np.where(labeller.space.free, middle, np.floor(middle)), None)]

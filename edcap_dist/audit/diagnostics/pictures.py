@@ -11,14 +11,16 @@ from typing import Self
 
 import numpy as np
 
+from edcap_dist.audit.diagnostics.anchors import MOST_DRAWN_LEVELS, shares_along
 from edcap_dist.audit.diagnostics.ranks import RankLabeller
 from edcap_dist.audit.diagnostics.regions import Region
-from edcap_dist.core.space import Space, cells_at_steps
+from edcap_dist.core.axis import Axis
+from edcap_dist.core.space import cells_at_steps
 from edcap_dist.store.findings import OTHER, REJECTED, Slices, Volume
 
-# A table with more features than the first number has the second number of them drawn.
-_ALL_FEATURES, _SOME_FEATURES = 16, 8
 _SHORTEST_SIDE, _LONGEST_SIDE = 8, 64
+# Each level has a step of its own, which may multiply the points by this much.
+_OVERRUN = 2
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,15 @@ class Pictures:
     steps: list[int]
 
     @classmethod
-    def of(cls, labeller: RankLabeller, rows: np.ndarray, owners: np.ndarray, points: int) -> Self:
-        """Along the features that suit these rows, with about so many points on the slices through one row."""
-        features, axes = _drawn_features(labeller.space, rows, owners), labeller.by_value.space.grid.axes
+    def of(cls, labeller: RankLabeller, features: list[int], points: int) -> Self:
+        """With about so many points on the slices through one row, for which the last features may be left out."""
         side = math.isqrt(points // max(1, math.comb(len(features), 2)))
-        side = min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE)
-        steps = [
-            min(side, axes[each].cells) if axes[each].edges or axes[each].levels else side
-            for each in features
-        ]
-        return cls(labeller, features, steps)
+        side, axes = min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE), labeller.by_value.space.grid.axes
+        steps = {each: _steps(axes[each], side) for each in features}
+        most = _OVERRUN * side**2 * math.comb(len(features), 2)
+        while len(steps) > 2 and sum(map(math.prod, combinations(steps.values(), 2))) > most:
+            steps.popitem()
+        return cls(labeller, sorted(steps), [steps[each] for each in sorted(steps)])
 
     def volume(self, label: int, region: Region, rows: np.ndarray) -> Volume:
         return Volume(
@@ -72,10 +73,8 @@ class Pictures:
     def _places(self, points: np.ndarray) -> np.ndarray:
         """`(points, features)`, from 0 at the low end of a side to 255 at the high end."""
         space, steps = self.labeller.space, np.array(self.steps)
-        shares, length = (
-            _shares(space, points)[:, self.features],
-            256 - 256 / steps * space.missing[self.features],
-        )
+        shares = shares_along(space, points)[:, self.features]
+        length = 256 - 256 / steps * space.missing[self.features]
         present = (shares * length).clip(0, np.ceil(length - 1.5))
         return np.where(np.isnan(shares), 256 - 128 / steps, present).astype(np.uint8)
 
@@ -89,20 +88,7 @@ class Pictures:
         return np.where(shares > 1, np.nan, space.low[feature] + shares * space.span[feature])
 
 
-def _shares(space: Space, points: np.ndarray) -> np.ndarray:
-    """Each value from 0 to 1 along its axis, levels too, and NaN where it is missing."""
-    unit, levels = space.unit(points), space.high + 1 - space.missing
-    return np.divide(
-        unit + 0.5, levels, out=np.where(space.free, unit, np.nan), where=~space.free & (unit < levels)
-    )
-
-
-def _drawn_features(space: Space, rows: np.ndarray, owners: np.ndarray) -> list[int]:
-    """The features that vary; of many, the few whose values differ most between the classes."""
-    varying = np.flatnonzero(space.high > space.low)
-    if len(varying) <= _ALL_FEATURES or not len(rows):
-        return varying[: _ALL_FEATURES if len(varying) <= _ALL_FEATURES else _SOME_FEATURES].tolist()
-    unit = np.nan_to_num(_shares(space, rows)[:, varying], nan=1)
-    means = np.array([unit[owners == label].mean(axis=0) for label in np.unique(owners)])
-    variance = means.var(axis=0) if len(means) > 1 else unit.var(axis=0)
-    return sorted(varying[np.argsort(-variance, kind="stable")[:_SOME_FEATURES]].tolist())
+def _steps(axis: Axis, side: int) -> int:
+    if axis.levels is not None:
+        return min(axis.cells, MOST_DRAWN_LEVELS)
+    return min(axis.cells, side) if axis.edges else side

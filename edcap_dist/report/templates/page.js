@@ -1,12 +1,15 @@
 "use strict";
 // Names reach the page only as text nodes, so none can become markup.
-const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9",
-                 "#7b4fb5", "#8c6d31", "#b5b800", "#17797a", "#a3123a", "#4d5b7c"];
-const OTHER_COLOUR = "#9aa3ad", REJECTED_COLOUR = "#ffffff", SIZE = 512, BINS = 20;
-const models = JSON.parse(document.getElementById("drawings").textContent);
-const articles = [...document.querySelectorAll("article")];
+const OTHER_COLOUR = "#9aa3ad", HATCH_COLOUR = "#8a94a3", TINT = 0.45, BINS = 20;
+// In CSS pixels: a plot's side, and the room for a level's label. The canvas has twice as many.
+const SIDE = 250, LEVEL = 13, SHARPNESS = 2;
+const CHARACTERS_ACROSS = 34, CHARACTER = 7.5;
 
 const bytes = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+const stepAt = (axis, share) => Math.max(0, Math.min(axis.labels.length - 1, Math.floor(share * axis.labels.length)));
+const longestTick = (axis) => Math.max(...axis.ticks.map(([, label]) => label.length));
+// Missing values have the last step of a side, and the others share the rest.
+const presentShare = (axis) => 1 - axis.missing / axis.labels.length;
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -14,178 +17,218 @@ function element(tag, className, ...children) {
   return made;
 }
 
-const hasLevels = (axis) => axis.labels && !axis.ranked;
-const stepAt = (axis, share) => Math.min(axis.steps - 1, Math.floor(share * axis.steps));
-// Missing values have the last step of a side, and the others share the rest.
-const presentShare = (axis) => 1 - axis.missing / axis.steps;
-
-function valueAt(axis, share) {
-  if (axis.labels) return axis.labels[stepAt(axis, share)];
-  if (share > presentShare(axis)) return "missing";
-  const range = axis.high - axis.low, value = axis.low + (share / presentShare(axis)) * range;
-  const digits = 3 + Math.floor(Math.log10(Math.max(Math.abs(value), range))) - Math.floor(Math.log10(range));
-  return String(Number(value.toPrecision(Math.min(digits, 17))));
+function styled(made, properties) {
+  for (const [name, value] of Object.entries(properties)) made.style.setProperty(name, value);
+  return made;
 }
 
-// The values at the ends of a side, and in its middle where that does not follow from the ends.
-function sideOf(axis, className) {
-  const [low, high] = axis.ends ?? [valueAt(axis, 0), valueAt(axis, presentShare(axis))];
-  const values = [low, axis.ranked && axis.steps > 4 ? valueAt(axis, 0.5) : "", axis.missing ? `${high} ┆ missing` : high];
-  const name = element("span", "name", element("bdi", "", axis.name), axis.ranked ? element("small", "", "by quantile") : "");
-  return element("div", `axis ${className}`, ...values.map((text) => element("bdi", "", text)), name);
+function ticksOf(axis, side) {
+  const turned = side === "across" && axis.ticks.length * (longestTick(axis) + 1) > CHARACTERS_ACROSS;
+  const ticks = axis.ticks.map(([share, label]) => styled(element("bdi", "", label), { "--at": `${100 * share}%` }));
+  return styled(element("div", `ticks ${side}${turned ? " turned" : ""}`, ...ticks), { "--length": longestTick(axis) });
 }
 
-// A square plot whose coordinates run from 0 to 1, upwards and to the right.
+function nameOf(axis, className, arrow) {
+  return element("p", className, element("bdi", "", axis.name), axis.ranked ? ", by rank" : "", `\u00a0${arrow}`);
+}
+
+// A plot whose coordinates run from 0 to 1, upwards and to the right.
 class Plot {
   constructor(caption, across, up) {
     this.sides = [across, up];
-    this.canvas = Object.assign(element("canvas", ""), { width: SIZE, height: SIZE, role: "img", ariaLabel: caption });
-    this.figure = element("figure", "", element("figcaption", "", caption), sideOf(up, "vertical"), this.canvas,
-                          sideOf(across, "horizontal"));
+    const [width, height] = this.sides.map((axis) => Math.max(SIDE, axis.ticks.length * LEVEL));
+    this.canvas = Object.assign(element("canvas", ""), { width: width * SHARPNESS, height: height * SHARPNESS, role: "img", ariaLabel: caption });
+    const plot = element("div", "plot", ticksOf(up, "up"), this.canvas, ticksOf(across, "across"));
+    this.figure = element("figure", "", element("figcaption", "", caption), nameOf(up, "up-name", "↑"),
+                          element("div", "scroll", plot), nameOf(across, "across-name", "→"));
+    styled(this.figure, { "--width": `${width + 32 + CHARACTER * longestTick(up)}px`, "--least": `${across.ticks.length * LEVEL}px` });
     this.pen = this.canvas.getContext("2d");
   }
 
-  cell(column, columns, row, rows, colour, opacity) {
-    const edge = (step, steps) => Math.round((SIZE * step) / steps);
-    Object.assign(this.pen, { fillStyle: colour, globalAlpha: opacity });
-    this.pen.fillRect(edge(column, columns), SIZE - edge(row + 1, rows),
-                      edge(column + 1, columns) - edge(column, columns), edge(row + 1, rows) - edge(row, rows));
+  cell(column, columns, row, rows, fill, opacity) {
+    const { width, height } = this.canvas;
+    const [left, right] = [column, column + 1].map((step) => Math.round((width * step) / columns));
+    const [bottom, top] = [row, row + 1].map((step) => Math.round(height * (1 - step / rows)));
+    Object.assign(this.pen, { fillStyle: fill, globalAlpha: opacity });
+    this.pen.fillRect(left, top, right - left, bottom - top);
   }
 
   // Dashed lines set the steps for missing values apart.
   markMissing() {
-    const [x, y] = this.sides.map((axis) => SIZE * presentShare(axis));
-    Object.assign(this.pen, { fillStyle: "#5d6878", globalAlpha: 1 });
-    for (let along = 0; along < SIZE; along += 16) {
-      if (x < SIZE) this.pen.fillRect(x - 1, along, 2, 8);
-      if (y < SIZE) this.pen.fillRect(along, SIZE - y - 1, 8, 2);
+    const { width, height } = this.canvas, [x, y] = this.sides.map(presentShare);
+    Object.assign(this.pen, { fillStyle: HATCH_COLOUR, globalAlpha: 1 });
+    for (let along = 0; along < Math.max(width, height); along += 16) {
+      if (x < 1) this.pen.fillRect(x * width - 1, along, 3, 8);
+      if (y < 1) this.pen.fillRect(along, (1 - y) * height - 1, 8, 3);
     }
   }
 
-  dot([x, y], radius, fill, stroke, lineWidth) {
+  circle([x, y], radius, fill, stroke, lineWidth) {
     Object.assign(this.pen, { fillStyle: fill, strokeStyle: stroke, lineWidth, globalAlpha: 1 });
     this.pen.beginPath();
-    this.pen.arc(x * SIZE, (1 - y) * SIZE, radius, 0, 2 * Math.PI);
+    this.pen.arc(x * this.canvas.width, (1 - y) * this.canvas.height, radius, 0, 2 * Math.PI);
     this.pen.fill();
     this.pen.stroke();
   }
-}
 
-// The two chosen coordinates of each packed point.
-function pairsOf(model, packed, across, up) {
-  const places = bytes(packed), pairs = [];
-  for (let at = 0; at < places.length; at += model.axes.length) {
-    pairs.push([(places[at + across] + 0.5) / 256, (places[at + up] + 0.5) / 256]);
+  // No row hides another: those of one level are spread over its step, and those still on one spot make a larger dot.
+  rows(places, colour) {
+    const spots = new Map();
+    places.forEach((place, index) => {
+      const spread = this.sides.map((axis, side) => {
+        const offset = ((index + 1) * [0.7549, 0.5698][side]) % 1;
+        return axis.discrete ? (stepAt(axis, place[side]) + 0.15 + 0.7 * offset) / axis.labels.length : place[side];
+      });
+      const key = spread.map((share) => Math.round(share * 128)).join();
+      spots.set(key, [spread, (spots.get(key)?.[1] ?? 0) + 1]);
+    });
+    for (const [place, count] of [...spots.values()].sort((a, b) => b[1] - a[1])) this.circle(place, 4.5 * count ** 0.3, colour, "white", 1.2);
   }
-  return pairs;
+
+  // Shows what `describe` says of the step under the pointer, or of the one that the arrow keys have reached.
+  readOut(start, describe) {
+    const readout = Object.assign(element("p", "readout"), { ariaLive: "polite" }), { canvas, sides } = this;
+    const picture = this.pen.getImageData(0, 0, canvas.width, canvas.height);
+    let steps;
+    const moveTo = (shares) => {
+      steps = sides.map((axis, side) => stepAt(axis, shares[side]));
+      readout.textContent = describe(steps);
+      this.pen.putImageData(picture, 0, 0);
+      this.cell(steps[0], sides[0].labels.length, steps[1], sides[1].labels.length, "#e0218a", 0.7);
+    };
+    canvas.tabIndex = 0;
+    canvas.onfocus = () => steps || moveTo(start);
+    canvas.onpointermove = canvas.onpointerdown = (event) => moveTo([event.offsetX / canvas.clientWidth, 1 - event.offsetY / canvas.clientHeight]);
+    canvas.onblur = canvas.onmouseleave = () => this.pen.putImageData(picture, 0, 0);
+    canvas.onkeydown = (event) => {
+      const move = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowDown: [0, -1], ArrowUp: [0, 1] }[event.key];
+      if (move) moveTo(sides.map((axis, side) => (steps[side] + move[side] + 0.5) / axis.labels.length));
+      return !move;
+    };
+    this.figure.append(readout);
+  }
 }
 
-// Planes are stored for each pair with the lower feature first. A single feature has one, against itself.
-function planeOf(model, slice, across, up) {
-  const steps = model.axes.map((axis) => axis.steps), [first, second] = [Math.min(across, up), Math.max(across, up)];
+function hatching(pen) {
+  const tile = Object.assign(element("canvas", ""), { width: 14, height: 14 }), brush = tile.getContext("2d");
+  brush.fillStyle = HATCH_COLOUR;
+  for (let along = 0; along < 14; along++) brush.fillRect(along, 13 - along, 2, 2);
+  return pen.createPattern(tile, "repeat");
+}
+
+// The chosen pair of coordinates of each packed point.
+function placesOf(model, packed, pair) {
+  const all = bytes(packed), places = [];
+  for (let at = 0; at < all.length; at += model.axes.length) places.push(pair.map((feature) => (all[at + feature] + 0.5) / 256));
+  return places;
+}
+
+// The answers by column and row. Planes are stored for each pair with the lower feature first, and a single feature has one.
+function planeOf(model, slice, [across, up]) {
+  const steps = model.axes.map((axis) => axis.labels.length), [first, second] = [Math.min(across, up), Math.max(across, up)];
   let start = 0;
   for (let i = 0; i <= first; i++) {
     for (let j = i + 1; j < (i < first ? steps.length : second); j++) start += steps[i] * steps[j];
   }
-  const planes = bytes(slice.planes);
-  return (column, row) => planes[start + (across <= up ? column * steps[second] + row : row * steps[second] + column)];
+  const planes = bytes(slice.planes), [right, above] = across <= up ? [steps[second], 1] : [1, steps[second]];
+  return model.axes[across].labels.map((_, column) => model.axes[up].labels.map((_, row) => planes[start + column * right + row * above]));
 }
 
-function answer(model, byte) {
-  if (byte === model.rejected) return { name: "rejected", colour: REJECTED_COLOUR };
-  if (byte === model.other) return { name: "other classes", colour: OTHER_COLOUR };
-  return { name: model.volumes[byte].name, colour: COLOURS[byte] };
+function answerText(model, byte) {
+  if (byte === model.rejected) return "no answer";
+  return byte === model.other ? "another class" : `class ${model.volumes[byte].name}`;
 }
 
-function slicePlot(model, slice, across, up) {
-  const [x, y] = [model.axes[across], model.axes[up]], byteAt = planeOf(model, slice, across, up);
-  const plot = new Plot(`Through ${slice.name}`, x, y);
-  for (let column = 0; column < x.steps; column++) {
-    for (let row = 0; row < y.steps; row++) {
-      plot.cell(column, x.steps, row, y.steps, answer(model, byteAt(column, row)).colour, 0.45);
-    }
-  }
+function slicePlot(model, slice, pair, plane) {
+  const sides = pair.map((feature) => model.axes[feature]), plot = new Plot(`From ${slice.name}`, ...sides);
+  const hatch = hatching(plot.pen);
+  plane.forEach((column, x) => column.forEach((byte, y) => {
+    const fill = byte === model.rejected ? hatch : (model.volumes[byte]?.colour ?? OTHER_COLOUR);
+    plot.cell(x, plane.length, y, column.length, fill, TINT);
+  }));
   plot.markMissing();
-  model.volumes.forEach((volume, index) =>
-    pairsOf(model, volume.rows, across, up).forEach((pair) => plot.dot(pair, 4, COLOURS[index], "white", 1)));
-  const [place] = pairsOf(model, slice.place, across, up);
-  plot.dot(place, 11, "transparent", "black", 4);
-  // The step that holds the row has the row's own value.
-  const described = (axis, feature, share, own) =>
-    `${axis.name} = ${stepAt(axis, share) === stepAt(axis, own) ? slice.values[feature] : valueAt(axis, share)}`;
-  plot.figure.firstChild.title = model.axes.map((axis, index) => `${axis.name} = ${slice.values[index]}`).join("\n");
-  plot.canvas.onmousemove = ({ offsetX, offsetY }) => {
-    const within = (share) => Math.min(Math.max(share, 0), 0.999);
-    const [a, b] = [within(offsetX / plot.canvas.clientWidth), within(1 - offsetY / plot.canvas.clientHeight)];
-    const { name } = answer(model, byteAt(stepAt(x, a), stepAt(y, b)));
-    plot.canvas.title = [described(x, across, a, place[0]), described(y, up, b, place[1]), name].join("\n");
-  };
-  return plot.figure;
-}
-
-function projectionPlot(model, volume, colour, across, up) {
-  const [x, y] = [model.axes[across], model.axes[up]];
-  const [columns, rows] = [x, y].map((axis) => (axis.missing || hasLevels(axis) ? axis.steps : BINS));
-  const points = pairsOf(model, volume.points, across, up), counts = new Array(columns * rows).fill(0);
-  const method = !points.length ? ", none found" : volume.walked ? ", by random walks" : "";
-  const plot = new Plot(`Class ${volume.name}: ${volume.share} of the cells${method}`, x, y);
-  for (const [a, b] of points) counts[Math.floor(a * columns) * rows + Math.floor(b * rows)]++;
-  const most = Math.max(1, ...counts);
-  counts.forEach((count, bin) => plot.cell(Math.floor(bin / rows), columns, bin % rows, rows, colour, 0.85 * (count / most) ** 0.7));
-  plot.markMissing();
-  for (const pair of pairsOf(model, volume.rows, across, up)) plot.dot(pair, 4, "#1c2430", "white", 1);
-  return plot.figure;
-}
-
-// The features, those along which the classes' rows lie furthest apart first.
-function mostTelling(model) {
-  const mean = (numbers) => numbers.reduce((sum, each) => sum + each, 0) / numbers.length;
-  const spread = model.axes.map((axis, feature) => {
-    const means = model.volumes.filter((volume) => volume.rows)
-      .map((volume) => mean(pairsOf(model, volume.rows, feature, feature).map(([place]) => place)));
-    return (mean(means.map((each) => (each - mean(means)) ** 2)) || 0) - (hasLevels(axis) ? 1 : 0);
+  const own = model.volumes.find((volume) => volume.label === slice.label), [place] = placesOf(model, slice.place, pair);
+  if (own) plot.rows(placesOf(model, own.rows, pair), own.colour);
+  plot.circle(place, 12, "transparent", "white", 8);
+  plot.circle(place, 12, "transparent", "black", 4);
+  plot.readOut(place, (steps) => {
+    // The step that holds the row has the row's own value.
+    const values = sides.map((axis, side) =>
+      `${axis.name} = ${steps[side] === stepAt(axis, place[side]) ? slice.values[pair[side]] : axis.labels[steps[side]]}`);
+    return `${values.join(", ")}: ${answerText(model, plane[steps[0]][steps[1]])}`;
   });
-  return [...spread.keys()].sort((a, b) => spread[b] - spread[a]);
+  return plot.figure;
+}
+
+function projectionPlot(model, volume, pair) {
+  const sides = pair.map((feature) => model.axes[feature]);
+  const [columns, rows] = sides.map((axis) => (axis.missing || axis.discrete ? axis.labels.length : BINS));
+  const points = placesOf(model, volume.points, pair), counts = new Array(columns * rows).fill(0);
+  const method = !points.length ? ", none found" : volume.walked ? ", by random walks" : "";
+  const plot = new Plot(`Class ${volume.name}${volume.share ? `: ${volume.share} of the cells` : ""}${method}`, ...sides);
+  for (const [x, y] of points) counts[Math.floor(x * columns) * rows + Math.floor(y * rows)]++;
+  const most = Math.max(1, ...counts);
+  counts.forEach((count, bin) => plot.cell(Math.floor(bin / rows), columns, bin % rows, rows, volume.colour, 0.85 * (count / most) ** 0.7));
+  plot.markMissing();
+  plot.rows(placesOf(model, volume.rows, pair), "#1c2430");
+  return plot.figure;
 }
 
 function legend(model) {
-  const shown = [...model.volumes.keys(), ...(model.hiddenClasses ? [model.other] : []), model.rejected].map((byte) => {
-    const { name, colour } = answer(model, byte), swatch = element("i", "");
-    swatch.style.background = colour;
-    return element("span", "", swatch, element("bdi", "", name));
-  });
-  return model.hiddenFeatures > 0 ? [...shown, element("span", "hint", `${model.hiddenFeatures} more features are not drawn.`)] : shown;
+  const entry = (swatch, byte) => element("span", "", swatch, element("bdi", "", answerText(model, byte)));
+  const tinted = (colour) => styled(element("i", ""), { background: `color-mix(in srgb, ${colour} ${100 * TINT}%, white)`, "border-color": colour });
+  const entries = model.volumes.map((volume, byte) => entry(tinted(volume.colour), byte));
+  if (model.classes > model.volumes.length) entries.push(entry(tinted(OTHER_COLOUR), model.other));
+  if (model.slices.some((slice) => bytes(slice.planes).includes(model.rejected))) entries.push(entry(element("i", "rejected"), model.rejected));
+  return entries;
 }
 
-// The chosen pair of features carries over from one model to the next.
-let chosen = null;
+// The names of the features that the reader has chosen. They carry over to each model that has both.
+let chosen = [];
 
 function draw(model, section) {
-  const [across, up] = chosen.map((feature) => feature % model.axes.length);
-  for (const [name, feature] of Object.entries({ across, up })) section.querySelector(`.${name}`).selectedIndex = feature;
-  section.querySelector(".slices").replaceChildren(...model.slices.map((slice) => slicePlot(model, slice, across, up)));
-  section.querySelector(".projections").replaceChildren(
-    ...model.volumes.map((volume, index) => projectionPlot(model, volume, COLOURS[index], across, up)));
+  const wanted = chosen.map((name) => model.axes.findIndex((axis) => axis.name === name));
+  const pair = wanted.length && !wanted.includes(-1) ? wanted : model.pair;
+  section.querySelectorAll("select").forEach((select, side) => (select.selectedIndex = pair[side]));
+  const slices = model.slices.map((slice) => [slice, planeOf(model, slice, pair)]);
+  const flat = slices.filter(([, plane]) => new Set(plane.flat()).size === 1);
+  // A picture in one colour says less than a sentence does.
+  const left = flat.length < slices.length ? flat : flat.slice(1);
+  section.querySelector(".slices").replaceChildren(
+    ...slices.filter((each) => !left.includes(each)).map(([slice, plane]) => slicePlot(model, slice, pair, plane)));
+  section.querySelector(".flat").textContent = left.length
+    ? `Not drawn, because these two features never change the answer there: ${left.map(([slice]) => slice.name).join("; ")}.` : "";
+  section.querySelector(".projections").replaceChildren(...model.volumes.map((volume) => projectionPlot(model, volume, pair)));
+  return pair;
 }
 
-const pictured = articles.map((article, index) => [models[index], article.querySelector(".pictures")]).filter(([, section]) => section);
+const pictured = [...document.querySelectorAll("[data-drawings]")].map((section) => ({ section, model: JSON.parse(section.dataset.drawings) }));
+const drawAll = () => pictured.forEach((each) => (each.pair = draw(each.model, each.section)));
 
-for (const [model, section] of pictured) {
-  const [first, second = first] = mostTelling(model);
-  chosen ??= [first, second];
-  section.querySelector(".legend").append(...legend(model));
-  section.querySelectorAll("select").forEach((select, side) => {
-    select.append(...model.axes.map((axis) => element("option", "", axis.name)));
+for (const each of pictured) {
+  each.section.querySelector(".legend").append(...legend(each.model));
+  each.section.querySelectorAll("select").forEach((select, side) => {
+    select.append(...each.model.choices.map((name) => element("option", "", name)));
     select.onchange = () => {
       // Choosing the feature that the other side has swaps the two.
-      if (select.selectedIndex === chosen[1 - side]) chosen.reverse();
-      else chosen[side] = select.selectedIndex;
-      pictured.forEach((each) => draw(...each));
+      const pair = select.selectedIndex === each.pair[1 - side] ? each.pair.toReversed() : each.pair.with(side, select.selectedIndex);
+      chosen = pair.map((feature) => each.model.axes[feature].name);
+      drawAll();
     };
   });
-  draw(model, section);
 }
+drawAll();
 
-const modelChoice = document.getElementById("model");
-modelChoice.onchange = () => articles.forEach((article, index) => (article.hidden = index !== modelChoice.selectedIndex));
-modelChoice.onchange();
+for (const button of document.querySelectorAll("[data-copy]")) {
+  const label = button.textContent;
+  button.onblur = () => (button.textContent = label);
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(button.dataset.copy);
+      button.textContent = "Copied";
+    } catch {
+      // A page that is served without TLS has no clipboard.
+      prompt("Copy this:", button.dataset.copy);
+    }
+  };
+}

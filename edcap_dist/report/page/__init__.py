@@ -1,0 +1,1 @@
+"""The audit as HTML. Its templates, styles and scripts are in `report/templates`."""
