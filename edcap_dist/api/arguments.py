@@ -1,7 +1,7 @@
 """Turns the arguments of the public functions into models, tables, options and requests."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.frames import as_pandas
 from edcap_dist.core.options import Checked, ScanOptions, checked
 from edcap_dist.core.values import listed, quoted
+from edcap_dist.files.datasets import with_categories
 from edcap_dist.files.tables import Table, are_images, as_table, image_table
 from edcap_dist.lowering.calling.inputs import ignored_among
 from edcap_dist.runtime.cluster.connection import Cluster
@@ -34,8 +35,8 @@ def request_from(arguments: Mapping[str, Any], models: Mapping[str, Any]) -> Sca
     options, store = options_from(arguments, ScanOptions), None if store is None else store_path(store)
     needed = needed_columns(models.values(), options, arguments["grid"], [store])
     request = scan_request(
-        None if X is None else table_from((X, y), arguments["drop_missing"], needed),
-        None if test is None else table_from(test, arguments["drop_missing"], needed),
+        None if X is None else table_from((X, y), arguments["drop_missing"], needed, models.values()),
+        None if test is None else table_from(test, arguments["drop_missing"], needed, models.values()),
         options,
         arguments["grid"],
         store=store,
@@ -56,14 +57,23 @@ def check_types(pair: Any, name: str, cluster: Any) -> None:
         raise InputError(f"cluster takes an ed.Cluster, such as ed.Cluster({cluster!r}).")
 
 
-def table_from(pair: tuple[Any, Any], drop_missing: bool, needed: Collection[str] | None = None) -> Table:
+def table_from(
+    pair: tuple[Any, Any],
+    drop_missing: bool,
+    needed: Collection[str] | None = None,
+    models: Iterable[Any] = (),
+) -> Table:
     """The table of these rows and labels, with only the `needed` columns if it has them all."""
     X, y = as_pandas(pair[0]), pair[1]
     if isinstance(X, pd.DataFrame) and (ignored := ignored_among(list(X), needed)):
         table = as_table(X.drop(columns=ignored), y, drop_missing=drop_missing)
         note = f"Left out {listed(map(quoted, ignored))}, which no model reads."
-        return replace(table, notes=(note, *table.notes))
-    return image_table(X, y) if are_images(X) else as_table(X, y, drop_missing=drop_missing)
+        return with_categories(replace(table, notes=(note, *table.notes)), models)
+    return (
+        image_table(X, y)
+        if are_images(X)
+        else with_categories(as_table(X, y, drop_missing=drop_missing), models)
+    )
 
 
 def load(model: Any) -> Any:

@@ -139,8 +139,8 @@ def sweep(
     check_types(test, "test", cluster)
     loaded = load_all(models, "sweep")
     needed = needed_columns(loaded.values(), options) if steps is None else None
-    table = table_from((X, y), drop_missing, needed)
-    held_out = None if test is None else table_from(test, drop_missing, needed)
+    table = table_from((X, y), drop_missing, needed, loaded.values())
+    held_out = None if test is None else table_from(test, drop_missing, needed, loaded.values())
     return run_sweep(loaded, table, held_out, options, steps, cluster, progress, outliers)
 
 

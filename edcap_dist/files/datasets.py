@@ -1,12 +1,13 @@
 """Finds the rows that a command names: a table file, or one of the tables that scikit-learn ships."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from edcap_dist.core.errors import InputError
@@ -18,7 +19,7 @@ from edcap_dist.files.tables.opening import open_table
 from edcap_dist.files.tables.reading import table_from
 from edcap_dist.files.tables.table import ParsedTable, Table
 from edcap_dist.lowering.calling.adapters import class_names, stated_classes
-from edcap_dist.lowering.calling.inputs import as_named_in, ignored_among
+from edcap_dist.lowering.calling.inputs import as_named_in, categorical_columns, fitted_on, ignored_among
 
 BUILT_IN = "sklearn:"
 _BUILT_IN_NAMES = ("iris", "wine", "breast_cancer", "digits")
@@ -37,7 +38,8 @@ def load_table(
     """
     stated = next(filter(None, map(stated_classes, models)), None)
     named = next(filter(None, (class_names(model, classes) for model in models)), None)
-    names, count = (_stated(models, name) for name in ("feature_names_in_", "n_features_in_"))
+    names = next(filter(None, (fitted_on(model)[0] for model in models)), None)
+    count = next(filter(None, (fitted_on(model)[1] for model in models)), None)
     levels, is_built_in = KnownLevels(models), source.startswith(BUILT_IN)
 
     def read(chosen: Sequence[str] | None) -> Table:
@@ -54,21 +56,30 @@ def load_table(
         parsed = open_table(_built_in(source) if is_built_in else Path(source), options.sheet, count)
         parsed = replace(parsed, origin=source) if is_built_in else parsed
         if options.features is not None:
-            return _positional(read(options.features))
+            return with_categories(_positional(read(options.features)), models)
         if names is not None:
             columns = [column.name for column in parsed.columns]
             ignored = ignored_among(list(names), needed)
             wanted = as_named_in(columns, [name for name in names if name not in ignored])
             if parsed.named or set(wanted) <= set(columns):
-                return _positional(read(wanted))
+                return with_categories(_positional(read(wanted)), models)
         table = read(None)
         if count is not None and (chosen := _by_count(parsed, table, count)):
             table = read(chosen)
-        return _positional(table)
+        return with_categories(_positional(table), models)
 
 
-def _stated(models: Sequence[Any], attribute: str) -> Any:
-    return next((getattr(model, attribute) for model in models if hasattr(model, attribute)), None)
+def with_categories(table: Table, models: Iterable[Any]) -> Table:
+    """The table with the type "category" where a model reads whole numbers as such, so that they get no range."""
+    for model in models:
+        names, count = fitted_on(model)
+        columns = names if names and table.named else list(table.X) if count == table.X.shape[1] else []
+        read = (columns[position] for position in categorical_columns(model) if columns)
+        for name in (name for name in read if name in table.X and table.X[name].dtype.kind in "iuf"):
+            column = table.X[name]
+            if (column % 1 == 0).all():
+                table = replace(table, X=table.X.astype({name: np.int64}).astype({name: "category"}))
+    return table
 
 
 def _by_count(parsed: ParsedTable, table: Table, count: int) -> list[str] | None:

@@ -11,6 +11,7 @@ _READ = {
     rb"(\xef\xbb\xbf)?\s*tree\s+version=v\d": ".txt",
     rb'\s*\{\s*"learner"\s*:': ".json",
     rb"(?s)\{[iUIlL].{1,8}learner\{": ".ubj",
+    rb'CBM1|(\xef\xbb\xbf)?\s*\{\s*"(ctr_data|features_info|model_info|oblivious_trees)"\s*:': ".cbm",
 }
 _IN_CODE = "or load it in Python and name it as file.py:model"
 _KERAS = f"a Keras or TensorFlow model. Export it to ONNX, {_IN_CODE}"
@@ -22,7 +23,6 @@ _NOT_READ = {
     rb"(?s)[^<]{0,9}<.*<(\w+:)?PMML\b|[^<]{0,9}<PMML\b": f"a PMML model. Export the original to ONNX, {_IN_CODE}",
     rb'\s*\{\s*"name": *"tree",\s*"version"': "LightGBM's dump_model, which it cannot load. Use save_model",
     rb'\s*(booster\[0\]:|\[\s*\{\s*"nodeid")': "XGBoost's dump_model, which it cannot load. Use save_model",
-    rb"CBM1": f"a CatBoost model. Pickle it, {_IN_CODE}",
 }
 
 

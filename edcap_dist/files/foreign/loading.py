@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edcap_dist.core.errors import InputError
-from edcap_dist.files.foreign import lightgbm_file, xgboost_file
+from edcap_dist.files.foreign import catboost_file, lightgbm_file, xgboost_file
 from edcap_dist.files.foreign.checks import require_trust
 
 
@@ -65,6 +65,7 @@ _LOADERS: dict[str, Callable[[Path, bool], Any]] = {
     ".onnx": _load_onnx,
     **dict.fromkeys((".json", ".ubj"), xgboost_file.load),
     ".txt": lightgbm_file.load,
+    ".cbm": catboost_file.load,
     **dict.fromkeys((".pkl", ".pickle", ".joblib"), _load_pickle),
     **dict.fromkeys((".pt", ".pth", ".pt2"), _load_torch),
 }

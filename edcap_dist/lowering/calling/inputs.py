@@ -97,9 +97,7 @@ class Feed:
 
 def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
     """The model's feed. Columns are matched by name where both sides have names, and else by position."""
-    fitted = getattr(model, "feature_names_in_", None)
-    expected = getattr(model, "n_features_in_", None)
-    names = None if fitted is None else [str(name) for name in fitted]
+    names, expected = fitted_on(model)
     order = list(range(len(grid.axes)))
     has_header = table is not None and all(isinstance(name, str) for name in table.columns)
     named = has_header or grid.names != default_names(len(order))
@@ -116,6 +114,10 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         )
     elif expected is None and has_header and hasattr(model, "predict"):
         names = grid.names
+    if categories := categorical_columns(model):
+        _require_levels([grid.axes[order[column]] for column in categories])
+        # An array would turn whole numbers into floats, which it refuses as categories.
+        names = names or model.feature_names_
     feed = _feed(grid, table, order, names)
     is_function = callable(model) and not hasattr(model, "predict") and package(type(model)) != "edcap_dist"
     if is_function and names is None and table is not None and has_header:
@@ -124,11 +126,40 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
     return feed
 
 
+def fitted_on(model: Any) -> tuple[list[str] | None, int | None]:
+    """The names and the number of a model's columns, as far as it tells them."""
+    if _is_catboost(model):
+        names = model.feature_names_
+        return None if names == list(map(str, range(len(names)))) or "" in names else names, len(names)
+    names = getattr(model, "feature_names_in_", None)
+    return None if names is None else list(map(str, names)), getattr(model, "n_features_in_", None)
+
+
+def categorical_columns(model: Any) -> list[int]:
+    """The positions of the columns that a model reads as categories whatever their type."""
+    return model.get_cat_feature_indices() if _is_catboost(model) else []
+
+
+def _is_catboost(model: Any) -> bool:
+    return "catboost" in map(package, type(model).__mro__) and model.is_fitted()
+
+
+def _require_levels(axes: list[Axis]) -> None:
+    for axis in axes:
+        if axis.levels is None:
+            raise InputError(f"The model reads {axis.name} as categories, so the grid must list its levels.")
+        if axis.missing:
+            raise InputError(
+                f"CatBoost takes no missing categories, but {axis.name} has some. Fill them in as for training,"
+                " or leave those rows out: drop_missing=True, or --drop-missing."
+            )
+
+
 def used_columns(model: Any) -> list[str] | None:
     """The names of the columns that a model needs, if it has names. A ColumnTransformer does without those it drops."""
-    if (fitted := getattr(model, "feature_names_in_", None)) is None:
+    if (names := fitted_on(model)[0]) is None:
         return None
-    names, first = [str(name) for name in fitted], stages(model)[0]
+    first = stages(model)[0]
     kind = type(first).__name__ if package(type(first)) == "sklearn" else ""
     if kind == "ColumnTransformer":
         kept = (name for name, part, _ in first.transformers_ if part != "drop")

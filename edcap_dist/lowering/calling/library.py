@@ -11,7 +11,7 @@ import numpy as np
 from edcap_dist.lowering.protocol import Guarded
 
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
-_LIBRARIES = frozenset({"sklearn", "xgboost", "lightgbm", "edcap_dist"})
+_LIBRARIES = frozenset({"sklearn", "xgboost", "lightgbm", "catboost", "edcap_dist"})
 # The libraries' classes also hold decorators and generated methods from these.
 _TRUSTED = _LIBRARIES | {"abc", "builtins", "contextlib", "dataclasses", "functools", "reprlib", "typing"}
 # Where decorators and descriptors keep the function that they call.

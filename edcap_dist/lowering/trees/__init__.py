@@ -6,7 +6,7 @@ from typing import Any
 from edcap_dist.lowering.blocks.basics import Heads
 from edcap_dist.lowering.blocks.columns import Source
 from edcap_dist.lowering.calling.library import package
-from edcap_dist.lowering.trees import lightgbm, scikit, xgboost
+from edcap_dist.lowering.trees import catboost, lightgbm, scikit, xgboost
 
 Rule = Callable[[Any, Source], Heads]
 
@@ -14,6 +14,7 @@ _RULES: dict[str, Mapping[str, Rule]] = {
     "sklearn": scikit.RULES,
     "xgboost": xgboost.RULES,
     "lightgbm": lightgbm.RULES,
+    "catboost": catboost.RULES,
 }
 
 
