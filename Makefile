@@ -12,7 +12,7 @@ demo: .venv/installed-onnx
 	$(BIN)/edcap-dist run jobs/wine.toml
 	@echo; echo "Open $(CURDIR)/out/wine/report.html in a browser."
 
-test: .venv/installed-test
+test: .venv/installed-test .venv-oldest-ray/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -31,6 +31,12 @@ bench: .venv/installed-bench
 	$(PYTHON) -c 'import sys; sys.version_info[:2] in ((3, 11), (3, 12)) or sys.exit("Needs Python 3.11 or 3.12: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# The oldest supported Ray alone. The tests make a cluster of it and of this environment's other libraries.
+.venv-oldest-ray/installed: pyproject.toml | .venv/installed-test
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) ray==$$(sed -nE 's/.*"ray\[.*>=([0-9.]+)".*/\1/p' pyproject.toml)
 	touch $@
 
 # Every "name>=version" of pyproject.toml at exactly that version.

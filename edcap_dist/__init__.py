@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from edcap_dist.core import old_pickles as _old_pickles  # noqa: F401  (it installs an import hook)
 
+# Here and not in the metadata, which does not travel to a cluster with the package.
+__version__ = "0.1.0"
+
 # Resolved on first use, so that `--help` and the workers start without torch, Ray or Zarr.
 _MODULE_OF = {
     "CCAT": "classifiers.ccat",
@@ -38,8 +41,6 @@ _MODULE_OF = {
 
 
 def _export(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("edcap-dist")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
@@ -78,7 +79,5 @@ if TYPE_CHECKING:
     from edcap_dist.report.comparison import Comparison as Comparison
     from edcap_dist.report.report import Report as Report
     from edcap_dist.runtime.cluster.connection import Cluster as Cluster
-
-    __version__: str
 else:
     __all__, __getattr__ = sorted(_MODULE_OF), _export

@@ -7,11 +7,14 @@ when its input closes, so none outlives the tests.
 import itertools
 import json
 import os
+import re
 import secrets
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,6 +26,8 @@ from tests.processes import command_line, wait_for
 ROOT = Path(__file__).parents[1]
 HEAD = "10.77.0.1"
 ADDRESS, DASHBOARD = f"{HEAD}:6379", f"http://{HEAD}:8265"
+METRICS_PORT = 8080
+OLDEST_RAY = ROOT / ".venv-oldest-ray"
 _NAMESPACES = ["--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 # `ray start --address` refuses the switch that keeps Ray from looking up a route towards the internet.
 # The servers that no test uses are left out, since they take seconds to start.
@@ -36,6 +41,14 @@ node.Node.start_ray_client_server = node.Node.start_log_monitor = lambda *_: Non
 if "--dashboard-host" not in sys.argv:
     node.Node.start_api_server = lambda *_, **__: None
     utils.get_dashboard_dependency_error = ImportError
+else:
+    start = services.start_ray_process
+
+    def with_jobs_alone(command, kind, *arguments, **keywords):
+        modules = ["--modules-to-load=JobHead,NodeHead"] * (kind == ray_constants.PROCESS_TYPE_DASHBOARD)
+        return start(command + modules, kind, *arguments, **keywords)
+
+    services.start_ray_process = with_jobs_alone
 main()
 """
 _S3 = f"""
@@ -65,18 +78,41 @@ def require_namespaces(*programs):
         pytest.skip(f"namespaces are not allowed here: {tried.stderr.strip()}")
 
 
+def oldest_environment(folder):
+    """The Python of an environment that has the oldest supported Ray and links to our other libraries, but not us."""
+    if not (OLDEST_RAY / "installed").exists():
+        pytest.skip(f"the oldest supported Ray is not installed: make {OLDEST_RAY.name}/installed")
+    venv.create(folder, symlinks=True)
+    [libraries] = folder.glob("lib/python*/site-packages")
+    ours = [
+        each
+        for each in Path(sysconfig.get_path("purelib")).iterdir()
+        if not re.search(r"edcap|^ray\b", each.name)
+    ]
+    for each in (*ours, *OLDEST_RAY.glob("ray*")):
+        (libraries / each.name).symlink_to(each)
+    return str(folder / "bin/python")
+
+
 @contextmanager
-def open_site(folder, jobs=False, s3=False):
-    """A head and one worker, with one core each."""
+def open_site(folder, jobs=False, s3=False, python=sys.executable):
+    """A head and one worker, with one core each. Their `python` may have other libraries than the user's."""
     require_namespaces()
-    site = Site(folder)
+    site = Site(folder, python)
     try:
-        site.add_node("--head", "--no-monitor", *(["--dashboard-host", HEAD] if jobs else []), s3=s3)
+        served = ["--dashboard-host", HEAD, f"--metrics-export-port={METRICS_PORT}"] if jobs else []
+        site.add_node("--head", "--no-monitor", *served, s3=s3)
         site.add_node()
         yield site
     finally:
         for node in site.nodes[::-1]:
             node.kill()
+
+
+class Command(subprocess.Popen):
+    def ending(self):
+        output, errors = self.communicate()
+        return self.returncode, output, errors
 
 
 class Node:
@@ -130,16 +166,20 @@ class Node:
         command = [*self.entering("--user", "--net"), "ip", "-batch", "-"]
         subprocess.run(command, input="\n".join(lines), text=True, check=True)
 
-    def python(self, *arguments):
+    def python(self, *arguments, python=None):
         """The command that runs Python on this node."""
         inside = self.entering("--user", "--net", "--mount", "--pid", f"--wdns={self.site.folder}")
-        return [*inside, sys.executable, *map(str, arguments)]
+        return [*inside, python or self.site.python, *map(str, arguments)]
 
-    def serve(self, *arguments):
+    def serve(self, *arguments, python=None):
         with self.log.open("a") as log:
             environment = self.site.environment | {"NODE": str(self.number)}
+            if (python or self.site.python) != sys.executable:
+                del environment["PYTHONPATH"]
             self._started.append(
-                subprocess.Popen(self.python(*arguments), env=environment, stdout=log, stderr=log)
+                subprocess.Popen(
+                    self.python(*arguments, python=python), env=environment, stdout=log, stderr=log
+                )
             )
 
     def start_ray(self, *flags):
@@ -174,7 +214,8 @@ class Node:
 class Site:
     """Nodes share `folder`, but each has its own `unshared`, and so has the user."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, python):
+        self.python = python
         self.folder, self.unshared, self.nodes = folder, folder / "unshared", []
         self._numbers = itertools.count(1)
         self.unshared.mkdir()
@@ -182,14 +223,17 @@ class Site:
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.environment = {
             "HOME": str(folder),
-            "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+            "PATH": os.pathsep.join([os.path.dirname(python), os.environ["PATH"]]),
             "PYTHONPATH": str(ROOT),
             "RAY_TMPDIR": "/dev/shm",
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
             "AWS_EC2_METADATA_DISABLED": "true",
+            "RAY_metrics_report_interval_ms": "1000",
+            "PIP_NO_INDEX": "1",
             # A lost node is noticed in seconds, not in a minute.
             "RAY_health_check_period_ms": "300",
             "RAY_health_check_timeout_ms": "2000",
@@ -202,7 +246,7 @@ class Site:
         node = Node(self, next(self._numbers))
         self.nodes.append(node)
         if s3:
-            node.serve("-c", _S3)
+            node.serve("-c", _S3, python=sys.executable)
             variables, self.bucket = json.loads(node.wait_for_line("s3://"))
             self.environment |= variables
         node.start_ray(*([] if "--head" in flags else [f"--address={ADDRESS}"]), "--num-cpus=1", *flags)
@@ -219,6 +263,18 @@ class Site:
     def as_user(self, *arguments):
         """The command that runs Python on the nodes' network, with none of their disks."""
         return [*self.nodes[0].entering("--user", "--net"), sys.executable, *map(str, arguments)]
+
+    def command(self, *arguments, **variables):
+        """An edcap-dist command of the user's, who has the dashboard's address and token, but no S3 keys."""
+        environment = {name: value for name, value in self.environment.items() if not name.startswith("AWS_")}
+        return Command(
+            self.as_user("-m", "edcap_dist", *arguments),
+            cwd=self.unshared,
+            env=environment | {"RAY_ADDRESS": DASHBOARD} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
 
     def start_scan(self, model, store, **limits):
         """A scan of a held model, driven from the head. It prints its counts. `limits` replace the runner's own."""

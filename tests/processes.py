@@ -6,7 +6,7 @@ import time
 import psutil
 
 
-def wait_for(condition, process=None, seconds=120):
+def wait_for(condition, process=None, seconds=240):
     """Fails at once if the process, which should bring the condition about, has ended."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):

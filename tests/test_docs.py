@@ -24,6 +24,10 @@ ELSEWHERE = {
     "make bench": "Makefile",
     "ray ": "tests/cluster/test_deployment.py",
     "edcap-dist submit": "tests/cluster/test_submit.py",
+    **{
+        f"edcap-dist {name} wine": "tests/cluster/test_shared_cluster.py"
+        for name in ("status", "stop", "fetch")
+    },
     "edcap-dist run jobs/papers/": "tests/job/test_papers.py",
 }
 

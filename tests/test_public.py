@@ -103,7 +103,7 @@ def test_a_mistyped_keyword_names_the_nearest(function, wrong, right):
         ("scan.cell = 3", "Did you mean 'cells'"),
         ("models.m.parameter = {}", "Did you mean 'parameters'"),
         ("attacks.a.surogate = 'm'", "Did you mean 'surrogate'"),
-        ("cluster.gpus = 1", "It takes address, start_timeout, workers."),
+        ("cluster.gpus = 1", "It takes address, pip, start_timeout, workers."),
     ],
 )
 def test_a_mistyped_key_of_a_job_names_the_nearest(lines, hint, tmp_path):

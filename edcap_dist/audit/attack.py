@@ -103,9 +103,8 @@ class AttackRequest:
             _check_room(points.size * search.points_a_row * len(models))
         found: dict[str, dict[str, AttackCounts]] = {}
         for name, (campaign, truth) in campaigns.items():
-            with closing(Meter(f"{self.options.method} on {name}", "rows")) as meter:
-                shown = meter.update if self.progress else lambda *_: None
-                found[name] = campaign.run(points, truth, truths, self.reading, backend, shown)
+            with closing(Meter(f"{self.options.method} on {name}", "rows", self.progress)) as meter:
+                found[name] = campaign.run(points, truth, truths, self.reading, backend, meter.update)
         results = {}
         for name, judge in judges.items():
             searched = name if surrogate is None else "the surrogate"

@@ -18,7 +18,7 @@ from edcap_dist.report.estimate import EstimateReport
 from edcap_dist.report.progress import ShownEstimate, ShownScan, say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.backend import Backend
-from edcap_dist.scanning.driver import Observer, drive
+from edcap_dist.scanning.driver import drive
 from edcap_dist.store.base import Store
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.locations import Location
@@ -43,10 +43,12 @@ def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) 
         if request.may_change_grid and not inputs.checks.is_carried:
             return run_scans(by_quantile(request, inputs.checks.lowest_agreement), models, subgroups)
     reports = []
-    backend = Backend(None if request.dry_run else request.cluster)
+    backend = Backend(request.cluster, request.dry_run)
     with _stores(request, examined, subgroups) as stores, backend:
-        if request.cluster and request.dry_run and not request.options.estimate:
-            say("A dry run does not start Ray, so its plan and time are those of this process.")
+        if request.cluster and request.dry_run and not (request.cluster.workers or request.options.estimate):
+            say(
+                "A dry run does not start Ray, so its plan is this process's. With --workers, it is for so many."
+            )
         for name, (prepared, _) in examined.items():
             if (result := _run(request, name, prepared, stores[name], located, backend)) is not None:
                 reports.append(report := _report(name, result))
@@ -86,7 +88,7 @@ def _run(
     """One model's scan or estimate. The dry run of an estimate has no result."""
     options = request.options
     if not options.estimate:
-        observer = ShownScan(name, store.path) if request.progress else Observer()
+        observer = ShownScan(name, store.path, request.progress)
         return drive(prepared, store, options, backend, observer, request.dry_run)
     with closing(ShownEstimate(name, options.samples, request.progress)) as shown:
         shown.planned(store.inputs, store.path)

@@ -159,4 +159,4 @@ def _outliers(arguments: Namespace, like: Table) -> Table | None:
 
 
 def _cluster(arguments: Namespace) -> Cluster | None:
-    return steps.cluster_from(options_from(arguments, ClusterOptions))
+    return steps.cluster_from(options_from(arguments, ClusterOptions), getattr(arguments, "dry_run", False))

@@ -6,11 +6,12 @@ from pathlib import Path
 from msgspec import structs
 
 from edcap_dist.cli.parser import options_from
-from edcap_dist.cli.results import CommandResult, attack_lines, gated
-from edcap_dist.core.errors import InputError
+from edcap_dist.cli.results import CHECK_FAILED, CommandResult, attack_lines, gated
+from edcap_dist.core.errors import EdcapError, InputError, RunError
 from edcap_dist.core.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
 from edcap_dist.core.values import json_lines
 from edcap_dist.job.definition import SCAN_TABLE, Job, load_job, read_job
+from edcap_dist.job.results import Copy
 from edcap_dist.report.comparison import Comparison
 from edcap_dist.report.formatting import markdown
 from edcap_dist.report.progress import say
@@ -23,7 +24,7 @@ def run(arguments: Namespace) -> CommandResult:
     from edcap_dist.job.experiment import run_job
 
     job = _overridden(load_job(Path(arguments.job), arguments.quick), arguments)
-    done = run_job(job, arguments.trust, arguments.dry_run)
+    done = run_job(job, arguments.trust, arguments.dry_run, Path(arguments.job).parent)
     reports = done.reports
     tables = {name: table for name, table in done.tables.items() if name != SCAN_TABLE}
     if arguments.json:
@@ -43,16 +44,31 @@ def submit(arguments: Namespace) -> CommandResult:
     from edcap_dist.job import remote
 
     path = Path(arguments.job)
-    # The output is a name on the cluster, so this machine's folders and links must not change it.
-    job = structs.replace(load_job(path, arguments.quick), output=read_job(path, arguments.quick).output)
-    job = _overridden(job, arguments)
+    job = _overridden(load_job(path, arguments.quick), arguments)
+    written, copy = arguments.output or read_job(path, arguments.quick).output, None
+    if remote.is_on_cluster(written):
+        # This machine's folders and links must not change it.
+        job = structs.replace(job, output=written)
+    else:
+        copy = Copy(job.output)
     switches = {"--trust": arguments.trust, "--dry-run": arguments.dry_run, "--json": arguments.json}
     flags = [flag for flag, is_on in switches.items() if is_on]
-    running = remote.submit(job, path.parent, arguments.dashboard, [*flags, "--fenced"])
-    if not arguments.no_wait:
-        return CommandResult(*remote.follow(running, _FENCE))
-    say(f"`ray job logs --follow {running.id}` shows its log, and `ray job stop {running.id}` stops it.")
-    return CommandResult(running.id)
+    running = remote.submit(job, path, arguments.dashboard, [*flags, "--fenced"], copy)
+    if arguments.no_wait:
+        say(
+            f"`edcap-dist status {running.id}` shows how far it has got; `stop` and `fetch` take that id too."
+        )
+        return CommandResult(running.id)
+    printed, code = remote.follow(running, _FENCE)
+    if copy is not None and code in (0, CHECK_FAILED) and not arguments.dry_run:
+        try:
+            say(copy.save(running.output, remote.results_of(running)))
+        except EdcapError as error:
+            say(printed)
+            raise RunError(
+                f"The job has ended, but `edcap-dist fetch {running.id}` is still to do. {error}"
+            ) from error
+    return CommandResult(printed, code)
 
 
 def _overridden(job: Job, arguments: Namespace) -> Job:

@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Ray's warnings, and whatever a model prints, must not end up among the results.
         with redirect_stdout(sys.stderr):
-            module = import_module(f"edcap_dist.cli.{'jobs' if 'job' in arguments else 'commands'}")
+            name = "jobs" if "job" in arguments else "operations" if "subject" in arguments else "commands"
+            module = import_module(f"edcap_dist.cli.{name}")
             results, code = getattr(module, arguments.command)(arguments)
         _print(results)
         return code

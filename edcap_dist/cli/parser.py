@@ -25,6 +25,7 @@ _MODEL = "a model's file, or module:function; a pickle needs --trust"
 _DASHBOARD = (
     "the cluster's dashboard (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or a Ray on this machine)"
 )
+_SUBJECT = "a job's id, name, file or output; or a store"
 _ATTACKS = "show this output of attack --json on the page"
 
 
@@ -55,6 +56,9 @@ def build_parser() -> ArgumentParser:
     report = command("report", "show the results of a stored scan, or how far it got")
     run = command("run", "train, scan and attack as a job file says; flags override the file")
     submit = command("submit", "run a job file on a cluster, through Ray's Jobs API; flags override the file")
+    status = command("status", "show how far a job or a store has got, or list the cluster's jobs")
+    stop = command("stop", "stop a job, or the run that writes to a store; its finished work is kept")
+    fetch = command("fetch", "copy a job's results to this machine")
 
     for each in (scan, sweep, attack, grid, train, guard):
         each.add_argument("data", help=_DATA)
@@ -87,13 +91,21 @@ def build_parser() -> ArgumentParser:
     gates.add_argument("--no-log-scale", dest="log_scale", action="store_false", help="keep features linear")
     _add_flags(guard, ScanOptions, "model and curve", only=("cells", "step", "threshold", "reject_label"))
 
-    report.add_argument("store", help="a folder or s3:// URL")
+    report.add_argument("store", help="a store or a job's output, as a folder or s3:// URL")
     _switch(report, "--verify", "check all stored labels, and have the next run redo damaged shards")
 
     _switch(run, "--fenced", argparse.SUPPRESS)
 
-    submit.add_argument("--address", dest="dashboard", metavar="URL", help=_DASHBOARD)
     _switch(submit, "--no-wait", "print the job's id, and leave it running")
+
+    _switch(status, "--json", "print a line of JSON")
+    _output(fetch, "FOLDER", "where to put them (default: a folder named after the job)")
+    for each in (status, stop, fetch):
+        each.add_argument(
+            "subject", metavar="job-or-store", nargs="?" if each is status else None, help=_SUBJECT
+        )
+    for each in (submit, status, stop, fetch):
+        each.add_argument("--address", dest="dashboard", metavar="URL", help=_DASHBOARD)
 
     for each in (train, guard):
         _output(each, "FILE", "the .safetensors file to write", required=True)

@@ -101,6 +101,10 @@ class ClusterOptions(Options, frozen=True, kw_only=True):
     address: Annotated[str | None, about("run on Ray: 'local', 'auto' or a head node's host:port")] = None
     workers: Annotated[Count | None, about("the number of Ray workers")] = None
     start_timeout: Annotated[float, Meta(gt=0), about("seconds to wait for Ray's first worker")] = 600.0
+    pip: Annotated[
+        list[str] | None,
+        about("what the cluster's nodes lack: requirements, wheels or files of requirements"),
+    ] = None
 
 
 Checked = TypeVar("Checked", bound=Options)

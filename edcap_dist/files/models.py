@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from edcap_dist.classifiers.members.tensor_file import is_ours, read_tensors, write_tensors
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.options import checks_keywords
 from edcap_dist.files.contents import naming, user_path
 from edcap_dist.files.foreign import loading, python_models
 from edcap_dist.files.foreign.formats import true_ending
+from edcap_dist.files.foreign.pickled_modules import import_own_modules
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
 
 # Our classifiers import scikit-learn, which takes most of a second, so other models are loaded without them.
@@ -99,6 +102,11 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
     >>> ed.load_model("svm.joblib", trust=True)
     SVC()
     """
+    return load_from(path, trust, Path.cwd())
+
+
+def load_from(path: str | Path, trust: bool, folder: Path) -> Any:
+    """As `load_model`. The modules that a pickle needs may lie beside it, or in the folder."""
     if reference := python_models.split_reference(str(path)):
         return python_models.load(*reference)
     source = user_path(path)
@@ -111,6 +119,8 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
     if suffix == ".py":
         raise InputError(f"Say which name in {path} is the model, as in {path}:predict.")
     if suffix in loading.SUFFIXES:
+        if trust:
+            import_own_modules(source, folder)
         return loading.load(source, trust, suffix)
     with naming(path):
         check_bytes(source.stat().st_size, MODEL_BYTES)
@@ -125,6 +135,15 @@ def load_model(path: str | Path, trust: bool = False) -> Any:
     from edcap_dist.files import model_format
 
     return model_format.decode(header, arrays, source, trust)
+
+
+def load_with_network(path: Path, network: Any) -> "Classifier":
+    """One of our classifiers, with this network in place of the one that is pickled in its file. It needs no trust."""
+    from edcap_dist.files import embedded, model_format
+
+    (header, arrays), (suffix, content) = read_tensors(path), embedded.pack(network)
+    arrays["embedded/network"] = np.frombuffer(content, np.uint8)
+    return model_format.decode(header | {"embedded": {"network": suffix}}, arrays, path, trust=True)
 
 
 def model_name(name: str) -> str:

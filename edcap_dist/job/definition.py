@@ -21,7 +21,8 @@ from edcap_dist.core.options import (
 from edcap_dist.files.contents import read_toml, user_path
 from edcap_dist.files.datasets import BUILT_IN
 from edcap_dist.files.models import located
-from edcap_dist.files.recipes import build_estimator
+from edcap_dist.files.recipes import build_estimator, keys_of, with_network
+from edcap_dist.runtime.cluster import shipping
 from edcap_dist.store.locations import is_url
 
 
@@ -97,8 +98,16 @@ class Job(Options, frozen=True, kw_only=True):
             for key in ("file", "estimator"):
                 if (name := getattr(entry, key)) is not None:
                     return entry if is_url(name) else structs.replace(entry, **{key: model(name)})
-            is_path = isinstance(entry.recipe, str) and not entry.recipe.isalnum()
-            return structs.replace(entry, recipe=file(str(entry.recipe))) if is_path else entry
+            recipe, parameters = entry.recipe, entry.parameters
+            if isinstance(recipe, dict):
+                recipe = with_network(recipe, model)
+            elif recipe is not None and not recipe.isalnum():
+                recipe = file(recipe)
+            return structs.replace(entry, recipe=recipe, parameters=with_network(parameters, model))
+
+        pip = self.cluster.pip and [
+            file(each) if shipping.is_file(each) else each for each in self.cluster.pip
+        ]
 
         return structs.replace(
             self,
@@ -110,6 +119,7 @@ class Job(Options, frozen=True, kw_only=True):
                 name: structs.replace(entry, data=entry.data and rows(entry.data))
                 for name, entry in self.attacks.items()
             },
+            cluster=structs.replace(self.cluster, pip=pip),
             include=[file(name) for name in self.include],
             models={name: renamed(entry) for name, entry in self.models.items()},
         )
@@ -139,10 +149,25 @@ def build_recipes(job: Job, split: int = 0) -> dict[str, Any]:
     built = {}
     for name, entry in job.models.items():
         if entry.recipe is not None:
-            model = build_estimator(entry.recipe)
-            model = build_estimator({"kind": model.kind} | model.get_params(deep=False) | entry.parameters)
+            model = build_estimator(entry.recipe, entry.parameters)
             built[name] = model.set_params(random_state=model.get_params()["random_state"] + split)
     return built
+
+
+def checked_recipes(job: Job) -> Job:
+    """The job, with any network that a recipe's file names among its parameters, where it counts as an input.
+
+    No code runs, since this machine may lack what a network imports.
+    """
+    models = dict(job.models)
+    for name, entry in job.models.items():
+        if entry.recipe is not None:
+            build_estimator(entry.recipe, entry.parameters, load=lambda *_: object)
+            if isinstance(entry.recipe, str) and "network" in (keys := keys_of(entry.recipe)):
+                models[name] = structs.replace(
+                    entry, parameters={"network": keys["network"]} | entry.parameters
+                )
+    return structs.replace(job, models=models)
 
 
 def _merged(own: Any, other: Any) -> Any:

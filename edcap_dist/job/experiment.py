@@ -1,9 +1,10 @@
 """Runs a job: split the rows, train what is not trained yet, scan every model on one grid, and attack them."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from edcap_dist.audit.ignored import needed_columns
 from edcap_dist.audit.outliers import with_outliers
 from edcap_dist.audit.request import ScanRequest, scan_request
 from edcap_dist.audit.run import run_scans
-from edcap_dist.core.errors import InputError
+from edcap_dist.core.errors import EdcapError, InputError
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import JobAttacks
@@ -29,7 +30,8 @@ from edcap_dist.report.gate import QualityGate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.cluster.connection import Cluster
-from edcap_dist.store.locations import Location
+from edcap_dist.store import outputs
+from edcap_dist.store.locations import Location, lease
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class JobResults:
     gate: QualityGate | None = None
 
 
-def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
+def run_job(job: Job, trust: bool, dry_run: bool, folder: Path | None = None) -> JobResults:
     """Runs every split, and writes the tables and the page.
 
     Running it again continues: trained models, finished shards and finished attacks are kept.
@@ -49,8 +51,8 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
     output, gate = output_at(job.output), gate_from(job.gate)
     if gate and not job.holdout:
         raise InputError("A gate needs held-out recall, so holdout cannot be 0.")
-    models = JobModels(job, trust)
-    given, stores = models.given.values(), (output / "scan.zarr", output / "estimate")
+    models = JobModels(job, trust, folder)
+    given, stores = models.given.values(), (output / outputs.SCAN, output / outputs.ESTIMATE)
     # Training and attacks keep every column.
     only_scans = not job.attacks and all(entry.file for entry in job.models.values())
     needed = needed_columns(given, job.scan, job.grid or None, stores, gate) if only_scans else None
@@ -62,6 +64,8 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
     if not job.scan.details and not dry_run:
         _delete_what_shows_rows(output)
     with ExitStack() as stack:
+        if not dry_run:
+            _show_as_running(output, stack)
         experiment = _Experiment(job, output, models, outside, gate, stack, dry_run)
         splits = [
             experiment.run(split, *_split_rows(job, split, rows, test))
@@ -81,6 +85,14 @@ def run_job(job: Job, trust: bool, dry_run: bool) -> JobResults:
         Comparison(splits[0].reports).to_html(output / "report.html", attacks)
         say(f"Wrote {output / 'report.html'}.")
     return JobResults([report for each in splits for report in each.reports], tables, gate)
+
+
+def _show_as_running(output: Location, stack: ExitStack) -> None:
+    """For `status` and `stop`. It keeps nobody out, since each step has a lease of its own for that."""
+    with suppress(EdcapError):
+        if output.make_folder():
+            stack.callback(output.delete_if_empty)
+        stack.enter_context(lease.held(output / outputs.JOB))
 
 
 def _delete_what_shows_rows(output: Location) -> None:
@@ -134,8 +146,8 @@ class _Experiment:
             test,
             options,
             self.job.grid or None,
-            store=folder / "scan.zarr",
-            estimate_store=folder / "estimate",
+            store=folder / outputs.SCAN,
+            estimate_store=folder / outputs.ESTIMATE,
             progress=True,
             dry_run=self.dry_run,
             gate=self.gate,
@@ -145,7 +157,7 @@ class _Experiment:
     def _scan(self, request: ScanRequest, models: dict[str, Any]) -> list[Report]:
         # A lone scan connects for itself, and not at all if it is finished.
         more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
-        cluster = self._connected() if more_follows else cluster_from(self.job.cluster)
+        cluster = self._connected() if more_follows else cluster_from(self.job.cluster, self.dry_run)
         return run_scans(replace(request, cluster=cluster), models, subgroups=True)
 
     def _rows_for(self, attack: AttackEntry, training: Table, test: Table | None) -> Table:

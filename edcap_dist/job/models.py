@@ -14,7 +14,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.files import embedded
 from edcap_dist.files.tables import Table
 from edcap_dist.job.definition import Job, build_recipes
-from edcap_dist.job.steps import build_guard, open_model, train_into
+from edcap_dist.job.steps import build_guard, open_model, open_with_network, train_into
 from edcap_dist.lowering.calling.state import State
 from edcap_dist.report.progress import say
 from edcap_dist.runtime.cluster.connection import Cluster
@@ -29,13 +29,13 @@ _OWN_PICKLES = "~/.cache/edcap-dist/fitted"
 class JobModels:
     """The models of a job, for each of its splits."""
 
-    def __init__(self, job: Job, trust: bool) -> None:
-        """A wrong parameter or file is named here, before any rows are read."""
+    def __init__(self, job: Job, trust: bool, folder: Path | None) -> None:
+        """A wrong parameter or file is named here, before any rows are read. The folder is the job file's."""
         build_recipes(job)
         self._job, self._trust, entries = job, trust, job.models.items()
         self._guards = {name: build_guard(None, each.parameters) for name, each in entries if each.guard}
         sources = {name: each.file or each.estimator for name, each in entries}
-        self.given = {name: open_model(source, trust) for name, source in sources.items() if source}
+        self.given = {name: open_model(source, trust, folder) for name, source in sources.items() if source}
 
     def of_split(
         self,
@@ -81,7 +81,11 @@ class _RecipeModel:
     def __init__(self, output: Location, stem: str, estimator: Any, rows: Table) -> None:
         self.file, self._origin_file = output / f"{stem}.safetensors", output / f"{stem}.origin"
         self._estimator, self._rows = estimator, rows
-        parameters = sorted(item for item in estimator.get_params(deep=False).items() if item[0] != "device")
+        settings = estimator.get_params(deep=False)
+        self._network = settings["network"] if callable(settings.get("network")) else None
+        if self._network is not None:
+            settings["network"] = State(self._network).digest()
+        parameters = sorted(item for item in settings.items() if item[0] != "device")
         self._origin = f"{estimator.kind} {parameters}\n{data_fingerprint(rows.X, rows.y)}\n".encode()
 
     def load(self, trust: bool) -> Any:
@@ -89,6 +93,8 @@ class _RecipeModel:
             raise InputError(
                 f"{self.file} was trained from another recipe or other rows. Choose another output, or delete it."
             )
+        if self._network is not None:
+            return open_with_network(str(self.file), self._network)
         return open_model(str(self.file), trust)
 
     def train(self, cluster: Cluster | None) -> Any:

@@ -12,17 +12,23 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import ClusterOptions, TableOptions
 from edcap_dist.files.datasets import load_table
 from edcap_dist.files.images import is_image_source, load_images
-from edcap_dist.files.models import check_destination, load_model, save_model
+from edcap_dist.files.models import check_destination, load_from, load_with_network, save_model
 from edcap_dist.files.tables import ImageTable, Table, image_table
 from edcap_dist.report.progress import Meter, say
-from edcap_dist.runtime.cluster.connection import Cluster, is_in_job_folder
+from edcap_dist.runtime.cluster.connection import Cluster
+from edcap_dist.runtime.cluster.shipping import is_in_job_folder, pip_lines
 from edcap_dist.store.locations import Location, is_url, store_path
 from edcap_dist.store.locations.lease import held
 
 
-def cluster_from(options: ClusterOptions) -> Cluster | None:
+def cluster_from(options: ClusterOptions, dry_run: bool = False) -> Cluster | None:
+    """A dry run never connects, so it forecasts for workers without an address too."""
+    if dry_run and options.address is None and options.workers is not None:
+        return Cluster(workers=options.workers)
     if options.address is not None:
-        return Cluster(options.address, options.workers, options.start_timeout)
+        # A private Ray has this process's own libraries.
+        runtime_env = {"pip": pip_lines(options.pip)} if options.pip and options.address != "local" else None
+        return Cluster(options.address, options.workers, options.start_timeout, runtime_env)
     if options.workers is not None:
         raise InputError("workers counts Ray's workers, so it needs an address, such as 'local'.")
     return None
@@ -54,9 +60,15 @@ def read_outside_rows(source: str, like: Table) -> Table:
     return replace(read_rows(source, columns_like(like)), y=None)
 
 
-def open_model(name: str, trust: bool) -> Any:
+def open_model(name: str, trust: bool, folder: Path | None = None) -> Any:
+    """A pickle's own modules may lie in the folder, which by default is the working one."""
     with _on_disk(name) as path:
-        return load_model(path, trust)
+        return load_from(path, trust, folder or Path.cwd())
+
+
+def open_with_network(name: str, network: Any) -> Any:
+    with _on_disk(name) as path:
+        return load_with_network(Path(path), network)
 
 
 def output_at(name: str) -> Location:

@@ -14,14 +14,15 @@ if TYPE_CHECKING:
 class Backend(ExitStack):
     """Gives an executor to each workload in turn. Ray is joined when the first needs it, and its actors serve all."""
 
-    def __init__(self, cluster: Cluster | None) -> None:
+    def __init__(self, cluster: Cluster | None, dry_run: bool = False) -> None:
+        """A dry run stays in this process, and forecasts for the cluster's workers if it has a number."""
         super().__init__()
-        self._cluster = cluster
+        self._cluster, self._dry_run = cluster, dry_run
         self._pool: ActorPool | None = None
 
     def executor(self, workload: Workload) -> AbstractContextManager[Executor]:
-        if (cluster := self._cluster) is None:
-            return local_executor(workload)
+        if (cluster := self._cluster) is None or self._dry_run:
+            return local_executor(workload, cluster.workers if cluster else None)
         self.enter_context(cluster)
         # These import Ray, which work in this process should not wait for.
         from edcap_dist.runtime.cluster.dispatch import RayExecutor

@@ -18,6 +18,8 @@ Task = Callable[[Any], Any]
 # Gives the next task, or None if there is none for now: a result may lead to more.
 Take = Callable[[], Task | None]
 Value = TypeVar("Value")
+# From benchmarks/cluster.py.
+_DRIVER_SECONDS_A_TASK = 0.0006
 
 
 @dataclass
@@ -67,6 +69,11 @@ class Capacity:
     slots: int  # tasks that can run at once
     processors: int  # cores or GPUs behind them
     description: str
+    forecast_workers: int | None = None  # in a dry run, the Ray workers that this process stands in for
+
+    def seconds(self, of_work: float, tasks: int) -> float:
+        """However many workers there are, one driver hands out every task."""
+        return max(of_work, tasks * _DRIVER_SECONDS_A_TASK) if self.forecast_workers else of_work
 
 
 class Executor(ABC):

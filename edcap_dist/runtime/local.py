@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from edcap_dist.core import hardware
@@ -50,11 +51,27 @@ class LocalExecutor(Executor):
                     self._context.stopped.set()
 
 
+class ForecastExecutor(LocalExecutor):
+    """Measures in this process what one of Ray's workers would do, and plans for all of them."""
+
+    def __init__(self, *arguments: Any, workers: int) -> None:
+        super().__init__(*arguments)
+        self._workers = workers
+
+    def start(self) -> tuple[Capacity, Any]:
+        (own, warm_up), workers, threads = super().start(), self._workers, self._threads
+        each = "a GPU" if self._context.on_gpu else "a core" if threads == 1 else f"{threads} cores"
+        description = f"{workers:,} Ray actor{'s' * (workers > 1)}, each with {each} like this machine's"
+        return Capacity(own.slots * workers, own.processors * workers, description, workers), warm_up
+
+
 @contextmanager
-def local_executor(workload: Workload) -> Iterator[Executor]:
-    context, threads = WorkerContext(_use_gpu(workload)), workload.threads or hardware.cores()
+def local_executor(workload: Workload, forecast_workers: int | None = None) -> Iterator[Executor]:
+    context = WorkerContext(_use_gpu(workload))
+    threads = workload.threads or (1 if forecast_workers and not context.on_gpu else hardware.cores())
+    kind = partial(ForecastExecutor, workers=forecast_workers) if forecast_workers else LocalExecutor
     with workload.loaded(context, threads) as state:
-        yield LocalExecutor(workload, context, state, threads)
+        yield kind(workload, context, state, threads)
 
 
 def _use_gpu(workload: Workload) -> bool:

@@ -12,6 +12,7 @@ from edcap_dist.store.estimates import estimate_stores, stored_estimates
 from edcap_dist.store.folder import stored_scans
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.locations import Location, lease
+from edcap_dist.store.outputs import store_at
 from edcap_dist.store.persistent import StoreAccess
 from edcap_dist.store.results import ScanResult
 from edcap_dist.store.scans import scan_stores
@@ -48,7 +49,7 @@ def open_stores(
 
 def read_store(path: Location, verify: bool = False) -> tuple[dict[str, ScanResult], bool]:
     """Each model's result as far as it got, and whether the folder is one of several models."""
-    if (attributes := manifest.read_any(path)) is None:
+    if (attributes := manifest.read_any(path := store_at(path))) is None:
         raise InputError(f"There is no scan at {path}.")
     if "estimates" in attributes:
         return stored_estimates(path, attributes), attributes["several"]

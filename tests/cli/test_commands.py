@@ -117,7 +117,7 @@ class Talkative(RidgeClassifier):
 
 
 def test_results_alone_reach_standard_output(run, monkeypatch):
-    monkeypatch.setattr("edcap_dist.job.steps.load_model", lambda *_: Talkative().fit(X, Y))
+    monkeypatch.setattr("edcap_dist.job.steps.load_from", lambda *_: Talkative().fit(X, Y))
     shown = run("scan iris.csv talkative.pkl --cells 3 --json")
     assert json.loads(shown.out)["cells"] == 81 and "thinking" in shown.err
 

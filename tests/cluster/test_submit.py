@@ -2,7 +2,6 @@
 
 import json
 import signal
-import subprocess
 
 import numpy as np
 import pandas as pd
@@ -77,20 +76,11 @@ def site(tmp_path_factory):
 
 
 def submit(site, *flags, job="job.toml", **variables):
-    environment = {name: value for name, value in site.environment.items() if not name.startswith("AWS_")}
-    return subprocess.Popen(
-        site.as_user("-m", "edcap_dist", "submit", f"project/{job}", *flags),
-        cwd=site.unshared,
-        env=environment | {"RAY_ADDRESS": DASHBOARD} | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
+    return site.command("submit", f"project/{job}", *flags, **variables)
 
 
-def ending(process):
-    output, errors = process.communicate()
-    return process.returncode, output, errors
+def ending(command):
+    return command.ending()
 
 
 def test_a_job_trains_and_scans_into_a_bucket_and_continues_when_submitted_again(site, tmp_path):
@@ -161,7 +151,7 @@ def test_ctrl_c_stops_a_job_and_no_wait_leaves_it_running(site):
     assert code == 130 and "Stopping job" in log and not site.nodes[0].processes("run edcap-job.toml")
 
     code, output, _ = ending(submit(site, "--no-wait", *flags, job="small.toml"))
-    assert code == 0 and output.startswith("raysubmit_") and not (records / "results.parquet").exists()
+    assert code == 0 and output.startswith("small-") and not (records / "results.parquet").exists()
     (site.folder / "hold").unlink()
     wait_for((records / "results.parquet").exists)
 

@@ -1,15 +1,18 @@
 """What is sent with a job, and what is refused before anything is sent."""
 
 import re
+import shutil
 import tomllib
 import zipfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from edcap_dist.cli.main import main
-from edcap_dist.job import remote
+from edcap_dist.job import launcher, remote
+from edcap_dist.job.bundle import JOB_FILE, LAUNCHER
 from edcap_dist.job.definition import load_job
-from edcap_dist.job.remote import JOB_FILE
 
 JOB = """
 data = "../rows.csv"
@@ -25,8 +28,14 @@ file = "a.package:predict"
 file = "s3://lab/m.skops"
 [models.mlp]
 recipe = "mlp.toml"
+[models.pickled]
+file = "models/own.pkl"
+[models.net]
+recipe = "../other/net.toml"
 [scan]
 cells = 5
+[cluster]
+pip = ["xgboost>=2", "more.txt"]
 """
 FILES = {
     "rows.csv": "1,2",
@@ -40,6 +49,11 @@ FILES = {
     "job/parts/used.py": "",
     "job/parts/unused.py": "",
     "job/weights/first layer.npy": "",
+    "job/models/own.pkl": "cown\nModel\n.",
+    "job/own.py": "raise SystemExit",
+    "job/more.txt": "lightgbm",
+    "other/net.toml": "kind = 'ccat'\nnetwork = 'cnn:make'",
+    "other/cnn.py": "raise SystemExit",
     "job/.env": "",
     "job/.gitignore": "*",
 }
@@ -53,13 +67,12 @@ def sent(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     archives = []
 
-    class RayJob:
-        id = "1"
+    def submit(name, command, runtime_env, output):
+        archives.append(Path(runtime_env["working_dir"]).rename(tmp_path / f"{len(archives)}.zip"))
+        archives[-1].with_suffix(".pip").write_text("\n".join(runtime_env["pip"]))
+        return SimpleNamespace(id="1")
 
-        def __init__(self, address, archive, command):
-            archives.append(archive.rename(tmp_path / f"{len(archives)}.zip"))
-
-    monkeypatch.setattr(remote, "RayJob", RayJob)
+    monkeypatch.setattr(remote, "RayJobs", lambda address: SimpleNamespace(submit=submit))
     monkeypatch.chdir(tmp_path)
     return archives
 
@@ -72,6 +85,8 @@ def test_the_files_that_a_job_needs_are_sent_and_no_others(sent, tmp_path):
     names = {str(path.relative_to(there)) for path in there.rglob("*") if path.is_file()}
     assert names == {
         *(JOB_FILE, "mlp.toml", "rules.py", "parts/used.py", "weights/first layer.npy"),
+        *(LAUNCHER, launcher.REQUIREMENTS, "models/own.pkl", "own.py", "more.txt"),
+        *("elsewhere/2/net.toml", "elsewhere/2/cnn.py"),
         *(
             "elsewhere/1/rows.csv",
             *(f"elsewhere/2/kit/{name}.py" for name in ("__init__", "shared", "rules")),
@@ -81,16 +96,39 @@ def test_the_files_that_a_job_needs_are_sent_and_no_others(sent, tmp_path):
     assert job.data == f"{there}/elsewhere/1/rows.csv"
     assert [entry.file for entry in job.models.values()] == [
         *(f"{there}/rules.py:predict", f"{there}/elsewhere/2/kit/rules.py:predict"),
-        *("a.package:predict", "s3://lab/m.skops", None),
+        *("a.package:predict", "s3://lab/m.skops", None, f"{there}/models/own.pkl", None),
     ]
+    assert job.models["net"].parameters == {"network": f"{there}/elsewhere/2/cnn.py:make"}
     assert (job.scan.cells, job.scan.step, job.cluster.address, job.cluster.workers) == (None, 0.5, "auto", 3)
     assert tomllib.loads((there / JOB_FILE).read_text())["output"] == "~/results"
+
+
+def test_a_changed_file_of_requirements_gives_another_environment(sent, tmp_path):
+    for text in ("lightgbm", "catboost"):
+        (tmp_path / "job/more.txt").write_text(text)
+        assert main(["submit", "job/job.toml", "--no-wait"]) == 0
+    first, second = (each.with_suffix(".pip").read_text().splitlines() for each in sent)
+    assert (
+        first[:2] == ["xgboost>=2", "-r ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/./more.txt"] and first != second
+    )
+
+
+def test_an_output_on_this_machine_keeps_its_place_on_the_head_until_it_is_deleted(sent, tmp_path):
+    for turn in range(3):
+        assert main(["submit", "job/job.toml", "--no-wait", "-o", "here"]) == 0
+        if turn == 1:
+            shutil.rmtree(tmp_path / "here")
+    jobs = [tomllib.loads(zipfile.ZipFile(each).read(JOB_FILE).decode()) for each in sent]
+    assert jobs[0]["output"] == jobs[1]["output"] != jobs[2]["output"]
+    assert jobs[0]["output"].startswith("~/") and jobs[0]["scan"]["disk_budget_gb"] == 0
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("~/results", "results", "would be lost in the job's temporary folder"),
+        ("~/results", "weights", "weights holds other files"),
+        ("xgboost>=2", "--index-url https://me:hunter2@lab/simple", "holds a password"),
+        ("more.txt", "absent.whl", "no .*absent.whl"),
         ("~/results", "s3://key:hunter2@lab/x", "no password"),
         ("s3://lab/m", "s3://key:hunter2@lab/m", "no password"),
         ("../rows.csv", "https://lab/rows.csv?key=hunter2", "s3://"),

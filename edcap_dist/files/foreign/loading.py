@@ -18,6 +18,11 @@ def load(path: Path, trust: bool, ending: str | None = None) -> Any:
     except Exception as error:  # Unpickling can raise anything, and so can a damaged file.
         lacks_key = isinstance(error, KeyError) and isinstance(error.args[0], str)
         reason = f"it lacks {error}" if lacks_key else f"{type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError):
+            reason += (
+                ". Install it, or put your own module beside this file or the job's. "
+                "A submitted job sends it if it is in pip or include."
+            )
         # XGBoost adds the whole document, and the stack of its native code.
         reason = reason.partition("Stack trace:")[0][:500].strip()
         raise InputError(f"Cannot load {path}: {reason}") from error

@@ -47,27 +47,30 @@ def load(module: str, name: str) -> Any:
     file = source_of(module, Path.cwd())
     if file is not None and not file.is_file():
         raise InputError(f"Cannot read the model {module}: there is no such file.")
-    try:
-        # Standard output is for results.
-        with contextlib.redirect_stdout(sys.stderr):
-            loaded = _import(module, file)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Cannot import {module}: {type(error).__name__}: {error}") from error
+    loaded = imported(module, file, Path.cwd())
     try:
         return reduce(getattr, name.split("."), loaded)
     except AttributeError as error:
         raise InputError(f"{module} has nothing named {name}.") from error
 
 
-def _import(module: str, file: Path | None) -> ModuleType:
+def imported(module: str, file: Path | None, folder: Path) -> ModuleType:
+    """The module, given its `source_of` in the folder."""
+    try:
+        # Standard output is for results.
+        with contextlib.redirect_stdout(sys.stderr):
+            return _import(module, file, folder.resolve())
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot import {module}: {type(error).__name__}: {error}") from error
+
+
+def _import(module: str, file: Path | None, folder: Path | None) -> ModuleType:
     if file is None:
         found = importlib.util.find_spec(_top(module))
         file = Path(found.origin) if found and found.origin and found.has_location else None
         folder = None if file is None else import_place(file)[0]
     elif module.endswith(".py"):
         folder, module = import_place(file)
-    else:
-        folder = Path.cwd().resolve()
     if folder is None or any(map(folder.is_relative_to, _INSTALLED)):
         return importlib.import_module(module)
     return _import_own(module, folder)

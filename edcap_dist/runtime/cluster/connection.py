@@ -2,19 +2,20 @@
 
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self
 
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.options import ClusterOptions, checks_keywords
-from edcap_dist.runtime.cluster import internals
+from edcap_dist.runtime.cluster import internals, metrics, shipping
 
 # By default Ray listens on every interface and reports usage. These keep it on loopback and silent.
 _PRIVATE_ENVIRONMENT = {
@@ -25,6 +26,8 @@ _PRIVATE_ENVIRONMENT = {
 _DEFAULTS = ClusterOptions()
 # The address of the private Ray, while there is one.
 _private_addresses: set[str] = set()
+# The runtime environment of the connection that a Cluster has opened, while there is one.
+_open_environments: list[dict[str, Any]] = []
 
 
 class Cluster:
@@ -42,6 +45,9 @@ class Cluster:
         The number of actors or training workers; by default, as many as the cluster suits.
     start_timeout : float
         The seconds to wait for the first worker before giving up.
+    runtime_env : dict, optional
+        Ray's runtime environment for the workers: `pip` for libraries that the nodes lack, `py_modules` for your
+        own modules, `env_vars` and so on. This package is added to it.
 
     Examples
     --------
@@ -58,13 +64,19 @@ class Cluster:
         address: str = "local",
         workers: int | None = None,
         start_timeout: float = _DEFAULTS.start_timeout,
+        runtime_env: Mapping[str, Any] | None = None,
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise InputError(f"workers must be a whole number from 1, not {workers!r}.")
+        if not isinstance(runtime_env, Mapping | None):
+            raise InputError(
+                f"runtime_env must be a dict, such as {{'pip': ['xgboost']}}, not {runtime_env!r}."
+            )
         _refuse_url(address)
         self.address = address
         self.workers = workers
         self.start_timeout = start_timeout
+        self.runtime_env = dict(runtime_env or {})
         self._entered: list[ExitStack] = []
 
     def __repr__(self) -> str:
@@ -78,33 +90,54 @@ class Cluster:
         with ExitStack() as stack:
             if "ray" in sys.modules and sys.modules["ray"].is_initialized():
                 _require_connected_to(self.address)
+                if self.runtime_env and self.runtime_env not in _open_environments:
+                    raise InputError(
+                        "runtime_env is fixed when a process connects to Ray, and this one is connected already. "
+                        "Give it to ray.init, or to the Cluster of the outermost `with` block."
+                    )
             else:
                 if self.address == "auto":
                     _refuse_url(os.environ.get("RAY_ADDRESS", ""))
-                stack.enter_context(_session(self.address) if self.can_grow else _private(self.workers))
+                stack.enter_context(self._connection())
+                _open_environments.append(self.runtime_env)
+                stack.callback(_open_environments.clear)
+            if not _private_addresses:
+                stack.enter_context(metrics.published())
             self._entered.append(stack.pop_all())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._entered.pop().close()
 
-
-def is_in_job_folder(path: Path) -> bool:
-    """Whether the path is where Ray unpacks what is uploaded with a job, which it removes afterwards."""
-    return "/runtime_resources/working_dir_files/" in path.as_posix()
+    def _connection(self) -> AbstractContextManager[None]:
+        # A copy, since Ray writes the addresses of its uploads into it.
+        runtime_env = dict(self.runtime_env)
+        if not self.can_grow:
+            return _private(self.workers, runtime_env)
+        return _session(
+            self.address, runtime_env if shipping.is_submitted() else shipping.with_package(runtime_env)
+        )
 
 
 @contextmanager
-def _private(workers: int | None) -> Iterator[None]:
+def _private(workers: int | None, runtime_env: dict[str, Any]) -> Iterator[None]:
     # Workers must import whatever this process can, the user's own model classes included.
     search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     # Without a token, Ray would write one into the user's home, and say so.
     token = secrets.token_hex(32)
+    variables = {"PYTHONPATH": search_path, "RAY_AUTH_TOKEN": token}
+    # Before 2.61, Ray asks for no token unless it is told to before it is imported.
+    if "RAY_AUTH_MODE" not in os.environ and ("ray" not in sys.modules or internals.uses_tokens()):
+        variables["RAY_AUTH_MODE"] = "token"
     with (
-        environment(_PRIVATE_ENVIRONMENT | {"PYTHONPATH": search_path, "RAY_AUTH_TOKEN": token}),
+        environment(_PRIVATE_ENVIRONMENT | variables),
         internals.kept_private() as cores,
         _session(
-            "local", num_cpus=max(workers or 0, cores), include_dashboard=False, object_store_memory=1 << 30
+            "local",
+            runtime_env,
+            num_cpus=max(workers or 0, cores),
+            include_dashboard=False,
+            object_store_memory=1 << 30,
         ),
     ):
         _private_addresses.add(_connected_address())
@@ -171,9 +204,9 @@ def _refuse_url(address: str) -> None:
 
 
 @contextmanager
-def _session(address: str, **settings: object) -> Iterator[None]:
+def _session(address: str, runtime_env: dict[str, Any], **settings: Any) -> Iterator[None]:
     import ray
-    from ray.exceptions import AuthenticationError
+    from ray.exceptions import RayError
 
     internals.forget_token()
     before = signal.getsignal(signal.SIGTERM)
@@ -182,15 +215,34 @@ def _session(address: str, **settings: object) -> Iterator[None]:
         stack.callback(internals.forget_token)
         stack.callback(ray.shutdown)
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)  # type: ignore[arg-type]
-        except (OSError, ValueError, AuthenticationError) as error:
-            if address != "local":
-                raise RunError(f"Could not join the Ray cluster at {address!r}: {error}") from error
-            raise RunError(f"Could not start Ray, whose files go in RAY_TMPDIR or TMPDIR: {error}") from error
+            ray.init(
+                address,
+                runtime_env=runtime_env or None,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                **settings,
+            )
+        except (OSError, RuntimeError, TypeError, ValueError, RayError) as error:
+            raise _failure(address, error) from None
         # Ray has taken SIGTERM over, and would abort with a native dump. Where nobody else handles it,
         # it acts as Ctrl-C does, so that the work is wound up.
         _on_sigterm(signal.default_int_handler if before == signal.SIG_DFL else before)
         yield
+
+
+def _failure(address: str, error: Exception) -> Exception:
+    if len(versions := re.findall(r"Ray: (\S+)\s+Python: (\S+)", str(error))) == 2:
+        (ray, python), (own_ray, own_python) = versions
+        remedy = f"Use Python {python}" if python != own_python else f"Run `pip install ray=={ray}`"
+        return RunError(
+            f"The cluster has Ray {ray} and Python {python}, and this process Ray {own_ray} and Python {own_python}. "
+            f"{remedy}, or send a job with `edcap-dist submit`, which works across versions."
+        )
+    if any("runtime_env" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+        return InputError(f"Ray cannot use this runtime_env: {error}")
+    if address != "local":
+        return RunError(f"Could not join the Ray cluster at {address!r}: {error}")
+    return RunError(f"Could not start Ray, whose files go in RAY_TMPDIR or TMPDIR: {error}")
 
 
 def _on_sigterm(handler: Any) -> None:

@@ -7,9 +7,10 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError
 
 from edcap_dist.core.errors import EdcapError, InputError, RunError, WrongResultError
+from edcap_dist.runtime.cluster import metrics, shipping
 from edcap_dist.runtime.cluster.pool import Actor, ActorPool, Backlog, PendingTask, Reply
 from edcap_dist.runtime.executor import Capacity, Executor, Take, Value
 
@@ -28,6 +29,7 @@ GROW_AFTER_SECONDS = 30.0
 IDLE_SECONDS = 10.0
 # An actor has hung if it is silent for this long, and for this many times the slowest answer so far.
 SILENT_SECONDS, SILENT_FACTOR = 300.0, 20
+_CAUSES: dict[type, str] = {OutOfMemoryError: "memory", TimeoutError: "silent"}
 
 
 class RayExecutor(Executor):
@@ -65,12 +67,14 @@ class RayExecutor(Executor):
                     self._review(spares=now - began >= GROW_AFTER_SECONDS)
                 if ready := self._ready(labels):
                     last_ready = now
+                metrics.set_workers(len(ready))
                 self._require_start(last_ready)
                 gathering &= len(ready) < pool.allocation.fitting and now - began < GATHER_SECONDS
                 if not gathering:
                     self._hand_out(ready)
                 yield from self._results()
         finally:
+            metrics.set_workers(0)
             for actor in list(pool.actors):
                 if actor.tasks or (actor.labels and not actor.proven):
                     pool.dismiss(actor)
@@ -116,6 +120,7 @@ class RayExecutor(Executor):
                     actor.tasks.remove(reply.pending)
                     actor.errors, actor.longest = 0, max(actor.longest, waited)
                     self._slowest = max(self._slowest, waited)
+                    metrics.count("edcap_tasks")
                     yield result
                 elif not actor.loaded:
                     (actor.node, actor.warm_up), actor.loaded, self._failed_starts = result, True, 0
@@ -151,8 +156,11 @@ class RayExecutor(Executor):
 
     def _raised(self, reply: Reply, error: RayTaskError) -> None:
         actor, pending, cause = reply.actor, reply.pending, error.cause
+        metrics.count("edcap_failures", cause="raised")
         if isinstance(cause, WrongResultError):
             raise cause from error
+        if missing := shipping.missing_module(error):
+            raise missing from None
         message = str(cause) if isinstance(cause, EdcapError) else f"A worker raised {cause!r}"
         if pending is None or isinstance(cause, InputError):
             raise (InputError if isinstance(cause, InputError) else RunError)(message) from error
@@ -164,6 +172,11 @@ class RayExecutor(Executor):
             self._take_back(actor)
 
     def _died(self, actor: Actor, error: Exception) -> None:
+        if isinstance(error, RuntimeEnvSetupError):
+            raise shipping.setup_failure(error) from None
+        if missing := shipping.missing_module(error):
+            raise missing from None
+        metrics.count("edcap_failures", cause=_CAUSES.get(type(error), "died"))
         crowded = isinstance(error, OutOfMemoryError) and self._pool.shrink(actor)
         if not crowded:
             self._blame(actor.tasks, actor, str(error), error)

@@ -1,78 +1,127 @@
-"""Every use of Ray's private parts, which is why its minor version is pinned.
+"""Every use of Ray's private parts, which may move in any version.
 
-Patching fails if a name has moved, so a private Ray never starts with its defaults. Ray is imported on use,
-since it reads the environment then.
+A private cluster and Ray Train cannot do without theirs, and are refused before anything starts if one has moved.
+Everything else carries on without. Ray is imported on use, since it reads the environment then.
 """
 
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
 
+from edcap_dist.core.errors import RunError
+
+NEWEST_TESTED = "2.61"
+_MOVED = (ImportError, AttributeError)
 _POLL_SECONDS, _ABORT_SECONDS = 0.2, 30
+
+
+@contextmanager
+def needed_for(purpose: str, otherwise: str) -> Iterator[None]:
+    """Turns the lack of a private part into an error that names the way out."""
+    import ray
+
+    try:
+        yield
+    except _MOVED as error:
+        raise RunError(
+            f"Ray {ray.__version__} has changed a part that {purpose} relies on ({error}). "
+            f"Run `pip install 'ray=={NEWEST_TESTED}.*'`, or {otherwise}."
+        ) from None
 
 
 @contextmanager
 def kept_private() -> Iterator[int]:
     """Keeps a Ray that starts meanwhile on loopback and silent. Gives the cores that Ray finds."""
-    from ray._private import node, ray_constants, utils
+    with needed_for("a private cluster", "start a cluster yourself and give its address"):
+        from ray._private import node, ray_constants, services, utils
 
-    with (
-        # Read from the environment at import, which may have happened already.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Under `uv run`, Ray would copy the working folder and build an environment in it for the workers.
-        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        # None of these has a switch. The API server asks cloud metadata addresses; the others serve only an
-        # autoscaler and forwarded logs, and take a second to stop.
-        mock.patch.object(node.Node, "start_api_server"),
-        mock.patch.object(node.Node, "start_monitor"),
-        mock.patch.object(node.Node, "start_log_monitor"),
-        # Ray then starts its agent without the servers and reporters that only a dashboard needs.
-        mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
-    ):
-        yield int(utils.get_num_cpus())
+        # A name that is still there, but no longer used, would be patched in vain.
+        _require_use(services.get_node_ip_address, "ENABLE_RAY_CLUSTER", "node_ip_address_from_perspective")
+        _require_use(node.Node.start_head_processes, "start_api_server")
+        _require_use(node.Node.start_api_server, "start_api_server")
+        _token_reset()
+        cores = int(utils.get_num_cpus())
+        patches = [
+            # Read from the environment at import, which may have happened already.
+            (ray_constants, "ENABLE_RAY_CLUSTER", False),
+            (services, "node_ip_address_from_perspective", lambda *_: "127.0.0.1"),
+            # Under `uv run`, Ray would copy the working folder and build an environment in it for the workers.
+            (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+            # None of these has a switch. The API server asks cloud metadata addresses; the others serve only an
+            # autoscaler and forwarded logs, and take a second to stop.
+            (node.Node, "start_api_server", mock.Mock()),
+            (node.Node, "start_monitor", mock.Mock()),
+            (node.Node, "start_log_monitor", mock.Mock()),
+            # Ray then starts its agent without the servers and reporters that only a dashboard needs.
+            (utils, "get_dashboard_dependency_error", ImportError),
+        ]
+        for owner, name, _ in patches:
+            getattr(owner, name)
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch))
+        yield cores
+
+
+def _require_use(function: Callable[..., Any], *names: str) -> None:
+    if unused := [name for name in names if name not in function.__code__.co_names]:
+        raise AttributeError(f"{function.__name__} does not use {unused[0]}")
+
+
+def _token_reset() -> Callable[[], None]:
+    return resolve_name("ray._raylet:AuthenticationTokenLoader").instance().reset_cache
 
 
 def forget_token() -> None:
     """Ray keeps the first token that a process reads, though the next cluster has another."""
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+    with suppress(*_MOVED):
+        _token_reset()()
 
-    AuthenticationTokenLoader.instance().reset_cache()
+
+def uses_tokens() -> bool:
+    """Ray decides that as it is imported, and its default depends on its version."""
+    with suppress(*_MOVED):
+        return resolve_name("ray._private.authentication.authentication_utils:is_token_auth_enabled")()
+    return True
 
 
 def canonical_address(address: str) -> str:
-    from ray._private.services import canonicalize_bootstrap_address
-
-    return canonicalize_bootstrap_address(address) or ""
+    with suppress(*_MOVED):
+        return resolve_name("ray._private.services:canonicalize_bootstrap_address")(address) or ""
+    return address
 
 
 def autoscaler_gpus() -> int:
-    from ray._private.state import state
+    with suppress(*_MOVED):
+        most = resolve_name("ray._private.state:state").get_max_resources_from_cluster_config()
+        return int((most or {}).get("GPU", 0))
+    return 0
 
-    return int((state.get_max_resources_from_cluster_config() or {}).get("GPU", 0))
 
-
-def largest_upload() -> int:
-    from ray._private.ray_constants import DASHBOARD_CLIENT_MAX_SIZE
-
-    return DASHBOARD_CLIENT_MAX_SIZE
+def needed_for_training() -> AbstractContextManager[None]:
+    return needed_for("training on a cluster", "train without a cluster")
 
 
 def is_start_timeout(failure: BaseException) -> bool:
-    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
-
-    return isinstance(failure, WorkerGroupStartupTimeoutError)
+    return type(failure).__name__ == "WorkerGroupStartupTimeoutError"
 
 
 def fit(trainer: Any, poll: Callable[[], None], attempt_seconds: float, node: dict[str, str]) -> None:
     """`trainer.fit()`, with its controller on this node. Ray's own shows no progress, and exits with 0 on Ctrl-C."""
     import ray
-    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-    from ray.train.v2._internal.constants import get_env_vars_to_propagate
-    from ray.train.v2._internal.execution.controller.controller import TrainController
 
-    default_callbacks = trainer._create_default_callbacks
+    with needed_for_training():
+        from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+        from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+        from ray.train.v2._internal.constants import get_env_vars_to_propagate
+        from ray.train.v2._internal.execution.controller.controller import TrainController
+
+        _require_use(type(trainer).fit, "_create_default_callbacks", "_initialize_and_run_controller")
+        default_callbacks = trainer._create_default_callbacks
+        operator.attrgetter("run", "get_result", "abort")(TrainController)
 
     def callbacks() -> list[Any]:
         # Without a dashboard the cleaner stalls and prints a traceback; we stop the controller ourselves.

@@ -1,21 +1,25 @@
 """One Ray Train run. Each rank trains its share of some independent members, with no process group."""
 
+import pickle
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import ray
-import ray.train
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from edcap_dist.core.errors import EdcapError, RunError
-from edcap_dist.runtime.cluster import internals
+from edcap_dist.core.errors import EdcapError, InputError, RunError
+from edcap_dist.runtime.cluster import internals, metrics, shipping
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.runtime.cluster.placement import cluster_resources, gpu_share, this_node
+
+with internals.needed_for_training():
+    import ray.train
+    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 _RESTARTS = 3
 # The controller cannot be stopped while it waits for resources, so it waits in short attempts.
@@ -38,13 +42,13 @@ class Proxy:
             raise AttributeError(method)
         return partial(self._call, method)
 
-    def fail(self, error: EdcapError) -> None:
+    def fail(self, error: Exception) -> None:
         """Has the caller's next look raise this."""
         ray.get(self._actor.fail.remote(error))
 
     def raise_failure(self) -> None:
         if (error := ray.get(self._actor.failure.remote())) is not None:
-            raise error
+            raise shipping.missing_module(error) or error
 
     def close(self) -> None:
         ray.kill(self._actor)
@@ -60,15 +64,15 @@ class Proxy:
 class _Host:
     def __init__(self, target: object) -> None:
         self._target = target
-        self._error: EdcapError | None = None
+        self._error: Exception | None = None
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._target, method)(*arguments)
 
-    def fail(self, error: EdcapError) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = error
 
-    def failure(self) -> EdcapError | None:
+    def failure(self) -> Exception | None:
         return self._error
 
 
@@ -83,10 +87,15 @@ def train_on_workers(
 ) -> None:
     """Each worker calls `train` with its members' numbers, the checkpoints and its device."""
     attempts = max(1, ceil(cluster.start_timeout / _ATTEMPT_SECONDS))
+    try:
+        # Ray's own copy of cloudpickle does not know which of the user's modules travel with their code.
+        pickled = ray.put(cloudpickle.dumps(train))
+    except Exception as error:
+        raise InputError(f"The network cannot be sent to Ray's workers: {error}") from error
     trainer = DataParallelTrainer(
         _train_share,
         train_loop_config={
-            "train": ray.put(train),
+            "train": pickled,
             "members": members,
             "checkpoints": checkpoints,
             "device": "cuda" if scaling.use_gpu else "cpu",
@@ -104,7 +113,9 @@ def train_on_workers(
         poll()
 
     try:
-        with closing(checkpoints):
+        with closing(checkpoints), ExitStack() as stack:
+            metrics.set_workers(scaling.max_workers)
+            stack.callback(metrics.set_workers, 0)
             internals.fit(trainer, look, cluster.start_timeout / attempts, this_node())
             look()
     except ray.train.ControllerError as error:
@@ -119,7 +130,11 @@ def train_on_workers(
         cause = str(next(iter(error.worker_failures.values()), error)).strip()
         raise RunError(f"Training workers failed {_RESTARTS + 1} times. The last cause: {cause}") from error
     except ray.exceptions.RayError as error:
-        raise RunError(f"Training lost its connection to Ray: {error}") from error
+        if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+            raise shipping.setup_failure(error) from None
+        raise shipping.missing_module(error) or RunError(
+            f"Training lost its connection to Ray: {error}"
+        ) from error
 
 
 def scaling_for(members: int, are_large: bool, device: str, cluster: Cluster) -> ScalingConfig:
@@ -144,7 +159,7 @@ def _train_share(config: dict[str, Any]) -> None:
     context = ray.train.get_context()
     share = range(config["members"])[context.get_world_rank() :: context.get_world_size()]
     try:
-        ray.get(config["train"])(share, config["checkpoints"], config["device"])
-    except EdcapError as error:
+        pickle.loads(ray.get(config["train"]))(share, config["checkpoints"], config["device"])
+    except (EdcapError, ModuleNotFoundError) as error:
         # Bad input or a diverged member would only happen again after a restart.
         config["checkpoints"].fail(error)
