@@ -6,6 +6,7 @@ from math import ceil
 
 import numpy as np
 
+from edcap_dist.classifiers.gates.clusters import fit_clusters
 from edcap_dist.classifiers.gates.pieces import BROKEN, Pieces, level_pieces, number_pieces
 from edcap_dist.classifiers.gates.predictors import PRECISION_LIMIT, Design, fit_predictors, logistic_loss
 from edcap_dist.classifiers.gates.table_gate import TableGate
@@ -17,6 +18,8 @@ _FOLDS, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 250, 4000
 _ROWS_OF_A_STATE = 4
 # An order holds if rows break it at most this often, against columns from different rows, which must do so often.
 _ORDER_BREAKS, _ORDER_CHANCES, _FEWEST_CHANCES, _ORDER_ROWS, _ORDERS_A_COLUMN = 0.02, 0.03, 60, 4096, 2
+# Remoteness ranks this share of the rows. It weighs so much against the width of the surprises' tail.
+_ORDINARY_SHARE, _WEIGHT_OF_REMOTENESS, _WIDEST_TAIL = 0.92, 1.2, 10.0
 _BASELINE_ROWS, _BASELINE_POINTS, _NARROWEST_BLUR = 128, 32, 0.15
 
 
@@ -45,11 +48,13 @@ def fit_table_gate(
         held_out = (start <= np.arange(most)) & (np.arange(most) < start + size)
         kept = ~held_out & clean if (~held_out & clean).any() else ~held_out | held_out
         gates.append(_uncalibrated(tables, columns, sample[kept], rows.taking(kept), random))
-        scores.append(gates[-1].scores(unseen.taking(held_out & sound)))
-    held = np.sort(np.concatenate(scores))
-    spread = max(1.0, float(np.median(held if len(held) else gates[0].scores(rows))))
+        scores.append(gates[-1].parts(unseen.taking(held_out & sound)))
+    parts = np.hstack(scores) if sound[: len(gates) * size].any() else np.array(gates[0].parts(rows))
+    gate = replace(gates[0], blend=_blend(parts))
+    held = np.sort(gate.blended(*parts))
+    spread = max(1.0, float(np.median(held)))
     return replace(
-        gates[0],
+        gate,
         rare_pairs=_rare_pairs(tables, rows, most < len(points)),
         spread=spread,
         held_out=held / spread,
@@ -78,12 +83,22 @@ def _uncalibrated(
         numeric[orders],
         _order_weights(tables, orders, steps[:, 0]),
         np.zeros((0, 3), int),
+        fit_clusters(design.values[:, : len(numeric)]),
     )
     shares = np.append((indicators.sum(axis=0) + 0.5) / (len(indicators) + 1), 1)
     return replace(
         gate,
         baseline=_number_baseline(gate, rows.taking(np.arange(min(1024, len(points)))))
         - np.log(shares[tables.states]),
+    )
+
+
+def _blend(parts: np.ndarray) -> np.ndarray:
+    """From held-out rows' surprise and remoteness, `TableGate.blend`."""
+    low, ordinary, high = np.quantile(parts[0], [0.85, _ORDINARY_SHARE, 0.97])
+    middle, far = np.quantile(parts[1], [0.5, 0.99])
+    return np.array(
+        [ordinary, _WEIGHT_OF_REMOTENESS * min(high - low, _WIDEST_TAIL), middle, max(far - middle, 1)]
     )
 
 

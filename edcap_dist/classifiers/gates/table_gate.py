@@ -2,7 +2,7 @@
 
 A column's surprise has three parts. Its rarity comes from its value alone. Its misfit is how much less likely
 the other columns make that value than it is in general, so a small group is no stranger than a large one. And two
-columns may break an order that the data keeps.
+columns may break an order that the data keeps. Rows with no special surprise are ranked by their remoteness.
 """
 
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edcap_dist.classifiers.gates.clusters import remoteness
 from edcap_dist.classifiers.gates.fitted import conformal_threshold
 from edcap_dist.classifiers.gates.pieces import BROKEN
 from edcap_dist.classifiers.gates.predictors import (
@@ -28,6 +29,8 @@ LEAST_MISFIT, MOST_MISFIT = -3.0, 16.0
 # The norm of the surprises finds one wrong value. This share of the misfits' sum finds many slightly wrong ones.
 SUM_WEIGHT = 0.2
 ORDER_SURPRISE = 5.0
+# The slope that surprise and remoteness keep where they would level off.
+LEAK = 0.03
 # Rows that break a rule may take up this much of the share that the recall leaves to be rejected.
 _SHARE_FOR_RULES = 1 / 3
 _BATCH_VALUES = 1 << 17
@@ -55,6 +58,9 @@ class TableGate:
     orders: np.ndarray  # (orders, 2) pairs of columns, of which the first is not above the second
     order_weights: np.ndarray  # (orders, states + values + 1) above 0 where one is broken; the last is a bias
     rare_pairs: np.ndarray  # (pairs, 3) two states that avoid each other, and the rows that have both
+    clusters: np.ndarray  # (clusters, 2 * numeric columns + 1)
+    # The surprise under which rows are ranked by remoteness, how much that adds at most, and its middle and width.
+    blend: np.ndarray = field(default_factory=lambda: np.array([0.0, 0.0, 0.0, 1.0]))
     spread: float = 1.0  # the score of a usual row
     # The sorted strangeness of held-out rows that break no rule, and the share of rows that do.
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -88,10 +94,20 @@ class TableGate:
         return found
 
     def scores(self, rows: Encoded, real: type[np.floating] = np.float64) -> np.ndarray:
+        return self.blended(*self.parts(rows, real))
+
+    def blended(self, surprise: np.ndarray, remote: np.ndarray) -> np.ndarray:
+        ordinary, gain, middle, width = self.blend
+        z = (remote - middle) / width
+        return np.maximum(surprise, ordinary) + LEAK * surprise + gain * (z / (1 + abs(z)) + LEAK * z)
+
+    def parts(self, rows: Encoded, real: type[np.floating] = np.float64) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's surprise and remoteness."""
         surprises = self.surprises(rows, real)
         misfit = surprises.misfit.clip(LEAST_MISFIT, MOST_MISFIT)
         each = np.maximum(misfit + rows.rarity + self.order_shares @ surprises.disorder, 0)
-        return np.sqrt(np.einsum("ij,ij->j", each, each)) + SUM_WEIGHT * (misfit - LEAST_MISFIT).sum(axis=0)
+        total = np.sqrt(np.einsum("ij,ij->j", each, each)) + SUM_WEIGHT * (misfit - LEAST_MISFIT).sum(axis=0)
+        return total, remoteness(self.clusters, rows.values[: len(self.tables.numeric)])
 
     def surprises(self, rows: Encoded, real: type[np.floating] = np.float64) -> Surprises:
         tables, fitted, states = self.tables, self.predictors, len(self.tables.state_owners)

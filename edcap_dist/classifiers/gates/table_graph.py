@@ -3,7 +3,7 @@
 import numpy as np
 
 from edcap_dist.classifiers.gates.predictors import INPUT_LIMIT, PRECISION_LIMIT, RESIDUAL_LIMIT
-from edcap_dist.classifiers.gates.table_gate import LEAST_MISFIT, MOST_MISFIT, SUM_WEIGHT, TableGate
+from edcap_dist.classifiers.gates.table_gate import LEAK, LEAST_MISFIT, MOST_MISFIT, SUM_WEIGHT, TableGate
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import affine, picked, scaled
 
@@ -29,7 +29,29 @@ def strangeness_node(gate: TableGate, features: nodes.Node) -> nodes.Node:
         parts.append(affine(_clipped(excess, 0, 1), gate.order_shares.T))
     norm = nodes.Norm(nodes.Activation(nodes.Sum(tuple(parts)), "relu"))
     total = affine(misfit, np.full((columns, 1), SUM_WEIGHT), -SUM_WEIGHT * LEAST_MISFIT * columns)
-    return scaled(nodes.Sum((norm, total)), 1 / gate.spread)
+    surprise, (ordinary, gain, middle, width) = nodes.Sum((norm, total)), gate.blend
+    parts = [
+        nodes.Activation(scaled(surprise, 1, ordinary), "relu"),
+        scaled(surprise, LEAK, -ordinary / LEAK),
+    ]
+    z = scaled(_remoteness(gate, features), 1 / width, middle)
+    parts += [scaled(nodes.Activation(z, "softsign"), gain), scaled(z, gain * LEAK)]
+    return scaled(nodes.Sum(tuple(parts)), 1 / gate.spread)
+
+
+def _remoteness(gate: TableGate, features: nodes.Node) -> nodes.Node:
+    """The least of the clusters' units, by a knockout: the lesser of a and b is a - relu(a - b)."""
+    start, count, clusters = len(gate.tables.state_owners), len(gate.tables.numeric), gate.clusters
+    if not count:
+        return nodes.Constant(clusters[:1, -1])
+    values = nodes.Slice(features, start, start + count)
+    squares = affine(nodes.Product((values, values)), clusters[:, count:-1].T, clusters[:, -1])
+    left: nodes.Node = nodes.Sum((affine(values, clusters[:, :count].T), squares))
+    while left.width > 1:
+        half, units = (left.width + 1) // 2, np.eye(left.width)
+        lead = nodes.Activation(affine(left, units[:, :half] - units[:, -half:]), "relu")
+        left = nodes.Sum((affine(left, units[:, :half]), scaled(lead, -1)))
+    return left
 
 
 def _losses(gate: TableGate, features: nodes.Node) -> list[nodes.Node]:
