@@ -1,12 +1,15 @@
-"""Excess against held-out recall for Guard and EnAE, over random 80/20 splits, and the time of EnAE's fit.
+"""Guard and EnAE: Excess against recall on small tables, and bad rows and speed beside peers on real ones.
 
 python -m benchmarks.gates                         # all of it
 python -m benchmarks.gates iris seeds              # the paper's grids
 python -m benchmarks.gates banknote glass penguins # tables that played no part in tuning
 python -m benchmarks.gates iris --splits 200 --models defaults
 python -m benchmarks.gates speed                   # EnAE's fit, and scans with and without gates
+python -m benchmarks.gates corruptions adult       # ten real tables, beside other detectors
+python -m benchmarks.gates anomalies               # AUROC on ADBench
+python -m benchmarks.gates scoring large-fits      # speed beside IsolationForest, and on large tables
 
-The settings were tuned on splits with seeds below 300, and these start at 1,000. No fit sees a test row.
+The small tables' settings were tuned on splits with seeds below 300, and these start at 1,000. No fit sees a test row.
 """
 
 import argparse
@@ -29,8 +32,9 @@ from torch import nn
 
 import edcap_dist as ed
 from benchmarks.side_by_side import SHARED
+from benchmarks.table_gates import PARTS
 
-FIRST_SEED, SPLITS = 1000, 20
+FIRST_SEED, SPLITS, TABLE_SPLITS = 1000, 20, 5
 STEPS = {"iris": 0.14, "seeds": 0.08}
 UNSEEN = ("banknote", "glass", "penguins")
 # The most median Excess and the least mean recall.
@@ -188,15 +192,17 @@ def speed():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=[*STEPS, *UNSEEN, "speed"])
+    parser.add_argument("parts", nargs="*", default=[*STEPS, *UNSEEN, "speed", *PARTS])
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
-    parser.add_argument("--splits", type=int, default=SPLITS)
+    parser.add_argument("--splits", type=int, help=f"by default {SPLITS}, and {TABLE_SPLITS} of a real table")
     parser.add_argument("--models", choices=RECALLS, default="all", help="the settings to measure")
     arguments = parser.parse_args()
-    results = [
-        speed()
-        if part == "speed"
-        else quality(part, arguments.first_seed, arguments.splits, arguments.models)
-        for part in arguments.parts
-    ]
+    results = []
+    for part in arguments.parts:
+        if part in PARTS:
+            results += PARTS[part](arguments.splits or TABLE_SPLITS)
+        elif part == "speed":
+            results.append(speed())
+        else:
+            results.append(quality(part, arguments.first_seed, arguments.splits or SPLITS, arguments.models))
     sys.exit(0 if all(results) else 1)

@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from edcap_dist.classifiers.members.checkpoints import Progress
 from edcap_dist.classifiers.parameters import RandomState, Whole, check_parameters, checked, plain
 from edcap_dist.classifiers.rows import (
+    MOST_LEVELS,
     as_input_errors,
     check_finite,
     check_labels,
@@ -133,7 +134,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
     def _read_training_rows(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """Learns the classes and the features' ranges, and returns the points and their class indices."""
         check_labels(y)
-        self.feature_levels_ = find_levels(X)
+        self.feature_levels_ = find_levels(X, self._most_levels(X))
         with as_input_errors():
             rows, y = validate_data(self, index_levels(X, self.feature_levels_), y, **_ROWS)
             check_classification_targets(y)
@@ -149,6 +150,9 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
         self.n_features_in_ = points.shape[1]
         self.shift_, self.scale_ = unit_map(self._finite(points), pixels=len(self.input_shape_) > 1)
         return points, labels
+
+    def _most_levels(self, X: Any) -> int:
+        return MOST_LEVELS
 
     def _finite(self, points: np.ndarray) -> np.ndarray:
         """The training points, with a number in every place."""

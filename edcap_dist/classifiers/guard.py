@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,7 +23,13 @@ from edcap_dist.classifiers.gates.table_fitting import fit_table_gate
 from edcap_dist.classifiers.gates.table_gate import TableGate
 from edcap_dist.classifiers.parameters import GuardGateName, OutlierDetector, plain
 from edcap_dist.classifiers.reading import UNSEEN, read_points, usual_values
-from edcap_dist.classifiers.rows import as_input_errors, reject_label_for, unit_node
+from edcap_dist.classifiers.rows import (
+    MOST_LEVELS,
+    as_input_errors,
+    check_labels,
+    reject_label_for,
+    unit_node,
+)
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.classifiers.wording import Reason, Wording
 from edcap_dist.core.axis import Axis
@@ -35,7 +41,7 @@ from edcap_dist.core.values import unused_label
 from edcap_dist.graph import nodes, reference
 from edcap_dist.lowering.blocks.basics import NotLowered, affine, scaled
 from edcap_dist.lowering.calling.adapters import own_labeller
-from edcap_dist.lowering.calling.inputs import Feed, feed_for
+from edcap_dist.lowering.calling.inputs import Feed, feed_for, used_columns
 from edcap_dist.lowering.calling.labellers import ModelLabeller, call
 from edcap_dist.lowering.lower import wrapped
 from edcap_dist.lowering.protocol import Guarded
@@ -96,6 +102,8 @@ class Guard(GatedClassifier, Guarded):
     kind: ClassVar[str] = "guard"
     # The columns that had missing values in training, and what the gates see in their place.
     fills_: ClassVar[dict[int, float]] = {}
+    # Whether the model is a function that needs named columns.
+    takes_frame_: ClassVar[bool] = False
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -149,7 +157,7 @@ class Guard(GatedClassifier, Guarded):
         >>> guard.explain(X[:1] * [100, 1, 1, 1]).reason[0]
         'sepal length (cm) is 510; the data has 4.3 to 7.9'
         """
-        points, X = self._points(X), self._flat(as_pandas(X))
+        points, X = self._points(X), self._table(X)
         accepted, wording = self._accepts(points), Wording(self._names, self.feature_levels_)
         rejected = points[~accepted]
         if isinstance(self.gates_, TableGate):
@@ -214,12 +222,18 @@ class Guard(GatedClassifier, Guarded):
 
     def behind_gates(self, feed: Feed) -> tuple[Any, ModelLabeller]:
         inner = self._labeller.feed
-        values = feed.values if inner.names is not None else [_plain_values(each) for each in feed.values]
+        # The model need not take a missing value that the gates reject.
+        barred = {axis for column, axis in enumerate(feed.order) if column not in self.fills_}
+        values = [_without_missing(each) if axis in barred else each for axis, each in enumerate(feed.values)]
+        values = values if inner.names is not None else [_plain_values(each) for each in values]
         own = Feed(values, [feed.order[column] for column in inner.order], inner.names)
         return self._runnable, self._labeller_on(own, self.outputs)
 
-    def connect(self, model: Any, row_shape: tuple[int, ...], outputs: Any) -> None:
-        """Joins a fitted model to the rows' columns. `outputs` are its labels, unless it states them."""
+    def connect(self, model: Any, row_shape: tuple[int, ...], outputs: Any, rows: Any = None) -> None:
+        """Joins a fitted model to the rows' columns. `outputs` are its labels, unless it states them.
+
+        Training `rows` show whether a function needs a DataFrame.
+        """
         self.estimator_, self.row_shape_ = model, row_shape
         names = self._names
         levels = [self.feature_levels_.get(column, [])[:1] or [low] for column, low in enumerate(self.shift_)]
@@ -227,7 +241,12 @@ class Guard(GatedClassifier, Guarded):
         header = pd.DataFrame(columns=names) if hasattr(self, "feature_names_in_") else None
         try:
             self._runnable = wrapped(self.estimator_, self._row_shape)
-            self._labeller = self._labeller_on(feed_for(self._runnable, grid, header), outputs)
+            feed = feed_for(self._runnable, grid, header)
+            if feed.names is None and header is not None and rows is not None:
+                self.__dict__["takes_frame_"] = feed_for(self._runnable, grid, rows).names is not None
+            self._labeller = self._labeller_on(
+                replace(feed, names=names) if self.takes_frame_ else feed, outputs
+            )
         except RunError as error:
             raise InputError(f"{error} (given {self.n_features_in_} features)") from error.__cause__
 
@@ -245,10 +264,12 @@ class Guard(GatedClassifier, Guarded):
         return tags
 
     def _fit(self, X: Any, y: Any, context: FitContext) -> None:
-        points, labels = self._read_training_rows(X, y)
+        check_labels(y)
         with as_input_errors():
             model = clone(self.estimator).fit(X, y) if _is_unfitted(self.estimator) else self.estimator
-        self.connect(model, np.shape(X)[1:] if len(self.input_shape_) > 1 else (), self.classes_)
+        X = _without_dropped_columns(X, model)
+        points, labels = self._read_training_rows(X, y)
+        self.connect(model, np.shape(X)[1:] if len(self.input_shape_) > 1 else (), self.classes_, X)
         decoder, seen = self._labeller.decoder, self.classes_
         owners = decoder.index(seen, "y has the label")
         if len(owners) < len(decoder.classes) or (owners != np.arange(len(decoder.classes))).any():
@@ -326,12 +347,28 @@ class Guard(GatedClassifier, Guarded):
         self.__dict__["fills_"] = {column: float(usual[column]) for column in gaps}
         return np.where(np.isfinite(points), points, usual)
 
+    def _most_levels(self, X: Any) -> int:
+        """The table gate pools rare levels, so it refuses only what must be an ID."""
+        has_room = self.gate in ("auto", "table") and isinstance(X, pd.DataFrame)
+        return max(MOST_LEVELS, len(X) // 2) if has_room else MOST_LEVELS
+
+    def _has_own_columns(self, X: pd.DataFrame) -> bool:
+        return hasattr(self, "feature_names_in_") and X.columns.tolist() == self._names
+
+    def _table(self, X: Any) -> Any:
+        """The rows as a flat table of the gates' columns."""
+        if not hasattr(self, "estimator_"):
+            check_is_fitted(self)
+        X = self._flat(as_pandas(X))
+        is_ready = not isinstance(X, pd.DataFrame) or X.shape[1] == self.n_features_in_
+        return X if is_ready else _without_dropped_columns(X, self.estimator_)
+
     def _points(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
+        X = self._table(X)
         with as_input_errors():
-            X = self._flat(as_pandas(X))
             if isinstance(X, pd.DataFrame) and len(X):
-                validate_data(self, X, reset=False, skip_check_array=True)
+                if not self._has_own_columns(X):
+                    validate_data(self, X, reset=False, skip_check_array=True)
             else:
                 # Left to numpy, one text would turn the numbers of every row into text.
                 kind = object if isinstance(X, list) else None
@@ -370,7 +407,7 @@ class Guard(GatedClassifier, Guarded):
 
     def _given(self, X: Any, points: np.ndarray, asked: np.ndarray) -> pd.DataFrame:
         """The model gets the rows as the user gave them, since encoders go by their columns' types."""
-        if not isinstance(X := as_pandas(X), pd.DataFrame):
+        if not isinstance(X := self._table(X), pd.DataFrame):
             X = pd.DataFrame(np.asarray(X, object) if self.feature_levels_ else points, copy=False)
         rows = X[asked]
         for position, kind in enumerate(rows.dtypes):
@@ -378,6 +415,19 @@ class Guard(GatedClassifier, Guarded):
             if kind.kind not in "biuf" and position not in self.feature_levels_:
                 rows.isetitem(position, points[asked, position])
         return rows
+
+
+def _without_dropped_columns(X: Any, model: Any) -> Any:
+    """The table without the columns, such as IDs and dates, that the model was fitted on and drops."""
+    if not isinstance(X, pd.DataFrame) or (used := used_columns(model)) is None:
+        return X
+    return X.drop(columns=[*set(model.feature_names_in_) - set(used)], errors="ignore")
+
+
+def _without_missing(values: Any) -> Any:
+    """An axis's values, with its first in place of a missing one."""
+    missing = np.asarray(pd.isna(values))
+    return values.take(np.where(missing, 0, np.arange(len(values)))) if missing.any() else values
 
 
 def _open_type(kind: Any) -> Any:

@@ -4,6 +4,7 @@ A point has a number for each column: the value, or the index of its level. A mi
 was not seen in training is `UNSEEN`, and anything else that is not a finite number is infinite.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,24 @@ import pandas as pd
 from edcap_dist.classifiers.rows import Levels
 
 UNSEEN = -1
+_FEW_ROWS = 8
 
 
 def read_points(table: pd.DataFrame | np.ndarray, levels: Levels) -> np.ndarray:
     """The `(rows, columns)` points."""
     if isinstance(table, np.ndarray) and table.dtype.kind in "biuf" and not levels:
         return table if table.dtype == np.float32 else table.astype(np.float64, copy=False)
+    if len(table) <= _FEW_ROWS:
+        # Taking each column out of a DataFrame costs more than reading a few rows value by value.
+        readers = [
+            partial(_index, index_of=_positions(levels[at])) if at in levels else _number
+            for at in range(table.shape[1])
+        ]
+        rows = (table if isinstance(table, np.ndarray) else table.to_numpy(object)).tolist()
+        points = np.array(
+            [[read(value) for read, value in zip(readers, row, strict=True)] for row in rows], float
+        )
+        return points.reshape(table.shape)
     columns = table.T if isinstance(table, np.ndarray) else (column for _, column in table.items())
     points = np.empty(table.shape[::-1])
     for position, column in enumerate(columns):
@@ -39,12 +52,16 @@ def _number(value: Any) -> float:
 
 
 def _indices(column: Any, known: list[Any]) -> np.ndarray:
-    index_of = {level: index for index, level in enumerate(known)}
+    index_of = _positions(known)
     try:
         codes, values = pd.factorize(column)
     except TypeError:  # A list, say, cannot be hashed.
         codes, values = np.arange(len(column)), column
     return np.array([*(_index(value, index_of) for value in values.tolist()), np.nan])[codes]
+
+
+def _positions(known: list[Any]) -> dict[Any, int]:
+    return dict(zip(known, range(len(known)), strict=True))
 
 
 def _index(value: Any, index_of: dict[Any, int]) -> float:

@@ -14,7 +14,7 @@ from edcap_dist.core.values import unused_label
 from edcap_dist.graph import nodes, reference
 
 Levels = dict[int, list[Any]]
-_MOST_LEVELS = 1000
+MOST_LEVELS = 1000
 _BATCH_VALUES = 1 << 22
 
 
@@ -29,7 +29,7 @@ def as_input_errors() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
-def find_levels(X: Any, most: int | None = _MOST_LEVELS) -> Levels:
+def find_levels(X: Any, most: int | None = MOST_LEVELS) -> Levels:
     """The values of each text or categorical column of a DataFrame."""
     levels: Levels = {}
     for position, (name, column) in enumerate(X.items() if isinstance(X, pd.DataFrame) else ()):

@@ -82,6 +82,7 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     outputs: list[Label | bool] = []
     # What a Guard's gates see for a missing value, by column.
     fills: dict[int, float] = {}
+    takes_frame: bool = False
     table_gate: _TableGateEntry | None = None
 
 
@@ -105,7 +106,7 @@ def encode(model: Classifier) -> tuple[dict[str, Any], Arrays]:
     packed = {name: _pack(value) for name, value in inside.items()}
     arrays |= {f"embedded/{name}": np.frombuffer(content, np.uint8) for name, (_, content) in packed.items()}
     header |= {
-        "version": VERSION if header.keys() & {"table_gate", "fills"} else _FIRST_VERSION,
+        "version": VERSION if header.keys() & {"table_gate", "fills", "takes_frame"} else _FIRST_VERSION,
         "kind": model.kind,
         "parameters": {name: value for name, value in parameters.items() if name not in inside},
         "embedded": {name: suffix for name, (suffix, _) in packed.items()},
@@ -159,6 +160,7 @@ def _fitted_parts(model: Classifier) -> tuple[dict[str, Any], Arrays, dict[str, 
     if isinstance(model, Guard):
         header |= {"row_shape": model.row_shape_, "outputs": plain(model.outputs)}
         header |= {"fills": model.fills_} if model.fills_ else {}
+        header |= {"takes_frame": True} if model.takes_frame_ else {}
         inside["estimator"] = model.estimator_
     return header, arrays, inside
 
@@ -203,6 +205,7 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
     model.__dict__.update({name: value for name, value in fitted.items() if value is not None})
     if isinstance(model, Guard):
         model.__dict__.update({"fills_": header.fills} if header.fills else {})
+        model.__dict__.update({"takes_frame_": True} if header.takes_frame else {})
         model.connect(model.estimator, header.row_shape, header.outputs)
     return model
 

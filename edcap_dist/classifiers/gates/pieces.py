@@ -13,7 +13,7 @@ import numpy as np
 # The rarity of a value that breaks a rule of its column. No recall opens a gate so far.
 BROKEN = 1000.0
 NO_STATE = -1
-_LARGEST = float(np.finfo(np.float64).max)
+_LARGEST, _TINY = float(np.finfo(np.float64).max), float(np.finfo(np.float64).tiny)
 
 # A column of numbers with so few different values has a state for each, and with fewer still they are groups.
 _MOST_ORDINALS, _MOST_GROUPS = 20, 8
@@ -181,7 +181,8 @@ class _Line:
             reach = np.where(spikes, np.minimum(reach, np.maximum(reach / 1000, abs(values) * 2e-7)), reach)
         self._starts = np.minimum(values - reach, np.nextafter(values, -np.inf))
         self._ends = values + reach
-        self._others = values[~spikes] if (~spikes).any() else values
+        if values[0] >= 0 and not whole:
+            self._starts[0] = max(self._starts[0], -_TINY)
         self._knots, self._shares = self._distribution(np.where(spikes, np.maximum(neighbours, 1), counts))
         self.cuts = self._cut(spikes)
         self._piece_of = np.searchsorted(self.cuts, values) - 1
@@ -228,6 +229,11 @@ class _Line:
         if outwards * self.values[end] <= 0:
             limit = outwards * min(outwards * limit, 0 if self.values[end] else outwards * edge)
         cuts = outwards * np.minimum(outwards * cuts, outwards * limit)
+        if limit == 0 and not end:
+            # On the logarithmic scale 0 is endlessly far, so it is placed by the plain one.
+            tenth = self.values[self._tenth(0)] - edge
+            to_zero = rarity[0] + min(3 * edge / tenth, _TAIL_LENGTHS[-1])
+            cuts, rarity = np.r_[cuts.clip(_TINY), _TINY, -_TINY], np.r_[rarity, rarity[-1], to_zero]
         kept = outwards * np.diff(np.r_[edge, cuts]) > 0
         return cuts[kept], rarity[kept]
 
@@ -287,10 +293,15 @@ class _Line:
 
     def _tail(self, end: int) -> float:
         """On the logarithmic scale, the length over which the density falls by a factor e at this end."""
-        inwards = slice(None, None, -1 if end else 1)
-        tenth = min(int(self.counts[inwards].cumsum().searchsorted(11)), len(self.values) - 1)
-        ends = self.curved(np.array([self.values[inwards][tenth], self.values[end], self.values[~end]]))
+        ends = self.curved(self.values[[self._tenth(end), end, ~end]])
         return max(abs(ends[1] - ends[0]) / 3, abs(ends[1] - ends[2]) / 100, 1e-9)
+
+    def _tenth(self, end: int) -> int:
+        """Which value has ten rows beyond it at this end."""
+        inwards = min(
+            int(self.counts[:: -1 if end else 1][:11].cumsum().searchsorted(11)), len(self.values) - 1
+        )
+        return ~inwards if end else inwards
 
     def _first_outside(self, end: int) -> float:
         """The rarity just past the range, where one row in n lands, and fewer if rows pile up at its end."""

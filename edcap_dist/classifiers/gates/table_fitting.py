@@ -20,6 +20,8 @@ _ROWS_OF_A_STATE = 4
 _ORDER_BREAKS, _ORDER_CHANCES, _FEWEST_CHANCES, _ORDER_ROWS, _ORDERS_A_COLUMN = 0.02, 0.03, 60, 4096, 2
 # Remoteness ranks this share of the rows. It weighs so much against the width of the surprises' tail.
 _ORDINARY_SHARE, _WEIGHT_OF_REMOTENESS, _WIDEST_TAIL = 0.92, 1.2, 10.0
+# No group is to be rejected more than so many times as often as the usual recall rejects all rows.
+_USUAL_REJECTED, _FAIR_RATIO, _MOST_ALLOWANCE = 0.03, 1.2, 6.0
 _BASELINE_ROWS, _BASELINE_POINTS, _NARROWEST_BLUR = 128, 32, 0.15
 
 
@@ -42,20 +44,31 @@ def fit_table_gate(
     held_out_rarity = np.concatenate([each.held_out_rarity for each in columns])
     unseen = rows._replace(rarity=rows.rarity + (held_out_rarity - tables.rarity)[rows.pieces])
     clean, sound = (each.rarity.max(axis=0) < BROKEN / 2 for each in (rows, unseen))
+    if sound.mean() < 0.5:  # So few rows that each has a value of its own.
+        unseen, sound = rows, clean
 
-    size, gates, scores = min(ceil(most / _FOLDS), _MOST_HELD_OUT), [], []
+    size, gates, found = min(ceil(most / _FOLDS), _MOST_HELD_OUT), [], []
     for start in range(0, min(most, _FEWEST_HELD_OUT), size):
-        held_out = (start <= np.arange(most)) & (np.arange(most) < start + size)
-        kept = ~held_out & clean if (~held_out & clean).any() else ~held_out | held_out
+        fold = np.arange(most) // size == start // size
+        kept = ~fold & clean if (~fold & clean).any() else np.full(most, True)
         gates.append(_uncalibrated(tables, columns, sample[kept], rows.taking(kept), random))
-        scores.append(gates[-1].parts(unseen.taking(held_out & sound)))
-    parts = np.hstack(scores) if sound[: len(gates) * size].any() else np.array(gates[0].parts(rows))
-    gate = replace(gates[0], blend=_blend(parts))
-    held = np.sort(gate.blended(*parts))
+        found.append(gates[-1].parts(unseen.taking(fold)))
+    held_out = sum(len(surprise) for surprise, _ in found)
+    # The other rows show only which groups fare worse.
+    parts = np.hstack([*found, gates[0].parts(rows.taking(np.arange(held_out, most)), np.float32)])
+    calibrating = np.flatnonzero(sound[:held_out]) if sound[:held_out].any() else np.arange(held_out)
+    gate = replace(gates[0], blend=_blend(parts[:, calibrating]))
+    scores = gate.blended(*parts)
+    groups = [at for at, each in enumerate(columns) if at in levels or each.is_ordinal]
+    allowance = _allowance(tables, groups, rows.pieces[:, sound], scores[sound])
+    held = np.sort(
+        (scores - allowance[rows.pieces].sum(axis=0))[np.resize(calibrating, max(2, len(calibrating)))]
+    )
     spread = max(1.0, float(np.median(held)))
     return replace(
         gate,
         rare_pairs=_rare_pairs(tables, rows, most < len(points)),
+        allowance=allowance,
         spread=spread,
         held_out=held / spread,
         broken_share=float(1 - sound.mean()),
@@ -100,6 +113,20 @@ def _blend(parts: np.ndarray) -> np.ndarray:
     return np.array(
         [ordinary, _WEIGHT_OF_REMOTENESS * min(high - low, _WIDEST_TAIL), middle, max(far - middle, 1)]
     )
+
+
+def _allowance(tables: ColumnTables, groups: list[int], pieces: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """For each piece, what brings its state's share of the highest scores down to a fair one."""
+    allowance, states = np.zeros(len(tables.state_owners) + 1), tables.states[pieces[groups]]
+    rows = np.bincount(states[states >= 0], minlength=len(allowance))
+    # A small group may well have a row or two more by chance.
+    fair = (_FAIR_RATIO * _USUAL_REJECTED * rows + np.sqrt(_USUAL_REJECTED * rows)).astype(int) + 1
+    level, scores = np.quantile(scores, 1 - _USUAL_REJECTED) if len(scores) else 0, scores.copy()
+    for own in states[(states >= 0).all(axis=1)]:
+        for state in np.flatnonzero(np.bincount(own[scores > level], minlength=len(rows)) > fair):
+            allowance[state] = min(np.sort(scores[own == state])[~fair[state]] - level, _MOST_ALLOWANCE)
+            scores[own == state] -= allowance[state]
+    return allowance[tables.states]
 
 
 def _number_baseline(gate: TableGate, rows: Encoded) -> np.ndarray:

@@ -61,14 +61,20 @@ class TableGate:
     clusters: np.ndarray  # (clusters, 2 * numeric columns + 1)
     # The surprise under which rows are ranked by remoteness, how much that adds at most, and its middle and width.
     blend: np.ndarray = field(default_factory=lambda: np.array([0.0, 0.0, 0.0, 1.0]))
+    # (pieces,) what is taken off the score of a group's rows, so that they are not rejected far more than others
+    allowance: np.ndarray = field(default_factory=lambda: np.zeros(0))
     spread: float = 1.0  # the score of a usual row
     # The sorted strangeness of held-out rows that break no rule, and the share of rows that do.
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))
     broken_share: float = 0.0
 
     def level(self, recall: float) -> float:
-        rejected = max(1 - recall - self.broken_share, (1 - recall) * (1 - _SHARE_FOR_RULES))
-        return min(conformal_threshold(self.held_out, 1 - rejected), BROKEN / 2 / self.spread)
+        if recall not in self._levels:
+            rejected = max(1 - recall - self.broken_share, (1 - recall) * (1 - _SHARE_FOR_RULES))
+            self._levels[recall] = min(
+                conformal_threshold(self.held_out, 1 - rejected), BROKEN / 2 / self.spread
+            )
+        return self._levels[recall]
 
     def check(self, columns: int) -> None:
         """Raises if the arrays, read from a file, do not make a gate for so many columns."""
@@ -94,7 +100,7 @@ class TableGate:
         return found
 
     def scores(self, rows: Encoded, real: type[np.floating] = np.float64) -> np.ndarray:
-        return self.blended(*self.parts(rows, real))
+        return self.blended(*self.parts(rows, real)) - self.allowance.take(rows.pieces).sum(axis=0)
 
     def blended(self, surprise: np.ndarray, remote: np.ndarray) -> np.ndarray:
         ordinary, gain, middle, width = self.blend
@@ -136,6 +142,10 @@ class TableGate:
     def order_shares(self) -> np.ndarray:
         """`(columns, orders)`: the surprise that a broken order gives both of its columns."""
         return ORDER_SURPRISE * (np.arange(len(self.weights))[:, None, None] == self.orders).any(axis=2)
+
+    @cached_property
+    def _levels(self) -> dict[float, float]:
+        return {}
 
     @cached_property
     def _linear(self) -> np.ndarray:

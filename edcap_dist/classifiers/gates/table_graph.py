@@ -36,6 +36,10 @@ def strangeness_node(gate: TableGate, features: nodes.Node) -> nodes.Node:
     ]
     z = scaled(_remoteness(gate, features), 1 / width, middle)
     parts += [scaled(nodes.Activation(z, "softsign"), gain), scaled(z, gain * LEAK)]
+    if gate.allowance.any():
+        by_state = np.zeros((features.width, 1))
+        by_state[gate.tables.states, 0] = -gate.allowance
+        parts.append(affine(features, by_state))
     return scaled(nodes.Sum(tuple(parts)), 1 / gate.spread)
 
 

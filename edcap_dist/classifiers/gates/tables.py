@@ -98,7 +98,7 @@ class ColumnTables:
         low, high = self.ranges[:, self.numeric, None]
         offsets, at = np.fmin(np.fmax(x[self.numeric], low), high) - low, pieces[self.numeric]
         lines = self.lines.take(at, axis=1)
-        return Encoded(pieces, rarity, (lines[::2] + lines[1::2] * offsets).reshape(-1, len(points)))
+        return Encoded(pieces, rarity, (lines[::2] + lines[1::2] * offsets).reshape(2 * len(at), len(points)))
 
     def indicators(self, pieces: np.ndarray, real: type[np.floating]) -> np.ndarray:
         """`(states, rows)`: 1 for the state of each column."""
