@@ -1,5 +1,7 @@
 """Seeded random compositions of every transformer, estimator and wrapper that compiles, with rows to fit them."""
 
+import re
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -172,6 +174,13 @@ BINARY_WRAPPERS = {
     "TunedThresholdClassifierCV": {"cv": 0.3, "thresholds": 5},
 }
 MULTICLASS_WRAPPERS = {"OneVsOneClassifier": {}}
+# These take missing values, or hand them on.
+_NAN_ESTIMATORS = {name: each for name, each in ESTIMATORS.items() if re.search("Tree|Forest|Hist|GB", name)}
+_NAN_STEPS = {
+    name: each
+    for name, each in (LATE_STEPS | EARLY_STEPS).items()
+    if re.search("Scaler|Encoder|Imputer|Variance|Function|Power|Quantile", name)
+}
 _KINDS = {"classifier": 30, "guard": 5, "detector": 2, "ours": 2, "frozen": 1, "booster": 1}
 _SCORES = "predict_proba", "decision_function"
 _NEED_POSITIVES = "AdditiveChi2Sampler", "ComplementNB", "MultinomialNB"
@@ -184,9 +193,17 @@ class Composition:
         self.random, self.names, self.options = np.random.default_rng(seed), set(), {}
         self.classes = self._one_of([2, 2, 3, 3, 3, 4])
         rows, self.y, self.grid = self._rows()
+        self.has_gaps = seed % 3 == 2
+        self._keeps_nan = self.has_gaps and self._one_of(_BOTH)
+        if self.has_gaps:
+            rows, self.grid = self._ragged(rows)
         self._has_names = self.random.random() < 0.15
         self.X = self.table(rows.astype(np.float32) if self.random.random() < 0.1 else rows)
         self.model = self._whole()
+        if self.has_gaps and not self._keeps_nan and "Booster" not in self.names:
+            self.model = make_pipeline(
+                CLASSES["SimpleImputer"](add_indicator=self._one_of(_BOTH)), self.model
+            )
 
     def __str__(self):
         return " ".join(
@@ -221,8 +238,21 @@ class Composition:
         X = X * self.random.choice([0.3, 1, 1, 4], axes) + 1000 * (kind == "far")
         return X, y, ed.Grid.from_data(X, self.random.integers(cells - 1, cells + 2, axes).tolist())
 
+    def _ragged(self, X):
+        """A spike and missing values, on cells cut at quantiles. Some axes are missing only in the grid."""
+        X[self.random.random(len(X)) < 0.4, -1] = self._one_of([0.0, 2.0])
+        chances = np.where(self.y[:, None] == self.random.integers(self.classes, size=X.shape[1]), 0.4, 0.05)
+        X[self.random.random(X.shape) < chances * (self.random.random(X.shape[1]) < 0.7)] = np.nan
+        grid = ed.Grid.from_data(
+            X, list(self.grid.shape), spacing=self._one_of(["quantile", "quantile", "equal"])
+        )
+        return X, ed.Grid.from_axes([axis.with_missing() for axis in grid.axes])
+
     def _whole(self):
-        kind = self._one_of([kind for kind, times in _KINDS.items() for _ in range(times)])
+        kinds = [kind for kind, times in _KINDS.items() for _ in range(times)]
+        kind = self._one_of(
+            [each for each in kinds if not (self._keeps_nan and each in ("ours", "detector"))]
+        )
         if kind == "booster":
             self.names.add("Booster")
             self.options = {"threshold": self._one_of([0.3, 0.5])} if self.classes == 2 else {}
@@ -258,7 +288,7 @@ class Composition:
 
     def _any_classifier(self, depth, mixed, classes):
         if depth == 0 or self.random.random() < 0.15:
-            return self._drawn(ESTIMATORS)
+            return self._drawn(_NAN_ESTIMATORS if self._keeps_nan and not mixed else ESTIMATORS)
         if self.random.random() < 0.3:
             return self._after_steps(lambda now: self._classifier(depth - 1, now, classes), mixed, depth)
         wrappers = WRAPPERS | (BINARY_WRAPPERS if classes == 2 else MULTICLASS_WRAPPERS)
@@ -302,6 +332,8 @@ class Composition:
             )
             if table is None and depth > 0:
                 step, mixed = self._union(mixed, depth)
+            elif self._keeps_nan and not mixed:
+                step = self._drawn(_NAN_STEPS)
             else:
                 step, mixed = self._drawn(table or LATE_STEPS), mixed or table is MIXING_STEPS
             steps.append(step)

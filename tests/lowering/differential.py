@@ -2,10 +2,12 @@
 
     python -m tests.lowering.differential --cases 5000 [--first SEED]
 
-Each failing seed is printed at once. To see one again, or to go on after an interruption, give it as `--first`.
+A third of the cases have missing values, a spike and unequal cells. Each failing seed is printed at once.
+To see one again, or to go on after an interruption, give it as `--first`.
 """
 
 import argparse
+import faulthandler
 import io
 import json
 import logging
@@ -34,6 +36,7 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
+from edcap_dist.lowering.blocks import lookups
 from edcap_dist.lowering.prepared import prepare
 from tests import oracles
 from tests.forced_pruning import force_pruning
@@ -53,7 +56,14 @@ def check(seed):
             expected = _own_labels(model, case.table(_centres(case, cells)), **case.options)
         except Exception as error:
             return "unusable", f"{type(error).__name__}: {error}"
-    with warnings.catch_warnings(action="ignore"), _without_fallbacks():
+    with (
+        warnings.catch_warnings(action="ignore"),
+        _without_fallbacks(),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        if case.has_gaps and seed % 4 < 2:
+            # As if a few one-hot columns were thousands.
+            patch.setattr(lookups, "_MOST_PLAIN_COLUMNS", 1)
         prepared, own = prepare(model, case.grid, None, None, ScanOptions(**case.options))
         ways, names = {}, np.array([*own.decoder.classes, _REJECTED])
         if prepared.lowered is None:
@@ -184,8 +194,10 @@ def _without_fallbacks():
         assert not logged.buffer, logged.buffer[0].getMessage()
 
 
-def _outcome(seed):
+def _outcome(seed, most_seconds):
     began = time.process_time()
+    # This ends the process even within a kernel, and shows where it was.
+    faulthandler.dump_traceback_later(most_seconds, exit=True)
     try:
         ending, reason = check(seed)
     except Exception as error:
@@ -193,10 +205,11 @@ def _outcome(seed):
             "FAILED",
             str(error) if isinstance(error, AssertionError) else traceback.format_exc(-6),
         )
+    faulthandler.cancel_dump_traceback_later()
     return ending, reason, time.process_time() - began
 
 
-def _outcomes(seeds):
+def _outcomes(seeds, most_seconds):
     """From a process apart, since a faulty kernel can kill the one that runs it."""
     done = 0
     while done < len(seeds):
@@ -204,9 +217,9 @@ def _outcomes(seeds):
             for seed in seeds[done:]:
                 done += 1
                 try:
-                    yield seed, *pool.submit(_outcome, seed).result()
+                    yield seed, *pool.submit(_outcome, seed, most_seconds).result()
                 except BrokenProcessPool:
-                    yield seed, "FAILED", "its process died", 0.0
+                    yield seed, "FAILED", f"its process died, or took over {most_seconds:g} s", 0.0
                     break
 
 
@@ -216,10 +229,13 @@ def main():
     )
     parser.add_argument("--cases", type=int, default=5000, help="how many seeds to try")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--step", type=int, default=1, help="between seeds; from 2, 3 gives those with gaps")
+    parser.add_argument("--limit", type=float, default=120, help="the seconds after which a case fails")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
-    seeds, endings, reasons, seconds = range(given.first, given.first + given.cases), Counter(), Counter(), 0
-    for seed, ending, reason, taken in _outcomes(seeds):
+    seeds = range(given.first, given.first + given.cases * given.step, given.step)
+    endings, reasons, seconds = Counter(), Counter(), 0
+    for seed, ending, reason, taken in _outcomes(seeds, given.limit):
         endings[ending] += 1
         seconds += taken
         if ending == "FAILED":

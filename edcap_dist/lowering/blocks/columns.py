@@ -15,7 +15,7 @@ from edcap_dist.core.grid import Grid
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering.blocks.basics import NotLowered, affine, floats, refuse_stand_ins, rewired
-from edcap_dist.lowering.blocks.lookups import MOST_PLAIN_COLUMNS, SparseInput
+from edcap_dist.lowering.blocks.lookups import SparseInput, are_many
 from edcap_dist.lowering.calling.labellers import call
 
 _CHECKED_CELLS = 64
@@ -132,7 +132,7 @@ class Columns:
 
     @cached_property
     def traced(self) -> Features | SparseInput:
-        if self.is_sparse and self.table.shape[1] > MOST_PLAIN_COLUMNS:
+        if self.is_sparse and are_many(self.table.shape[1]):
             return self.tracer.sparse_input(self.table)
         try:
             values = floats(self.table) if self.is_sparse else np.asarray(self.table, np.float64)

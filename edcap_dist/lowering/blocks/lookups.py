@@ -10,9 +10,12 @@ from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.lowering.blocks.basics import NotLowered
 
-# Up to so many columns are each a feature of their own.
-MOST_PLAIN_COLUMNS = 1024
-_MOST_DENSE_VALUES = 1 << 25
+_MOST_PLAIN_COLUMNS, _MOST_DENSE_VALUES = 1024, 1 << 25
+
+
+def are_many(columns: int) -> bool:
+    """Whether so many sparse columns are looked up. Fewer are each a feature of their own."""
+    return columns > _MOST_PLAIN_COLUMNS
 
 
 def require_room(values: int) -> None:

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -79,9 +80,13 @@ def fingerprint(model: Any, probe_labels: np.ndarray, with_source: bool = True) 
 
 def widest_matrix(model: Any) -> int:
     """A guess at the numbers that the model holds for each row: a stage's inputs, or a fitted matrix's side."""
-    sides = [max(array.shape) for array in _arrays(model, set()) if array.ndim > 1]
-    inputs = (getattr(stage, "n_features_in_", None) for stage in stages(model))
-    return max([1, *sides, *(count for count in inputs if isinstance(count, int))])
+    sides = {side for array in _arrays(model, set()) if array.ndim > 1 for side in array.shape}
+    for earlier, stage in pairwise([None, *stages(model)]):
+        if isinstance(inputs := getattr(stage, "n_features_in_", None), int):
+            # A sparse row is short however many columns it has, and an encoder's every call is slow.
+            is_sparse = getattr(earlier, "sparse_output_", getattr(earlier, "sparse_output", False))
+            sides = sides - {inputs} if is_sparse else sides | {inputs}
+    return max(sides, default=1)
 
 
 def _source(model: Any, in_full: bool) -> str:

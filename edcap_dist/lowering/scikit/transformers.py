@@ -11,7 +11,7 @@ import pandas as pd
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import NotLowered, affine, floats, picked, scaled
 from edcap_dist.lowering.blocks.columns import Columns, Source, as_node
-from edcap_dist.lowering.blocks.lookups import MOST_PLAIN_COLUMNS, require_room
+from edcap_dist.lowering.blocks.lookups import are_many, require_room
 from edcap_dist.lowering.calling.library import described, library_name, stages
 from edcap_dist.lowering.scikit import kernels
 
@@ -41,7 +41,7 @@ def taking(x: Source, columns: Any) -> Source:
 
 
 def _through(x: Columns, step: Any, may_be_sparse: bool) -> Columns:
-    if _one_hot_columns(step) > MOST_PLAIN_COLUMNS:
+    if are_many(_one_hot_columns(step)):
         sample = replace(x, table=x.table[:1]).through(step)
         kinds = sample.table.dtypes if isinstance(sample.table, pd.DataFrame) else [sample.table.dtype]
         if may_be_sparse and not sample.is_sparse and all(kind == np.float64 for kind in kinds):
