@@ -79,7 +79,9 @@ def check(seed):
                 ways["pruned"] = _whole(
                     PruningEngine(dense, cells.shape[1], leaf_cells, threading.Event()), case
                 )
-            ways["listed"] = _listed(dense, cells, case.random.permutation(len(cells)))
+            # A very short list never goes to a kernel.
+            order = np.resize(case.random.permutation(len(cells)), max(100, len(cells)))
+            ways["listed"] = _listed(dense, cells, order)
             ways["stored"] = _stored(model, case, "compiled", leaf_cells if prunes and seed % 2 else None)
         for way, (labels, *counts) in ways.items():
             wrong = cells[names[labels] != expected]
