@@ -20,6 +20,7 @@ from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.calling.adapters import is_outlier_detector
+from edcap_dist.lowering.calling.missing import labels_of_rows
 from edcap_dist.lowering.prepared import PreparedModel, prepare
 from edcap_dist.store.findings import Checks, Details, Outlier, RecallCurve
 from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, training_cells
@@ -136,7 +137,7 @@ class Examination:
         return Rows(X, decoder.index(np.asarray(table.y), f"There is a row in {what} with the label"))
 
     def _held_out(self, test: Rows, rows: Rows | None, labeller: PointLabeller) -> HeldOut:
-        labels, classes = labeller.own.label_rows(test.X), labeller.classes
+        labels, classes = labels_of_rows(labeller.own, test.X), labeller.classes
         counts = criterion.count_test_rows(test.owners, labels, classes)
         if self.X is None:
             copies = None

@@ -226,7 +226,8 @@ class Guard(GatedClassifier, Guarded):
         barred = {axis for column, axis in enumerate(feed.order) if column not in self.fills_}
         values = [_without_missing(each) if axis in barred else each for axis, each in enumerate(feed.values)]
         values = values if inner.names is not None else [_plain_values(each) for each in values]
-        own = Feed(values, [feed.order[column] for column in inner.order], inner.names)
+        order = [feed.order[column] for column in inner.order]
+        own = Feed(values, order, inner.names, in_polars=inner.in_polars)
         return self._runnable, self._labeller_on(own, self.outputs)
 
     def connect(self, model: Any, row_shape: tuple[int, ...], outputs: Any, rows: Any = None) -> None:

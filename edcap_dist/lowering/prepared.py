@@ -13,6 +13,7 @@ from edcap_dist.core import hardware
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions
+from edcap_dist.core.values import listed, quoted
 from edcap_dist.engines.base import BlackBoxEngine, Engine
 from edcap_dist.engines.compiled.engine import CompiledEngine, device_named
 from edcap_dist.engines.compiled.labelling import KernelKind
@@ -80,7 +81,9 @@ def prepare(
     """The prepared model, and a labeller that takes the user's rows and has the user's labels."""
 
     def labeller_for(cells: np.ndarray) -> ModelLabeller:
-        return own_labeller(model, feed_for(model, grid, table), cells, y, options, options.classes)
+        # In a comparison, the default grid has the columns of every model.
+        feed = feed_for(model, grid, table, may_skip=options.cells is None and options.step is None)
+        return own_labeller(model, feed, cells, y, options, options.classes)
 
     probes, has_gaps = missing.with_gaps(grid, grid.sample(_PROBE_CELLS)), any(a.missing for a in grid.axes)
     try:
@@ -108,6 +111,9 @@ def _prepare(
 ) -> tuple[PreparedModel, ModelLabeller]:
     is_network = isinstance(model, Network)
     notes, row_cells = _notes_on(own.decoder), _cells_of(table, grid)
+    read = set(own.feed.order)
+    if skipped := [name for axis, name in enumerate(grid.names) if axis not in read]:
+        notes.append(f"The model does not read {listed(map(quoted, skipped))}, which the grid still has.")
     cells = np.vstack([probes, row_cells])
     if options.engine == "auto":
         try:

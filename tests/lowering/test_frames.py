@@ -152,3 +152,29 @@ def test_a_function_keeps_the_categories_that_an_array_would_lose():
     rows = pd.DataFrame({"code": pd.Categorical(np.array([10, 20, 30])[Y])})
     model = lgbm().fit(rows, Y)
     assert ed.scan(lambda given: model.predict(given), rows, Y).deficit == 0
+
+
+def test_a_function_of_frames_works_behind_a_guard_and_in_polars():
+    polars = pytest.importorskip("polars")
+    rows, y = X[NUMBERS], (X.age > X.pay).astype(int)
+
+    def of_polars(frame):
+        return frame.select((polars.col("age") > polars.col("pay")).cast(int)).to_series()
+
+    report = ed.scan(of_polars, polars.from_pandas(rows), y, test=(rows, y), cells=7)
+    assert report.per_class.region_cells.tolist() == [28, 21] and report.recall == 1
+    guard = ed.Guard(lambda frame: (frame.age > frame.pay).astype(int)).fit(rows, y)
+    assert ed.scan(guard, rows, y, test=(rows, y), cells=7).recall > 0.9
+    with pytest.raises(ed.InputError, match="'DataFrame' object has no attribute 'wage'"):
+        ed.scan(lambda frame: frame.wage, rows, y)
+
+
+@pytest.mark.parametrize("engine", ["auto", "black-box"])
+@pytest.mark.parametrize("columns", [NUMBERS, USED])
+def test_compared_models_may_read_different_columns(columns, engine):
+    narrow = LogisticRegression().fit(X[["age"]], Y)
+    wide = pipeline().fit(X, Y) if columns == USED else LogisticRegression().fit(X[columns], Y)
+    report = ed.compare({"narrow": narrow, "wide": wide}, X, Y, engine=engine)["narrow"]
+    expected = np.bincount(narrow.predict(cells_of(report.grid)[["age"]]), minlength=3)
+    assert report.grid.names == columns and any("does not read 'pay'" in note for note in report.notes)
+    assert report.per_class.region_cells.tolist() == expected.tolist()

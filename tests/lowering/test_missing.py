@@ -85,6 +85,18 @@ def test_only_the_column_that_is_not_imputed_is_named():
         ed.scan(model, X, y, cells=300)
 
 
+def test_missing_values_in_the_test_rows_alone_are_named_too():
+    X, y = _gapped()
+    with pytest.raises(ed.InputError, match=r"missing values in income and debt\. Put an imputer"):
+        ed.scan(LogisticRegression().fit(X.fillna(0), y), X.fillna(0), y, test=(X, y), cells=4)
+
+
+@pytest.mark.parametrize("gate", ["gaussian", "table"])
+def test_a_guard_keeps_missing_values_from_a_model_that_cannot_take_them(gate, tmp_path):
+    guard = ed.Guard(LogisticRegression(), gate=gate).fit(*tree_zoo.data(2))
+    assert_own_labels(guard, tmp_path, grid=GRID)
+
+
 def test_another_fault_is_not_blamed_on_missing_values():
     with pytest.raises(ed.InputError, match=r"^The model raised ZeroDivisionError"):
         ed.scan(lambda rows: 1 / 0, *_gapped(), cells=4)

@@ -2,9 +2,11 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -37,6 +39,7 @@ class Feed:
     order: list[int]  # the axis behind each of the model's columns
     names: list[str] | None  # of the model's columns, if it takes a DataFrame
     dtype: str = "float64"  # that numbers within a box are rounded to
+    in_polars: bool = False  # whether its DataFrame is of Polars
 
     def at(self, indices: np.ndarray) -> Any:
         """The model's input for the cells at the `(n, axes)` indices."""
@@ -54,9 +57,14 @@ class Feed:
     def rows(self, table: pd.DataFrame) -> Any:
         """The model's input for a table whose columns are the grid's axes."""
         if self.names is not None:
-            return table.iloc[:, self.order].set_axis(self.names, axis=1)
+            return self._converted(table.iloc[:, self.order].set_axis(self.names, axis=1))
         text = any(axis.dtype == object for axis in self.values)
         return table.to_numpy(object if text else np.float64)[:, self.order]
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the model's columns are all the axes, in their order."""
+        return self.order == list(range(len(self.values)))
 
     @cached_property
     def _templates(self) -> dict[tuple[int, ...], list[tuple[Box, np.ndarray]]]:
@@ -86,17 +94,26 @@ class Feed:
         return points
 
     def _named(self, points: np.ndarray) -> Any:
-        points = points if self.order == sorted(self.order) else points[:, self.order]
-        return points if self.names is None else pd.DataFrame(points, columns=self.names, copy=False)
+        points = points if self.is_in_order else points[:, self.order]
+        if self.names is None:
+            return points
+        return self._converted(pd.DataFrame(points, columns=self.names, copy=False))
 
     def _assemble(self, columns: list[Any]) -> Any:
         if self.names is None:
             return np.column_stack(columns)
-        return pd.DataFrame(dict(zip(self.names, map(as_column, columns), strict=True)), copy=False)
+        named = dict(zip(self.names, map(as_column, columns), strict=True))
+        return self._converted(pd.DataFrame(named, copy=False))
+
+    def _converted(self, frame: pd.DataFrame) -> Any:
+        return import_module("polars").from_pandas(frame) if self.in_polars else frame
 
 
-def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
-    """The model's feed. Columns are matched by name where both sides have names, and else by position."""
+def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None, may_skip: bool = False) -> Feed:
+    """The model's feed. Columns are matched by name where both sides have names, and else by position.
+
+    With `may_skip`, the grid may have axes for which the model has no name.
+    """
     names, expected = fitted_on(model)
     order = list(range(len(grid.axes)))
     has_header = table is not None and all(isinstance(name, str) for name in table.columns)
@@ -105,7 +122,7 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
         used, axes = used_columns(model) or names, set(grid.names)
         names = names if len(used) == len(names) else [n for n in names if n in axes or n in used]
         meant = as_named_in(grid.names, names)
-        if sorted(meant) != sorted(grid.names):
+        if sorted(meant) != sorted(name for name in grid.names if name in meant or not may_skip):
             raise InputError(f"The model's features differ from the data's: {difference(meant, grid.names)}.")
         order = [grid.names.index(name) for name in meant]
     elif expected is not None and expected != len(grid.axes):
@@ -121,8 +138,7 @@ def feed_for(model: Any, grid: Grid, table: pd.DataFrame | None) -> Feed:
     feed = _feed(grid, table, order, names)
     is_function = callable(model) and not hasattr(model, "predict") and package(type(model)) != "edcap_dist"
     if is_function and names is None and table is not None and has_header:
-        framed = _feed(grid, table, order, grid.names)
-        return framed if _needs_a_frame(model, feed, framed, table) else feed
+        return _suited_to(model, feed, _feed(grid, table, order, grid.names), table)
     return feed
 
 
@@ -189,21 +205,29 @@ def _feed(grid: Grid, table: pd.DataFrame | None, order: list[int], names: list[
     return Feed(values, order, names)
 
 
-def _needs_a_frame(function: Any, plain: Feed, framed: Feed, table: pd.DataFrame) -> bool:
-    """Whether it takes some rows only as a DataFrame, or answers otherwise once their categories are lost."""
+def _suited_to(function: Any, plain: Feed, framed: Feed, table: pd.DataFrame) -> Feed:
+    """An array, unless the function takes some rows only as a frame, or answers otherwise without their categories."""
     rows = table.iloc[:: 1 + len(table) // _TRIED_ROWS]
     rows = rows if (complete := rows.dropna()).empty else complete
 
-    def answers(feed: Feed) -> np.ndarray | None:
+    def answers(feed: Feed) -> np.ndarray | Exception:
         try:
-            return np.asarray(function(feed.rows(rows).copy()))
-        except Exception:
-            return None
+            points = feed.rows(rows.copy()) if len(rows) else feed.at(np.zeros((2, table.shape[1]), int))
+            return np.asarray(function(points))
+        except Exception as error:
+            return error
 
-    if rows.empty or ((on_array := answers(plain)) is not None and not (table.dtypes == "category").any()):
-        return False
-    on_frame = answers(framed)
-    return on_frame is not None and (on_array is None or not np.array_equal(on_array, on_frame))
+    if isinstance(on_array := answers(plain), np.ndarray):
+        on_frame = answers(framed) if (table.dtypes == "category").any() else on_array
+        is_alike = (
+            on_frame is on_array or isinstance(on_frame, Exception) or np.array_equal(on_array, on_frame)
+        )
+        return plain if is_alike else framed
+    for feed in [framed, *[replace(framed, in_polars=True)] * ("polars" in sys.modules)]:
+        if isinstance(answers(feed), np.ndarray):
+            return feed
+    # It will fail again, and had best do so on the form that it was written for.
+    return framed if isinstance(on_array, AttributeError) else plain
 
 
 def _array_values(axis: Axis, column: pd.Series | None) -> np.ndarray:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from edcap_dist.core.errors import EdcapError, InputError
 from edcap_dist.core.grid import Grid
@@ -53,6 +54,29 @@ def refuse_if_missing_is_the_cause(
                     )
             except EdcapError as error:
                 faults[axis.name] = error
+    _refuse(faults)
+
+
+def labels_of_rows(own: ModelLabeller, table: pd.DataFrame) -> np.ndarray:
+    """As `own.label_rows`, but the columns are named if their missing values make the model fail."""
+    try:
+        return own.label_rows(table)
+    except EdcapError:
+        absent, faults = table.isna().to_numpy(), {}
+        with suppress(EdcapError):
+            own.label_rows(table[~absent.any(axis=1)][:_TRIED_CELLS])
+            for position in np.flatnonzero(absent.any(axis=0)):
+                # Of the rows that lack it, the one that lacks least else.
+                lacking = np.flatnonzero(absent[:, position])
+                try:
+                    own.label_rows(table.iloc[[lacking[absent[lacking].sum(axis=1).argmin()]]])
+                except EdcapError as error:
+                    faults[str(table.columns[position])] = error
+        _refuse(faults)
+        raise
+
+
+def _refuse(faults: dict[str, EdcapError]) -> None:
     for fault in faults.values():
         raise InputError(
             f"The model cannot take the missing values in {listed(faults)}. Put an imputer before it, or leave "

@@ -159,8 +159,9 @@ class TorchLabeller(NetworkLabeller):
 
     def _label_batch(self, box: Box, keep_labels: bool) -> Labelled:
         points = box.fill(self._values[0].new_empty(box.cells, len(self._values)), self._values)
-        in_order = self.feed.order == sorted(self.feed.order)
-        scores: Any = call(self.predict.scores, points if in_order else points[:, self.feed.order])
+        scores: Any = call(
+            self.predict.scores, points if self.feed.is_in_order else points[:, self.feed.order]
+        )
         ordinary = self.decoder.is_argmax and scores.shape == (box.cells, len(self._score_labels))
         if ordinary and not scores.isnan().any():
             labels = self._score_labels[scores.argmax(1)]
