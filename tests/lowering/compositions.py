@@ -2,6 +2,7 @@
 
 import re
 
+import catboost
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -19,7 +20,12 @@ CLASSES = {
     **dict(all_estimators()),
     **{
         kind.__name__: kind
-        for kind in (xgboost.XGBClassifier, xgboost.XGBRFClassifier, lightgbm.LGBMClassifier)
+        for kind in (
+            xgboost.XGBClassifier,
+            xgboost.XGBRFClassifier,
+            lightgbm.LGBMClassifier,
+            catboost.CatBoostClassifier,
+        )
     },
     **{kind.__name__: kind for kind in (ed.CCAT, ed.EnAE, ed.Ensemble, ed.Guard, ed.MLP, ed.RMAggNet)},
 }
@@ -176,6 +182,15 @@ BINARY_WRAPPERS = {
 MULTICLASS_WRAPPERS = {"OneVsOneClassifier": {}}
 # These take missing values, or hand them on.
 _NAN_ESTIMATORS = {name: each for name, each in ESTIMATORS.items() if re.search("Tree|Forest|Hist|GB", name)}
+_NAN_ESTIMATORS["CatBoostClassifier"] = {
+    "iterations": 3,
+    "depth": 3,
+    "learning_rate": 0.7,
+    "nan_mode": ["Min", "Max"],
+    "thread_count": 1,
+    "verbose": 0,
+    "allow_writing_files": False,
+}
 _NAN_STEPS = {
     name: each
     for name, each in (LATE_STEPS | EARLY_STEPS).items()
@@ -206,9 +221,8 @@ class Composition:
             )
 
     def __str__(self):
-        return " ".join(
-            f"{self.model.__repr__(N_CHAR_MAX=10**5)} {self.options} on {self.grid.shape}".split()
-        )
+        shown = make_pipeline(self.model).__repr__(N_CHAR_MAX=10**5)
+        return " ".join(f"{shown} {self.options} on {self.grid.shape}".split())
 
     def table(self, points):
         return (

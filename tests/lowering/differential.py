@@ -36,6 +36,7 @@ from edcap_dist.core.box import Box
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
+from edcap_dist.graph.rounding import FLOAT32
 from edcap_dist.lowering.blocks import lookups
 from edcap_dist.lowering.prepared import prepare
 from tests import oracles
@@ -79,9 +80,7 @@ def check(seed):
                 ways["pruned"] = _whole(
                     PruningEngine(dense, cells.shape[1], leaf_cells, threading.Event()), case
                 )
-            # A very short list never goes to a kernel.
-            order = np.resize(case.random.permutation(len(cells)), max(100, len(cells)))
-            ways["listed"] = _listed(dense, cells, order)
+            ways["listed"] = _listed(dense, cells, case.random.permutation(len(cells)))
             ways["stored"] = _stored(model, case, "compiled", leaf_cells if prunes and seed % 2 else None)
         for way, (labels, *counts) in ways.items():
             wrong = cells[names[labels] != expected]
@@ -157,7 +156,8 @@ def _whole(engine, case):
 
 
 def _listed(engine, cells, order):
-    # So short a list goes to the model itself, unless the kernel is there already.
+    # So short a list goes to the model itself, unless that has been slow.
+    engine._referred_seconds[FLOAT32] = math.inf
     costs = engine.kernels.kernel(KernelKind.LIST, cells.shape[1]).costs
     before, labels = costs.cells, np.empty(len(cells), np.int64)
     labels[order] = engine.label_cells(cells[order])

@@ -14,6 +14,7 @@ import edcap_dist as ed
 from edcap_dist.core.axis import Axis
 from edcap_dist.engines.compiled.verifier import Verifier
 from edcap_dist.lowering.calling.labellers import ModelLabeller
+from edcap_dist.lowering.prepared import PreparedModel
 from tests import oracles
 from tests.lowering.cell_by_cell import assert_labels, assert_own_labels
 from tests.lowering.tree_zoo import MODELS, ONLY, around, data, fitted, lgbm, thresholds, xgb
@@ -48,6 +49,8 @@ def test_ties_between_pure_leaves_are_settled_without_the_model(name, tmp_path, 
     )
     # A kernel's spot checks ask the model too, about cells that the kernel has settled.
     monkeypatch.setattr(Verifier, "compare", lambda self, check, cells, labels: set(labels.tolist()))
+    # So does the sample behind a scan's outlook.
+    monkeypatch.setattr(PreparedModel, "label_cells", lambda self, cells: np.zeros(len(cells), int))
     assert_own_labels(model, tmp_path, grid=GRID)
     points = np.array(list(itertools.product(*(axis.centres for axis in GRID.axes))))
     ties = np.count_nonzero(model.predict_proba(points)[:, 0] == 0.5)
