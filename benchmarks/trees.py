@@ -10,6 +10,7 @@ tl2cgen's libraries take minutes to compile. They are kept in --cache, and their
 import hashlib
 import sys
 import warnings
+from importlib import import_module
 from pathlib import Path
 
 import lightgbm
@@ -36,6 +37,7 @@ MODELS = {
 ROUNDS = {"seeds": 100, "seeds-x10": 1000, "wine": 100, "pendigits": 100}
 # The second is for a GPU, one tree, the larger models and the other data sets.
 TARGET, LOWER_TARGET = 50, 2
+CACHE = Path.home() / ".cache" / "edcap-dist-benchmarks"
 
 
 def as_treelite(model):
@@ -70,7 +72,7 @@ def interpreted(trees):
     return Peer("Treelite", build, _type_of(trees))
 
 
-def compiled(trees, cache):
+def library_of(trees, cache):
     import tl2cgen
 
     library = cache / f"{hashlib.sha256(trees.serialize_bytes()).hexdigest()[:16]}.so"
@@ -79,6 +81,13 @@ def compiled(trees, cache):
         # Few files make the fastest library, and quantised thresholds mostly do.
         settings = {"parallel_comp": trees.num_tree // 301, "quantize": 1}
         tl2cgen.export_lib(trees, "gcc", library, params=settings, nthread=1, options=["-march=native"])
+    return library
+
+
+def compiled(trees, cache):
+    import tl2cgen
+
+    library = library_of(trees, cache)
 
     def build(threads):
         predictor = tl2cgen.Predictor(library, nthread=threads)
@@ -87,7 +96,7 @@ def compiled(trees, cache):
     return Peer("tl2cgen", build, _type_of(trees))
 
 
-def exported(model, X):
+def as_onnx(model, X):
     import onnxmltools
     from onnxmltools.convert.common.data_types import FloatTensorType
     from skl2onnx import to_onnx
@@ -97,9 +106,11 @@ def exported(model, X):
         graph = onnxmltools.convert_xgboost(model, initial_types=columns)
     elif isinstance(model, lightgbm.LGBMModel):
         graph = onnxmltools.convert_lightgbm(model, initial_types=columns, zipmap=False)
+    elif type(model).__module__.startswith("catboost"):
+        graph = import_module("catboost.utils").convert_to_onnx_object(model)
     else:
         graph = to_onnx(model, X[:1].astype(np.float32), options={"zipmap": False})
-    return side_by_side.onnx_runtime(graph.SerializeToString())
+    return graph.SerializeToString()
 
 
 def on_gpu(trees):
@@ -117,7 +128,12 @@ def rivals(model, X, arguments):
     trees = as_treelite(model)
     if arguments.device == "cuda":
         return [on_gpu(trees)]
-    return [own_predict(model), interpreted(trees), compiled(trees, arguments.cache), exported(model, X)]
+    return [
+        own_predict(model),
+        interpreted(trees),
+        compiled(trees, arguments.cache),
+        side_by_side.onnx_runtime(as_onnx(model, X)),
+    ]
 
 
 def main():
@@ -125,7 +141,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
     parser.add_argument("--data", nargs="+", choices=ROUNDS, default=[*ROUNDS][:3])
     parser.add_argument("--cells", type=int, default=18)
-    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "edcap-dist-benchmarks")
+    parser.add_argument("--cache", type=Path, default=CACHE)
     arguments, met = parser.parse_args(), []
     warnings.simplefilter("ignore")
     for data in arguments.data:
