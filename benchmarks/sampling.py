@@ -11,6 +11,7 @@ compile, are kept in --cache.
 
 import argparse
 import copy
+import json
 import pickle
 import sys
 import time
@@ -26,6 +27,7 @@ import pandas as pd
 import xgboost
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import Pipeline
 from threadpoolctl import threadpool_limits
 
 import edcap_dist as ed
@@ -77,6 +79,21 @@ def coded(rows):
     return np.ascontiguousarray(rows.assign(**codes), np.float32)
 
 
+def for_export(model):
+    """The trees alone. The converters take neither XGBoost's names of features nor its names of categories."""
+    if not isinstance(model, xgboost.XGBModel):
+        return model[-1] if isinstance(model, Pipeline) else model
+    saved, plain = json.loads(model.get_booster().save_raw("json")), copy.deepcopy(model)
+    saved["learner"]["feature_names"] = []
+    saved["learner"]["gradient_booster"]["model"]["cats"] = {
+        "enc": [],
+        "feature_segments": [],
+        "sorted_idx": [],
+    }
+    plain._Booster = xgboost.Booster(model_file=bytearray(json.dumps(saved), "utf-8"))
+    return plain
+
+
 def own_library(name, model, rows):
     """Like each peer, a function from a number of threads to one that predicts the rows."""
     if name in ("xgboost", "lightgbm"):
@@ -101,7 +118,7 @@ def onnx_runtime(name, model, rows):
         columns = [typed[[name]].to_numpy() for name in typed]
     else:
         columns = [model[0].transform(rows).astype(np.float32) if name == "forest" else coded(rows)]
-        serialised = trees.as_onnx(model[-1] if name == "forest" else model, columns[0])
+        serialised = trees.as_onnx(for_export(model), columns[0])
 
     def build(threads):
         settings = onnxruntime.SessionOptions()
@@ -117,7 +134,7 @@ def tl2cgen(name, model, rows, cache):
     import tl2cgen
 
     points = model[0].transform(rows) if name == "forest" else coded(rows)
-    forest = trees.as_treelite(model[-1] if name == "forest" else model)
+    forest = trees.as_treelite(for_export(model))
     library, matrix = trees.library_of(forest, cache), tl2cgen.DMatrix(points.astype(forest.input_type))
     return lambda threads: _bound(
         tl2cgen.Predictor(library, nthread=threads).predict, matrix, pred_margin=True
