@@ -4,7 +4,7 @@ python -m benchmarks.sampling                                # needs the bench e
 python -m benchmarks.sampling --models xgboost --tables spam
 python -m benchmarks.sampling --tables all --without-tl2cgen
 
-Each estimate starts without the model's kernels. A peer gets random cells of the same grid in its fastest input format,
+Each estimate compiles all its kernels. A peer gets random cells of the same grid in its fastest input format,
 predicts some of them, and has its time scaled up. Fitted models and tl2cgen's libraries, which take minutes to
 compile, are kept in --cache.
 """
@@ -34,6 +34,7 @@ import edcap_dist as ed
 from benchmarks import real_tables, trees
 from edcap_dist.core.hardware import cores
 from edcap_dist.engines.compiled import kernels
+from edcap_dist.engines.devices.base import compiled_once
 
 # Each with its library's defaults, and its target at ten million samples.
 MODELS = {
@@ -184,6 +185,7 @@ def peer_seconds(name, model, rows, arguments):
 
 def our_seconds(model, X, y, samples, arguments):
     kernels.forget()
+    compiled_once.cache_clear()
     began = time.perf_counter()
     report = ed.estimate(model, X, y, samples=samples, threads=arguments.threads)
     if not report.engine.startswith("compiled"):

@@ -15,18 +15,31 @@ def random_features(rng, shape):
     return Features((*range(len(shape)), *extra), tuple(values))
 
 
-def random_forest(rng, features, trees=6, depth=5, width=3, boosted=False, whole=False, most_cuts=3, first=0):
+def random_forest(
+    rng,
+    features,
+    trees=6,
+    depth=5,
+    width=3,
+    boosted=False,
+    whole=False,
+    most_cuts=3,
+    first=0,
+    symmetric=False,
+):
     """It reads the features from `first` on. Cuts fall on their values, between them, and at infinity."""
-    splits, values, roots, starts = [], [], [], [0]
+    splits, values, roots, starts, by_level = [], [], [], [0], {}
 
     def grow(levels):
-        if not levels or rng.random() < 0.1:
+        if not levels or (rng.random() < 0.1 and not symmetric):
             leaf = rng.normal(size=1 if boosted else width)
             values.append(np.rint(2 * leaf) / 2 if whole else leaf)
             return ~(len(values) - 1)
         feature = rng.integers(first, len(features.values))
         choices = [*features.values[feature], *features.values[feature] + 0.3, -np.inf, np.inf]
         cuts = np.unique(rng.choice(choices, rng.integers(1, most_cuts + 1)))
+        if symmetric:
+            feature, cuts = by_level.setdefault((len(roots), levels), (feature, cuts))
         children = [grow(levels - 1), grow(levels - 1)]
         splits.append((feature - first, children, cuts))
         return len(splits) - 1

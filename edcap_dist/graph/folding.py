@@ -8,19 +8,23 @@ from edcap_dist.graph import nodes
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.forests import Forest
 
+# Of an exact sum that another forest reads.
+_MOST_STEPS = 1 << 12
+
 
 def fold(
-    graph: nodes.Graph, origin: np.ndarray, paint: bool
+    graph: nodes.Graph, origin: np.ndarray, paint: bool, stack: bool = False
 ) -> tuple[nodes.Graph, dict[nodes.Node, nodes.Node]]:
     """The graph as a function of `point - origin`, and the node that stands for each old one.
 
     Neighbouring linear nodes merge, in float64. The result has no `Slice`, and only `Affine`
     nodes read its `Input`. To `paint`, forests that read the input stay as they are, over the point itself.
+    To `stack`, so do those that also read such forests' whole sums.
     """
     point = nodes.Affine(nodes.Input(len(origin)), np.eye(len(origin)), origin)
     folded: dict[nodes.Node, nodes.Node] = {}
     for node in graph.nodes:
-        if paint and is_painted(node):
+        if (paint and is_painted(node)) or (stack and stacked_on(node)):
             folded[node] = node
             continue
         rebuilt = node.with_sources([folded[source] for source in node.sources])
@@ -39,6 +43,21 @@ def is_painted(node: nodes.Node) -> bool:
         case Forest(nodes.Input() | nodes.Slice(nodes.Input())):
             return True
     return False
+
+
+def stacked_on(node: nodes.Node) -> list[Forest]:
+    """If the node is a forest that reads only the input and painted forests' few exact sums, those forests."""
+    parts = node.source.parts if isinstance(node, Forest) and isinstance(node.source, nodes.Concat) else ()
+    forests = []
+    for part in parts:
+        match part:
+            case Forest() if is_painted(part) and np.max(part.high - part.low) < _MOST_STEPS * part.grain:
+                forests.append(part)
+            case nodes.Input() | nodes.Slice(nodes.Input()):
+                continue
+            case _:
+                return []
+    return [] if any(forest.blur for forest in forests) else forests
 
 
 def is_sum_over_axes(node: nodes.Distances, axes: Sequence[int]) -> bool:

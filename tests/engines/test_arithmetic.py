@@ -12,7 +12,7 @@ from edcap_dist.engines.compiled import kernels
 from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.graph import nodes
 from edcap_dist.graph.quantising import quantised
-from tests.engines.test_compiled import CPU, Narrow
+from tests.engines.test_compiled import CPU, narrow
 from tests.random_graphs import assert_matches_reference, build, engine_for
 
 needs_vnni = pytest.mark.skipif(not CPU.quantises, reason="this processor has no AVX-512 VNNI")
@@ -104,7 +104,7 @@ def test_float32_is_passed_over_for_ever_longer_while_it_fails():
 
 @pytest.mark.parametrize(
     ("kind", "hidden", "gain", "device"),
-    [("mlp", [50] * 4, 2, CPU), ("mlp", [32, 64, 33], 400, CPU), ("votes", [33] * 3, 2, Narrow())],
+    [("mlp", [50] * 4, 2, CPU), ("mlp", [32, 64, 33], 400, CPU), ("votes", [33] * 3, 2, narrow())],
 )
 def test_deep_relu_layers_pass_over_the_units_that_are_off(kind, hidden, gain, device):
     """The short last axis keeps neighbours alike, as on a fine grid. The large gain needs float64."""

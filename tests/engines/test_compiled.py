@@ -27,14 +27,9 @@ CPU = device_named("cpu")
 TANH = ("tanh", ())
 
 
-class Narrow(cpu.Cpu):
+def narrow():
     """This processor without its widest vectors, as most laptops are."""
-
-    def __init__(self):
-        super().__init__()
-        self._features.update(
-            {name: False for name in self._features if name.startswith(("avx512", "avx10"))}
-        )
+    return cpu.Cpu(cpu.this_processor(avx512=False))
 
 
 class Unasked:
@@ -60,13 +55,13 @@ def test_kernel_gives_the_reference_label_at_every_cell(case, most_cells):
     assert_matches_reference(*case, CPU, most_cells)
 
 
-@given(cases, st.just(Narrow()))
+@given(cases, st.just(narrow()))
 def test_narrower_vectors_give_the_same_labels(case, device):
     assert_matches_reference(*case, device)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function[0])
-@pytest.mark.parametrize("device", [CPU, Narrow()], ids=["native", "narrow"])
+@pytest.mark.parametrize("device", [CPU, narrow()], ids=["native", "narrow"])
 def test_cells_closer_to_a_boundary_than_float32_can_tell(function, device):
     """Zooms in on a point where the label changes, while the far ends keep the margins those of the whole box."""
     graph, (line,) = build("mlp", 3, [1000], [8, 8], 5, function, gain=3.0)

@@ -12,7 +12,7 @@ from edcap_dist.engines.codegen.vectors import Vector
 from edcap_dist.engines.devices import ptx
 from edcap_dist.graph import rounding
 from edcap_dist.graph.activations import ACTIVATIONS
-from tests.engines.test_compiled import CPU, Narrow
+from tests.engines.test_compiled import CPU, narrow
 from tests.engines.test_ptx import assembled
 from tests.engines.test_ptx import pytestmark as needs_ptxas
 from tests.random_graphs import build
@@ -39,7 +39,7 @@ def compiled_values(device, bits, traced, x):
 
 @pytest.mark.parametrize(("name", "arguments"), ROWS)
 @pytest.mark.parametrize("precision", [rounding.FLOAT32, rounding.FLOAT64], ids=["float32", "float64"])
-@pytest.mark.parametrize("device", [CPU, Narrow()], ids=["native", "narrow"])
+@pytest.mark.parametrize("device", [CPU, narrow()], ids=["native", "narrow"])
 def test_a_function_errs_by_no_more_than_it_states(name, arguments, precision, device):
     assert_within_stated_error(name, arguments, precision, device)
 
@@ -61,7 +61,7 @@ def test_it_does_so_with_a_gpus_approximate_instructions_at_their_worst(name, ar
     monkeypatch.setattr(vectors, "_has_special_functions", lambda _: True)
     monkeypatch.setattr(vectors, "_instruction", instruction)
     for signs in [(1, 1), (1, -1), (-1, 1), (-1, -1)]:  # noqa: B007
-        assert_within_stated_error(name, arguments, rounding.FLOAT32, Narrow())
+        assert_within_stated_error(name, arguments, rounding.FLOAT32, narrow())
 
 
 @needs_ptxas

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.devices import ptx
 from edcap_dist.engines.devices.cpu import HOST
 from edcap_dist.engines.forests import interpreter
+from edcap_dist.engines.forests.circuit import circuit_of
 from edcap_dist.engines.forests.indexing import fixed_point
+from edcap_dist.engines.forests.instructions import Operation
 from edcap_dist.engines.lists import BLOCK, CellList
 from edcap_dist.engines.sampling import sheared, uniform
 from edcap_dist.graph import nodes, reference
@@ -41,6 +44,42 @@ def test_a_circuit_gives_each_cell_its_sums(shape, device=HOST):
         expected = forest.evaluate(features.at(cells)[:, -forest.source.width :])
         sums = device.to_host(found[forest])[:, : len(cells)].T / point.scale
         assert np.all(abs(sums - expected) <= point.error + forest.error) and point.error.max() < 0.01
+
+
+@pytest.mark.parametrize(("depth", "symmetric"), [(3, False), (6, False), (5, True), (6, True)])
+@pytest.mark.parametrize("boosted", [False, True])
+def test_small_trees_are_looked_up(depth, symmetric, boosted, device=HOST):
+    rng, shape = np.random.default_rng(depth), (40, 7, 300, 2)
+    features, cells = random_features(rng, shape), random_cells(rng, shape, BLOCK + 5)
+    # More trees for a unit than its tallies can hold.
+    trees = 600 if depth == 3 else 9
+    forest = random_forest(rng, features, trees, depth, width=2, boosted=boosted, symmetric=symmetric)
+    point = fixed_point(forest, coarse=True)
+    circuit = circuit_of([forest], [point], features, looks_up=True)
+    comparisons = circuit_of([forest], [point], features, looks_up=False).rounds[:, Operation.SELECT].sum()
+    assert len(circuit.tables) and (circuit.rounds[:, Operation.SELECT].sum() < comparisons) == symmetric
+    found = interpreter.Interpreter([forest], [point], features, device).sums(CellList.of(device, cells.T))
+    whole = replace(
+        forest, values=np.rint(forest.values * point.scale), bias=np.rint(forest.bias * point.scale)
+    )
+    np.testing.assert_array_equal(
+        device.to_host(found[forest])[:, : len(cells)].T, whole.evaluate(features.at(cells))
+    )
+
+
+def test_a_forest_may_read_another_forests_whole_sums(device=HOST):
+    rng, shape = np.random.default_rng(0), (40, 7, 300, 2)
+    features, cells = random_features(rng, shape), random_cells(rng, shape, 3000)
+    inner = random_forest(rng, features, trees=4, whole=True, boosted=True, width=5)
+    steps = [np.arange(-8, 8) / 2] * inner.width
+    outer = random_forest(rng, Features.of([*features.values[2:], *steps]), trees=20)
+    source = nodes.Concat((nodes.Slice(inner.source, 2, inner.source.width), inner))
+    graph = nodes.Graph(replace(outer, source=source), 3)
+    engine, expected = Unasked().engine(graph, features, device), reference.labels(graph, features.at(cells))
+    labels, _, unsure = engine.label_list(CellList.of(device, cells.T))
+    sure = np.delete(np.arange(len(cells)), device.to_host(unsure))
+    np.testing.assert_array_equal(device.to_host(labels)[sure], expected[sure])
+    assert graph.scores in engine.kernels.spec(KernelKind.LIST).tabled and len(sure) > 2950
 
 
 def one_hot_network(rng, shape, members, width):

@@ -10,7 +10,7 @@ from edcap_dist.core.box import Box
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
 from edcap_dist.engines.pruning.survey import Survey
 from edcap_dist.graph import nodes, reference
-from tests.engines.test_compiled import CPU, TANH, Narrow
+from tests.engines.test_compiled import CPU, TANH, narrow
 from tests.random_graphs import (
     KINDS,
     VISITED_KINDS,
@@ -24,7 +24,7 @@ SHAPES = st.lists(st.sampled_from([1, 3, 12, 29]), min_size=1, max_size=3)
 
 
 @settings(max_examples=25)
-@given(cases_of(kind=st.sampled_from(KINDS), shape=SHAPES), st.sampled_from([CPU, CPU, Narrow()]))
+@given(cases_of(kind=st.sampled_from(KINDS), shape=SHAPES), st.sampled_from([CPU, CPU, narrow()]))
 def test_pruning_gives_the_reference_label_at_every_cell(case, device):
     assume(can_prune(engine_for(*case, device), len(case[1])))
     assert_pruned_matches_reference(*case, device, leaves=(1, 40))

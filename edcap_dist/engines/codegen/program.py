@@ -85,11 +85,11 @@ class Program:
                 yield program, arguments, task
         builder.ret_void()
 
-    def with_one_lane(self) -> "Program":
-        """The same function under construction, for vectors of a single cell."""
-        single = copy.copy(self)
-        single.config, single.vector = replace(self.config, lanes=1), ir.VectorType(self.real, 1)
-        return single
+    def with_lanes(self, lanes: int) -> "Program":
+        """The same function under construction, for vectors of another length."""
+        other = copy.copy(self)
+        other.config, other.vector = replace(self.config, lanes=lanes), ir.VectorType(self.real, lanes)
+        return other
 
     def allocate(self, kind: ir.Type, count: int = 1) -> ir.Value:
         """Stack memory. LLVM keeps it in registers if it is only ever indexed by constants."""

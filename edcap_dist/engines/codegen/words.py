@@ -61,8 +61,8 @@ class Words:
     def __add__(self, other: "Words | Index") -> "Words":
         return self._binary(self.program.builder.add, other)
 
-    def __mul__(self, other: "Words | Index") -> "Words":
-        return self._binary(self.program.builder.mul, other)
+    def __sub__(self, other: "Words | Index") -> "Words":
+        return self._binary(self.program.builder.sub, other)
 
     def __lshift__(self, other: "Words | Index") -> "Words":
         return self._binary(self.program.builder.shl, other)
@@ -91,8 +91,47 @@ class Words:
         high = builder.lshr(product, Splat(wide, I64(WORD_BITS)))
         return Words(self.program, builder.trunc(high, self.value.type))
 
+    def odd_bytes(self) -> "Words":
+        """Each half of a word, shifted down by a byte."""
+        halves = self.split(16)
+        return self.joined(self.program.builder.lshr(halves, Splat(halves.type, halves.type.element(8))))
+
+    def choose_bytes(self, if_set: "Words", if_not: "Words") -> "Words":
+        """Byte by byte, going by this one's highest bit."""
+        builder, signs = self.program.builder, self.split(8)
+        return self.joined(
+            builder.select(
+                builder.icmp_signed("<", signs, signs.type(None)), if_set.split(8), if_not.split(8)
+            )
+        )
+
+    def split(self, bits: int) -> ir.Value:
+        return self.program.builder.bitcast(
+            self.value, ir.VectorType(ir.IntType(bits), self.program.config.lanes * WORD_BITS // bits)
+        )
+
+    def joined(self, parts: ir.Value) -> "Words":
+        return Words(self.program, self.program.builder.bitcast(parts, self.value.type))
+
     def _binary(self, operation: Callable[..., ir.Value], other: "Words | Index") -> "Words":
         return Words(self.program, operation(self.value, Words.of(self.program, other).value))
+
+
+@dataclass(frozen=True)
+class ByteLookup:
+    """An instruction that looks each of so many bytes up in a table of 16."""
+
+    intrinsic: str
+    width: int
+
+    def bytes_at(self, pointer: ir.Value, first: Index, indices: Words) -> Words:
+        program, octets = indices.program, indices.split(8)
+        table = program.builder.load(
+            program.address_as(ir.VectorType(octets.type.element, 16), pointer, first), align=1
+        )
+        copies = ir.VectorType(I32, self.width)([*range(16)] * (self.width // 16))
+        repeated = program.builder.shuffle_vector(table, table, copies)
+        return indices.joined(program.call(self.intrinsic, octets.type, repeated, octets))
 
 
 class WordsVariable:

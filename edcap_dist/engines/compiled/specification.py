@@ -56,8 +56,9 @@ def specify(
     # A list's first pass gets its forests' sums from a circuit. The second goes down the trees, in float64.
     circuit = listed and precision is rounding.FLOAT32
     with np.errstate(all="ignore"):
-        folded, standing_for = fold(graph, origin, paint=tables or circuit)
-    tabled = frozenset(_tabled(folded, features) if tables else filter(is_painted, folded.nodes))
+        folded, standing_for = fold(graph, origin, paint=tables or circuit, stack=circuit)
+    kept = (node for node in graph.nodes if standing_for[node] is node and isinstance(node, Forest))
+    tabled = frozenset(_tabled(folded, features) if tables else kept)
     # A gate may magnify an error.
     fine = set(nodes.walk(*folded.roots[:-1]))
     points = {

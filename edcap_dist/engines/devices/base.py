@@ -3,7 +3,7 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from types import ModuleType
@@ -14,6 +14,7 @@ from llvmlite import binding, ir
 
 from edcap_dist.engines.codegen.memory import MemoryLayout
 from edcap_dist.engines.codegen.program import CodegenConfig, Program
+from edcap_dist.engines.codegen.words import ByteLookup
 from edcap_dist.graph import nodes
 from edcap_dist.graph.folding import is_first_layer
 from edcap_dist.graph.forests import Forest
@@ -50,6 +51,7 @@ class Device(ABC):
     # Of a task's stack: what a kernel is planned to stay within, by a rough count, and what it must never pass.
     most_stack_bytes: int
     stack_limit: int
+    byte_lookup: ByteLookup | None = None
 
     @property
     def quantises(self) -> bool:
@@ -140,9 +142,9 @@ class Workspace(threading.local):
 
 
 @cache
-def compiled_once(build: Callable[[bool], Program], device: Device) -> Launch:
+def compiled_once(build: Callable[..., Program], device: Device, *settings: Hashable) -> Launch:
     """A kernel that serves every model. `build` is told whether it is for a GPU."""
-    return device.compile(build(device.name == "cuda").module)
+    return device.compile(build(device.name == "cuda", *settings).module)
 
 
 def widest_layer(graph: nodes.Graph) -> int:

@@ -2,15 +2,17 @@
 
 import ctypes
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
 
 from edcap_dist.engines.codegen.program import CodegenConfig
+from edcap_dist.engines.codegen.words import ByteLookup
 from edcap_dist.engines.devices.base import Device, Launch, optimised, target_machine, widest_layer
 from edcap_dist.graph import members
 from edcap_dist.graph.folding import is_painted
@@ -22,6 +24,30 @@ _CACHE_LINE = 64
 # A mask of the lanes fits in one integer.
 _MOST_LANES = 64
 _FEW_SUMS_OVER_POINTS = 6
+# By the feature that brings it, the best first.
+_BYTE_LOOKUPS = {
+    "avx512bw": ByteLookup("llvm.x86.avx512.pshuf.b.512", 64),
+    "avx2": ByteLookup("llvm.x86.avx2.pshuf.b", 32),
+    "neon": ByteLookup("llvm.aarch64.neon.tbl1.v16i8", 16),
+}
+
+
+class Target(NamedTuple):
+    triple: str
+    processor: str
+    features: dict[str, bool]
+
+    def machine(self, **options: Any) -> binding.TargetMachine:
+        features = ",".join(f"{'+' if present else '-'}{name}" for name, present in self.features.items())
+        return target_machine(self.triple, self.processor, features, **options)
+
+
+def this_processor(avx512: bool) -> Target:
+    """Without `avx512`, one that has it is taken for one with AVX2 alone."""
+    features = dict(binding.get_host_cpu_features())
+    if not avx512:
+        features |= {name: False for name in features if name.startswith(("avx512", "avx10", "amx", "evex"))}
+    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
 class Cpu(Device):
@@ -33,8 +59,11 @@ class Cpu(Device):
     most_listed, most_listed_indices = 1 << 16, 1 << 21
     stack_limit = 6 << 20  # of the 8 MB that a thread has
 
-    def __init__(self) -> None:
-        self._features = binding.get_host_cpu_features()
+    def __init__(self, target: Target | None = None) -> None:
+        self._target = target or this_processor(avx512=not os.environ.get("EDCAP_NO_AVX512"))
+        self._features = self._target.features
+        lookups = (lookup for feature, lookup in _BYTE_LOOKUPS.items() if self._features.get(feature))
+        self.byte_lookup = next(lookups, None)
 
     @property
     def quantises(self) -> bool:
@@ -72,8 +101,7 @@ class Cpu(Device):
         return max(least, _FIRST_LEVEL_CACHE // (max(1, units) * config.bits // 8))
 
     def _compile(self, kernel: ir.Function) -> Launch:
-        processor = binding.get_process_triple(), binding.get_host_cpu_name(), self._features.flatten()
-        machine = target_machine(*processor, jit=True)
+        machine = self._target.machine(jit=True)
         # The usual passes would hoist loads out of loops, only to spill them.
         jit = binding.create_mcjit_compiler(optimised(kernel.module, machine, fully=False), machine)
         jit.finalize_object()

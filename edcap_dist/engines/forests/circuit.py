@@ -1,69 +1,99 @@
-"""Forests as one Boolean circuit, from the bits of a cell's indices to the bits of their sums in fixed point.
+"""Forests as one Boolean circuit, from the bits of a cell's indices to their sums in fixed point.
 
-A slot holds one bit of many cells, so that each instruction works on all of them. The instructions are data, which
-`interpreter` runs.
+Each different threshold is compared once. A split then costs one instruction, which finds the cells that end at or
+after its second child's first leaf. Any bit of a leaf's number or value is an exclusive or of those.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from edcap_dist.engines.codegen.words import WORD_BITS
-from edcap_dist.engines.forests.indexing import FixedPoint, split_axes, turning_points
+from edcap_dist.engines.forests.indexing import FixedPoint, fixed_point, split_axes, turning_points
+from edcap_dist.engines.forests.instructions import (
+    FEWEST_INDEX_BITS,
+    INPUTS,
+    MOST_INDEX_BITS,
+    MOST_TALLIED,
+    ONES,
+    VALUE_BITS,
+    ZEROS,
+    Operation,
+    Writer,
+    ranks,
+)
+from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
+from edcap_dist.graph.folding import is_painted, stacked_on
 from edcap_dist.graph.forests import Forest
 
-# The slots that never change, and the first of those that hold the indices' bits.
-ZEROS, ONES, INPUTS = range(3)
-XOR_TERMS = 4
-FIELDS = 2 + XOR_TERMS
-
-
-class Operation(IntEnum):
-    """With the fields of an instruction, which are slots."""
-
-    SELECT = 0  # result, condition, if set, if not
-    # Result, 0 or -1, and the terms. With -1 the result before is a term too.
-    XOR = 2
-    SPLIT = 1  # the cells at a node, its condition, and the results for its first and second child
-    # One bit of a sum, and the bit to add to it. The carry goes to the next instruction.
-    ADD = 3
+# Trees run in groups of about so many leaves, so that an instruction seldom waits for the one before.
+_GROUP_LEAVES = 96
+# Values of fewer bits are added up sooner than they are looked up.
+_LEAST_LOOKED_UP = 16
 
 
 @dataclass(frozen=True)
 class Circuit:
-    """All arrays are int32. Each word of the input has `WORD_BITS` slots, and so has each unit's sum."""
+    """The input's words have `WORD_BITS` slots each, from `INPUTS` on. The sums come next, and start at 0."""
 
-    packing: np.ndarray  # (axes that are read, 3): the axis, its word, and its lowest bit there
-    words: int
-    runs: np.ndarray  # (rounds, operations): how many instructions of each follow
-    instructions: np.ndarray  # (instructions, FIELDS)
-    offsets: np.ndarray  # (units,) to add to the sums, which are never negative
+    word_starts: np.ndarray  # (words + 1,) into `packing`
+    packing: np.ndarray  # (axes that are read, 2): the axis, and its lowest bit in its word
+    rounds: np.ndarray  # see `Writer.finished`
+    code: np.ndarray
+    outputs: (
+        np.ndarray
+    )  # (units, 3): the first of its `WORD_BITS` slots, whether they are bits, and an offset
+    tables: np.ndarray  # of bytes
+    sums: int  # slots
     slots: int
 
 
-def circuit_of(forests: Sequence[Forest], points: Sequence[FixedPoint], features: Features) -> Circuit:
-    """The forests' units follow each other."""
-    turns = [turning_points(forest, features) for forest in forests]
-    pairs = zip(forests, turns, strict=True)
-    axes = np.concatenate([split_axes(forest, features)[splits] for forest, (splits, _) in pairs])
-    cells = dict(zip(features.axes, map(len, features.values), strict=True))
-    read, position = np.unique(axes, return_inverse=True)
-    bits = np.array([(cells[axis] - 1).bit_length() for axis in read.tolist()], np.int64)
-    lowest = _packed(bits)
-    words = int(lowest.max(initial=-1)) // WORD_BITS + 1
-    sums = INPUTS + words * WORD_BITS
-    writer = _Writer(sums + WORD_BITS * sum(forest.width for forest in forests))
-    passed = writer.at_least(INPUTS + lowest[position], bits[position], np.concatenate([t[1] for t in turns]))
-    offsets = []
-    for forest, point, (splits, _) in zip(forests, points, turns, strict=True):
-        writer.route(forest, splits, passed[: len(splits)])
-        offsets.append(writer.add_leaves(forest, point, sums))
-        passed, sums = passed[len(splits) :], sums + WORD_BITS * forest.width
-    packing = np.column_stack([read, *np.divmod(lowest, WORD_BITS)]).astype(np.int32)
-    return Circuit(packing, words, *writer.finished(), np.concatenate(offsets).astype(np.int32), writer.slots)
+def circuit_of(
+    forests: Sequence[Forest], points: Sequence[FixedPoint], features: Features, looks_up: bool
+) -> Circuit:
+    """The forests' units follow each other. `looks_up` is whether the device has a quick lookup of bytes."""
+    inner = {
+        each: _Trees(each, fixed_point(each), features) for forest in forests for each in stacked_on(forest)
+    }
+    extended, units = _with_sums(features, list(inner.values()))
+    outer = [
+        _Trees(_flattened(forest, len(features.axes), units), point, extended)
+        for forest, point in zip(forests, points, strict=True)
+    ]
+
+    cells = dict(zip(extended.axes, map(len, extended.values), strict=True))
+    read = np.unique(np.concatenate([trees.comparisons[1] for trees in [*inner.values(), *outer]]))
+    read = read[read <= max(features.axes)]
+    bits = np.array([(cells.get(axis, 1) - 1).bit_length() for axis in range(max(extended.axes) + 1)])
+    lowest, packed = np.zeros(len(bits), np.int64), _packed(bits[read])
+    words = int(packed.max(initial=-1)) // WORD_BITS + 1
+    writer, of_sums = Writer(first_sum := INPUTS + words * WORD_BITS), slice(max(features.axes) + 1, None)
+    lowest[read] = INPUTS + packed
+    lowest[of_sums] = writer.lasting(int(bits[of_sums].sum())) + bits[of_sums].cumsum() - bits[of_sums]
+    targets = [
+        writer.lasting(trees.width * WORD_BITS) + WORD_BITS * np.arange(trees.width) for trees in outer
+    ]
+    tallies = writer.lasting(WORD_BITS * max(trees.span for trees in outer))
+    sums, tables, outputs = writer.lasting(0) - first_sum, [np.empty(0, np.uint8)], []
+
+    for forest, trees in inner.items():
+        own = lowest[np.take(extended.axes, units[forest])]
+        trees.add(writer, trees.compared(writer, lowest, bits), own)
+    for trees, own in zip(outer, targets, strict=True):
+        passed, looked_up = trees.compared(writer, lowest, bits), looks_up and trees.fit_tables
+        if looked_up:
+            tables.append(trees.look_up(writer, passed, own, tallies, sum(map(len, tables))))
+        else:
+            trees.add(writer, passed, own)
+        outputs.append(np.column_stack([own, np.full(len(own), not looked_up), trees.offsets]))
+    rounds, code, slots = writer.finished()
+    word_starts = np.searchsorted(packed, WORD_BITS * np.arange(words + 1))
+    arrays = word_starts, np.column_stack([read, packed % WORD_BITS]), rounds, code, np.vstack(outputs)
+    word_starts, packing, rounds, code, table = (array.astype(np.int32) for array in arrays)
+    return Circuit(word_starts, packing, rounds, code, table, np.concatenate(tables), sums, slots)
 
 
 def _packed(bits: np.ndarray) -> np.ndarray:
@@ -75,144 +105,210 @@ def _packed(bits: np.ndarray) -> np.ndarray:
     return starts
 
 
-def _ranks(groups: np.ndarray) -> np.ndarray:
-    """Each item's position in its group. The groups' numbers are sorted."""
-    starts = np.flatnonzero(np.diff(groups, prepend=-1))
-    return np.arange(len(groups)) - np.repeat(starts, np.diff(starts, append=len(groups)))
+def _with_sums(features: Features, inner: list["_Trees"]) -> tuple[Features, dict[Forest, np.ndarray]]:
+    """The features, then each exact sum of these forests on an axis of its own; and each forest's among them."""
+    values, units = list(features.values), {}
+    for trees in inner:
+        units[trees.forest] = len(values) + np.arange(trees.width)
+        ranges = zip(trees.offsets, trees.sum_bits, strict=True)
+        values += [(offset + np.arange(1 << bits)) / trees.point.scale for offset, bits in ranges]
+    first = max(features.axes) + 1
+    return Features(
+        (*features.axes, *range(first, first + len(values) - len(features.axes))), tuple(values)
+    ), units
 
 
-class _Writer:
-    """Writes each step for all of a forest's trees at once, and then puts the instructions in order, tree by tree.
+def _flattened(forest: Forest, features: int, units: dict[Forest, np.ndarray]) -> Forest:
+    """The forest as one that reads those features."""
+    if is_painted(forest):
+        return forest
+    parts = forest.source.sources
+    read = [
+        units[part] if isinstance(part, Forest) else getattr(part, "start", 0) + np.arange(part.width)
+        for part in parts
+    ]
+    return replace(forest, source=nodes.Input(features), features=np.concatenate(read)[forest.features])
 
-    The trees take turns in the same slots, which therefore stay in the cache. The first of them are the leaves'.
-    """
 
-    def __init__(self, first_free: int) -> None:
-        self._shared = self.slots = first_free
-        self._trees_before = 1  # Tree 0 stands for the comparisons that all trees share.
-        self._parts: list[np.ndarray] = []
-        self._reached = np.empty(0, np.int64)
+class _Trees:
+    """A forest's instructions. A leaf's place is its position from left to right, through all the trees."""
 
-    def at_least(self, lowest: np.ndarray, bits: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        """The slots that tell whether numbers, of so many bits from the slot `lowest` on, reach these bounds."""
-        slots = np.select([bounds <= 0, bounds >= 1 << bits, bits == 1], [ONES, ZEROS, lowest], -1)
-        if not len(rest := np.flatnonzero(slots < 0)):
-            return slots
-        keys = (lowest[rest] * WORD_BITS + bits[rest] << WORD_BITS) + bounds[rest]
-        _, firsts, copies = np.unique(keys, return_index=True, return_inverse=True)
-        lowest, bits, bounds = (each[rest[firsts]] for each in (lowest, bits, bounds))
-        # The upper half must reach its bound if the lower one does, and pass it otherwise.
-        half = bits // 2
-        upper = lowest + half, bits - half
-        halves = (
-            (lowest, half, bounds % (1 << half)),
-            (*upper, bounds >> half),
-            (*upper, (bounds >> half) + 1),
+    def __init__(self, forest: Forest, point: FixedPoint, features: Features) -> None:
+        self.forest, self.point, self._features = forest, point, features
+        self.width, self.span = forest.width, forest.values.shape[1]
+        values = np.rint(forest.values * point.scale).astype(np.int64)
+        least = forest.by_tree(np.minimum, values)
+        self._values = values - np.repeat(least, np.diff(forest.leaf_starts), axis=0)
+        self.offsets = point.whole(forest.bias) + forest.total(least).astype(np.int64)
+        self.sum_bits = np.frexp(forest.total(forest.by_tree(np.maximum, self._values)))[1]
+
+        # The splits at each depth, each split's tree, and the leaves below it. Pruning may have cut some off.
+        self._levels, self._tree = [forest.roots[forest.roots >= 0]], np.full(len(forest.children), -1)
+        self._tree[self._levels[0]] = np.flatnonzero(forest.roots >= 0)
+        while len(level := self._levels[-1]):
+            below = forest.children[level].ravel()
+            self._tree[below[below >= 0]] = self._tree[level].repeat(2)[below >= 0]
+            self._levels.append(below[below >= 0])
+        self._leaves = np.ones(len(forest.children) + len(values), np.int64)
+        for level in reversed(self._levels):
+            self._leaves[level] = (
+                self._leaves[forest.children[level, 0]] + self._leaves[forest.children[level, 1]]
+            )
+        self._sizes = self._leaves[forest.roots]
+        self._index_bits = np.maximum(FEWEST_INDEX_BITS, np.frexp(self._sizes - 1)[1])
+        # Trees of one unit, and then of one size, follow each other.
+        self._order, self._groups = (
+            np.lexsort((self._index_bits, forest.units)),
+            np.empty(len(self._sizes), np.int64),
         )
-        operands = self.at_least(*np.hstack(halves)).reshape(3, -1)
-        results = self._shared + np.arange(len(firsts))
-        self._shared = self.slots = self._shared + len(firsts)
-        self._write(Operation.SELECT, np.full(len(results), -1), results, *operands)
-        slots[rest] = results[copies]
-        return slots
+        ordered = self._sizes[self._order]
+        self._groups[self._order] = np.unique(
+            (ordered.cumsum() - ordered) // _GROUP_LEAVES, return_inverse=True
+        )[1]
 
-    def route(self, forest: Forest, splits: np.ndarray, passed: np.ndarray) -> None:
-        """Find each leaf's cells. A split sends a cell on to its second child if an odd number of its slots is set."""
-        children, swapped = forest.children.copy(), splits[passed == ONES]
-        children[swapped] = children[swapped, ::-1]
-        splits, passed = splits[passed != ONES], passed[passed != ONES]
-        levels, trees = _levels(forest.roots, children)
-        splits, passed = splits[trees[splits] >= 0], passed[trees[splits] >= 0]
+    @property
+    def fit_tables(self) -> bool:
+        is_small = self._index_bits.max() <= MOST_INDEX_BITS
+        return bool(is_small and _LEAST_LOOKED_UP <= self._values.max() < 1 << VALUE_BITS)
 
-        conditions, is_compound = np.full(len(children), ZEROS), np.bincount(splits)[splits] > 1
-        conditions[splits] = passed
-        lists = trees[splits[is_compound]] * len(children) + splits[is_compound]
-        lists, results = self._xor(forest, lists, len(children), passed[is_compound])
-        conditions[lists % len(children)] = results
+    @cached_property
+    def comparisons(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Splits, axes and indices. A cell takes a split's second child if it reaches an odd number of these."""
+        splits, indices = turning_points(self.forest, self._features)
+        kept = self._tree[splits] >= 0
+        return splits[kept], split_axes(self.forest, self._features)[splits[kept]], indices[kept]
 
-        # A node borrows the slot of its first leaf. Leaves are counted from the end, so that `~leaf` finds them.
-        own = self._shared + _ranks(_trees_of_leaves(forest))
-        slots = np.concatenate([np.zeros(len(children), np.int64), own[::-1]])
-        for level in reversed(levels):
-            slots[level] = slots[children[level, 0]]
-        order = np.concatenate(levels)
-        cells = np.where(np.arange(len(order)) < len(levels[0]), ONES, slots[order])
-        self._write(Operation.SPLIT, trees[order], cells, conditions[order], *slots[children[order]].T)
-        self._reached = np.full(len(own), ZEROS)
-        leaves = ~children[order][children[order] < 0]
-        self._reached[leaves] = own[leaves]
+    def compared(self, writer: Writer, lowest: np.ndarray, bits: np.ndarray) -> np.ndarray:
+        """The slots of the comparisons, given each axis's first slot and number of bits."""
+        _, axes, indices = self.comparisons
+        writer.begin(1)
+        passed = writer.at_least(lowest[axes], bits[axes], indices)
+        writer.begin(int(self._groups.max()) + 1)
+        return passed
 
-    def add_leaves(self, forest: Forest, point: FixedPoint, sums: int) -> np.ndarray:
-        """Add the value of each cell's leaf to the sums that start at this slot, and give the units' offsets."""
-        values, trees = point.whole(forest.values).astype(np.int64), _trees_of_leaves(forest)
-        least, span = forest.by_tree(np.minimum, values), values.shape[1]
-        values -= least[trees]
-        leaves, columns = np.nonzero(values)
-        octets = values[leaves, columns].astype("<u4").view(np.uint8)
-        terms, bits = np.divmod(np.flatnonzero(np.unpackbits(octets, bitorder="little")), WORD_BITS)
-        # A cell's value has a bit set if its leaf is one of those whose value has.
-        lists = (trees[leaves] * span + columns)[terms] * WORD_BITS + bits
-        lists, results = self._xor(forest, lists, span * WORD_BITS, self._reached[leaves[terms]])
-
+    def add(self, writer: Writer, passed: np.ndarray, targets: np.ndarray) -> None:
+        """Add each cell's values, bit by bit, to the sums that start at these slots."""
+        leaves, reaching = self._routed(writer, passed)
+        addends, terms = self._bits_of(writer, self._values[leaves], reaching)
+        trees, bits = addends // self.span, np.arange(WORD_BITS)
+        units = self.forest.units[trees] + addends % self.span
         # No sum carries out of its highest bit, so one run of additions may follow another.
-        lengths = np.frexp(forest.total(forest.by_tree(np.maximum, values)))[1]
-        addends, firsts, which = np.unique(lists // WORD_BITS, return_index=True, return_inverse=True)
-        terms = np.full((len(addends), WORD_BITS), ZEROS)
-        terms[which, lists % WORD_BITS] = results
-        units, bits = forest.units[addends // span] + addends % span, np.arange(WORD_BITS)
-        which, bits = np.nonzero((lists[firsts, None] % WORD_BITS <= bits) & (bits < lengths[units, None]))
-        self._write(
-            Operation.ADD, addends[which] // span, sums + units[which] * WORD_BITS + bits, terms[which, bits]
+        which, bits = np.nonzero(
+            ((terms != ZEROS).argmax(axis=1)[:, None] <= bits) & (bits < self.sum_bits[units, None])
         )
-        self._trees_before += len(forest.roots)
-        return point.whole(forest.bias) + forest.total(least).astype(np.int64)
-
-    def finished(self) -> tuple[np.ndarray, np.ndarray]:
-        """The runs and the instructions."""
-        rows = np.concatenate(self._parts)
-        rows = rows.take(np.argsort(rows[:, 0], kind="stable"), axis=0)
-        rounds = np.cumsum(np.diff(rows[:, 1], prepend=0) < 0)
-        runs = np.bincount(
-            rounds * len(Operation) + rows[:, 1], minlength=(rounds.max(initial=-1) + 1) * len(Operation)
+        writer.write(
+            Operation.ADD, self._groups[trees[which]], targets[units[which]] + bits, terms[which, bits]
         )
-        runs = runs.reshape(-1, len(Operation))
-        return runs.astype(np.int32), rows[:, 2:]
 
-    def _xor(
-        self, forest: Forest, lists: np.ndarray, a_tree: int, terms: np.ndarray
+    def look_up(
+        self, writer: Writer, passed: np.ndarray, targets: np.ndarray, tallies: int, first_byte: int
+    ) -> np.ndarray:
+        """Add each cell's values, from the tables that are returned, to the words that start at these slots."""
+        trees, index = self._trees_by_place, np.full((len(self._sizes), MOST_INDEX_BITS), ZEROS)
+        numbers = np.arange(len(trees)) - self._starts[trees]
+        if (firsts := self._symmetric_levels(passed)) is None:
+            # Neighbours' Gray codes differ in one bit, so that each split is a term of only one.
+            (leaves, reaching), numbers = self._routed(writer, passed), numbers ^ numbers >> 1
+            which, terms = self._bits_of(writer, numbers[:, None], reaching)
+            index[which] = terms[:, :MOST_INDEX_BITS]
+        else:
+            leaves, own = self._placed(self.forest.children)[0], np.isin(self.comparisons[0], firsts)
+            conditions = self._conditions(writer, self.comparisons[0][own], passed[own])
+            index[self._tree[firsts], np.frexp(self._leaves[firsts])[1] - 2] = conditions[firsts]
+        values = np.zeros((len(self._sizes), self.span, 1 << MOST_INDEX_BITS), np.int64)
+        values[trees, :, numbers] = self._values[leaves]
+
+        # The tallies serve one unit after another, and are emptied before they could overflow.
+        order, units = self._order, self.forest.units[self._order]
+        is_last = (np.diff(units, append=-1) != 0) | (ranks(units) % MOST_TALLIED == MOST_TALLIED - 1)
+        steps = np.column_stack(
+            [np.ones((len(order), self.span), bool), is_last[:, None].repeat(self.span, 1)]
+        )
+        position, step = np.nonzero(steps)
+        trees, column, collects = order[position], step % self.span, step >= self.span
+        operations = np.where(
+            collects, Operation.COLLECT, Operation.LOOK_UP_16 - FEWEST_INDEX_BITS + self._index_bits[trees]
+        )
+        table = first_byte + ((trees * self.span + column) * 2 << MOST_INDEX_BITS)
+        second = np.where(collects, targets[units[position] + column], table)
+        writer.write(operations, self._groups[trees], tallies + column * WORD_BITS, second, *index[trees].T)
+        return np.stack([values & 255, values >> 8], axis=2).astype(np.uint8).ravel()
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return self._sizes.cumsum() - self._sizes
+
+    @cached_property
+    def _trees_by_place(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self._sizes)), self._sizes)
+
+    def _symmetric_levels(self, passed: np.ndarray) -> np.ndarray | None:
+        """The first split of each tree's levels, if the trees are full and a level's splits are all the same."""
+        children, splits, firsts = self.forest.children, self.comparisons[0], []
+        like = np.arange(len(children))
+        for level in self._levels:
+            is_first = np.diff(self._tree[level], prepend=-1) != 0
+            firsts.append(level[is_first])
+            like[level] = firsts[-1][is_first.cumsum() - 1]
+            if np.any(self._leaves[children[level, 0]] != self._leaves[children[level, 1]]):
+                return None
+        starts = np.searchsorted(splits, np.arange(len(children) + 1))
+        if np.any(np.diff(starts) != np.diff(starts)[like]):
+            return None
+        same = np.array_equal(passed, passed[np.arange(len(splits)) - starts[splits] + starts[like[splits]]])
+        return np.concatenate(firsts) if same else None
+
+    def _conditions(self, writer: Writer, splits: np.ndarray, passed: np.ndarray) -> np.ndarray:
+        conditions = np.full(len(self.forest.children), ZEROS)
+        which, results = writer.xor(splits, self._groups[self._tree[splits]], passed)
+        conditions[which] = results
+        return conditions
+
+    def _placed(self, children: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The leaf at each place, and each node's first place. Leaves count from the end, so `~leaf` finds them."""
+        firsts, leaves = np.full(len(self._leaves), -1), np.empty(self._sizes.sum(), np.int64)
+        firsts[self.forest.roots] = self._starts
+        for level in self._levels:
+            firsts[children[level, 0]] = firsts[level]
+            firsts[children[level, 1]] = firsts[level] + self._leaves[children[level, 0]]
+        places = firsts[len(children) :][::-1]
+        leaves[places[places >= 0]] = np.flatnonzero(places >= 0)
+        return leaves, firsts
+
+    def _routed(self, writer: Writer, passed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By place, the leaf, and the slot of the cells that end there or further right."""
+        splits, children = self.comparisons[0], self.forest.children.copy()
+        swapped = splits[passed == ONES]
+        children[swapped] = children[swapped, ::-1]
+        conditions = self._conditions(writer, splits[passed != ONES], passed[passed != ONES])
+        (leaves, firsts), order = self._placed(children), np.concatenate(self._levels)
+        groups, reaching = self._groups[self._tree[order]], np.full(len(leaves) + 1, ONES)
+        reaching[firsts[children[order, 1]]] = results = writer.temporary(groups)
+        # Past a tree's last leaf is the next tree's first.
+        beyond = reaching[firsts[order] + self._leaves[order]]
+        writer.write(
+            Operation.SELECT,
+            groups,
+            results,
+            conditions[order],
+            reaching[firsts[order]],
+            np.where(beyond == ONES, ZEROS, beyond),
+        )
+        return leaves, reaching[:-1]
+
+    def _bits_of(
+        self, writer: Writer, numbers: np.ndarray, reaching: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The lists' numbers and the slots of their results, given each term's list. A tree has so many numbers."""
-        order = np.argsort(lists, kind="stable")
-        lists, ranks = lists[order], _ranks(lists[order])
-        opens, numbers = ranks % XOR_TERMS == 0, lists[ranks == 0]
-        results = self._shared + np.diff(forest.leaf_starts)[numbers // a_tree] + _ranks(numbers // a_tree)
-        self.slots = max(self.slots, int(results.max(initial=0)) + 1)
-        operands = np.full((XOR_TERMS, np.count_nonzero(opens)), ZEROS)
-        operands[ranks % XOR_TERMS, np.cumsum(opens) - 1] = terms[order]
-        is_first = ranks[opens] == 0
-        self._write(
-            Operation.XOR, lists[opens] // a_tree, results[np.cumsum(is_first) - 1], is_first - 1, *operands
-        )
-        self.slots = max(self.slots, self._shared + int(np.diff(forest.leaf_starts).max()))
-        return numbers, results
-
-    def _write(self, operation: Operation, trees: np.ndarray, *fields: np.ndarray) -> None:
-        rows = np.zeros((len(trees), 2 + FIELDS), np.int32)
-        for column, values in enumerate([trees + self._trees_before, operation, *fields]):
-            rows[:, column] = values
-        self._parts.append(rows)
-
-
-def _trees_of_leaves(forest: Forest) -> np.ndarray:
-    return np.repeat(np.arange(len(forest.roots)), np.diff(forest.leaf_starts))
-
-
-def _levels(roots: np.ndarray, children: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """The splits at each depth, and each split's tree, or -1 where pruning has cut it off."""
-    levels, trees = [roots[roots >= 0]], np.full(len(children), -1)
-    trees[levels[0]] = np.flatnonzero(roots >= 0)
-    while len(levels[-1]):
-        below = children[levels[-1]].ravel()
-        trees[below[below >= 0]] = trees[levels[-1]].repeat(2)[below >= 0]
-        levels.append(below[below >= 0])
-    return levels, trees
+        """Given `(places, columns)` numbers, each `tree * columns + column` that has any, and its bits' slots."""
+        changes = numbers ^ np.roll(numbers, 1, axis=0)
+        changes[self._starts] = numbers[self._starts]
+        places, columns = np.nonzero(changes)
+        octets = changes[places, columns].astype("<u4").view(np.uint8)
+        terms, bits = np.divmod(np.flatnonzero(np.unpackbits(octets, bitorder="little")), WORD_BITS)
+        trees = self._trees_by_place[places[terms]]
+        lists = (trees * numbers.shape[1] + columns[terms]) * WORD_BITS + bits
+        lists, results = writer.xor(lists, self._groups[trees], reaching[places[terms]])
+        addends, which = np.unique(lists // WORD_BITS, return_inverse=True)
+        slots = np.full((len(addends), WORD_BITS), ZEROS)
+        slots[which, lists % WORD_BITS] = results
+        return addends, slots

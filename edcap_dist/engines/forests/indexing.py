@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edcap_dist.engines.forests.instructions import VALUE_BITS
 from edcap_dist.graph import nodes
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest, odd_ones
@@ -11,7 +12,9 @@ from edcap_dist.graph.forests import Forest, odd_ones
 # Sums stay below this, with room for the rounding of the values.
 _LARGEST_SUM = 2**30
 # The error of a coarse fixed point, as a share of the norm of the trees' ranges.
-_COARSE_ERROR = 2.0**-13
+_COARSE_ERROR = 2.0**-12
+# It may be so many times larger if the values then fit in a circuit's tables.
+_WORTH_FITTING = 32
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,12 @@ def fixed_point(forest: Forest, coarse: bool = False) -> FixedPoint:
         return FixedPoint(1 / forest.grain, np.zeros(forest.width))
     scale = float(2 ** np.floor(np.log2(_LARGEST_SUM / max(1.0, forest.size.max()))))
     if coarse:
-        spread = np.linalg.norm(
-            forest.by_tree(np.maximum, forest.values) - forest.by_tree(np.minimum, forest.values)
-        )
-        tolerated = max(_COARSE_ERROR * spread / np.sqrt(forest.width), forest.error.max())
-        trees = forest.total(np.ones((len(forest.roots), forest.values.shape[1]))).max()
-        scale = min(scale, float(2 ** np.ceil(np.log2(max(1, trees) / 2 / tolerated))))
+        ranges = forest.by_tree(np.maximum, forest.values) - forest.by_tree(np.minimum, forest.values)
+        tolerated = max(_COARSE_ERROR * np.linalg.norm(ranges) / np.sqrt(forest.width), forest.error.max())
+        wanted = max(1, forest.total(np.ones_like(ranges)).max()) / 2 / tolerated
+        fitting = (2**VALUE_BITS - 2) / max(ranges.max(), tolerated)
+        chosen = fitting if fitting * _WORTH_FITTING > wanted else wanted
+        scale = min(scale, float(2 ** np.floor(np.log2(chosen))))
 
     def lost(values: np.ndarray) -> np.ndarray:
         return abs(np.rint(values * scale) / scale - values)

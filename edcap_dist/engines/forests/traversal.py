@@ -144,7 +144,7 @@ class _CellTraversal:
             self.offer(self._splits.child(split, 1), builder.xor(lanes, first))
 
     def descend_alone(self, low: Buffer, high: Buffer) -> None:
-        builder, single = self._program.builder, self._program.with_one_lane()
+        builder, single = self._program.builder, self._program.with_lanes(1)
         with self._lone.until_empty() as (split, lanes):
             lane = Integer(builder, builder.cttz(lanes, ir.IntType(1)(1)))
 
