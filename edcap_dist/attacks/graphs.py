@@ -118,5 +118,10 @@ RULES = nodes.RuleTable[Callable[..., Tensor]](
         nodes.Sum: lambda _, *parts: reduce(torch.add, parts),
         nodes.Concat: lambda _, *parts: torch.cat(parts, 1),
     },
-    lacks={Forest: "trees", nodes.Nearest: "neighbours", nodes.Coupling: "an SVM's probabilities"},
+    lacks={
+        nodes.Pair: "two models",
+        Forest: "trees",
+        nodes.Nearest: "neighbours",
+        nodes.Coupling: "an SVM's probabilities",
+    },
 )

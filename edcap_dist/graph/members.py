@@ -28,6 +28,8 @@ def streams(node: nodes.Node) -> bool:
 
 def working_units(graph: nodes.Graph) -> int:
     """The units that are computed when look-alike members take turns in the same memory."""
+    if isinstance(graph.scores, nodes.Pair):
+        return sum(map(working_units, graph.scores.graphs))
     needed = {graph.scores, graph.gate}
     for node in reversed(graph.nodes):
         if node in needed:
@@ -43,6 +45,8 @@ def _work(node: nodes.Node) -> int:
             return node.points.size
         case Forest():
             return node.work
+        case nodes.Pair():
+            return 1
     return 3 * node.width
 
 

@@ -212,6 +212,40 @@ class Concat(Variadic):
 
 
 @dataclass(frozen=True, eq=False)
+class Pair(Variadic):
+    """Two classifiers as one: 1 for the unit `old label * sizes[1] + new label`, and 0 for the others.
+
+    It is only ever a graph's scores. The parts are each classifier's `Step` of its gate, if any, and then its `Vote`.
+    """
+
+    classes: tuple[int, int]
+    sizes: tuple[int, int]  # the classes, and one more where the classifier can reject
+
+    @staticmethod
+    def of(old: "Graph", new: "Graph", sizes: tuple[int, int]) -> "Pair":
+        parts: list[Node] = []
+        for graph in (old, new):
+            parts += [*map(Step, graph.roots[:-1]), Vote(graph.scores)]
+        return Pair(tuple(parts), (old.classes, new.classes), sizes)
+
+    @cached_property
+    def width(self) -> int:
+        return self.sizes[0] * self.sizes[1]
+
+    @cached_property
+    def graphs(self) -> tuple["Graph", ...]:
+        return tuple(
+            Graph(vote.sources[0], classes, gate[0].sources[0] if gate else None)
+            for (*gate, vote), classes in zip(self.halved(self.parts), self.classes, strict=True)
+        )
+
+    def halved(self, items: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """One item for each part, as the old classifier's and the new one's."""
+        middle = 1 + isinstance(self.parts[0], Step)
+        return items[:middle], items[middle:]
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     """A classifier: the label is the index of the first largest score.
 

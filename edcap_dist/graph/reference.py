@@ -103,6 +103,15 @@ def _coupling(node: nodes.Coupling, pairs: np.ndarray) -> np.ndarray:
     return shares.T
 
 
+def _pair(node: nodes.Pair, *parts: np.ndarray) -> np.ndarray:
+    old, new = (
+        np.where(gate[0][:, 0] > 0 if gate else False, rejected, vote.argmax(axis=1))
+        for (*gate, vote), rejected in zip(node.halved(parts), node.classes, strict=True)
+    )
+    chosen = np.arange(node.width) == (old * node.sizes[1] + new)[:, None]
+    return np.where(np.isnan(np.hstack(parts)).any(axis=1, keepdims=True), np.nan, chosen)
+
+
 def _total(x: np.ndarray) -> np.ndarray:
     """Each row's sum, `(n, 1)`, added in an order that does not depend on the array's layout."""
     return reduce(np.add, x.T)[:, None]
@@ -130,5 +139,6 @@ RULES = nodes.RuleTable[Callable[..., np.ndarray]](
         nodes.Product: lambda _, *parts: reduce(np.multiply, parts),
         nodes.Sum: lambda _, *parts: reduce(np.add, parts),
         nodes.Concat: lambda _, *parts: np.hstack(parts),
+        nodes.Pair: _pair,
     }
 )

@@ -298,6 +298,7 @@ RULES = nodes.RuleTable[Callable[..., Bound]](
         nodes.Product: _product,
         nodes.Sum: _sum,
         nodes.Concat: _concat,
+        nodes.Pair: lambda context, node, *parts: _within(node, 0, 1, grain=1.0),
     }
 )
 

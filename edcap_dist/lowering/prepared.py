@@ -48,6 +48,11 @@ class PreparedModel:
     row_cells: np.ndarray | None = None  # of some rows, near which its kernels are first checked
     faulty: frozenset[KernelId] = frozenset()  # the kernels that have failed a check
 
+    @property
+    def black_box(self) -> Any:
+        """What gives the labels of a model without a graph. A store examines its state."""
+        return self.labeller.predict
+
     def engine(self, on_gpu: bool) -> Engine:
         device = hardware.current_gpu() if on_gpu else "cpu"
         if self.lowered is None:

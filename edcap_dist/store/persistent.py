@@ -83,12 +83,12 @@ class ModelIdentity:
         """A black box's state, and the parts of it that labelling new cells changes."""
         labeller, cells = self._prepared.labeller, self._prepared.grid.sample(_EXERCISING_CELLS, seed=1)
         # The model has run by now, so what it loads on first use is there.
-        before = State(labeller.predict)
+        before = State(self._prepared.black_box)
         # A guard asks the model inside it only near the rows.
         labeller.label_cells(
             np.vstack([cells, self._training.indices[: len(cells)]]) if self._training else cells
         )
-        after = State(labeller.predict)
+        after = State(self._prepared.black_box)
         return after, tuple(after.changed_since(before)[:_MOST_CHANGING_PARTS])
 
 

@@ -1,5 +1,7 @@
 """The emitter: the instructions that label one vector of cells, and the plain rule for each kind of node."""
 
+from copy import copy
+from dataclasses import replace
 from functools import reduce
 
 from llvmlite import ir
@@ -8,7 +10,7 @@ from edcap_dist.engines.codegen.memory import Buffer, Operands
 from edcap_dist.engines.codegen.program import Index
 from edcap_dist.engines.codegen.vectors import Units, Vector
 from edcap_dist.engines.compiled import proof_flags
-from edcap_dist.engines.compiled.cells import Cells
+from edcap_dist.engines.compiled.cells import BoxedCells, Cells
 from edcap_dist.engines.compiled.layers import emit_layer, is_often_zero
 from edcap_dist.engines.compiled.neighbours import emit_nearest
 from edcap_dist.engines.compiled.optimisations import choose_rules
@@ -22,6 +24,8 @@ from edcap_dist.graph.forests import Forest
 
 def emit_labels(spec: KernelSpec, operands: Operands, cells: Cells) -> tuple[Vector, Vector]:
     """Each lane's label, and its slack, which is negative where rounding could have changed the label."""
+    if isinstance(spec.graph.scores, nodes.Pair):
+        return _emit_pair(spec.graph.scores, spec, operands, cells)
     graph, program, flags = spec.graph, operands.program, cells.flags
     near_ties, label = NearTies(program), Buffer(program, 1)
     rules = choose_rules(spec, program.config, RULES)
@@ -43,6 +47,30 @@ def emit_labels(spec: KernelSpec, operands: Operands, cells: Cells) -> tuple[Vec
         # The scores' near ties stay even where the gate rejects, since they may be about nodes that it shares.
         near_ties.slack = stands.choose(near_ties.slack, slack_of_scores)
     return label[0], near_ties.slack
+
+
+def _emit_pair(pair: nodes.Pair, spec: KernelSpec, operands: Operands, cells: Cells) -> tuple[Vector, Vector]:
+    """Each classifier is written as it would be alone. One whose label is proved in every lane is skipped."""
+    specs, program = [replace(spec, graph=graph) for graph in pair.graphs], operands.program
+
+    def unless_proved(own: KernelSpec, flags: Vector, proved: Vector) -> tuple[Vector, Vector]:
+        assert isinstance(cells, BoxedCells)
+        found, is_open = Buffer(program, 2), proved.compare("<", 0.0)
+        found[0], found[1] = proved, 0.0
+        with program.builder.if_then(is_open.any()):
+            flagged = copy(cells)
+            flagged.flags = flags
+            label, slack = emit_labels(own, operands, flagged)
+            found[0], found[1] = is_open.choose(label, proved), is_open.choose(slack, 0.0)
+        return found[0], found[1]
+
+    if cells.flags is None:
+        results = [emit_labels(own, operands, cells) for own in specs]
+    else:
+        known = zip(specs, proof_flags.of_pair(cells.flags), strict=True)
+        results = [unless_proved(own, *each) for own, each in known]
+    (old, old_slack), (new, new_slack) = results
+    return old.multiply_add(float(pair.sizes[1]), new), old_slack.minimum(new_slack)
 
 
 def _constant(walk: LabelWalk, group: NodeGroup) -> Units:
@@ -203,5 +231,5 @@ RULES = nodes.RuleTable[LabelRule](
         nodes.Sum: _sum,
         nodes.Concat: _concat,
     },
-    lacks={nodes.Slice: "folded into an Affine"},
+    lacks={nodes.Slice: "folded into an Affine", nodes.Pair: "each classifier is written alone"},
 )

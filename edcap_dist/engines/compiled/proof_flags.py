@@ -1,5 +1,7 @@
 """Bit flags for what bounds have proved of a whole box: that it passes the gate, and which scores cannot win."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from edcap_dist.engines.codegen.program import Index
@@ -11,6 +13,8 @@ GATE_PASSES = 1.0
 # A float32 holds this many bits, with the gate's and one to spare.
 _MOST_PARTS = 22
 _WORTH_SKIPPING = 100
+# Each classifier of a pair has half the bits. Its highest says that the others hold its proved label.
+_HALF, _PROVED = 4096.0, 2048.0
 
 
 def has_parts(graph: nodes.Graph) -> bool:
@@ -44,6 +48,25 @@ def is_unset(flags: Vector, bit: Operand) -> Mask:
     builder = flags.program.builder
     common = builder.and_(flags.whole(), Vector.of(flags.program, bit).whole())
     return Mask(flags.program, builder.icmp_signed("==", common, common.type(None)))
+
+
+def of_pair(flags: Vector) -> Iterator[tuple[Vector, Vector]]:
+    """For each classifier, its own flags and its proved label, or -1. Where that is proved, all else is ruled out."""
+    new = (flags * (1 / _HALF)).floor()
+    for half in (new.multiply_add(-_HALF, flags), new):
+        yield half.minimum(_PROVED - 1), (half - _PROVED).maximum(-1.0)
+
+
+def for_pair(*classifiers: tuple[Vector, Vector]) -> Vector:
+    """Undoes `of_pair`. What does not fit is forgotten, and will be proved again."""
+    old, new = (
+        label.compare("<", 0.0).choose(
+            (flags * (1 / _PROVED)).floor().multiply_add(-_PROVED, flags),
+            label.compare("<", _PROVED).choose(label + _PROVED, 0.0),
+        )
+        for flags, label in classifiers
+    )
+    return new.multiply_add(_HALF, old)
 
 
 def may_win(walk: GraphWalk, flags: Vector, position: Index) -> Mask:

@@ -30,6 +30,8 @@ class Proof(NamedTuple):
 def emit_proof(spec: KernelSpec, operands: Operands, centres: Units, radii: Units, flags: Vector) -> Proof:
     """For boxes whose features lie within the radii of the centres."""
     program, graph = operands.program, spec.graph
+    if isinstance(graph.scores, nodes.Pair):
+        return _prove_pair(graph.scores, spec, operands, centres, radii, flags)
     walk, label = BoundsWalk.over(spec, operands, centres, radii, flags), Buffer(program, 1)
     label[0], known, shares = UNDECIDED, walk.flags, walk.shares
     if graph.gate is None:
@@ -48,6 +50,36 @@ def emit_proof(spec: KernelSpec, operands: Operands, centres: Units, radii: Unit
         stands = winner.compare("==", graph.classes) | ~is_unset(known[0], GATE_PASSES)
         label[0] = stands.choose(winner, UNDECIDED).maximum(label[0])
     return Proof(label[0], known[0], shares.__getitem__)
+
+
+def _prove_pair(
+    pair: nodes.Pair, spec: KernelSpec, operands: Operands, centres: Units, radii: Units, flags: Vector
+) -> Proof:
+    """A box remembers each classifier's label once it is proved, and is then halved for the other's sake alone."""
+    program, symbols = operands.program, len(spec.features.axes) + 1
+    shares = Buffer(program, symbols)
+    program.repeat(symbols, lambda symbol: shares.__setitem__(symbol, 0.0), 1)
+
+    def prove(graph: nodes.Graph, own_flags: Vector, proved: Vector) -> tuple[Vector, Vector]:
+        known, is_open = Buffer(program, 2), proved.compare("==", UNDECIDED)
+        known[0], known[1] = own_flags, proved
+        with program.builder.if_then(is_open.any()):
+            proof = emit_proof(replace(spec, graph=graph), operands, centres, radii, own_flags)
+            known[0], known[1] = proof.flags, is_open.choose(proof.label, proved)
+            stays_open = known[1].compare("==", UNDECIDED)
+
+            def add(symbol: Index) -> None:
+                shares[symbol] = shares[symbol] + stays_open.choose(proof.priorities(symbol), 0.0)
+
+            program.repeat(symbols, add, 2)
+        return known[0], known[1]
+
+    old, new = (
+        prove(each, *half) for each, half in zip(pair.graphs, proof_flags.of_pair(flags), strict=True)
+    )
+    label = old[1].multiply_add(float(pair.sizes[1]), new[1])
+    is_open = old[1].minimum(new[1]).compare("==", UNDECIDED)
+    return Proof(is_open.choose(UNDECIDED, label), proof_flags.for_pair(old, new), shares.__getitem__)
 
 
 @dataclass(kw_only=True)
@@ -154,6 +186,7 @@ def _forest(walk: BoundsWalk, group: NodeGroup) -> AffineForms:
 
 
 _FOLDED, _VISITED = "folded into an Affine", "every cell is visited instead"
+_APART = "each classifier is bounded alone"
 RULES = nodes.RuleTable[Callable[[BoundsWalk, NodeGroup], AffineForms]](
     {
         nodes.Constant: _constant,
@@ -174,6 +207,7 @@ RULES = nodes.RuleTable[Callable[[BoundsWalk, NodeGroup], AffineForms]](
     lacks={
         nodes.Input: _FOLDED,
         nodes.Slice: _FOLDED,
+        nodes.Pair: _APART,
         nodes.Normalise: _VISITED,
         nodes.Nearest: _VISITED,
         nodes.Coupling: _VISITED,
@@ -184,4 +218,4 @@ RULES = nodes.RuleTable[Callable[[BoundsWalk, NodeGroup], AffineForms]](
 def has_rule(node: nodes.Node) -> bool:
     """Whether a graph with this node can be pruned. The rule for distances covers only squared ones."""
     manhattan = isinstance(node, nodes.Distances) and node.power == 1
-    return not manhattan and (node in RULES or RULES.lacks.get(type(node)) == _FOLDED)
+    return not manhattan and (node in RULES or RULES.lacks.get(type(node)) in (_FOLDED, _APART))
