@@ -95,7 +95,7 @@ def compare(title, model, grid, rivals, target, arguments, X=None, y=None, **opt
     our_seconds = timed(lambda: ours(grid), arguments.repeats)[0] if arguments.repeats else first_seconds
     show("edcap-dist", grid.cells, our_seconds, report.compile_seconds, f"first call {first_seconds:.3f} s")
 
-    runs = [_run(peer, grid, len(report.classes) + 1, arguments) for peer in rivals]
+    runs = [run_peer(peer, grid, len(report.classes) + 1, arguments) for peer in rivals]
     seconds, sample, counts = min(runs, key=lambda run: run[0])
     report = report if sample == grid else ours(sample)
     differing = int(abs(counts - [*report.per_class.region_cells, report.rejected_cells]).sum()) // 2
@@ -107,7 +107,7 @@ def compare(title, model, grid, rivals, target, arguments, X=None, y=None, **opt
     return verdict(seconds / our_seconds, target)
 
 
-def _run(peer, grid, labels, arguments):
+def run_peer(peer, grid, labels, arguments):
     """The seconds that the peer's best loop needs for the grid, the grid that it really scanned, and its counts."""
     device, threads = arguments.device, arguments.threads
     callers = {1, threads} if device == "cpu" and not peer.one_caller else {1}

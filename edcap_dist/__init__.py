@@ -13,6 +13,7 @@ _MODULE_OF = {
     "CCAT": "classifiers.ccat",
     "Cluster": "runtime.cluster.connection",
     "Comparison": "report.comparison",
+    "Diff": "report.diffs.diff",
     "EdcapError": "core.errors",
     "EnAE": "classifiers.enae",
     "Ensemble": "classifiers.ensemble",
@@ -26,6 +27,7 @@ _MODULE_OF = {
     "advise": "api.scans",
     "attack": "api.attacks",
     "compare": "api.comparisons",
+    "diff": "api.diffs",
     "estimate": "api.scans",
     "load_grid": "files.grid_file",
     "load_images": "files.images",
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     from edcap_dist.api.comparisons import compare as compare
     from edcap_dist.api.comparisons import recall_curve as recall_curve
     from edcap_dist.api.comparisons import sweep as sweep
+    from edcap_dist.api.diffs import diff as diff
     from edcap_dist.api.scans import advise as advise
     from edcap_dist.api.scans import estimate as estimate
     from edcap_dist.api.scans import open_scan as open_scan
@@ -77,6 +80,7 @@ if TYPE_CHECKING:
     from edcap_dist.files.models import save_model as save_model
     from edcap_dist.files.tables import read_table as read_table
     from edcap_dist.report.comparison import Comparison as Comparison
+    from edcap_dist.report.diffs.diff import Diff as Diff
     from edcap_dist.report.report import Report as Report
     from edcap_dist.runtime.cluster.connection import Cluster as Cluster
 else:

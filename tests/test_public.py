@@ -45,6 +45,7 @@ def accepted(annotation):
     [
         (ed.scan, SCAN),
         (ed.compare, SCAN),
+        (ed.diff, SCAN),
         (ed.recall_curve, SCAN),
         (ed.estimate, without(SCAN, "estimate")),
         (ed.sweep, without(SCAN, "step")),
@@ -68,6 +69,7 @@ def test_all_scans_take_the_other_keywords_of_scan():
         return {each for each in parameters if each.kind is each.KEYWORD_ONLY and each.name not in SCAN}
 
     assert others(ed.scan) == others(ed.estimate) == others(ed.compare) == others(ed.recall_curve)
+    assert others(ed.scan) == others(ed.diff)
     assert {each.name for each in others(ed.scan) ^ others(ed.sweep)} == {"grid", "store", "steps"}
 
 

@@ -1,8 +1,8 @@
 """The request for an attack, as the function, the command and jobs all make it, and how it is run."""
 
 import io
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -16,7 +16,7 @@ from edcap_dist.attacks.options import METHODS, AttackOptions
 from edcap_dist.attacks.results import AttackCounts, AttackResult
 from edcap_dist.attacks.search import Search
 from edcap_dist.attacks.victim import AttackSpace, Victim
-from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.core.errors import EdcapError, InputError, blaming
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.calling.inputs import difference
@@ -84,7 +84,7 @@ class AttackRequest:
         judges: dict[str, Victim] = {}
         truths, searches, campaigns = {}, {}, {}
         for name, model in models.items():
-            with _blaming(name if len(models) > 1 else None):
+            with blaming(name if len(models) > 1 else None, EdcapError):
                 judge = judges[name] = self._victim(model, space, X, self.options)
                 truths[name] = judge.truth(y, len(rows))
                 if surrogate is None:
@@ -94,7 +94,7 @@ class AttackRequest:
             asked = judges if pooled else {name: judges[name]}
             campaigns[name] = Campaign(search, asked, keeps_rows, pooled), truths[name]
         if surrogate is not None:
-            with _blaming("The surrogate"):
+            with blaming("The surrogate", EdcapError):
                 unswept = structs.replace(self.options, sweep=False, thresholds=None)
                 source = self._victim(surrogate, space, X, unswept)
                 search = search_type(source, self.options, True, others)
@@ -184,12 +184,3 @@ def _check_room(values: int) -> None:
 
 def _spread(rows: int, most: int) -> np.ndarray:
     return np.arange(min(rows, most)) * rows // min(rows, most)
-
-
-@contextmanager
-def _blaming(name: str | None) -> Iterator[None]:
-    """A model that fails on its first rows does not fit this data."""
-    try:
-        yield
-    except (InputError, RunError) as error:
-        raise InputError(f"{name}: {error}" if name else str(error)) from error.__cause__

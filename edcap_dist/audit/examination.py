@@ -1,6 +1,6 @@
 """Checks a model against the rows and the grid, and gathers all that its report needs but the counts of cells."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,21 +16,26 @@ from edcap_dist.audit.request import ScanRequest, on_axes
 from edcap_dist.core import criterion
 from edcap_dist.core.corruptions import Corruptions
 from edcap_dist.core.errors import InputError
+from edcap_dist.core.shards import FinishedShard
 from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.calling.adapters import is_outlier_detector
 from edcap_dist.lowering.calling.missing import labels_of_rows
 from edcap_dist.lowering.prepared import PreparedModel, prepare
+from edcap_dist.runtime.backend import Backend
 from edcap_dist.store.findings import Checks, Details, Outlier, RecallCurve
 from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, training_cells
+from edcap_dist.store.results import ScanResult
 
 
 class Examination:
     """Checks each model of a request. What depends on the rows alone is worked out once for all of them."""
 
-    def __init__(self, request: ScanRequest, curve_of: Callable[[Any], RecallCurve | None]) -> None:
-        self._curve_of = curve_of
+    def __init__(
+        self, request: ScanRequest, curve_of: Callable[[Any], RecallCurve | None], several: bool
+    ) -> None:
+        self._curve_of, self._several = curve_of, several
         self.table, self.test, self.grid = request.table, request.test, request.grid
         self._options, self._notes, self._given_outliers = request.options, request.notes, request.outliers
         self._corruptions: dict[bytes, Corruptions] = {}  # by which rows are of some class
@@ -48,10 +53,7 @@ class Examination:
     def of(self, model: Any) -> tuple[PreparedModel, ReportInputs]:
         """The model, ready to scan, and what its report needs besides the counts of cells."""
         prepared, labeller = self._prepared(model)
-        notes = [*(() if self.table is None else self.table.notes), *self._notes]
-        if self.test and (dropped := self.test.dropped):
-            given = dropped + len(self.test.X)
-            notes.append(f"{dropped:,} of {given:,} test rows were dropped for missing or unusable values.")
+        notes = self._notes_on_rows()
         rows = self._rows(self.table, "y", model, labeller, notes)
         test = self._rows(self.test, "the test labels", model, labeller, [])
         if self.test and not test:
@@ -75,8 +77,18 @@ class Examination:
             (*notes, *prepared.notes),
             found,
             self._fingerprint,
-            _LazyDetails(partial(self._details, model, prepared.fingerprint, labeller, rows)),
+            LazyDetails(partial(self._details, model, prepared.fingerprint, labeller, rows)),
         )
+
+    def scanned(self, result: ScanResult, shards: Sequence[FinishedShard], backend: Backend) -> None:
+        """Told of each model's result, before its store asks for the details."""
+
+    def _notes_on_rows(self) -> list[str]:
+        notes = [*(() if self.table is None else self.table.notes), *self._notes]
+        if self.test and (dropped := self.test.dropped):
+            given = dropped + len(self.test.X)
+            notes.append(f"{dropped:,} of {given:,} test rows were dropped for missing or unusable values.")
+        return notes
 
     @cached_property
     def _fingerprint(self) -> str | None:
@@ -110,13 +122,13 @@ class Examination:
             self._corruptions[key] = Corruptions(X if real.all() else X[real], self.test and self.X)
         return self._corruptions.get(key)
 
-    def _prepared(self, model: Any) -> tuple[PreparedModel, PointLabeller]:
+    def _prepared(self, model: Any, own_rounding: bool = False) -> tuple[PreparedModel, PointLabeller]:
         grid, options = self.grid, self._options
         tables = [table for table in (self.table, self.test) if table is not None]
         if options.input_shape is None and tables and isinstance(tables[0], ImageTable):
             options = structs.replace(options, input_shape=list(tables[0].shape))
         y = next((table.y for table in tables if table.y is not None), None)
-        prepared, own = prepare(model, grid, self.X, y, options)
+        prepared, own = prepare(model, grid, self.X, y, options, self._several, own_rounding)
         return prepared, PointLabeller(Space(grid, self.X), own)
 
     def _rows(
@@ -175,7 +187,7 @@ class Examination:
 
 
 @dataclass
-class _LazyDetails:
+class LazyDetails:
     """Details that are found on first use, since they cost more than a small scan. A pickle omits the model."""
 
     find: Callable[[], Details] | None

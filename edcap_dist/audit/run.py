@@ -11,15 +11,17 @@ import numpy as np
 from edcap_dist.audit.examination import Examination
 from edcap_dist.audit.recalls import recall_curve
 from edcap_dist.audit.request import ScanRequest, by_quantile
-from edcap_dist.core.errors import InputError
+from edcap_dist.core.errors import blaming
 from edcap_dist.estimation.driver import estimate
 from edcap_dist.lowering.prepared import PreparedModel
+from edcap_dist.report.diffs.diff import Diff
 from edcap_dist.report.estimate import EstimateReport
 from edcap_dist.report.progress import ShownEstimate, ShownScan, say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.driver import drive
 from edcap_dist.store.base import Store
+from edcap_dist.store.changes import is_pair
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.locations import Location
 from edcap_dist.store.results import ScanResult
@@ -30,18 +32,22 @@ Examined = Mapping[str, tuple[PreparedModel, ReportInputs]]
 def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) -> list[Report]:
     """The report on each model. Every model and store is checked before the first cell is scanned."""
     curve_of = partial(recall_curve, partial(run_scans, subgroups=False), request)
-    examination, examined = Examination(request, curve_of), {}
-    located = examination.located
+    examination, examined = Examination(request, curve_of, several=len(models) > 1), {}
     for name, model in models.items():
-        try:
+        with blaming(name if len(models) > 1 else None):
             prepared, inputs = examination.of(model)
             examined[name] = prepared, replace(inputs, may_quote_rows=request.options.details)
             if request.gate is not None:
                 request.gate.baseline_for(name, inputs, alone=len(models) == 1)
-        except InputError as error:
-            raise InputError(f"{name}: {error}" if len(models) > 1 else str(error)) from error.__cause__
         if request.may_change_grid and not inputs.checks.is_carried:
             return run_scans(by_quantile(request, inputs.checks.lowest_agreement), models, subgroups)
+    return run_examined(request, examination, examined, subgroups)
+
+
+def run_examined(
+    request: ScanRequest, examination: Examination, examined: Examined, subgroups: bool
+) -> list[Any]:
+    """The report on each model, or the diff of a pair."""
     reports = []
     backend = Backend(request.cluster, request.dry_run)
     with _stores(request, examined, subgroups) as stores, backend:
@@ -50,9 +56,12 @@ def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) 
                 "A dry run does not start Ray, so its plan is this process's. With --workers, it is for so many."
             )
         for name, (prepared, _) in examined.items():
-            if (result := _run(request, name, prepared, stores[name], located, backend)) is not None:
+            if (
+                result := _run(request, name, prepared, stores[name], examination.located, backend)
+            ) is not None:
                 reports.append(report := _report(name, result))
                 if not request.dry_run:
+                    examination.scanned(result, stores[name].shards, backend)
                     stores[name].conclude(result, report.columns)
     examination.has_returned = True
     return reports
@@ -97,7 +106,9 @@ def _run(
         return estimate(prepared, store, located, options, backend, shown.advanced)
 
 
-def _report(name: str, result: ScanResult) -> Report:
+def _report(name: str, result: ScanResult) -> Any:
+    if is_pair(result.inputs.classes):
+        return Diff(name, result)
     if result.estimate is None:
         return Report(name, result)
     return EstimateReport(name, result.inputs, result.estimate, result.seconds)

@@ -5,24 +5,29 @@ What is slow to import, and is needed by only one command, is imported by that c
 
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from edcap_dist.api.scans import open_scan, save_grid
 from edcap_dist.attacks.options import AttackOptions
+from edcap_dist.audit.diff import run_diff
 from edcap_dist.audit.ignored import needed_columns
 from edcap_dist.audit.outliers import with_outliers
-from edcap_dist.audit.request import advice_for, asked_spacing, grid_over, scan_request
+from edcap_dist.audit.request import ScanRequest, advice_for, asked_spacing, grid_over, scan_request
 from edcap_dist.audit.run import run_scans
 from edcap_dist.audit.sweep import RECALLS, at_recalls, curve_table, run_sweep
 from edcap_dist.cli.parser import options_from
-from edcap_dist.cli.results import CHECK_FAILED, CommandResult, ReportOutputs, attack_lines
+from edcap_dist.cli.results import CHECK_FAILED, CommandResult, DiffOutputs, ReportOutputs, attack_lines
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.options import ClusterOptions, ScanOptions, TableOptions
+from edcap_dist.core.options import ClusterOptions, DiffGateOptions, ScanOptions, TableOptions
 from edcap_dist.core.values import json_lines
+from edcap_dist.files.datasets import with_names_of
 from edcap_dist.files.models import model_name
 from edcap_dist.files.tables import Table
 from edcap_dist.job import steps
+from edcap_dist.report.diffs.diff import Diff
 from edcap_dist.report.formatting import markdown
+from edcap_dist.report.gate import QualityGate
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.cluster.connection import Cluster
@@ -31,25 +36,21 @@ _GUARD_PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
 
 
 def scan(arguments: Namespace) -> CommandResult:
-    options, outputs = options_from(arguments, ScanOptions), ReportOutputs.of(arguments)
-    models = _open_models(arguments)
-    store = steps.output_at(arguments.output) if arguments.output else None
-    needed = needed_columns(models.values(), options, arguments.grid or None, [store], outputs.gate)
-    table, test = _read_tables(arguments, models, needed)
-    request = scan_request(
-        table,
-        test,
-        options,
-        arguments.grid or None,
-        store=store,
-        cluster=_cluster(arguments),
-        progress=True,
-        dry_run=arguments.dry_run,
-        gate=outputs.gate,
-    )
-    outliers = _outliers(arguments, table)
-    reports = run_scans(with_outliers(request, outliers), models, subgroups=len(models) > 1)
+    outputs, models = ReportOutputs.of(arguments), _open_models(arguments)
+    reports = run_scans(_request(arguments, models, outputs.gate), models, subgroups=len(models) > 1)
     return CommandResult() if arguments.dry_run else outputs.write(reports)
+
+
+def diff(arguments: Namespace) -> CommandResult:
+    outputs, paths = DiffOutputs.of(arguments), arguments.models
+    models = {
+        side: steps.open_model(path, arguments.trust)
+        for side, path in zip(("old", "new"), paths, strict=True)
+    }
+    old, new = map(model_name, paths)
+    names = (old, new) if old != new else (Path(paths[0]).name, Path(paths[1]).name)
+    found = run_diff(_request(arguments, models, takes_names=True), names, list(models.values()))
+    return outputs.write(found) if found else CommandResult()
 
 
 def sweep(arguments: Namespace) -> CommandResult:
@@ -66,8 +67,15 @@ def sweep(arguments: Namespace) -> CommandResult:
 
 def report(arguments: Namespace) -> CommandResult:
     outputs, stored = ReportOutputs.of(arguments), open_scan(arguments.store, verify=arguments.verify)
-    reports = [stored] if isinstance(stored, Report) else list(stored.values())
-    results, code = outputs.write(reports)
+    reports: list[Any] = [stored] if isinstance(stored, Report | Diff) else list(stored.values())
+    if isinstance(stored, Diff):
+        if outputs.gate or outputs.csv or outputs.attacks:
+            raise InputError(f"{arguments.store} holds a diff, which takes --max-changed and --examples.")
+        results, code = DiffOutputs.of(arguments).write(stored)
+    elif arguments.examples or options_from(arguments, DiffGateOptions) != DiffGateOptions():
+        raise InputError(f"--max-changed and --examples are for a diff, and {arguments.store} holds a scan.")
+    else:
+        results, code = outputs.write(reports)
     return CommandResult(results, CHECK_FAILED if any(each.damaged_shards for each in reports) else code)
 
 
@@ -137,6 +145,34 @@ def attack(arguments: Namespace) -> CommandResult:
         progress=True,
     ).run(models, surrogate, file, arguments.overwrite)
     return CommandResult(attack_lines(table, options.method) if arguments.json else markdown(table))
+
+
+def _request(
+    arguments: Namespace, models: dict[str, Any], gate: QualityGate | None = None, takes_names: bool = False
+) -> ScanRequest:
+    """With `takes_names`, a table without a header gets the models'. A scan keeps x1, x2, ..., as its stores do."""
+    options, store = (
+        options_from(arguments, ScanOptions),
+        steps.output_at(arguments.output) if arguments.output else None,
+    )
+    needed = needed_columns(models.values(), options, arguments.grid or None, [store], gate)
+    table, test = _read_tables(arguments, models, needed)
+    outliers = _outliers(arguments, table)
+    if takes_names:
+        named = partial(with_names_of, list(models.values()))
+        table, test, outliers = named(table), test and named(test), outliers and named(outliers)
+    request = scan_request(
+        table,
+        test,
+        options,
+        arguments.grid or None,
+        store=store,
+        cluster=_cluster(arguments),
+        progress=True,
+        dry_run=arguments.dry_run,
+        gate=gate,
+    )
+    return with_outliers(request, outliers)
 
 
 def _open_models(arguments: Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from edcap_dist.cli.parser import options_from
-from edcap_dist.cli.results import CHECK_FAILED, CommandResult, attack_lines, gated
+from edcap_dist.cli.results import CHECK_FAILED, CommandResult, attack_lines, decisions_on, gated
 from edcap_dist.core.errors import EdcapError, InputError, RunError
 from edcap_dist.core.options import ClusterOptions, GateOptions, ScanOptions, TableOptions
 from edcap_dist.core.values import json_lines
@@ -35,8 +35,11 @@ def run(arguments: Namespace) -> CommandResult:
         # The reports of many splits are summed up by the scan's table.
         parts = [repr(Comparison(reports))] if job.splits == 1 and reports else []
         parts += [f"{name}\n\n{markdown(each)}" for name, each in (tables if parts else done.tables).items()]
+    parts += [json_lines([each.to_dict()]) if arguments.json else repr(each) for _, each in done.diffs]
+    decisions = [done.gate.decide(reports)] if done.gate and not arguments.dry_run else []
+    decisions += [each for name, diff in done.diffs for each in decisions_on(diff, job.diffs[name])]
     results = "" if arguments.dry_run else ("\n" if arguments.json else "\n\n").join(filter(None, parts))
-    results, code = gated(results, None if arguments.dry_run else done.gate, reports, arguments.json)
+    results, code = gated(results, decisions, arguments.json)
     return CommandResult(f"\n{_FENCE}\n{results}\n{_FENCE}" if arguments.fenced else results, code)
 
 

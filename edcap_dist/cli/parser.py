@@ -13,6 +13,7 @@ from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.core.options import (
     Checked,
     ClusterOptions,
+    DiffGateOptions,
     GateOptions,
     Options,
     ScanOptions,
@@ -20,7 +21,9 @@ from edcap_dist.core.options import (
     checked,
 )
 
-_DATA = "a table (CSV, TSV, spaced text, Excel or Parquet), sklearn:wine, sklearn:iris, or images"
+_DATA = (
+    "a table (CSV, TSV, spaced text, Excel, Parquet, ARFF or LIBSVM), sklearn:wine, sklearn:iris, or images"
+)
 _MODEL = "a model's file, or module:function; a pickle needs --trust"
 _DASHBOARD = (
     "the cluster's dashboard (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or a Ray on this machine)"
@@ -49,6 +52,7 @@ def build_parser() -> ArgumentParser:
 
     scan = command("scan", "label every cell of a grid with each model, and report EDCAP")
     attack = command("attack", "attack each model, and report the shares correct, rejected and incorrect")
+    diff = command("diff", "find where two models give different labels")
     sweep = command("sweep", "scan the models on grids of several sizes, and say whether their ranking holds")
     grid = command("grid", "advise a grid for the rows, and save it or one of a given size")
     train = command("train", "fit a classifier, and save it")
@@ -60,12 +64,19 @@ def build_parser() -> ArgumentParser:
     stop = command("stop", "stop a job, or the run that writes to a store; its finished work is kept")
     fetch = command("fetch", "copy a job's results to this machine")
 
-    for each in (scan, sweep, attack, grid, train, guard):
+    for each in (scan, diff, sweep, attack, grid, train, guard):
         each.add_argument("data", help=_DATA)
     for each in (scan, sweep, attack):
         each.add_argument("models", nargs="+", metavar="model", help=_MODEL)
 
-    _output(scan, "STORE", "a folder or s3:// URL to keep the scan in, and resume from")
+    diff.add_argument("models", nargs=2, metavar="model", help=f"the old and the new one: {_MODEL}")
+    _value(diff, "--html", "FILE", "write the diff as a page; it quotes some real rows")
+
+    for each in (scan, diff):
+        _output(each, "STORE", "a folder or s3:// URL to keep the scan in, and resume from")
+    for each in (diff, report):
+        _value(each, "--examples", "FILE", "write cells that a diff found changed as CSV")
+        _add_flags(each, DiffGateOptions, "gate of a diff")
 
     sweep.add_argument("--steps", type=_numbers, metavar="A,B,...", help="the grids' steps; or list --cells")
     _add_flags(sweep, ScanOptions, "scan", without=("step", "details", "disk_budget_gb"))
@@ -111,7 +122,7 @@ def build_parser() -> ArgumentParser:
         _output(each, "FILE", "the .safetensors file to write", required=True)
     for each in (attack, train, guard):
         _switch(each, "--overwrite", "replace that file if it exists")
-    for each in (scan, sweep, guard):
+    for each in (scan, diff, sweep, guard):
         _value(each, "--test", "TABLE", "held-out rows, for precision, recall and F-score")
     for each in (run, submit):
         each.add_argument("job", help="a TOML job file")
@@ -125,17 +136,17 @@ def build_parser() -> ArgumentParser:
         _value(each, "--counterexamples", "FILE", "write accepted points far from the data as CSV")
     for each in (scan, report, run, submit):
         _add_flags(each, GateOptions, "gate")
-    for each in (scan, run, submit):
+    for each in (scan, diff, run, submit):
         _value(each, "--grid", "FILE", "a saved grid, in place of --cells and --step")
         _switch(each, "--dry-run", "show the plan, and stop")
         _add_flags(each, ScanOptions, "scan")
-    for each in (scan, sweep, run, submit):
+    for each in (scan, diff, sweep, run, submit):
         _value(each, "--outliers", "TABLE", "your own rows that should be rejected")
-    for each in (scan, sweep, attack, guard, run, submit):
+    for each in (scan, diff, sweep, attack, guard, run, submit):
         _switch(each, "--trust", "load models that can run code, such as pickles")
-    for each in (scan, sweep, attack, report, run, submit):
+    for each in (scan, diff, sweep, attack, report, run, submit):
         _switch(each, "--json", "print a line of JSON for each model")
-    for each in (scan, sweep, attack, train, guard, run, submit):
+    for each in (scan, diff, sweep, attack, train, guard, run, submit):
         _add_flags(each, TableOptions, "table")
         _add_flags(each, ClusterOptions, "cluster", without=["address"] * (each is submit))
     return parser

@@ -10,14 +10,16 @@ import pandas as pd
 
 from edcap_dist.cli.parser import options_from
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.options import GateOptions, Options
+from edcap_dist.core.options import DiffGateOptions, GateOptions, Options
 from edcap_dist.core.values import json_lines
 from edcap_dist.files.contents import read_json_records
 from edcap_dist.report import outputs
 from edcap_dist.report.comparison import Comparison
-from edcap_dist.report.gate import QualityGate, gate_from
+from edcap_dist.report.diffs.diff import Diff
+from edcap_dist.report.gate import Decision, QualityGate, gate_from
 from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
+from edcap_dist.store.findings import MOST_EXAMPLES
 from edcap_dist.store.locations import Location
 
 CHECK_FAILED = 1
@@ -68,13 +70,51 @@ class ReportOutputs:
             outputs.CSV.write(self.csv, outputs.as_csv(outputs.all_counterexamples(reports)))
             say(f"Wrote {self.csv}.")
         results = json_lines(compared.to_dicts()) if self.as_json else repr(compared)
-        return gated(results, self.gate, reports, self.as_json)
+        return gated(results, [self.gate.decide(reports)] if self.gate else [], self.as_json)
 
 
-def gated(results: str, gate: QualityGate | None, reports: Sequence[Report], as_json: bool) -> CommandResult:
-    if gate is None:
+@dataclass(frozen=True)
+class DiffOutputs:
+    """The same for a diff."""
+
+    as_json: bool
+    limits: DiffGateOptions
+    html: Location | None
+    csv: Location | None
+
+    @classmethod
+    def of(cls, arguments: Namespace) -> Self:
+        return cls(
+            arguments.json,
+            options_from(arguments, DiffGateOptions),
+            arguments.html and outputs.HTML.checked(arguments.html),
+            arguments.examples and outputs.CHANGES.checked(arguments.examples),
+        )
+
+    def write(self, diff: Diff) -> CommandResult:
+        if self.html:
+            diff.to_html(self.html)
+            say(f"Wrote {self.html}.")
+        if self.csv:
+            diff.examples(MOST_EXAMPLES, save=self.csv)
+            say(f"Wrote {self.csv}.")
+        results = json_lines([diff.to_dict()]) if self.as_json else repr(diff)
+        return gated(results, decisions_on(diff, self.limits), self.as_json)
+
+
+def decisions_on(diff: Diff, limits: DiffGateOptions) -> list[Decision]:
+    """None without limits."""
+    given = {name: getattr(limits, name) for name in DiffGateOptions.__struct_fields__}
+    return [] if set(given.values()) == {None} else [diff.gate(**given)]
+
+
+def gated(results: str, decisions: Sequence[Decision], as_json: bool) -> CommandResult:
+    if not decisions:
         return CommandResult(results)
-    decision = gate.decide(reports)
+    decision = Decision(
+        [text for each in decisions for text in each.failures],
+        [text for each in decisions for text in each.passes],
+    )
     if as_json:
         say(repr(decision))
     return CommandResult(

@@ -80,6 +80,11 @@ class Axis:
         return not all(isinstance(level, numbers.Real) for level in self.levels or ())
 
     @cached_property
+    def is_ordered(self) -> bool:
+        """Whether its cells are numbers that rise."""
+        return not self.is_text and bool(np.all(np.diff(self.centres[: self.present_cells]) > 0))
+
+    @cached_property
     def is_quantile(self) -> bool:
         """Whether values from the rows stand for its cells, and not the cells' middles."""
         return self.edges is not None and not np.array_equal(

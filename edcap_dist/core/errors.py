@@ -1,5 +1,8 @@
 """The errors that users see. Each message names the cause and, where there is one, the way out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class EdcapError(Exception):
     """The base of every error that the package raises on purpose.
@@ -41,3 +44,12 @@ class RunError(EdcapError, RuntimeError):
 
 class WrongResultError(RunError):
     """A worker found one of its results wrong. Its task is not simply tried again, which could hide that."""
+
+
+@contextmanager
+def blaming(model: str | None, kind: type[EdcapError] = InputError) -> Iterator[None]:
+    """Makes this kind of error one of bad input, under the model's name if it is one of several."""
+    try:
+        yield
+    except kind as error:
+        raise InputError(f"{model}: {error}" if model else str(error)) from error.__cause__

@@ -97,6 +97,13 @@ class GateOptions(Options, frozen=True, kw_only=True):
     tolerance: Annotated[Share, about("the share by which each may be worse than in the baseline")] = 0.0
 
 
+class DiffGateOptions(Options, frozen=True, kw_only=True):
+    max_changed: Annotated[Share | None, about("fail if a greater share of the cells changes")] = None
+    max_changed_rows: Annotated[Share | None, about("fail if a greater share of the real rows changes")] = (
+        None
+    )
+
+
 class ClusterOptions(Options, frozen=True, kw_only=True):
     address: Annotated[str | None, about("run on Ray: 'local', 'auto' or a head node's host:port")] = None
     workers: Annotated[Count | None, about("the number of Ray workers")] = None

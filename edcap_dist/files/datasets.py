@@ -36,19 +36,19 @@ def load_table(
 
     `classes` are the user's names for numbered classes. Of a model's columns, only the `needed` ones are read.
     """
-    stated = next(filter(None, map(stated_classes, models)), None)
-    named = next(filter(None, (class_names(model, classes) for model in models)), None)
-    names = next(filter(None, (fitted_on(model)[0] for model in models)), None)
+    stated = _joined(map(stated_classes, models))
+    named = _joined(class_names(model, classes) or stated_classes(model) for model in models)
+    names = _joined(fitted_on(model)[0] for model in models)
     count = next(filter(None, (fitted_on(model)[1] for model in models)), None)
     levels, is_built_in = KnownLevels(models), source.startswith(BUILT_IN)
 
     def read(chosen: Sequence[str] | None) -> Table:
         with_classes = partial(table_from, parsed, options.target, chosen, options.drop_missing)
         try:
-            return with_classes(named or stated, not options.unlabelled, levels)
+            return with_classes(named, not options.unlabelled, levels)
         except InputError:
             with suppress(InputError):
-                if named:  # The table may have the numbers.
+                if named != stated:  # The table may have the numbers.
                     return with_classes(stated, not options.unlabelled, levels)
             raise
 
@@ -80,6 +80,19 @@ def with_categories(table: Table, models: Iterable[Any]) -> Table:
             if (column % 1 == 0).all():
                 table = replace(table, X=table.X.astype({name: np.int64}).astype({name: "category"}))
     return table
+
+
+def _joined(lists: Iterable[Any]) -> list[Any] | None:
+    """What any of the models has, in order."""
+    return list(dict.fromkeys(item for each in lists if each is not None for item in each)) or None
+
+
+def with_names_of(models: Sequence[Any], table: Table) -> Table:
+    """A table without a header under the names that the models give its columns, if they agree on them."""
+    names = {tuple(own) for each in models if (own := fitted_on(each)[0])}
+    if table.named or len(names) != 1 or len(agreed := names.pop()) != table.X.shape[1]:
+        return table
+    return replace(table, X=table.X.set_axis(list(agreed), axis=1), named=True)
 
 
 def _by_count(parsed: ParsedTable, table: Table, count: int) -> list[str] | None:

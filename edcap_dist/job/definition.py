@@ -12,6 +12,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import (
     ClusterOptions,
     Count,
+    DiffGateOptions,
     GateOptions,
     Options,
     ScanOptions,
@@ -48,8 +49,13 @@ class AttackEntry(AttackOptions, frozen=True, kw_only=True):
     data: str | None = None  # rows of no class, in place of the job's
 
 
+class DiffEntry(DiffGateOptions, frozen=True, kw_only=True):
+    old: str  # one of the job's models
+    new: str
+
+
 # It becomes the name of files.
-AttackName = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9_-]*\Z", max_length=100)]
+StepName = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9_-]*\Z", max_length=100)]
 SCAN_TABLE = "edcap"
 
 
@@ -57,7 +63,8 @@ class Job(Options, frozen=True, kw_only=True):
     data: str
     output: str
     models: Annotated[dict[str, ModelEntry], Meta(min_length=1)]
-    attacks: dict[AttackName, AttackEntry] = msgspec.field(default_factory=dict)
+    attacks: dict[StepName, AttackEntry] = msgspec.field(default_factory=dict)
+    diffs: dict[StepName, DiffEntry] = msgspec.field(default_factory=dict)
     holdout: Annotated[float, Meta(ge=0, lt=1)] | Literal["test"] = 0.2  # "test": the images' own test part
     splits: Annotated[int, Meta(ge=1, le=1000)] = 1
     training_rows: Count | None = None
@@ -80,12 +87,15 @@ class Job(Options, frozen=True, kw_only=True):
             for model in [*(entry.models or ()), entry.surrogate]:
                 if model is not None and model not in self.models:
                     raise ValueError(f"The attack `{name}` names `{model}`, which is not one of the models")
+        for name, pair in self.diffs.items():
+            for model in {pair.old, pair.new} - set(self.models):
+                raise ValueError(f"The diff `{name}` names `{model}`, which is not one of the models")
 
     @property
     def scans(self) -> bool:
-        """A job with attacks scans only if it gives a grid, an estimate, outliers or a gate."""
+        """A job with attacks scans only if it gives a grid, an estimate, outliers, a gate or diffs."""
         grid = (self.scan.cells, self.scan.step, self.scan.spacing != "auto", self.grid)
-        asked = (*grid, self.scan.estimate, self.outliers, self.gate != GateOptions())
+        asked = (*grid, self.scan.estimate, self.outliers, self.gate != GateOptions(), bool(self.diffs))
         return not self.attacks or any(each not in (None, False) for each in asked)
 
     def with_inputs(self, file: Callable[[str], str], model: Callable[[str], str]) -> "Job":

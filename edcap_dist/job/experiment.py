@@ -22,9 +22,11 @@ from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.tables import Table
 from edcap_dist.job.attacks import JobAttacks
 from edcap_dist.job.definition import SCAN_TABLE, AttackEntry, Job
+from edcap_dist.job.diffs import run_diffs
 from edcap_dist.job.models import JobModels
 from edcap_dist.job.steps import cluster_from, output_at, read_outside_rows, read_rows
 from edcap_dist.report.comparison import Comparison
+from edcap_dist.report.diffs.diff import Diff
 from edcap_dist.report.formatting import markdown
 from edcap_dist.report.gate import QualityGate, gate_from
 from edcap_dist.report.progress import say
@@ -41,6 +43,7 @@ class JobResults:
     reports: list[Report]  # of each split in turn
     tables: dict[str, pd.DataFrame]  # the scan's and each attack's, with a column for the split
     gate: QualityGate | None = None
+    diffs: Sequence[tuple[str, Diff]] = ()  # of each split in turn, under their names in the job
 
 
 def run_job(job: Job, trust: bool, dry_run: bool, folder: Path | None = None) -> JobResults:
@@ -84,7 +87,8 @@ def run_job(job: Job, trust: bool, dry_run: bool, folder: Path | None = None) ->
             ].method
         Comparison(splits[0].reports).to_html(output / "report.html", attacks)
         say(f"Wrote {output / 'report.html'}.")
-    return JobResults([report for each in splits for report in each.reports], tables, gate)
+    reports = [report for each in splits for report in each.reports]
+    return JobResults(reports, tables, gate, [diff for each in splits for diff in each.diffs])
 
 
 def _show_as_running(output: Location, stack: ExitStack) -> None:
@@ -129,6 +133,10 @@ class _Experiment:
             for name in [name for name in job.models if name not in models]:
                 say(f"{name} is not trained yet. It would be, and then {then}.")
         reports = self._scan(request, models) if models and request else []
+        diffs = {}
+        if request and job.diffs:
+            cluster = None if self.dry_run else self._connected()
+            diffs = run_diffs(job.diffs, replace(request, cluster=cluster), folder / "diffs", models)
         if self.dry_run:
             return JobResults(reports, {})
         tables = {SCAN_TABLE: _scan_table(reports)} if reports else {}
@@ -136,7 +144,7 @@ class _Experiment:
             figures = self.output / "figures" if options.details else None
             rows = {name: self._rows_for(entry, training, test) for name, entry in job.attacks.items()}
             tables |= JobAttacks(job, folder, figures, models, files, training, self._connected()).run(rows)
-        return JobResults(reports, tables)
+        return JobResults(reports, tables, diffs=list(diffs.items()))
 
     def _request(
         self, folder: Location, training: Table, test: Table | None, options: ScanOptions
@@ -156,7 +164,7 @@ class _Experiment:
 
     def _scan(self, request: ScanRequest, models: dict[str, Any]) -> list[Report]:
         # A lone scan connects for itself, and not at all if it is finished.
-        more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks)
+        more_follows = not self.dry_run and (self.job.splits > 1 or self.job.attacks or self.job.diffs)
         cluster = self._connected() if more_follows else cluster_from(self.job.cluster, self.dry_run)
         return run_scans(replace(request, cluster=cluster), models, subgroups=True)
 

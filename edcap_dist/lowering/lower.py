@@ -59,21 +59,26 @@ def wrapped(model: Any, input_shape: Sequence[int] | None = None) -> Any:
     return model
 
 
-def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
-    """The graph, checked at these cells, and the labeller that settles its near-ties. `own` calls the model."""
+def lower(
+    model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray, own_rounding: bool = False
+) -> tuple[Lowered, ModelLabeller]:
+    """The graph, checked at these cells, and the labeller that settles its near-ties. `own` calls the model.
+
+    With `own_rounding`, a float32 network is always defined by its runtime, and never by its weights in float64.
+    """
     if isinstance(model, Network):
-        return _network(model, own, grid, cells)
+        return _network(model, own, grid, cells, own_rounding)
     if not hasattr(model, "predict"):
         raise NotLowered("it is a function")
     if guarded.is_guarded(model):
-        return _guarded(model, own, grid, cells)
+        return _guarded(model, own, grid, cells, own_rounding)
     *steps, estimator = stages(model)
     ours = isinstance(estimator, GraphClassifier) and library_name(estimator, "edcap_dist")
     if ours and not steps:
         levels = {own.feed.order[column]: known for column, known in estimator.feature_levels_.items()}
         feed, features = _numeric(grid, own.feed.order, levels)
         basics.refuse_stand_ins(features.with_stand_ins()[1])
-        graph = _own_graph(estimator, nodes.Input(len(grid.axes)), own.decoder.confidence)
+        graph = _own_graph(estimator, nodes.Input(len(features.axes)), own.decoder.confidence)
         labeller = labellers.graph_labeller(graph, feed)
     else:
         tracer, labeller = AxisTracer(grid), own
@@ -88,9 +93,11 @@ def lower(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tupl
     return lowered, labeller
 
 
-def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> tuple[Lowered, ModelLabeller]:
+def _guarded(
+    model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray, own_rounding: bool
+) -> tuple[Lowered, ModelLabeller]:
     behind, its_own = guarded.behind_gates(model, own)
-    inner, labeller = lower(behind, its_own, grid, cells)
+    inner, labeller = lower(behind, its_own, grid, cells, own_rounding)
     tracer = AxisTracer(grid)
     gate, point = guarded.gate_of(model, own, tracer), tracer.input_for(inner.features)
     graph = with_input(inner.graph, point)
@@ -105,7 +112,7 @@ def _guarded(model: Any, own: ModelLabeller, grid: Grid, cells: np.ndarray) -> t
 
 
 def _network(
-    network: Network, own: ModelLabeller, grid: Grid, cells: np.ndarray
+    network: Network, own: ModelLabeller, grid: Grid, cells: np.ndarray, own_rounding: bool
 ) -> tuple[Lowered, ModelLabeller]:
     if network.bits < 32:
         raise NotLowered(f"it rounds to {network.bits} bits, which can change the label of any cell")
@@ -124,7 +131,7 @@ def _network(
     # Whole regions of a forest tie, and how the runtime rounds decides them.
     if any(isinstance(node, Forest) for node in graph.nodes):
         return lowered, own
-    if network.bits == 64 or float64_suffices(graph, features, own, cells):
+    if network.bits == 64 or (not own_rounding and float64_suffices(graph, features, own, cells)):
         return lowered, labellers.scores_labeller(scores, feed, decoder)
     lowered = _compilable(replace(graph, in_float32=True), features)
     if is_near_a_tie(lowered.graph, features, features.at(cells)).mean() > _MOST_REFERRED_SHARE:
@@ -191,7 +198,9 @@ def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
 
 def _numeric(grid: Grid, order: list[int], levels: dict[int, list[Any]]) -> tuple[Feed, Features]:
     """The axes as numbers, in the model's order. `levels` has, by axis, the text that it reads as an index."""
-    centres = [_numbers(axis, levels.get(position)) for position, axis in enumerate(grid.axes)]
+    centres = [np.zeros(axis.cells) for axis in grid.axes]
+    for position in order:
+        centres[position] = _numbers(grid.axes[position], levels.get(position))
     return Feed(centres, order, None), Features(tuple(order), tuple(centres[axis] for axis in order))
 
 

@@ -74,17 +74,17 @@ class PairLabeller(ModelLabeller):
             coding.decoder,
             old.thread_safe & new.thread_safe,
         )
-        self.coding, self._both = coding, (old, new)
+        self.coding, self.models = coding, (old, new)
         self.batch_cells = min(old.batch_cells, new.batch_cells)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
-        return self.coding.joined(*(each.label_cells(indices) for each in self._both))
+        return self.coding.joined(*(each.label_cells(indices) for each in self.models))
 
     def label_rows(self, table: pd.DataFrame) -> np.ndarray:
-        return self.coding.joined(*(each.label_rows(table) for each in self._both))
+        return self.coding.joined(*(each.label_rows(table) for each in self.models))
 
     def label_box(self, box: Box, keep_labels: bool) -> Labelled:
-        old, new = (each.label_box(box, True) for each in self._both)
+        old, new = (each.label_box(box, True) for each in self.models)
         return self.coding.joined_boxes(old, new, keep_labels)
 
 
@@ -109,7 +109,7 @@ class PairEngine(Engine):
             counts, labels = zip(
                 *(engine.label(part, True) for part, _ in box.slabs(engine.batch_cells)), strict=True
             )
-            return Labelled(sum(counts), np.concatenate(labels))
+            return Labelled(np.sum(counts, axis=0), np.concatenate(labels))
 
         old, new = map(whole, self._both)
         return self._coding.joined_boxes(old, new, keep_labels)

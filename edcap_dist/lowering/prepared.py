@@ -81,13 +81,23 @@ class PreparedModel:
 
 
 def prepare(
-    model: Any, grid: Grid, table: pd.DataFrame | None, y: Any, options: ScanOptions
+    model: Any,
+    grid: Grid,
+    table: pd.DataFrame | None,
+    y: Any,
+    options: ScanOptions,
+    shares_grid: bool = False,
+    own_rounding: bool = False,
 ) -> tuple[PreparedModel, ModelLabeller]:
-    """The prepared model, and a labeller that takes the user's rows and has the user's labels."""
+    """The prepared model, and a labeller that takes the user's rows and has the user's labels.
+
+    A model that `shares_grid` with others may use only some of its axes. `own_rounding` is as in `lower`.
+    """
 
     def labeller_for(cells: np.ndarray) -> ModelLabeller:
-        # In a comparison, the default grid has the columns of every model.
-        feed = feed_for(model, grid, table, may_skip=options.cells is None and options.step is None)
+        feed = feed_for(
+            model, grid, table, may_skip=shares_grid or (options.cells is None and options.step is None)
+        )
         return own_labeller(model, feed, cells, y, options, options.classes)
 
     probes, has_gaps = missing.with_gaps(grid, grid.sample(_PROBE_CELLS)), any(a.missing for a in grid.axes)
@@ -96,7 +106,7 @@ def prepare(
         own = labeller_for(probes)
         if has_gaps:
             missing.try_cells(model, own, probes[:_TRIED_CELLS])
-        return _prepare(model, own, grid, table, probes, options)
+        return _prepare(model, own, grid, table, probes, options, own_rounding)
     except (InputError, RunError) as error:
         if has_gaps:
             missing.refuse_if_missing_is_the_cause(model, grid, labeller_for)
@@ -113,6 +123,7 @@ def _prepare(
     table: pd.DataFrame | None,
     probes: np.ndarray,
     options: ScanOptions,
+    own_rounding: bool,
 ) -> tuple[PreparedModel, ModelLabeller]:
     is_network = isinstance(model, Network)
     notes, row_cells = _notes_on(own.decoder), _cells_of(table, grid)
@@ -122,7 +133,7 @@ def _prepare(
     cells = np.vstack([probes, row_cells])
     if options.engine == "auto":
         try:
-            lowered, labeller = lower(model, own, grid, cells)
+            lowered, labeller = lower(model, own, grid, cells, own_rounding)
         except NotLowered as reason:
             notes.append(f"The model runs as a black box, because {reason}.")
             own = guarded.with_compiled_gates(model, own, grid, cells, notes)

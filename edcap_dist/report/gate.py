@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -77,6 +77,11 @@ class Decision:
 
     failures: list[str]
     passes: list[str]
+
+    @classmethod
+    def of(cls, results: Iterable[tuple[bool, str]]) -> Self:
+        results = list(results)
+        return cls(*([text for passed, text in results if passed == wanted] for wanted in (False, True)))
 
     @property
     def passed(self) -> bool:
@@ -156,7 +161,7 @@ class QualityGate:
             for report in reports
             for passed, reason in self._results(report, alone)
         ]
-        return Decision(*([text for passed, text in results if passed == wanted] for wanted in (False, True)))
+        return Decision.of(results)
 
     def _results(self, report: Measures, alone: bool) -> Iterator[tuple[bool, str]]:
         if not report.finished:
@@ -176,17 +181,17 @@ class QualityGate:
                 if baseline.checks.is_carried:
                     ceilings[whose] = baseline.ceiling * (1 + slack)
                 else:
-                    yield False, _not_carried("the baseline", baseline.checks)
+                    yield False, not_carried("the baseline", baseline.checks)
             # A check of ranges rejects no cell, but does reject corrupted rows.
             if not baseline.never_rejects or any(each.rejected for each in by_kind(baseline.checks).values()):
                 yield from regressions(own.checks, baseline.checks, limits.tolerance)
         if not report.is_carried and (ceilings or limits.max_accepted is not None):
-            yield False, _not_carried("the model", own.checks)
+            yield False, not_carried("the model", own.checks)
         else:
             yield from (_against_ceiling(report, own.excess_bound, *each) for each in ceilings.items())
             if limits.max_accepted is not None:
                 figure = "the accepted share" if report.exact else "the 95% upper bound of the accepted share"
-                yield _share_within(figure + _where(report), report.accepted_bound, limits.max_accepted)
+                yield share_within(figure + _where(report), report.accepted_bound, limits.max_accepted)
         if limits.max_corrupted is not None:
             given = own.checks.given_outliers
             for rows, part in (
@@ -194,7 +199,7 @@ class QualityGate:
                 ("outliers", given and given.share),
             ):
                 if part is not None:
-                    yield _share_within(f"the share of {rows} that get an answer", part, limits.max_corrupted)
+                    yield share_within(f"the share of {rows} that get an answer", part, limits.max_corrupted)
         unchecked = report.inputs.held_out and report.inputs.held_out.copies is None
         caveat = ", on test rows that were not compared with the training rows" if unchecked else ""
         for limit, floor in floors.items():
@@ -221,7 +226,7 @@ def _against_ceiling(
     return passed, reason
 
 
-def _share_within(figure: str, part: Any, ceiling: float) -> tuple[bool, str]:
+def share_within(figure: str, part: Any, ceiling: float) -> tuple[bool, str]:
     passed = _decimal(part) <= _decimal(ceiling)
     return (
         passed,
@@ -233,7 +238,7 @@ def _where(report: Measures) -> str:
     return ", judged off the cells' centres," * report.acceptance.is_understated
 
 
-def _not_carried(whom: str, checks: Checks) -> str:
+def not_carried(whom: str, checks: Checks) -> str:
     return (
         f"the grid cannot carry {whom}, since {poor_agreement(checks)}."
         " Scan a finer grid, or one that is cut at quantiles"

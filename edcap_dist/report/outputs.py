@@ -42,6 +42,9 @@ class Output:
 HTML = Output("an audit's page", '<meta name="generator" content="edcap-dist">')
 CSV = Output("a table of counter-examples", "nearest.class")
 JSON = Output("a saved report", f'"format": "{FORMAT}"')
+DIFF_FORMAT = "edcap-dist-diff"
+DIFF = Output("a saved diff", f'"format": "{DIFF_FORMAT}"')
+CHANGES = Output("a table of changed cells", "near_rows")
 GRID = Output("a saved grid", f'"format": "{GRID_FORMAT}"')
 
 
@@ -63,14 +66,22 @@ def counterexamples(report: Measures, count: int = MOST_EXAMPLES) -> pd.DataFram
         for each in report.details.examples[:count]
     ]
     ours = ["class", "kind", "distance", "nearest.class", *(f"nearest.{name}" for name in features)]
-    return pd.DataFrame(lines, columns=_distinct([*features, *ours]))
+    return pd.DataFrame(lines, columns=distinct([*features, *ours]))
 
 
 def all_counterexamples(reports: Sequence[Measures]) -> pd.DataFrame:
     """One below the other, with a last column for the model."""
     parts = [counterexamples(report) for report in reports]
-    column = _distinct([*parts[0], "model"])[-1]
+    column = distinct([*parts[0], "model"])[-1]
     return pd.concat([part.assign(**{column: each.name}) for part, each in zip(parts, reports, strict=True)])
+
+
+def as_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Each column of one type, for Parquet."""
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    types = {name: {type(each) for each in values} - {type(None)} for name, values in columns.items()}
+    mixed = {name for name in columns if len(types[name]) > 1}
+    return {name: list(map(str, values)) if name in mixed else values for name, values in columns.items()}
 
 
 def as_csv(examples: pd.DataFrame) -> str:
@@ -85,7 +96,7 @@ def _escaped(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_SIGNS) else value
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct(names: list[str]) -> list[str]:
     """The features come first, so they keep their names."""
     taken: dict[str, None] = {}
     for name in names:

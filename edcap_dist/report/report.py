@@ -160,11 +160,7 @@ class Report(Measures):
 
     def columns(self) -> dict[str, list[Any]]:
         """The results by class, each column of one type, for Parquet."""
-        rows = self._records()
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        types = {name: {type(each) for each in values} - {type(None)} for name, values in columns.items()}
-        mixed = {name for name in columns if len(types[name]) > 1}
-        return {name: list(map(str, values)) if name in mixed else values for name, values in columns.items()}
+        return outputs.as_columns(self._records())
 
     def __repr__(self) -> str:
         return tables.as_text({self.name: self})

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from edcap_dist.core.advice import Fit
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import Share
+from edcap_dist.store.changes import Change
 
 MOST_EXAMPLES, _FEWEST, _MOST_VALUES = 100, 10, 20_000
 OTHER, REJECTED = 254, 255
@@ -175,6 +176,7 @@ class Details(Struct, frozen=True):
     spacing: float | None  # the distance within which nearly every row has another; None without rows
     image_shape: list[int] | None
     curve: RecallCurve | None = None
+    change: Change | None = None  # of a diff
 
 
 def checked_details(stored: Any, grid: Grid, classes: int) -> Details | None:
@@ -189,6 +191,7 @@ def checked_details(stored: Any, grid: Grid, classes: int) -> Details | None:
         ]
         require(all(0 <= feature < len(grid.axes) for feature in features))
         require(all(len(each.values) == len(each.nearest) == len(grid.axes) for each in details.examples))
+        require(details.change is None or details.change.fits(len(grid.axes), classes))
     return details
 
 

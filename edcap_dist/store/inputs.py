@@ -16,6 +16,7 @@ from edcap_dist.core.criterion import TrainingCells
 from edcap_dist.core.errors import EdcapError
 from edcap_dist.core.grid import Grid
 from edcap_dist.lowering.prepared import PreparedModel
+from edcap_dist.store.changes import PairRecord
 from edcap_dist.store.findings import Checks, Details, Group, require
 
 _MOST_ROWS = 2**32
@@ -50,6 +51,7 @@ class ReportInputs:
     # Finds or reads them. It gives None where there is neither a model nor a record.
     details: Callable[[], Details | None] | None = None
     may_quote_rows: bool = True  # in a store or on a page
+    pair: PairRecord | None = None  # of a diff
 
     def check(self) -> None:
         """Raises ValueError if stored inputs do not fit their grid and classes."""

@@ -10,13 +10,14 @@ import msgspec
 import numpy as np
 
 from edcap_dist.core.criterion import TrainingCells
-from edcap_dist.core.grid import Grid
+from edcap_dist.core.grid import NEWEST_FORMAT, Grid
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.graph import members, nodes
 from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.calling.state import State
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.store.base import Store
+from edcap_dist.store.changes import PairRecord
 from edcap_dist.store.findings import Checks
 from edcap_dist.store.inputs import HeldOut, ReportInputs
 from edcap_dist.store.locations import Location
@@ -120,7 +121,7 @@ class StoreAccess:
         """The attributes that all the models of a folder have in common."""
         _, inputs = next(iter(self.models.values()))
         return {
-            "format_version": inputs.grid.format_version,
+            "format_version": NEWEST_FORMAT if inputs.pair else inputs.grid.format_version,
             "grid": inputs.grid.to_records(),
             "data_fingerprint": inputs.data_fingerprint,
         }
@@ -155,11 +156,12 @@ class _Context(msgspec.Struct):
     held_out: HeldOut | None
     notes: tuple[str, ...]
     checks: Checks
+    pair: PairRecord | None = None
 
 
 def context_of(inputs: ReportInputs, record: ModelRecord | None) -> Attributes:
     """A model's context: the small part of its report inputs, and its record, as JSON."""
-    context = msgspec.to_builtins(_Context(inputs.held_out, inputs.notes, inputs.checks))
+    context = msgspec.to_builtins(_Context(inputs.held_out, inputs.notes, inputs.checks, inputs.pair))
     return context | {"verified_model": msgspec.to_builtins(record)}
 
 

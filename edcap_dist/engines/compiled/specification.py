@@ -60,7 +60,8 @@ def specify(
     kept = (node for node in graph.nodes if standing_for[node] is node and isinstance(node, Forest))
     tabled = frozenset(_tabled(folded, features) if tables else kept)
     # A gate may magnify an error.
-    fine = set(nodes.walk(*folded.roots[:-1]))
+    halves = folded.scores.graphs if isinstance(folded.scores, nodes.Pair) else [folded]
+    fine = set(nodes.walk(*(each.gate for each in halves if each.gate)))
     points = {
         node: fixed_point(node, coarse=circuit and node not in fine and not node.counting_inexact)
         for node in tabled

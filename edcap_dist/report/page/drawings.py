@@ -51,6 +51,7 @@ def drawings(
         "pair": opening_pair(axes, details.steps, [each.planes for each in details.slices]),
         "features": sum(axis.cells > 1 for axis in grid.axes),
         "classes": len(classes),
+        "words": {"legend": "class", "caption": "Class", "other": "another class"},
         "other": OTHER,
         "rejected": REJECTED,
         "volumes": [

@@ -136,7 +136,7 @@ function planeOf(model, slice, [across, up]) {
 
 function answerText(model, byte) {
   if (byte === model.rejected) return "no answer";
-  return byte === model.other ? "another class" : `class ${model.volumes[byte].name}`;
+  return byte === model.other ? model.words.other : `${model.words.legend} ${model.volumes[byte].name}`;
 }
 
 function slicePlot(model, slice, pair, plane) {
@@ -165,7 +165,7 @@ function projectionPlot(model, volume, pair) {
   const [columns, rows] = sides.map((axis) => (axis.missing || axis.discrete ? axis.labels.length : BINS));
   const points = placesOf(model, volume.points, pair), counts = new Array(columns * rows).fill(0);
   const method = !points.length ? ", none found" : volume.walked ? ", by random walks" : "";
-  const plot = new Plot(`Class ${volume.name}${volume.share ? `: ${volume.share} of the cells` : ""}${method}`, ...sides);
+  const plot = new Plot(`${model.words.caption} ${volume.name}${volume.share ? `: ${volume.share} of the cells` : ""}${method}`, ...sides);
   for (const [x, y] of points) counts[Math.floor(x * columns) * rows + Math.floor(y * rows)]++;
   const most = Math.max(1, ...counts);
   counts.forEach((count, bin) => plot.cell(Math.floor(bin / rows), columns, bin % rows, rows, volume.colour, 0.85 * (count / most) ** 0.7));
