@@ -40,7 +40,16 @@ WITH_NAN[3, 2] = np.nan
         ({"X": None}, "without X"),
         ({"X": None, "y": None}, "needs grid"),
         ({"step": 0.1}, "either cells"),
-        ({"cells": None, "grid": ed.Grid([(0, 1)] * 5, 10**6)}, "cannot be scanned"),
+        (
+            {
+                "model": lambda x: x[:, 0] > 0.5,
+                "X": None,
+                "y": None,
+                "cells": None,
+                "grid": ed.Grid([(0, 1)] * 5, 10**5),
+            },
+            "cannot be scanned",
+        ),
         ({"cells": 40_000, "prune": False}, "would take about .* days"),
         ({"grid": ed.Grid([(0, 1)] * 4, 2)}, "in place of cells"),
         ({"threshold": 0.9}, "this one predicts labels"),

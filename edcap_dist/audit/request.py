@@ -17,15 +17,22 @@ from edcap_dist.core.values import json_value, plain
 from edcap_dist.files.grid_file import load_grid
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.calling.inputs import difference
+from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.report.gate import QualityGate
 from edcap_dist.runtime.cluster.connection import Cluster
-from edcap_dist.scanning.plan import refuse_the_impossible
+from edcap_dist.scanning.shortcuts import is_quick
 from edcap_dist.store import manifest
 from edcap_dist.store.inputs import data_fingerprint
 from edcap_dist.store.locations import Location
 
 # A grid that the user did not choose is sampled past this size, since a black box could take hours over it.
 MOST_UNASKED_CELLS = 10**8
+SAMPLED = (
+    f"A grid of over {MOST_UNASKED_CELLS:,} cells is scanned exactly only if its size is given, or if the model's"
+    " trees make that quick."
+)
+# However quickly they are found, more labels than this are slow to store.
+_QUICKLY_STORED_CELLS = 10**9
 
 
 @dataclass(frozen=True)
@@ -92,10 +99,8 @@ def scan_request(
         may_change &= not isinstance(table, ImageTable)
         request = replace(on(advice.grid), notes=(repr(advice),), may_change_grid=may_change)
         request = sampled_if_large(request)
-    if not request.options.estimate:
-        if options.samples != ScanOptions().samples:
-            raise InputError("samples is for an estimate: use ed.estimate, or --estimate.")
-        refuse_the_impossible(request.grid)
+    if not request.options.estimate and options.samples != ScanOptions().samples:
+        raise InputError("samples is for an estimate: use ed.estimate, or --estimate.")
     return request
 
 
@@ -103,9 +108,22 @@ def sampled_if_large(request: ScanRequest) -> ScanRequest:
     """The request, as one for an estimate if its grid is too large to scan unasked."""
     if request.options.estimate or request.grid.cells <= MOST_UNASKED_CELLS:
         return request
-    note = f"A grid of over {MOST_UNASKED_CELLS:,} cells is scanned exactly only if its size is given."
     options = structs.replace(request.options, estimate=True)
-    return replace(request, options=options, notes=(*request.notes, note))
+    return replace(request, options=options, notes=(*request.notes, SAMPLED))
+
+
+def exact_if_quick(request: ScanRequest, models: Iterable[PreparedModel]) -> ScanRequest:
+    """The request, as one for a scan again if it was sampled unasked and each model's cells merge into few."""
+    options, cells = request.options, request.grid.cells
+    if SAMPLED not in request.notes or options.samples != ScanOptions().samples:
+        return request
+    if request.store and _QUICKLY_STORED_CELLS < cells <= options.disk_budget_gb * 1e9:
+        return request
+    if request.location and "estimates" in (manifest.read_any(request.location) or ()):
+        return request
+    if not all(is_quick(prepared, options) for prepared in models):
+        return request
+    return replace(request, options=structs.replace(options, estimate=False))
 
 
 def by_quantile(request: ScanRequest, agreement: float) -> ScanRequest:
@@ -150,8 +168,14 @@ def _earlier_grid(
         if stored["data_fingerprint"] == (None if table is None else data_fingerprint(table.X, table.y)):
             return _EarlierGrid(Grid.from_records(stored["grid"]), "estimates" not in stored, "store")
     if gate and gate.baselines and table is not None and len(gate.baselines[0].grid) <= table.X.shape[1]:
-        return _EarlierGrid(Grid.from_records(gate.baselines[0].grid), gate.baselines[0].exact, "baseline")
+        grid = Grid.from_records(gate.baselines[0].grid)
+        # An advised grid was exact because the baseline's model was quick, which this one need not be.
+        return _EarlierGrid(grid, gate.baselines[0].exact and not _is_advised(grid, table), "baseline")
     return None
+
+
+def _is_advised(grid: Grid, table: Table) -> bool:
+    return grid.is_quantile or advice_for(table).grid == _suited_to(grid, table)
 
 
 def _note_on(earlier: _EarlierGrid, table: Table | None) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from edcap_dist.audit.examination import Examination
 from edcap_dist.audit.recalls import recall_curve
-from edcap_dist.audit.request import ScanRequest, by_quantile
+from edcap_dist.audit.request import SAMPLED, ScanRequest, by_quantile, exact_if_quick
 from edcap_dist.core.errors import blaming
 from edcap_dist.estimation.driver import estimate
 from edcap_dist.lowering.prepared import PreparedModel
@@ -20,6 +20,7 @@ from edcap_dist.report.progress import ShownEstimate, ShownScan, say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.driver import drive
+from edcap_dist.scanning.shortcuts import refuse_the_impossible
 from edcap_dist.store.base import Store
 from edcap_dist.store.changes import is_pair
 from edcap_dist.store.inputs import ReportInputs
@@ -48,6 +49,14 @@ def run_examined(
     request: ScanRequest, examination: Examination, examined: Examined, subgroups: bool
 ) -> list[Any]:
     """The report on each model, or the diff of a pair."""
+    request = exact_if_quick(request, (prepared for prepared, _ in examined.values()))
+    if not request.options.estimate:
+        for prepared, _ in examined.values():
+            refuse_the_impossible(prepared, request.options)
+        examined = {
+            name: (prepared, replace(inputs, notes=tuple(note for note in inputs.notes if note != SAMPLED)))
+            for name, (prepared, inputs) in examined.items()
+        }
     reports = []
     backend = Backend(request.cluster, request.dry_run)
     with _stores(request, examined, subgroups) as stores, backend:

@@ -40,6 +40,11 @@ class Box:
             for a, b, first in zip(self.start, self.stop, frame.start, strict=True)
         )
 
+    def halves(self, axis: int, index: int) -> tuple["Box", "Box"]:
+        """The cells before this index of the axis, and the others."""
+        lower = Box(self.start, (*self.stop[:axis], index, *self.stop[axis + 1 :]))
+        return lower, Box((*self.start[:axis], index, *self.start[axis + 1 :]), self.stop)
+
     def tiles(self, shape: Sequence[int]) -> Iterator["Box"]:
         """Boxes of this shape, cut off at the edges, that cover this one."""
         for start in itertools.product(*map(range, self.start, self.stop, shape)):
@@ -67,6 +72,46 @@ class Box:
                 points.reshape(before, length, -1, len(values))[..., axis] = column[span, None]
             before *= length
         return points
+
+
+@dataclass(frozen=True)
+class MergedBox(Box):
+    """A box whose cells each hold a box of the grid's, and stand at its first. `stop` gives only the shape."""
+
+    # For each axis, the grid's index at which each merged cell starts, and that at which the last one stops.
+    borders: tuple[np.ndarray, ...]
+
+    @staticmethod
+    def between(borders: Sequence[np.ndarray]) -> "MergedBox":
+        start = tuple(int(each[0]) for each in borders)
+        stop = tuple(first + len(each) - 1 for first, each in zip(start, borders, strict=True))
+        return MergedBox(start, stop, tuple(borders))
+
+    @cached_property
+    def unmerged(self) -> Box:
+        return Box(self.start, tuple(int(each[-1]) for each in self.borders))
+
+    def tiles(self, shape: Sequence[int]) -> Iterator["MergedBox"]:
+        for tile in Box.whole(self.shape).tiles(shape):
+            yield self.within(tile)
+
+    def within(self, part: Box) -> "MergedBox":
+        """These of its merged cells, which are counted from 0."""
+        ends = zip(self.borders, part.start, part.stop, strict=True)
+        return MergedBox.between([each[start : stop + 1] for each, start, stop in ends])
+
+    def indices(self, offsets: np.ndarray, last: Any = 0) -> np.ndarray:
+        """On the `(n, axes)` that are marked `last`, a merged cell's last index in place of its first."""
+        places = (unravelled(offsets, self.shape) + last).T
+        return np.column_stack(list(map(np.take, self.borders, places))) - last
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each merged cell, an array that broadcasts to the grid's cells."""
+        values = values.reshape(self.shape)
+        for axis in reversed(range(len(self.shape))):
+            if 1 < self.shape[axis] < self.unmerged.shape[axis]:
+                values = values.repeat(np.diff(self.borders[axis]), axis)
+        return values
 
 
 def unravelled(offsets: np.ndarray, lengths: Any) -> np.ndarray:

@@ -69,7 +69,9 @@ class ScanOptions(Options, frozen=True, kw_only=True):
     engine: Annotated[
         Literal["auto", "black-box"], about("black-box calls the model itself for every cell")
     ] = "auto"
-    prune: Annotated[bool, about("label whole boxes from sound bounds, where that pays")] = True
+    prune: Annotated[
+        bool, about("count whole boxes at once, by merging cells or from sound bounds, where that pays")
+    ] = True
     details: Annotated[
         bool, about("keep counter-examples and pictures in the store; they quote some real rows")
     ] = True

@@ -3,7 +3,7 @@
 import bisect
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -93,15 +93,32 @@ class Partition:
 
     def halves(self, shard: Shard) -> tuple[Shard, ...]:
         """None for a single chunk."""
-        box = shard.box
+        if (cut := self.cut(shard.box)) is None:
+            return ()
+        lower, upper = shard.box.halves(*cut)
+        return Shard(lower, shard.first), Shard(upper, shard.first + lower.cells)
+
+    def cut(self, box: Box) -> tuple[int, int] | None:
+        """The axis and the index at which the box is halved."""
         lengths = [length * (length > side) for length, side in zip(box.shape, self.chunk, strict=True)]
         if not any(lengths):
-            return ()
+            return None
         axis = lengths.index(max(lengths))
-        middle = box.start[axis] + -(-lengths[axis] // (2 * self.chunk[axis])) * self.chunk[axis]
-        lower = Box(box.start, (*box.stop[:axis], middle, *box.stop[axis + 1 :]))
-        upper = Box((*box.start[:axis], middle, *box.start[axis + 1 :]), box.stop)
-        return Shard(lower, shard.first), Shard(upper, shard.first + lower.cells)
+        return axis, box.start[axis] + -(-lengths[axis] // (2 * self.chunk[axis])) * self.chunk[axis]
+
+    def holds(self, shards: Sequence[FinishedShard]) -> bool:
+        """Whether halving gives each of these shards, in its place."""
+        pending = [(Shard(Box.whole(self.shape), 0), shards)] if shards else []
+        while pending:
+            whole, inside = pending.pop()
+            if len(inside) == 1 and Shard(inside[0].box, inside[0].first) == whole:
+                continue
+            if not (halves := self.halves(whole)):
+                return False
+            for half, is_upper in zip(halves, (False, True), strict=True):
+                if own := [shard for shard in inside if (shard.first >= halves[1].first) == is_upper]:
+                    pending.append((half, own))
+        return True
 
 
 @lru_cache(1 << 14)

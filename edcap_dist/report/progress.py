@@ -154,7 +154,9 @@ def _say_plan(name: str, lines: dict[str, str], notes: tuple[str, ...]) -> None:
 
 
 def amount(number: float) -> str:
-    power = min(5, (len(f"{number:.0f}") - 1) // 3)
+    if number >= 1e18:
+        return f"{number:.3g}"
+    power = (len(f"{number:.0f}") - 1) // 3
     return f"{number / 1000**power:.4g}{' kMGTP'[power].strip()}" if number >= 1 else f"{number:.2g}"
 
 

@@ -34,6 +34,7 @@ _HEADINGS = {
 _OVERALL = (*MEASURES, "precision", "recall", "f_score")
 _FROM_CELLS = ("region_cells", "region_interval", "accepted_share", "excess_interval", *MEASURES)
 _MOST_GROUPS = 5
+_MOST_IN_FULL = 10**24
 _FORMATS = {"excess": ",.2f", "approx": ".3g"}
 
 
@@ -180,6 +181,8 @@ def _cells(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _figure(name: str, value: Any) -> str:
+    if _MOST_IN_FULL < value < math.inf:
+        return rounded(math.log10(value), 6)
     if name.endswith("_cells"):
         return f"{Decimal(value):,}"
     if math.isnan(value):

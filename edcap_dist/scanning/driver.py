@@ -1,20 +1,24 @@
 """One scan from start to end: plan it, run the shards that are missing, and record each."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import cache, partial
 from typing import TypeVar
 
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.shards import Reducer
 from edcap_dist.engines.faults import KernelFault
+from edcap_dist.engines.merging.merger import Merger, SplitPartition
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.scanning.outlook import Tracker
 from edcap_dist.scanning.plan import Plan, make_plan
 from edcap_dist.scanning.schedule import Schedule
-from edcap_dist.scanning.worker import Worker, labelling
+from edcap_dist.scanning.shortcuts import merged_cells, refuse_the_impossible
+from edcap_dist.scanning.worker import Worker, labelling, merger_of
 from edcap_dist.store.base import Store
 from edcap_dist.store.results import ScanResult
 
@@ -43,9 +47,11 @@ def drive(
     dry_run: bool,
 ) -> ScanResult:
     """Scan the cells that the store lacks."""
+    # Shards may follow the model's splits, and must go on doing so if it ends up as a black box.
+    merger = cache(partial(merger_of, prepared))
     try:
         return with_fallback(
-            prepared, store, lambda model: _scan(model, store, options, backend, observer, dry_run)
+            prepared, store, lambda model: _scan(model, merger, store, options, backend, observer, dry_run)
         )
     finally:
         observer.ended()
@@ -70,6 +76,7 @@ def with_fallback(prepared: PreparedModel, store: Store, work: Callable[[Prepare
 
 def _scan(
     prepared: PreparedModel,
+    merger: Callable[[], Merger | None],
     store: Store,
     options: ScanOptions,
     backend: Backend,
@@ -78,9 +85,12 @@ def _scan(
 ) -> ScanResult:
     done = store.done
     if done.finished and not store.needs_recheck and not dry_run:
-        store.start(store.chunk)
+        store.start(store.chunk, store.follows_splits)
         return ScanResult(store.inputs, done)
-    workload = labelling(prepared, options, prepared.grid.cells)
+    refuse_the_impossible(prepared, options)
+    merged = merged_cells(prepared, options)
+    merges = merged < math.inf
+    workload = labelling(prepared, options, min(merged, prepared.grid.cells))
     workload = replace(workload, warm_up=Worker.measure, stores_labels=store.has_labels)
     with backend.executor(workload) as executor:
         if store.needs_recheck:
@@ -89,11 +99,18 @@ def _scan(
 
             recheck(store, executor)
             done = store.done
-        plan = make_plan(prepared.grid, executor, done, store.chunk, store.has_labels, options)
+        plan = make_plan(
+            prepared.grid,
+            executor,
+            store,
+            options,
+            merger() if merges or store.follows_splits else None,
+            merges,
+        )
         observer.planned(plan, store.inputs.notes)
         if dry_run:
             return ScanResult(store.inputs, done)
-        store.start(plan.partition.chunk)
+        store.start(plan.partition.chunk, isinstance(plan.partition, SplitPartition))
         began, schedule = time.perf_counter(), Schedule(plan, done)
         # Only a store is ever read before the end.
         is_tracked = store.path is not None and plan.shards > done.shards + 1

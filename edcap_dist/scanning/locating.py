@@ -8,10 +8,11 @@ import numpy as np
 
 from edcap_dist.core.box import Box
 from edcap_dist.core.shards import FinishedShard, Partition, Shard
+from edcap_dist.engines.merging.merger import SplitPartition
 from edcap_dist.runtime.executor import Executor
-from edcap_dist.scanning.worker import Worker
+from edcap_dist.scanning.worker import Search, Worker
 
-_WHOLE_BOX, _LEAF_CELLS = 1 << 14, 256
+_WHOLE_BOX = 1 << 14
 # A label with this share of a box is found by drawing cells.
 _COMMON, _DRAWS = 1 / 64, 1 << 12
 
@@ -57,8 +58,10 @@ def _without_empty(ranks: Ranks) -> Ranks:
 
 
 def _in_shard(shard: FinishedShard, ranks: Ranks, worker: Worker) -> list[Found]:
-    # A shard that was pruned may have far too many cells to visit.
-    leaf_cells, random = _LEAF_CELLS if "pruned" in shard.engine else None, np.random.default_rng(0)
+    search, random, whole = Search.like(shard), np.random.default_rng(0), shard.box.shape
+    partition = Partition(whole, (1,) * len(whole))
+    if search.merges and worker.merger:
+        partition = SplitPartition(whole, partition.chunk, worker.merger)
 
     def within(box: Box, counts: Sequence[int], ranks: Ranks) -> Iterator[Found]:
         if box.cells <= _WHOLE_BOX:
@@ -73,8 +76,8 @@ def _in_shard(shard: FinishedShard, ranks: Ranks, worker: Worker) -> list[Found]
                 (label, cell) for label in common for cell in cells[labels == label][: len(ranks[label])]
             )
         if ranks := {label: each for label, each in ranks.items() if label not in common}:
-            lower, upper = Partition(box.shape, (1,) * len(box.shape)).halves(Shard(box, 0))
-            below = worker.run(lower, None, leaf_cells).counts
+            lower, upper = partition.halves(Shard(box, 0))
+            below = worker.run(lower, None, search).counts
             above = [whole - part for whole, part in zip(counts, below, strict=True)]
             for half, own, wanted in zip((lower, upper), (below, above), _split(ranks, below), strict=True):
                 yield from within(half.box, own, wanted) if wanted else ()

@@ -1,24 +1,23 @@
-"""A scan's plan, from measured speed: whether to prune, and the sizes of chunks and shards."""
+"""A scan's plan, from measured speed: whether to take a shortcut, and the sizes of chunks and shards."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 
-from edcap_dist.core.box import slab_shape
+from edcap_dist.core.box import Box, slab_shape
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions
-from edcap_dist.core.shards import Partition, Reducer, Shard
+from edcap_dist.core.shards import Partition, Shard
 from edcap_dist.engines.base import label_type
+from edcap_dist.engines.merging.merger import Merger, SplitPartition
 from edcap_dist.engines.pruning.engine import MOST_BOX_CELLS
 from edcap_dist.engines.pruning.survey import Forecast
 from edcap_dist.runtime.executor import Capacity, Executor
-from edcap_dist.scanning.worker import Speed, Worker
-
-# One more sample may fall where the model is this much faster than on average.
-_SECOND_LOOK_SECONDS, _LUCK = 0.05, 1.5
+from edcap_dist.scanning.shortcuts import WAYS_ON, Shortcut, best_merging, best_pruning
+from edcap_dist.scanning.worker import EVERY_CELL, Search, Speed
+from edcap_dist.store.base import Store
 
 MOST_DAYS = 90
-MOST_CELLS = 10**24
 _CHUNK_BYTES = {False: 1 << 22, True: 1 << 24}  # on a GPU, a chunk must also be worth a launch
 # A shard outweighs the cost of handing it out and recording it, yet an interrupt loses little.
 _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.002
@@ -29,18 +28,8 @@ _COMPRESSED_BYTES_A_SECOND = 1e9
 SAMPLES_A_SHARD = 4
 # Finding out whether pruning pays may cost this share of a scan that visits every cell.
 _SURVEY_SHARE = 0.14
-_WAYS_ON = "Use fewer cells or features, or estimate the regions: ed.estimate, or --estimate."
-
-
-@dataclass(frozen=True)
-class Pruning:
-    """How a scan is to be pruned, and how fast that is expected to be."""
-
-    engine: str
-    leaf_cells: int
-    cells_per_second: float  # of one thread, over the whole grid
-    compile_seconds: float
-    forecast: Forecast | None  # None where labels are stored, which evens the cost out
+# Where labels are stored, finding out whether merging pays takes about so long.
+_STORING_TRIAL_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -50,7 +39,7 @@ class Plan:
     grid: Grid
     capacity: Capacity
     speed: Speed
-    pruning: Pruning | None
+    shortcut: Shortcut | None
     partition: Partition
     # The most that a shard has of cells and, by a forecast, of one thread's seconds.
     shard_cells: int
@@ -62,11 +51,19 @@ class Plan:
 
     @property
     def engine(self) -> str:
-        return self.pruning.engine if self.pruning else self.speed.engine
+        return (self.shortcut or self.speed).engine
+
+    @property
+    def search(self) -> Search:
+        return self.shortcut.search if self.shortcut else EVERY_CELL
+
+    @property
+    def forecast(self) -> Forecast | None:
+        return self.shortcut.forecast if self.shortcut else None
 
     @property
     def compile_seconds(self) -> float:
-        return (self.pruning or self.speed).compile_seconds
+        return (self.shortcut or self.speed).compile_seconds
 
     def halves(self, shard: Shard, forecast: Forecast | None) -> tuple[Shard, ...]:
         """The shard's halves; none if it is to be handed out as it is, or forecast more finely."""
@@ -82,35 +79,33 @@ class Plan:
         return SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
 
 
-def refuse_the_impossible(grid: Grid) -> None:
-    if grid.cells > MOST_CELLS:
-        raise InputError(
-            f"A grid of {grid.describe()} cannot be scanned; the limit is {MOST_CELLS:.0e}. {_WAYS_ON}"
-        )
-
-
 def make_plan(
-    grid: Grid,
-    executor: Executor,
-    done: Reducer,
-    chunk: tuple[int, ...] | None,
-    storing: bool,
-    options: ScanOptions,
+    grid: Grid, executor: Executor, store: Store, options: ScanOptions, merger: Merger | None, merges: bool
 ) -> Plan:
-    """The plan for the cells that are not done. `chunk` is that of the store, if one exists already."""
+    """The plan for the cells that the store lacks. The merger is the model's, whether or not this run `merges`."""
+    done, chunk, storing = store.done, store.chunk, store.has_labels
     (capacity, speed), label_size = executor.start(), label_type(len(done.counts) - 1).itemsize
     cells_left = grid.cells - done.scanned_cells
     dense_rate = speed.cells_per_second * capacity.processors
     most_chunk_cells = _CHUNK_BYTES[speed.on_gpu] // label_size
-    pruning, fastest = None, _SURVEY_SHARE * cells_left / (speed.survey_seconds * capacity.processors)
-    if options.prune and speed.cells_per_second < fastest:
-        stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
-        (pruning,) = executor.map([partial(_best_pruning, speed, fastest, stored_chunk)])
-    forecast = pruning.forecast if pruning else None
-    # Without labels, a pruned scan's shards need no chunks, and may be cut anywhere.
+    stored_chunk = (chunk or slab_shape(grid.shape, most_chunk_cells)) if storing else None
+    shortcut, affordable = None, _SURVEY_SHARE * (cells_left / capacity.processors)
+    if merges and (not storing or speed.cells_per_second < affordable / _STORING_TRIAL_SECONDS):
+        (shortcut,) = executor.map([partial(best_merging, Box.whole(grid.shape), speed, stored_chunk)])
+    fastest = affordable / speed.survey_seconds
+    if options.prune and not shortcut and speed.cells_per_second < fastest:
+        (shortcut,) = executor.map([partial(best_pruning, speed, fastest, stored_chunk)])
+    forecast, merges = (shortcut.forecast, shortcut.search.merges) if shortcut else (None, False)
+    # Without labels, a forecast scan's shards need no chunks, and may be cut anywhere.
     partition = Partition(grid.shape, chunk or (1,) * len(grid.axes))
+    if merger and (store.follows_splits if chunk else merges and not storing):
+        partition = SplitPartition(grid.shape, partition.chunk, merger)
+    if chunk and (store.follows_splits and not (merger and partition.holds(store.shards))):
+        raise InputError(
+            f"{store.path} was cut into shards for another model. Choose another path, or delete it."
+        )
 
-    rate = (pruning or speed).cells_per_second * capacity.processors
+    rate = (shortcut or speed).cells_per_second * capacity.processors
     if storing:
         rate = 1 / (1 / rate + label_size / (_COMPRESSED_BYTES_A_SECOND * capacity.slots))
     seconds = cells_left / rate
@@ -124,14 +119,15 @@ def make_plan(
     # Without a forecast, a pruned shard may turn out to have nothing that bounds can prove.
     cells_at_once = min(shard_seconds * rate, 2 * _LONGEST_SHARD_SECONDS * dense_rate)
     timed_cells = max(1, int(cells_at_once / capacity.slots))
-    shard_cells = min(options.shard_cells or (MOST_BOX_CELLS if forecast else timed_cells), MOST_BOX_CELLS)
+    most_cells = grid.cells if merges else MOST_BOX_CELLS
+    shard_cells = min(options.shard_cells or (most_cells if forecast else timed_cells), most_cells)
     if chunk is None and not forecast:
         partition = Partition(grid.shape, slab_shape(grid.shape, min(shard_cells, most_chunk_cells)))
     plan = Plan(
         grid,
         capacity,
         speed,
-        pruning,
+        shortcut,
         partition,
         shard_cells,
         shard_seconds=shard_seconds * capacity.processors / capacity.slots,
@@ -144,37 +140,11 @@ def make_plan(
     return replace(plan, shards=done.shards + shards_left)
 
 
-def _best_pruning(
-    speed: Speed, fastest: float, chunk: tuple[int, ...] | None, worker: Worker
-) -> Pruning | None:
-    """The task that finds how best to prune the grid; None if that does not pay.
-
-    `speed` is that of visiting every cell, and `fastest` the most cells a second at which a survey is worth its
-    cost. `chunk` is given if labels will be stored.
-    """
-    # The small samples of a short scan can make it look long, so look again before compiling anything.
-    dense_rate = speed.cells_per_second
-    if speed.sampled_seconds < _SECOND_LOOK_SECONDS:
-        dense_rate = worker.sampled_rate(max(1, int(dense_rate * _SECOND_LOOK_SECONDS)))
-    if dense_rate > _LUCK * fastest:
-        return None
-    survey = worker.survey(None, max(speed.cells_per_second, dense_rate / _LUCK))
-    if (forecast := survey.best()) is None:
-        return None
-    if chunk is None:
-        rate = survey.box.cells / forecast.seconds
-    elif not (rate := survey.storing(forecast.leaf_cells, chunk)):
-        return None
-    engine = survey.engine(forecast.leaf_cells).description
-    compile_seconds = worker.engine.compile_seconds
-    return Pruning(engine, forecast.leaf_cells, rate, compile_seconds, None if chunk else forecast)
-
-
 def _refuse_the_endless(grid: Grid, capacity: Capacity, seconds: float, rate: float) -> None:
     if seconds > MOST_DAYS * 86400:
         raise InputError(
             f"A grid of {grid.describe()} would take about {seconds / 86400:,.0f} days at {rate:.2g} cells a second "
-            f"on {capacity.description}; the limit is {MOST_DAYS} days. {_WAYS_ON}"
+            f"on {capacity.description}; the limit is {MOST_DAYS} days. {WAYS_ON}"
         )
 
 

@@ -12,12 +12,10 @@ import numpy as np
 from edcap_dist.core.box import Box
 from edcap_dist.core.shards import FinishedShard, Shard
 from edcap_dist.runtime.executor import Executor
-from edcap_dist.scanning.worker import Worker
+from edcap_dist.scanning.worker import Search, Worker
 from edcap_dist.store.base import Store
 from edcap_dist.store.labels import Labels
 from edcap_dist.store.scans import ScanStore
-
-_LEAF_CELLS = 256
 
 
 def recheck(store: Store, executor: Executor) -> None:
@@ -41,9 +39,7 @@ def all_agree(
 
 def _agrees(shard: FinishedShard, stored: Labels | None, worker: Worker) -> bool:
     compared = _ComparedLabels(stored.folder, stored.chunk, stored.classes) if stored else None
-    # A shard that was pruned may have far too many cells to visit.
-    leaf_cells = _LEAF_CELLS if "pruned" in shard.engine else None
-    again = worker.run(Shard(shard.box, shard.first), compared, leaf_cells)
+    again = worker.run(Shard(shard.box, shard.first), compared, Search.like(shard))
     return again.counts == shard.counts and not (compared and compared.differing)
 
 

@@ -11,7 +11,7 @@ from edcap_dist.core.shards import FinishedShard, Reducer, Shard
 from edcap_dist.engines.pruning.survey import Forecast
 from edcap_dist.runtime.executor import Task
 from edcap_dist.scanning.plan import SAMPLES_A_SHARD, Plan
-from edcap_dist.scanning.worker import Worker
+from edcap_dist.scanning.worker import Search, Worker
 
 # The share of the work that is put down to the cells themselves, so that every shard moves the progress on.
 _EVEN_SHARE = 0.01
@@ -20,11 +20,11 @@ _EVEN_SHARE = 0.01
 class Schedule:
     """Each shard comes from a random place in the largest part that is left.
 
-    A pruned scan's cost is very uneven, so its parts are measured by forecast time.
+    A pruned or merged scan's cost is very uneven, so its parts are measured by forecast time.
     """
 
     def __init__(self, plan: Plan, done: Reducer) -> None:
-        self._plan, self._forecast = plan, plan.pruning.forecast if plan.pruning else None
+        self._plan, self._forecast = plan, plan.forecast
         self._random, self._arrivals = random.Random(0), itertools.count()
         self._pending: list[tuple[float, int, Shard, Forecast | None]] = []
         self.untouched = list(plan.partition.untouched(done))
@@ -41,8 +41,8 @@ class Schedule:
             self._add(other, forecast)
             forecast = forecast and forecast.within(shard.box)
         if forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
-            return partial(_finer_forecast, shard, forecast.leaf_cells, plan.speed.cells_per_second)
-        return partial(_scan_shard, shard, plan.pruning.leaf_cells if plan.pruning else None)
+            return partial(_finer_forecast, shard, plan.search, plan.speed.cells_per_second)
+        return partial(_scan_shard, shard, plan.search)
 
     def accept(self, result: FinishedShard | tuple[Shard, Forecast]) -> FinishedShard | None:
         """A task's result, if it is a finished shard."""
@@ -71,10 +71,10 @@ class Schedule:
 
 
 def _finer_forecast(
-    shard: Shard, leaf_cells: int, cells_per_second: float, worker: Worker
+    shard: Shard, search: Search, cells_per_second: float, worker: Worker
 ) -> tuple[Shard, Forecast]:
-    return shard, worker.survey(shard.box, cells_per_second).at(leaf_cells)
+    return shard, worker.forecast(shard.box, search, cells_per_second)
 
 
-def _scan_shard(shard: Shard, leaf_cells: int | None, worker: Worker) -> FinishedShard:
-    return worker.run(shard, worker.context.labels, leaf_cells)
+def _scan_shard(shard: Shard, search: Search, worker: Worker) -> FinishedShard:
+    return worker.run(shard, worker.context.labels, search)

@@ -14,8 +14,10 @@ from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.shards import FinishedShard, Shard
 from edcap_dist.engines.base import Engine, label_type
 from edcap_dist.engines.compiled.engine import CompiledEngine
+from edcap_dist.engines.merging.engine import MergingEngine
+from edcap_dist.engines.merging.merger import Merger, merger_for
 from edcap_dist.engines.pruning.engine import PruningEngine, can_prune
-from edcap_dist.engines.pruning.survey import Survey, survey_seconds
+from edcap_dist.engines.pruning.survey import Forecast, Survey, storing_rate, survey_seconds
 from edcap_dist.graph import members
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.runtime.executor import WorkerContext, Workload
@@ -23,7 +25,7 @@ from edcap_dist.runtime.executor import WorkerContext, Workload
 if TYPE_CHECKING:
     from edcap_dist.store.labels import Labels
 
-_FIRST_SAMPLE = 1024
+_FIRST_SAMPLE, _USUAL_LEAF_CELLS = 1024, 256
 _SAMPLES, _SAMPLE_SECONDS, _LONGEST_SAMPLE_SECONDS = 6, 0.01, 0.5
 # Measuring repeats work, so it takes at most this share of the grid.
 _SAMPLE_SHARE = 128
@@ -45,6 +47,23 @@ class Speed:
     survey_seconds: float  # about how long it takes to learn whether pruning pays; infinite without bounds
 
 
+@dataclass(frozen=True)
+class Search:
+    """How a shard's cells are counted without visiting them all."""
+
+    # With this, bounds label what they can. Without merging, the boxes that are visited have at most so many cells.
+    leaf_cells: int | None = None
+    merges: bool = False
+
+    @staticmethod
+    def like(shard: FinishedShard) -> "Search":
+        """One for counting a finished shard again, since it may have far too many cells to visit."""
+        return Search(_USUAL_LEAF_CELLS if "pruned" in shard.engine else None, "merged" in shard.engine)
+
+
+EVERY_CELL = Search()
+
+
 class Worker:
     """Holds one replica of the model. Several threads may run shards at once if `engine.thread_safe`."""
 
@@ -52,16 +71,12 @@ class Worker:
         self.engine, self.context = prepared.engine(context.on_gpu), context
         self.stopped, self._random = context.stopped, np.random.default_rng(0)
         self._shape, self._classes = prepared.grid.shape, prepared.labeller.classes
+        self._prepared = prepared
 
-    def run(
-        self, shard: Shard, labels: "Labels | None" = None, leaf_cells: int | None = None
-    ) -> FinishedShard:
-        """Count the shard's cells and, given a place for them, make their labels durable first.
-
-        With `leaf_cells`, bounds label what they can, and only boxes up to that size are visited.
-        """
-        engine = self.engine if leaf_cells is None else self._pruning(leaf_cells)
-        counts = np.zeros(self._classes + 1, np.int64)
+    def run(self, shard: Shard, labels: "Labels | None" = None, search: Search = EVERY_CELL) -> FinishedShard:
+        """Count the shard's cells and, given a place for them, make their labels durable first."""
+        engine = self.engine_for(search)
+        counts = np.zeros(self._classes + 1, np.int64 if engine is self.engine else object)
         for chunk in [shard.box] if labels is None else shard.box.tiles(labels.chunk):
             parts = []
             for batch, _ in chunk.slabs(engine.batch_cells):
@@ -102,24 +117,49 @@ class Worker:
         sample = Box(tuple(start.tolist()), tuple((start + shape).tolist()))
         return sample.cells / self.engine.timed(self.run, Shard(sample, 0))[0]
 
+    def engine_for(self, search: Search) -> Engine:
+        """On a cluster of unlike nodes, one that cannot prune this graph does without."""
+        dense, pruning = self.engine, None
+        if not isinstance(dense, CompiledEngine):
+            return dense
+        if search.leaf_cells is not None and self._can_prune:
+            pruning = PruningEngine(dense, len(self._shape), search.leaf_cells, self.stopped)
+        merger = self.merger if search.merges else None
+        return MergingEngine(dense, merger, pruning, self.stopped) if merger else pruning or dense
+
     def survey(self, box: Box | None, cells_per_second: float) -> Survey:
         """A survey of pruning in the box or the whole grid, given the speed at which every cell is visited."""
         assert isinstance(self.engine, CompiledEngine)
         return Survey(self.engine, box or Box.whole(self._shape), cells_per_second, self.stopped)
 
+    def forecast(self, box: Box, search: Search, cells_per_second: float) -> Forecast:
+        if isinstance(engine := self.engine_for(search), MergingEngine):
+            return engine.forecast(box)
+        assert search.leaf_cells is not None
+        return self.survey(box, cells_per_second).at(search.leaf_cells)
+
+    def storing_rate(self, search: Search, chunk: tuple[int, ...], cells_per_second: float) -> float:
+        assert isinstance(self.engine, CompiledEngine)
+        return storing_rate(
+            self.engine, self.engine_for(search), Box.whole(self._shape), chunk, cells_per_second
+        )
+
+    @cached_property
+    def merger(self) -> Merger | None:
+        return merger_of(self._prepared)
+
     @cached_property
     def _can_prune(self) -> bool:
         return can_prune(self.engine, len(self._shape))
 
-    def _pruning(self, leaf_cells: int) -> Engine:
-        """The pruning engine. On a cluster of unlike nodes, one that cannot prune this graph visits every cell."""
-        if not self._can_prune:
-            return self.engine
-        assert isinstance(self.engine, CompiledEngine)
-        return PruningEngine(self.engine, len(self._shape), leaf_cells, self.stopped)
+
+def merger_of(prepared: PreparedModel) -> Merger | None:
+    if prepared.lowered is None:
+        return None
+    return merger_for(prepared.lowered.graph, prepared.lowered.features, len(prepared.grid.axes))
 
 
-def labelling(prepared: PreparedModel, options: ScanOptions, cells: int) -> Workload:
+def labelling(prepared: PreparedModel, options: ScanOptions, cells: float) -> Workload:
     """The workload of labelling so many cells."""
     work = members.work(*prepared.lowered.graph.nodes) if prepared.lowered else math.inf
     return Workload(

@@ -23,14 +23,15 @@ class Store:
         self._set_shards([])
         self.path: Location | None = None
         self.chunk: tuple[int, ...] | None = None  # fixed by an earlier run
+        self.follows_splits = False  # whether shards are cut at the splits of the model's trees
         self.has_labels = False
         self.labels: Labels | None = None  # once started
         self.outlook: Outlook | None = None  # the latest of this run
         self.needs_recheck = False  # whether an earlier run's shards must first be compared with the model
 
-    def start(self, chunk: tuple[int, ...] | None) -> None:
+    def start(self, chunk: tuple[int, ...] | None, follows_splits: bool = False) -> None:
         """Get ready for shards. Nothing is written before this. A scan that plans again starts again."""
-        self.chunk = chunk
+        self.chunk, self.follows_splits = chunk, follows_splits
 
     def record(self, shard: FinishedShard) -> None:
         self.done.add(shard)

@@ -44,6 +44,7 @@ class _Scan(_Model):
     in_comparison: bool
     chunk: list[Count]
     has_labels: bool
+    follows_splits: bool = False
 
 
 class _Comparison(Struct):

@@ -81,7 +81,7 @@ class ScanStore(PersistentStore):
             reason = _why_no_labels(self.inputs.grid, len(self.inputs.classes), access.options)
         else:
             self._folder = ScanFolder(path, stored)
-            self.chunk = self._folder.chunk
+            self.chunk, self.follows_splits = self._folder.chunk, stored.get("follows_splits", False)
             reason = None if stored["has_labels"] else "that is how it was made"
             self._resume(self._folder)
         self.has_labels = reason is None
@@ -107,14 +107,15 @@ class ScanStore(PersistentStore):
             self._refuse_or_restart()
         self.needs_recheck = False
 
-    def start(self, chunk: tuple[int, ...] | None) -> None:
-        super().start(chunk)
+    def start(self, chunk: tuple[int, ...] | None, follows_splits: bool = False) -> None:
+        super().start(chunk, follows_splits)
         if self._access.lease is None:
             return
         self._stop_recording()
         self._access.confirm_lease()
         if self._folder is None:
             attributes = self._wanted | {"chunk": chunk, "has_labels": self.has_labels}
+            attributes |= {"follows_splits": True, "format_version": 2} if follows_splits else {}
             self._folder = ScanFolder.create(self.path, attributes, self._kept_inputs, self._identity.record)
         else:
             revoke_tokens(self.path)

@@ -81,7 +81,7 @@ class CompiledEngine(Engine):
 
     def label_into(self, labels: Any, box: Box) -> np.ndarray:
         """The counts. `labels`, on the device, is filled unless it is None."""
-        counts, unsure, _ = self._first_pass(labels, box)
+        counts, unsure, _ = self.first_pass(labels, box)
         return counts + self.settle(labels, self._device.upload(box_array(box)), box.cells, unsure)
 
     def label_cells(self, indices: np.ndarray) -> np.ndarray:
@@ -180,7 +180,8 @@ class CompiledEngine(Engine):
         repaid = self._referred[precision] * (self._work + 1000) > _WORK_OF_COMPILING
         return repaid or self.kernels.has(KernelKind.LIST, axes, precision)
 
-    def _first_pass(self, labels: Any, box: Box) -> LaunchResult:
+    def first_pass(self, labels: Any, box: Box) -> LaunchResult:
+        """The dense kernel's result, with its near ties still to be settled."""
         kernel = self.kernels.kernel(KernelKind.TABLES, len(box.shape))
         split = kernel.tables.split(box) if box.cells <= kernel.most_cells else None
         if split is not None:
@@ -191,7 +192,7 @@ class CompiledEngine(Engine):
         counts, unsure = [], []
         most = kernel.most_cells if box.cells > kernel.most_cells else max(1, box.cells // 4)
         for part, at in box.slabs(most):
-            result = self._first_pass(None if labels is None else labels[at], part)
+            result = self.first_pass(None if labels is None else labels[at], part)
             counts.append(result.counts)
             unsure.append(result.unsure + at.start)
         places = self._device.arrays.concatenate(unsure)

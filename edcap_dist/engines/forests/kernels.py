@@ -22,7 +22,8 @@ from edcap_dist.engines.forests.traversal import leaf_of
 _AXIS_FIELDS = _SHIFT, _MASK, _STEP, _LENGTH, _ROWS = range(5)
 # A patch: its first and last cell, the patch that it lies on, and its node, which ends as its leaf.
 PATCH_FIELDS = _FIRST, _LAST, _BENEATH, _NODE = range(4)
-_AXIS, _CUTS = 2, 3
+# A split: its two children, its axis, and the place of its first cut.
+AXIS, CUTS = 2, 3
 
 # A corner: the first and last column that it covers, its value, and its line, which is a row of one unit.
 CORNER_FIELDS = _FIRST_COLUMN, _LAST_COLUMN, _VALUE, _LINE = range(4)
@@ -36,10 +37,13 @@ def _index_on(axes: Records, axis: Integer, cell: Integer) -> Integer:
 
 
 def build_patches() -> ir.Module:
-    """A task is a tree. `total` starts at 1, for a patch on the leaf of zeros, and may pass `capacity`."""
+    """A task is a tree. `total` starts at 1, for a patch on the leaf of zeros, and may pass `capacity`.
+
+    `cuts` points into `indices`, which has each cut's index within the box.
+    """
     with Program.kernel("cut_patches", SCALAR, [I32] * 3 + [I64] * 4, 3) as (program, given, tree):
         sizes = 1, 4, 1, 1, len(_AXIS_FIELDS), len(PATCH_FIELDS), 1
-        roots, splits, cuts, starts, axes, patches, total = map(Records, [program] * 7, given, sizes)
+        roots, splits, cuts, indices, axes, patches, total = map(Records, [program] * 7, given, sizes)
         last_cell, capacity, _ = given[7:]
         count, patch = program.variable(total[0]), program.variable(total[0])
 
@@ -56,17 +60,17 @@ def build_patches() -> ir.Module:
             last, node = (program.variable(patches[patch.get(), field]) for field in (_LAST, _NODE))
             with program.loop_while(lambda: node.get() >= 0):
                 split = node.get()
-                axis, cut = splits[split, _AXIS], program.variable(splits[split, _CUTS])
-                low, high = (_index_on(axes, axis, cell) + starts[axis] for cell in (first, last.get()))
+                axis, cut = splits[split, AXIS], program.variable(splits[split, CUTS])
+                low, high = (_index_on(axes, axis, cell) for cell in (first, last.get()))
                 # Most splits have one cut, which is passed without a branch.
-                cut.add(program.unsigned(low >= cuts[cut.get()]))
-                with program.loop_while(lambda: low >= cuts[cut.get()]):
+                cut.add(program.unsigned(low >= indices[cuts[cut.get()]]))
+                with program.loop_while(lambda: low >= indices[cuts[cut.get()]]):
                     cut.add(1)
-                beyond, step = cuts[cut.get()].minimum(high + 1), axes[axis, _STEP]
+                beyond, step = indices[cuts[cut.get()]].minimum(high + 1), axes[axis, _STEP]
                 is_cut = program.unsigned(high >= beyond)
                 append(is_cut, first + (beyond - low) * step, last.get(), patch.get(), split)
                 last.set(last.get() - (high + 1 - beyond) * step)
-                node.set(splits[split, (cut.get() - splits[split, _CUTS]).bit_field(0, 1)])
+                node.set(splits[split, (cut.get() - splits[split, CUTS]).bit_field(0, 1)])
             patches[patch.get(), _NODE] = leaf_of(node.get())
             patch.add(1)
         total[0] = count.get()

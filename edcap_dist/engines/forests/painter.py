@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from edcap_dist.core.box import Box
+from edcap_dist.core.box import Box, MergedBox
 from edcap_dist.engines.devices.base import Device, Launch, Workspace
 from edcap_dist.engines.devices.cpu import Cpu
 from edcap_dist.engines.forests import kernels
@@ -20,8 +20,8 @@ from edcap_dist.engines.forests.kernels import CORNER_FIELDS, DISCARDED, ZEROS, 
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.forests import Forest
 
-# Ends each split's cuts.
-_NO_CUT = 2**31 - 1
+# A cut's position has its axis above so many bits for its index. `_NO_CUT` ends each split's cuts.
+INDEX_BITS, _NO_CUT = 20, 2**62
 
 _COLUMN_BITS = 32
 # The corners of a patch grow about so much with each leading axis.
@@ -43,9 +43,10 @@ class IndexedForest:
 
     roots: np.ndarray  # (trees,)
     splits: np.ndarray  # (splits, 4): both children, the axis, and the place of the first cut
-    cuts: np.ndarray
+    cuts: np.ndarray  # into `positions`
     # (leaves, 1 + span): the first unit and the values. The first leaf is zeros, in no tree.
     leaves: np.ndarray
+    positions: np.ndarray  # int64: of the different cuts, in order
 
     @staticmethod
     def of(forest: Forest, features: Features) -> "IndexedForest":
@@ -53,7 +54,8 @@ class IndexedForest:
         owners, indices = turning_points(forest, features)
         starts = np.searchsorted(owners, np.arange(len(axes)))
         cuts = np.full(len(owners) + len(axes), _NO_CUT)
-        cuts[np.arange(len(owners)) + owners] = indices
+        cuts[np.arange(len(owners)) + owners] = (axes[owners] << INDEX_BITS) + indices
+        positions, cuts = np.unique(np.append(cuts, _NO_CUT), return_inverse=True)
 
         # The bias becomes trees of one leaf.
         bias_units = np.arange(0, forest.width, span)
@@ -63,7 +65,19 @@ class IndexedForest:
         children = forest.children - (forest.children < 0)
         splits = np.column_stack([children, axes, starts + np.arange(len(axes))])
         arrays = roots - (roots < 0), splits, cuts, np.column_stack([units, whole(values)])
-        return IndexedForest(*(np.ascontiguousarray(array, np.int32) for array in arrays))
+        roots, splits, cuts, leaves = (np.ascontiguousarray(array, np.int32) for array in arrays)
+        return IndexedForest(roots, splits, cuts, leaves, positions)
+
+    def indices_within(self, box: Box) -> np.ndarray:
+        """For each position, the index within the box of the first cell that passes it."""
+        axes, indices = np.divmod(self.positions[:-1], 1 << INDEX_BITS)
+        if not isinstance(box, MergedBox):
+            return np.append(indices - np.take(box.start, axes), _NO_CUT)
+        lengths = np.add(box.shape, 1)
+        borders = np.concatenate(box.borders) + (np.arange(len(lengths)) << INDEX_BITS).repeat(lengths)
+        return np.append(
+            borders.searchsorted(self.positions[:-1]) - (lengths.cumsum() - lengths)[axes], _NO_CUT
+        )
 
 
 @dataclass(frozen=True)
@@ -159,6 +173,13 @@ def _bits(shape: tuple[int, ...]) -> int:
 _SCRATCH, _HOST = Workspace(), Cpu()
 
 
+def batch_cells(forest: Forest, device: Device) -> int:
+    """The most cells to paint at once."""
+    sums = min(_MOST_CPU_SUMS, _CELLS_A_LEAF * len(forest.values) * forest.width)
+    usual = _CPU_SUMS if device.name == "cpu" else device.most_cells // _GPU_CELLS_A_SUM
+    return max(1, max(sums, usual) // forest.width)
+
+
 class Painter:
     """Paints one forest over boxes, on one device."""
 
@@ -171,9 +192,7 @@ class Painter:
         self._sweep = _sweep_kernel(device)
         # A single cell always fits.
         self._capacity = max(_RECORDS, 2 * len(self._forest.roots) * self._span + 1)
-        sums = min(_MOST_CPU_SUMS, _CELLS_A_LEAF * len(forest.values) * forest.width)
-        usual = _CPU_SUMS if device.name == "cpu" else device.most_cells // _GPU_CELLS_A_SUM
-        self.batch_cells = max(1, max(sums, usual) // forest.width)
+        self.batch_cells = batch_cells(forest, device)
 
     def paint(self, box: Box) -> Any:
         """The int32 sums, `(width, at least cells + _SPARE)`. This thread's next call writes over them."""
@@ -199,7 +218,15 @@ class Painter:
         forest, packing, count = self._forest, _packing(box.shape), np.ones(1, np.int64)
         found = self._records("patches", len(kernels.PATCH_FIELDS), "int64")
         found[0] = 0
-        arrays = forest.roots, forest.splits, forest.cuts, np.array(box.start), packing.axes, found, count
+        arrays = (
+            forest.roots,
+            forest.splits,
+            forest.cuts,
+            forest.indices_within(box),
+            packing.axes,
+            found,
+            count,
+        )
         self._cut((*arrays, packing.last_cell, self._capacity, len(forest.roots)))
         return found[: count[0]] if count[0] <= self._capacity else None
 

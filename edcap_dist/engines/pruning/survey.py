@@ -56,6 +56,12 @@ class Forecast:
         return replace(self, samples=kept, resolution=self.seconds / len(kept))
 
 
+def drawn(chances: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """A position from each of `count` runs of equal chance. Neighbours stay together, as they do in a scan."""
+    marks = (np.arange(count) + random.random(count)) * (chances.sum() / max(1, count))
+    return np.minimum(chances.cumsum().searchsorted(marks, "right"), len(chances) - 1)
+
+
 def survey_seconds(engine: Engine, axes: int) -> float:
     """A guess. Most of it is compiling, which takes longer for bounds than it did for the dense kernel."""
     if not can_prune(engine, axes):
@@ -105,16 +111,6 @@ class Survey:
         visiting = self._weight * self._cells(self._sample).sum() * self._seconds_a_cell(leaf_cells)
         return self._forecast(leaf_cells, self._bounds * self._seconds_a_bound + visiting)
 
-    def storing(self, leaf_cells: int, chunk: tuple[int, ...]) -> float:
-        """Cells a second where labels are kept, so that each chunk is pruned by itself; 0 if that does not pay."""
-        engine, cells, seconds = self.engine(leaf_cells), 0, 0.0
-        for cell in self._random.integers(self.box.start, self.box.stop, (_TRIED_CHUNKS, len(chunk))):
-            box = next(Box(tuple((cell // chunk * chunk).tolist()), self.box.stop).tiles(chunk))
-            cells, seconds = cells + box.cells, seconds + self._dense.timed(engine.label, box, True)[0]
-            if seconds > _TRIAL_SECONDS:
-                break
-        return cells / seconds if seconds < _WORTH_IT * cells / self._rate else 0.0
-
     def _descend(self, leaf_cells: int) -> None:
         """Knuth's estimate of a tree's size, with many branches at once: keep a sample of each level, and weigh it."""
         boxes, weight, most = self._sample, self._weight, self._prover.batch_boxes // 8
@@ -129,10 +125,10 @@ class Survey:
             self._bounds += weight * children.shape[1]
             found.append(leaves)
             weights.append(np.full(leaves.shape[1], weight))
-            kept = self._drawn(np.ones(children.shape[1]), min(most, children.shape[1]))
+            kept = drawn(np.ones(children.shape[1]), min(most, children.shape[1]), self._random)
             boxes, weight = self._taken(children, kept), weight * children.shape[1] / max(1, len(kept))
         chances = np.concatenate(weights)
-        kept = self._drawn(chances, min(most, len(chances)))
+        kept = drawn(chances, min(most, len(chances)), self._random)
         self._sample = self._taken(self._device.arrays.concatenate(found, 1), kept)
         self._weight = chances.sum() / max(1, len(kept))
 
@@ -145,7 +141,7 @@ class Survey:
         most = self._prover.batch_boxes // 2 if engine.shares_launches else total
         while True:
             count = min(most, count * (8 if engine.shares_launches else 3))
-            leaves = self._taken(self._sample, self._drawn(np.ones(total), count))
+            leaves = self._taken(self._sample, drawn(np.ones(total), count, self._random))
             with self._device.queue():
                 seconds, _ = self._dense.timed(engine.label_leaves, leaves)
                 # A pause of the process would look like a slow kernel, so a long time is taken twice.
@@ -156,18 +152,26 @@ class Survey:
 
     def _forecast(self, leaf_cells: int, seconds: float) -> Forecast:
         leaves = self._sample if self._sample.shape[1] else self._device.upload(box_array(self.box))
-        drawn = self._device.to_host(self._taken(leaves, self._drawn(self._cells(leaves), _SAMPLED_CELLS)))
-        starts, lengths = np.split(drawn[:-1], 2)
+        chosen = self._taken(leaves, drawn(self._cells(leaves), _SAMPLED_CELLS, self._random))
+        starts, lengths = np.split(self._device.to_host(chosen)[:-1], 2)
         cells = (starts + self._random.integers(lengths)).T.astype(np.int32)
         return Forecast(leaf_cells, cells, seconds / _SAMPLED_CELLS)
-
-    def _drawn(self, chances: np.ndarray, count: int) -> np.ndarray:
-        """A position from each of `count` runs of equal chance. Neighbours stay together, as they do in a scan."""
-        marks = (np.arange(count) + self._random.random(count)) * (chances.sum() / max(1, count))
-        return np.minimum(chances.cumsum().searchsorted(marks, "right"), len(chances) - 1)
 
     def _taken(self, boxes: Any, positions: np.ndarray) -> Any:
         return self._device.finished(boxes[:, self._device.upload(positions)])
 
     def _cells(self, boxes: Any) -> np.ndarray:
         return self._device.to_host(boxes[len(boxes) // 2 : -1]).prod(axis=0, dtype=np.float64)
+
+
+def storing_rate(
+    dense: CompiledEngine, engine: Engine, box: Box, chunk: tuple[int, ...], dense_rate: float
+) -> float:
+    """The engine's cells a second where labels are kept, so that it has one chunk at a time; 0 if that does not pay."""
+    cells, seconds = 0, 0.0
+    for cell in np.random.default_rng(0).integers(box.start, box.stop, (_TRIED_CHUNKS, len(chunk))):
+        tried = next(Box(tuple((cell // chunk * chunk).tolist()), box.stop).tiles(chunk))
+        cells, seconds = cells + tried.cells, seconds + dense.timed(engine.label, tried, True)[0]
+        if seconds > _TRIAL_SECONDS:
+            break
+    return cells / seconds if seconds < _WORTH_IT * cells / dense_rate else 0.0
