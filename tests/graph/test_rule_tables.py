@@ -13,16 +13,19 @@ from edcap_dist.engines.devices.cpu import Cpu
 from edcap_dist.engines.pruning import bounds
 from edcap_dist.graph import nodes, reference, rounding
 from edcap_dist.graph.features import Features
+from edcap_dist.lowering.blocks.lookups import SparseInput
 from tests.random_graphs import build
 
 WALKS = [reference, rounding, emitter, bounds, graphs]
 BASES = {nodes.Unary, nodes.Variadic}
+# Lowering replaces these before any walk sees the graph.
+PLACEHOLDERS = {SparseInput}
 
 
 def kinds(base=nodes.Node):
     """The package's classes that derive directly from one of the abstract ones."""
     found = {kind for kind in base.__subclasses__() if kind.__module__.startswith("edcap_dist.")}
-    return (found - BASES).union(*map(kinds, found & BASES))
+    return (found - BASES - PLACEHOLDERS).union(*map(kinds, found & BASES))
 
 
 @pytest.mark.parametrize("walk", WALKS, ids=lambda walk: walk.__name__)
