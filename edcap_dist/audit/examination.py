@@ -1,6 +1,7 @@
 """Checks a model against the rows and the grid, and gathers all that its report needs but the counts of cells."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +20,7 @@ from edcap_dist.core.errors import InputError
 from edcap_dist.core.shards import FinishedShard
 from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
+from edcap_dist.estimation.ahead import compiling_ahead
 from edcap_dist.files.tables import ImageTable, Table
 from edcap_dist.lowering.calling.adapters import is_outlier_detector
 from edcap_dist.lowering.calling.missing import labels_of_rows
@@ -53,6 +55,11 @@ class Examination:
     def of(self, model: Any) -> tuple[PreparedModel, ReportInputs]:
         """The model, ready to scan, and what its report needs besides the counts of cells."""
         prepared, labeller = self._prepared(model)
+        is_sampled = self._options.estimate and self.grid.cells > self._options.samples
+        with compiling_ahead(prepared, self._options) if is_sampled else nullcontext():
+            return prepared, self._inputs(model, prepared, labeller)
+
+    def _inputs(self, model: Any, prepared: PreparedModel, labeller: PointLabeller) -> ReportInputs:
         notes = self._notes_on_rows()
         rows = self._rows(self.table, "y", model, labeller, notes)
         test = self._rows(self.test, "the test labels", model, labeller, [])
@@ -68,7 +75,7 @@ class Examination:
         found = structs.replace(
             found, outliers=self._outliers, **self._on_bad_inputs(model, labeller, test or rows)
         )
-        return prepared, ReportInputs(
+        return ReportInputs(
             prepared.grid,
             labeller.own.decoder.classes,
             labeller.own.decoder.reject_label,

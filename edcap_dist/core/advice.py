@@ -1,7 +1,7 @@
 """The grid advisor: equal cells where they describe the rows, and else cells that are cut at quantiles."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -89,9 +89,12 @@ class Advice:
     @cached_property
     def _flaw(self) -> str | None:
         """Why the advised equal cells do not describe the rows, for the first column that they fail."""
-        axes = self._grid_at(self.cells, "equal").axes
-        flaws = (_flaw_of(axis, column[1]) for axis, column in zip(axes, columns_of(self._X), strict=True))
-        return next(filter(None, flaws), None)
+        columns = [column for _, column, _ in columns_of(self._X)]
+        # Most flaws hold at any size, which saves the search for `cells`. A coarser grid has no more levels.
+        flaws = map(partial(_flaw_of, at_any_size=True), self._grid_at(FINEST, "equal").axes, columns)
+        return next(filter(None, flaws), None) or next(
+            filter(None, map(_flaw_of, self._grid_at(self.cells, "equal").axes, columns)), None
+        )
 
     @cached_property
     def _owners(self) -> np.ndarray:
@@ -108,7 +111,7 @@ class Advice:
         return self._fits[cells]
 
 
-def _flaw_of(axis: Axis, column: np.ndarray) -> str | None:
+def _flaw_of(axis: Axis, column: np.ndarray, at_any_size: bool = False) -> str | None:
     if axis.levels is not None:
         return None
     values, counts = np.unique(column[~pd.isna(column)].astype(np.float64), return_counts=True)
@@ -118,7 +121,7 @@ def _flaw_of(axis: Axis, column: np.ndarray) -> str | None:
         return f"{shares.max():.0%} of them have {values[shares.argmax()]:g} in {axis.name}"
     if np.all(values == np.round(values)):
         return f"{axis.name} holds whole numbers"
-    if (crowded := np.bincount(axis.locate(values), shares).max()) > _CROWDED_CELL:
+    if not at_any_size and (crowded := np.bincount(axis.locate(values), shares).max()) > _CROWDED_CELL:
         return f"{crowded:.0%} of them would share one of the {axis.present_cells} cells of {axis.name}"
     return None
 

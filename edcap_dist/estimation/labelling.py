@@ -1,11 +1,12 @@
 """Labels drawn cells on a worker, leaving out the cells that hold a row, which are counted exactly."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -92,6 +93,9 @@ class DrawLabeller:
             ExitStack(),
         )
         self._stack.enter_context(self._device.queue())
+        if self._engine.name == "compiled":
+            # The model only settles near ties, and its idle threads would spin on the kernels' cores.
+            self._stack.enter_context(_libraries(len(sys.modules)).limit(limits=1, user_api="openmp"))
         self._limit = self._stack.enter_context(_blas().limit(limits=1))
         return self
 
@@ -232,6 +236,11 @@ def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
 
 
-@cache
 def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+    return _libraries(len(sys.modules)).select(user_api="blas")
+
+
+@lru_cache(1)
+def _libraries(modules: int) -> ThreadpoolController:
+    """Finding them takes milliseconds, and there are new ones only if there are new modules."""
+    return ThreadpoolController()

@@ -19,6 +19,7 @@ from edcap_dist.engines.lists import BLOCK, CellList
 from edcap_dist.engines.sampling import sheared, uniform
 from edcap_dist.graph import nodes, reference
 from edcap_dist.graph.features import Features
+from edcap_dist.graph.rounding import FLOAT64
 from tests.engines.test_compiled import Unasked
 from tests.random_forests import random_features, random_forest
 
@@ -80,6 +81,20 @@ def test_a_forest_may_read_another_forests_whole_sums(device=HOST):
     sure = np.delete(np.arange(len(cells)), device.to_host(unsure))
     np.testing.assert_array_equal(device.to_host(labels)[sure], expected[sure])
     assert graph.scores in engine.kernels.spec(KernelKind.LIST).tabled and len(sure) > 2950
+
+
+@pytest.mark.parametrize("depth", [4, 8])
+def test_the_second_pass_tells_sums_apart_that_differ_in_their_tenth_digit(depth):
+    rng, shape = np.random.default_rng(depth), (40, 7, 300, 2)
+    features, cells = random_features(rng, shape), random_cells(rng, shape, 2000)
+    forest = random_forest(rng, features, depth=depth, width=1)
+    values = forest.values + 1e-8 * rng.normal(size=(len(forest.values), 2))
+    graph, labeller = nodes.Graph(replace(forest, values=values, bias=np.zeros(2)), 3), Unasked()
+    engine, expected = labeller.engine(graph, features), reference.labels(graph, features.at(cells))
+    assert len(engine.label_list(CellList.of(HOST, cells.T)).unsure) == len(cells)
+    engine.kernels.kernel(KernelKind.LIST, len(shape), FLOAT64)
+    labels = engine.settle_cells(cells)
+    assert np.count_nonzero(labels != expected) == labeller.asked < 100 and set(expected) == {0, 1}
 
 
 def one_hot_network(rng, shape, members, width):

@@ -86,7 +86,8 @@ def _rescale(walk: LabelWalk, group: NodeGroup) -> Units:
 
 def _affine(walk: LabelWalk, group: NodeGroup) -> Units:
     weights, biases = [node.weights for node in group], [node.bias for node in group]
-    return emit_layer(walk, weights, walk.source(group), biases, is_often_zero(group[0].source))
+    sparse = is_often_zero(group[0].source) and not walk.spec.scattered
+    return emit_layer(walk, weights, walk.source(group), biases, sparse)
 
 
 def _activation(walk: LabelWalk, group: NodeGroup) -> Units:

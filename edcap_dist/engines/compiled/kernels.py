@@ -120,7 +120,7 @@ class LabellingKernel:
         shares = [max(1, each.batch_cells // len(self._painters)) for each in self._painters.values()]
         self._interpreter = None
         if forests and spec.listed:
-            points = {node.counting_inexact or node: point for node, point in spec.fixed_points.items()}
+            points = {piece.forest: piece.point for own in spec.pieces.values() for piece in own}
             self._interpreter = Interpreter(forests, [points[each] for each in forests], features, device)
             shares = [self._interpreter.most_cells]
         self.most_cells = min([device.most_cells, *shares])

@@ -178,7 +178,11 @@ class _Layer:
 def ends_rectified_layers(group: NodeGroup, spec: KernelSpec, config: CodegenConfig) -> bool:
     """Whether this is the ReLU after two or more layers between ReLUs. One alone does not repay the lists."""
     # A GPU's threads would part ways.
-    return not config.gpu and _ends_one(group[0], spec) and _ends_one(group[0].source.source, spec)
+    return (
+        not (config.gpu or spec.scattered)
+        and _ends_one(group[0], spec)
+        and _ends_one(group[0].source.source, spec)
+    )
 
 
 def _ends_one(node: nodes.Node, spec: KernelSpec) -> bool:

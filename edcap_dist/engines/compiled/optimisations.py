@@ -3,7 +3,8 @@
 Each gives the same value as the node's plain rule in `emitter`, within the bounds of `graph.rounding`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -61,15 +62,16 @@ def choose_rules(
 def _painted_forest(walk: LabelWalk, group: NodeGroup) -> Units:
     node, cells = group[0], walk.cells
     assert isinstance(cells, TabledCells | ListedCells)
-    forest = node.counting_inexact or node
-    (pointer, stride), scale = walk.operands.painted(forest), 1 / walk.spec.fixed_points[node].scale
+    pieces = walk.spec.pieces[node]
+    places = [walk.operands.painted(piece.forest) for piece in pieces]
 
-    def sums(unit: Index) -> Vector:
-        return Vector.load_whole(walk.program, pointer, stride * unit + cells.place)
+    def terms(unit: Index) -> Iterator[Vector]:
+        for (pointer, stride), piece in zip(places, pieces, strict=True):
+            yield Vector.load_whole(walk.program, pointer, stride * unit + cells.place) * piece.factor
 
-    if forest is not node:
-        walk.near_ties.exact[node,] = sums(node.width) * scale
-    return lambda index: sums(index) * scale
+    if node.counting_inexact:
+        walk.near_ties.exact[node,] = next(terms(node.width))
+    return lambda index: reduce(Vector.__add__, terms(index))
 
 
 def _from_tables(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edcap_dist.engines.forests.indexing import FixedPoint, fixed_point
+from edcap_dist.engines.forests.indexing import Piece, error_of, pieces_of
 from edcap_dist.graph import nodes, rounding
 from edcap_dist.graph.features import Features
 from edcap_dist.graph.folding import fold, is_first_layer, is_painted, is_sum_over_axes
@@ -13,6 +13,8 @@ from edcap_dist.graph.quantising import Quantised
 
 # Tables of more distances than this would take longer to build than they save.
 _MOST_TABLED_DISTANCES = 8192
+# A float64 kernel for lists takes a forest's sums in up to so many pieces, of about 16 bits each.
+_FLOAT64_PIECES = 3
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class KernelSpec:
     precision: rounding.Precision
     # The nodes that are worked out for a whole box beforehand: sums over axes, and painted forests.
     tabled: frozenset[nodes.Node]
-    fixed_points: dict[Forest, FixedPoint]  # of those forests
+    pieces: dict[Forest, list[Piece]]  # of those forests' sums
     listed: bool  # whether its cells come one by one
     # For each node, the most that each unit can differ between the kernel and the reference.
     deviation: dict[nodes.Node, np.ndarray]
@@ -31,6 +33,11 @@ class KernelSpec:
     sizes: dict[nodes.Node, np.ndarray]
     grains: dict[nodes.Node, float]  # that divides every value of a node that has no deviation; else 0
     quantised: dict[nodes.Node, Quantised]  # the layers that work in 16-bit whole numbers
+
+    @property
+    def scattered(self) -> bool:
+        """Whether a vector's cells may lie anywhere, so that no unit is 0 in all. Near ties mostly come in runs."""
+        return self.listed and self.precision is rounding.FLOAT32
 
     def margin(self, node: nodes.Node) -> np.ndarray:
         """The lead, `(1,)`, that makes the largest unit of this node the reference's largest too."""
@@ -53,25 +60,20 @@ def specify(
 ) -> KernelSpec | None:
     """The specification over these features, or None where the precision is not enough."""
     (low, high), origin = features.hull, features.origin
-    # A list's first pass gets its forests' sums from a circuit. The second goes down the trees, in float64.
-    circuit = listed and precision is rounding.FLOAT32
     with np.errstate(all="ignore"):
-        folded, standing_for = fold(graph, origin, paint=tables or circuit, stack=circuit)
+        folded, standing_for = fold(graph, origin, paint=tables or listed, stack=listed)
     kept = (node for node in graph.nodes if standing_for[node] is node and isinstance(node, Forest))
     tabled = frozenset(_tabled(folded, features) if tables else kept)
-    # A gate may magnify an error.
+    # A circuit's time goes by the bit, so it starts with few, unless a gate could magnify their error.
     halves = folded.scores.graphs if isinstance(folded.scores, nodes.Pair) else [folded]
-    fine = set(nodes.walk(*(each.gate for each in halves if each.gate)))
-    points = {
-        node: fixed_point(node, coarse=circuit and node not in fine and not node.counting_inexact)
-        for node in tabled
-        if isinstance(node, Forest)
-    }
+    in_gate = set(nodes.walk(*(each.gate for each in halves if each.gate)))
+    most = _FLOAT64_PIECES if listed and precision is rounding.FLOAT64 else 1
+    pieces = {n: pieces_of(n, listed and n not in in_gate, most) for n in tabled if isinstance(n, Forest)}
     input_error = features.line_error + 8 * precision.roundoff * (high - origin)
     arithmetic = rounding.KernelArithmetic(
         input_error=np.zeros(len(origin)) if tables else input_error,
         tabled=tabled,
-        painting_errors={forest: point.error for forest, point in points.items()},
+        painting_errors={forest: error_of(own) for forest, own in pieces.items()},
         quantises=quantise,
     )
     in_reference = rounding.model_bounds(graph, low, high)
@@ -91,7 +93,7 @@ def specify(
         features,
         precision,
         tabled,
-        points,
+        pieces,
         listed,
         deviation,
         reference_error,

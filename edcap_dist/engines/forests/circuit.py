@@ -91,9 +91,9 @@ def circuit_of(
         outputs.append(np.column_stack([own, np.full(len(own), not looked_up), trees.offsets]))
     rounds, code, slots = writer.finished()
     word_starts = np.searchsorted(packed, WORD_BITS * np.arange(words + 1))
-    arrays = word_starts, np.column_stack([read, packed % WORD_BITS]), rounds, code, np.vstack(outputs)
-    word_starts, packing, rounds, code, table = (array.astype(np.int32) for array in arrays)
-    return Circuit(word_starts, packing, rounds, code, table, np.concatenate(tables), sums, slots)
+    packing, table = np.column_stack([read, packed % WORD_BITS]), np.vstack(outputs)
+    starts, packing, table = (array.astype(np.int32) for array in (word_starts, packing, table))
+    return Circuit(starts, packing, rounds, code, table, np.concatenate(tables), sums, slots)
 
 
 def _packed(bits: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A forest in whole numbers: its cuts as indices of cells, and its values in fixed point."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,7 @@ def fixed_point(forest: Forest, coarse: bool = False) -> FixedPoint:
     if coarse:
         ranges = forest.by_tree(np.maximum, forest.values) - forest.by_tree(np.minimum, forest.values)
         tolerated = max(_COARSE_ERROR * np.linalg.norm(ranges) / np.sqrt(forest.width), forest.error.max())
+        tolerated = tolerated or 1 / scale
         wanted = max(1, forest.total(np.ones_like(ranges)).max()) / 2 / tolerated
         fitting = (2**VALUE_BITS - 2) / max(ranges.max(), tolerated)
         chosen = fitting if fitting * _WORTH_FITTING > wanted else wanted
@@ -45,6 +47,34 @@ def fixed_point(forest: Forest, coarse: bool = False) -> FixedPoint:
 
     by_trees = forest.total(forest.by_tree(np.maximum, lost(forest.values)))
     return FixedPoint(scale, lost(forest.bias) + by_trees)
+
+
+class Piece(NamedTuple):
+    """A term of a forest's sums: `factor` times the whole sums of another, in the fixed point."""
+
+    forest: Forest
+    point: FixedPoint
+    factor: float
+
+
+def pieces_of(forest: Forest, coarse: bool, most: int) -> list[Piece]:
+    """Each piece after the first adds up what rounding has left over, until the library's own error is the larger."""
+    counting, rest = forest.counting_inexact, forest
+    point = fixed_point(forest, coarse and not counting)
+    pieces = [Piece(counting or forest, point, 1 / point.scale)]
+    while len(pieces) < most and np.any(error_of(pieces) > forest.error / 4):
+        values, bias = (
+            array * point.scale - np.rint(array * point.scale) for array in (rest.values, rest.bias)
+        )
+        rest = replace(rest, values=values, bias=bias, roundoff=0.0, blur=0.0)
+        point = fixed_point(rest, coarse=True)
+        pieces.append(Piece(rest, point, pieces[-1].factor / point.scale))
+    return pieces
+
+
+def error_of(pieces: list[Piece]) -> np.ndarray:
+    _, point, factor = pieces[-1]
+    return point.error * point.scale * factor
 
 
 def split_axes(forest: Forest, features: Features) -> np.ndarray:

@@ -189,8 +189,8 @@ class _TaskWriter:
             nibbles[low], nibbles[high] = _swapped(nibbles[low], nibbles[high], high - low)
         program, kind = self.program, nibbles[0].value.type
         held = program.allocate(kind, len(nibbles))
-        for number, words in enumerate(nibbles):
-            program.store(words.value, held, number)
+        for place, words in enumerate(nibbles):
+            program.store(words.value, held, place)
         # A loop takes a quarter of the time to compile.
         with program.loop(len(nibbles)) as number:
             both = Words(program, program.load(held, number))
