@@ -20,7 +20,10 @@ auth:
 docker:
   image: REPLACE/edcap-dist:0.1.0  # built from cluster/Dockerfile
   container_name: edcap-dist
-  run_options: ["--ulimit nofile=65536:65536"]
+  run_options:
+    - --ulimit nofile=65536:65536
+    # The bucket's region. Without it, requests are signed for us-east-1.
+    - --env AWS_REGION=us-west-2
 
 head_node_type: head
 available_node_types:

@@ -15,9 +15,11 @@ COPY edcap_dist /opt/edcap-dist/edcap_dist
 ARG PACKAGES=""
 RUN pip install --no-cache-dir --constraint /opt/edcap-dist/constraints.txt "/opt/edcap-dist[gpu]" ${PACKAGES}
 
+# Ray's Docker runner gives only --runtime=nvidia, which shows no GPU without NVIDIA_VISIBLE_DEVICES.
 # Ray posts one usage report even when they are off, so that one goes nowhere.
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=file:///dev/null \
+    NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 USER 1000

@@ -54,6 +54,9 @@ spec:
           containers:
             - name: head
               image: &image REPLACE/edcap-dist:0.1.0
+              # The image asks for every GPU of its node. A worker gets its own from Kubernetes instead.
+              env:
+                - {name: NVIDIA_VISIBLE_DEVICES, value: void}
               # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and, off AWS, AWS_ENDPOINT_URL.
               envFrom: &credentials
                 - secretRef: {name: edcap-dist-s3}

@@ -14,6 +14,7 @@ from edcap_dist.attacks.victim import Victim
 from edcap_dist.core import hardware
 from edcap_dist.core.errors import RunError
 from edcap_dist.core.options import ScanOptions
+from edcap_dist.lowering.calling.library import finds_own_gpu
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.runtime.executor import WorkerContext, Workload
 
@@ -62,7 +63,10 @@ class Campaign:
             threads=threads,
             # A batch for each thread is faster than all threads on each product, if there are enough batches.
             thread_safe=self.search.victim.thread_safe and len(cuts) >= (threads or hardware.cores()),
-            can_use_gpu=self.search.can_use_gpu and (wide or options.device == "cuda"),
+            can_use_gpu=(
+                self.search.can_use_gpu or any(finds_own_gpu(each.model) for each in self.judges.values())
+            )
+            and (wide or options.device == "cuda"),
         )
         totals, done = self._empty_counts(), 0
         advanced(done, len(points))

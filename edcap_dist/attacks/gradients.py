@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ from edcap_dist.lowering.blocks.columns import AxisTracer, Columns
 from edcap_dist.lowering.calling.labellers import call
 from edcap_dist.lowering.lower import lower, ranking
 from edcap_dist.lowering.protocol import Guarded
+from edcap_dist.lowering.pytorch.devices import cudnn_unless, deciding_on, is_recurrent, move
 from edcap_dist.lowering.pytorch.network import TorchNetwork
 from edcap_dist.lowering.scikit.transformers import transformed
 
@@ -61,7 +63,7 @@ class Differentiable:
     def on(self, device: str) -> Self:
         if device == "cpu" or not self.can_use_gpu:
             return self
-        outputs, goal = copy.deepcopy(self.outputs).to(device), copy.deepcopy(self.goal).to(device)
+        outputs, goal = move(copy.deepcopy(self.outputs), device), copy.deepcopy(self.goal).to(device)
         return replace(self, outputs=outputs, goal=goal, rows_at_once=_GPU_ROWS, rough=None, device=device)
 
     def assess(self, unit: Tensor, truth: Tensor, elapsed: float) -> Assessment:
@@ -75,7 +77,7 @@ class Differentiable:
     def _assess(self, outputs: nn.Module, unit: Tensor, truth: Tensor, elapsed: float) -> Assessment:
         parts, climbing = [], elapsed < 1
         for rows, labels in zip(unit.split(self.rows_at_once), truth.split(self.rows_at_once), strict=True):
-            with torch.set_grad_enabled(climbing):
+            with torch.set_grad_enabled(climbing), deciding_on(unit.device), cudnn_unless(self._is_recurrent):
                 rows = rows.detach().requires_grad_(climbing)
                 value, merit, done, opening = self.goal(call(outputs, rows), labels)
                 value = value if opening is None or elapsed >= 0.5 else opening
@@ -90,7 +92,12 @@ class Differentiable:
     @torch.no_grad()
     def answers(self, unit: np.ndarray) -> np.ndarray:
         rows = torch.tensor(unit, dtype=torch.float32, device=self.device).split(self.rows_at_once)
-        return torch.cat([self.outputs(each).argmax(1) for each in rows]).cpu().numpy()
+        with deciding_on(torch.device(self.device)):
+            return torch.cat([self.outputs(each).argmax(1) for each in rows]).cpu().numpy()
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return is_recurrent(self.outputs)
 
 
 def differentiable(victim: Victim, objective: str, transfer: bool) -> Differentiable:

@@ -58,6 +58,10 @@ class ProjectedGradient(Search):
     def on(self, device: str) -> Self:
         moved = copy.copy(self)
         moved._model = self._model.on(device)
+        if moved._model is not self._model:
+            # Only running it shows whether a module can leave the CPU.
+            rows = moved._tensor(np.zeros((2, len(self.space.free))))
+            moved._model.assess(rows, rows.new_zeros(2, dtype=torch.int64), elapsed=0)
         return moved
 
     def run(self, batch: Batch) -> Iterator[Trials]:

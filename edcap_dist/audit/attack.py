@@ -16,6 +16,7 @@ from edcap_dist.attacks.options import METHODS, AttackOptions
 from edcap_dist.attacks.results import AttackCounts, AttackResult
 from edcap_dist.attacks.search import Search
 from edcap_dist.attacks.victim import AttackSpace, Victim
+from edcap_dist.core import hardware
 from edcap_dist.core.errors import EdcapError, InputError, blaming
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.files.tables import ImageTable, Table
@@ -71,6 +72,12 @@ class AttackRequest:
 
         Otherwise each model is searched, and also judges the points that were found against the others.
         """
+        with hardware.asked_for(self.reading.device):
+            return self._results(backend, models, surrogate, keeps_rows)
+
+    def _results(
+        self, backend: Backend, models: Mapping[str, Any], surrogate: Any, keeps_rows: bool
+    ) -> dict[str, AttackResult]:
         rows, X = first_rows(self.table, self.options.rows), self._all_rows()
         y = None if self.table.y is None else self.table.y.iloc[rows]
         space = AttackSpace(X, self.options.bounds, isinstance(self.table, ImageTable))

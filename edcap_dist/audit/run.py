@@ -11,6 +11,7 @@ import numpy as np
 from edcap_dist.audit.examination import Examination
 from edcap_dist.audit.recalls import recall_curve
 from edcap_dist.audit.request import SAMPLED, ScanRequest, by_quantile, exact_if_quick
+from edcap_dist.core import hardware
 from edcap_dist.core.errors import blaming
 from edcap_dist.estimation.driver import estimate
 from edcap_dist.lowering.prepared import PreparedModel
@@ -32,6 +33,11 @@ Examined = Mapping[str, tuple[PreparedModel, ReportInputs]]
 
 def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) -> list[Report]:
     """The report on each model. Every model and store is checked before the first cell is scanned."""
+    with hardware.asked_for(request.options.device):
+        return _reports(request, models, subgroups)
+
+
+def _reports(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) -> list[Report]:
     curve_of = partial(recall_curve, partial(run_scans, subgroups=False), request)
     examination, examined = Examination(request, curve_of, several=len(models) > 1), {}
     for name, model in models.items():

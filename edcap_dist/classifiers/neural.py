@@ -60,6 +60,11 @@ class MemberClassifier(Classifier, TrainingSettings, GraphClassifier):
             ]
         return self._labels()[reference.labels(graph, self._points(X))]
 
+    @property
+    def finds_own_gpu(self) -> bool:
+        """Whether its members run on a GPU where there is one, so that its Ray workers should each have one."""
+        return self.device != "cpu" and not self.members_[0].network.is_dense
+
     def member_outputs(self, X: Any) -> np.ndarray:
         """The `(rows, members, outputs)` logits that the rule starts from."""
         return self._outputs_at(self._points(X))

@@ -143,7 +143,7 @@ def _train_on(
         if done := store.epochs_done():
             report(done)
 
-    train_on_workers(partial(_train, training), members, scaling, store, cluster, scratch, poll)
+    train_on_workers(partial(_train, training), members, device, scaling, store, cluster, scratch, poll)
 
 
 def _finished(training: Training, store: CheckpointStore, index: int) -> Snapshot | None:

@@ -25,7 +25,7 @@ from edcap_dist.lowering.calling.adapters import own_labeller
 from edcap_dist.lowering.calling.black_box import deterministic_labels, fingerprint, refuse_hidden_nan
 from edcap_dist.lowering.calling.inputs import feed_for
 from edcap_dist.lowering.calling.labellers import ModelLabeller, Network
-from edcap_dist.lowering.calling.library import is_all_library_code
+from edcap_dist.lowering.calling.library import finds_own_gpu, is_all_library_code
 from edcap_dist.lowering.calling.outputs import Decoder
 from edcap_dist.lowering.lower import Lowered, lower, wrapped
 
@@ -148,7 +148,7 @@ def _prepare(
         own.fit_batch_to_call(probes)
     elif model.bits < 64:
         notes.append(_ROUNDS)
-    can_use_gpu = is_network and model.can_use_gpu
+    can_use_gpu = model.can_use_gpu if is_network else finds_own_gpu(model)
     return PreparedModel(grid, own, None, by_name, can_use_gpu, tuple(notes), by_source), own
 
 

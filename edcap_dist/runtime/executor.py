@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from edcap_dist.core import hardware
+from edcap_dist.core.errors import WrongResultError
+
 if TYPE_CHECKING:
     from edcap_dist.store.labels import Labels
 
@@ -29,6 +32,7 @@ class WorkerContext:
     on_gpu: bool
     stopped: threading.Event = field(default_factory=threading.Event)  # asks long tasks to give up
     labels: "Labels | None" = None  # where this worker may write
+    fallback: str | None = None  # why it has left its GPU for the CPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +51,21 @@ class Workload:
     stores_labels: bool = False
 
     @contextmanager
-    def loaded(self, context: WorkerContext, threads: int) -> Iterator[Any]:
-        """The state. Meanwhile, its libraries start no threads on the cores that the worker's own threads fill."""
+    def loaded(self, context: WorkerContext, threads: int) -> Iterator[tuple[Any, Any]]:
+        """The state and the result of its warm-up. With device="auto", a GPU on which either fails is left."""
+        with ExitStack() as stack:
+            try:
+                started = stack.enter_context(self._started(context, threads))
+            except Exception as error:
+                if not context.on_gpu or self.device != "auto" or isinstance(error, WrongResultError):
+                    raise
+                context.on_gpu, context.fallback = False, hardware.fallback_note(error)
+                started = stack.enter_context(self._started(context, threads))
+            yield started
+
+    @contextmanager
+    def _started(self, context: WorkerContext, threads: int) -> Iterator[tuple[Any, Any]]:
+        """Meanwhile, the state's libraries start no threads on the cores that the worker's own threads fill."""
         state, limit = self.load(context), 1 if self.thread_safe else threads
         with ExitStack() as stack:
             if not self.compiled and (torch := sys.modules.get("torch")):
@@ -56,7 +73,7 @@ class Workload:
                 torch.set_num_threads(limit)
             if self.uses_blas:
                 stack.enter_context(threadpool_limits(limit, "blas" if self.compiled else None))
-            yield state
+            yield state, self.warm_up(state)
 
     def limit_this_thread(self) -> None:
         """For each thread that runs tasks, since OpenMP's limit holds only in the one that sets it."""

@@ -19,17 +19,18 @@ _THREADS_A_GPU = 2
 
 
 class LocalExecutor(Executor):
-    def __init__(self, workload: Workload, context: WorkerContext, state: Any, threads: int) -> None:
-        self._workload, self._context, self._state, self._threads = workload, context, state, threads
+    def __init__(
+        self, workload: Workload, context: WorkerContext, loaded: tuple[Any, Any], threads: int
+    ) -> None:
+        self._workload, self._context, self._threads = workload, context, threads
+        self._state, self._warm_up = loaded
         useful = _THREADS_A_GPU if context.on_gpu and not workload.stores_labels else threads
         self._slots = min(threads, useful) if workload.thread_safe else 1
 
     def start(self) -> tuple[Capacity, Any]:
         on_gpu, slots = self._context.on_gpu, self._slots
         place = "one GPU" if on_gpu else f"{self._threads} thread{'s' * (self._threads > 1)}"
-        return Capacity(slots, 1 if on_gpu else slots, f"this process, {place}"), self._workload.warm_up(
-            self._state
-        )
+        return Capacity(slots, 1 if on_gpu else slots, f"this process, {place}"), self._warm_up
 
     def run(self, take: Take, labels: "Labels | None" = None) -> Generator[Any]:
         slots, self._context.labels = self._slots, labels
@@ -70,8 +71,10 @@ def local_executor(workload: Workload, forecast_workers: int | None = None) -> I
     context = WorkerContext(_use_gpu(workload))
     threads = workload.threads or (1 if forecast_workers and not context.on_gpu else hardware.cores())
     kind = partial(ForecastExecutor, workers=forecast_workers) if forecast_workers else LocalExecutor
-    with workload.loaded(context, threads) as state:
-        yield kind(workload, context, state, threads)
+    with workload.loaded(context, threads) as loaded:
+        if context.fallback:
+            hardware.say_fallback(context.fallback)
+        yield kind(workload, context, loaded, threads)
 
 
 def _use_gpu(workload: Workload) -> bool:

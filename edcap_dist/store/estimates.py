@@ -31,8 +31,9 @@ def estimate_stores(access: StoreAccess) -> dict[str, Store]:
     wanted = manifest.attributes_of(exact=False, several=access.several, **access.grid_and_rows, estimates={})
     contents = manifest.read_estimates(access.path) or wanted
     manifest.require_same(access.path, contents, wanted)
-    if contents["several"] != access.several:
-        raise manifest.refusal(access.path, "several models" if contents["several"] else "a single model")
+    if contents["several"] and not access.several:
+        raise manifest.refusal(access.path, "several models")
+    contents["several"] = access.several
     return {name: EstimateStore(access, name, contents) for name in access.models}
 
 

@@ -159,7 +159,7 @@ def stored_scans(path: Location, attributes: Attributes, verify: bool) -> dict[s
     """Each model's scan, as far as it got."""
     leased = manifest.leased_folder(path, attributes)
     running, scans = lease.is_held(leased), {}
-    for name, subgroup in attributes.get("models", {attributes.get("name"): ""}).items():
+    for name, subgroup in manifest.subgroups(attributes).items():
         own = manifest.read_attributes(path / subgroup) if subgroup else attributes
         if own is None:
             inputs = bare_inputs(attributes)

@@ -38,6 +38,10 @@ class _Model(Struct):
     model_fingerprint: str
 
 
+# It lies directly in the store.
+_Subgroup = Annotated[str, Meta(pattern=r"\A[^./\\\0][^/\\\0]*\Z")]
+
+
 class _Scan(_Model):
     id: str
     name: str
@@ -45,11 +49,11 @@ class _Scan(_Model):
     chunk: list[Count]
     has_labels: bool
     follows_splits: bool = False
+    others: dict[str, _Subgroup] = {}  # models that have joined this one
 
 
 class _Comparison(Struct):
-    # A subgroup lies directly in the store.
-    models: Annotated[dict[str, Annotated[str, Meta(pattern=r"\A[^./\0][^/\0]*\Z")]], Meta(min_length=1)]
+    models: Annotated[dict[str, _Subgroup], Meta(min_length=1)]
 
 
 class _Estimates(Struct):
@@ -178,11 +182,27 @@ def refusal(folder: Location, difference: str) -> InputError:
     )
 
 
+def subgroups(attributes: Attributes) -> dict[str, str]:
+    """The folder of each model's scan within the store. That of a model in the root itself is empty."""
+    return (
+        attributes["models"]
+        if "models" in attributes
+        else {attributes["name"]: ""} | attributes.get("others", {})
+    )
+
+
+def amend(folder: Location, attributes: Attributes) -> None:
+    """Replaces our attributes, and keeps the rest of the group's metadata."""
+    group = json.loads((folder / METADATA).read() or b"")
+    group["attributes"] |= sealed(attributes)
+    (folder / METADATA).write(json.dumps(group, indent=2).encode())
+
+
 def leased_folder(path: Location, attributes: Attributes | None) -> Location:
     """The lease of a comparison covers its subgroups, also where one is opened by its own path."""
     with suppress(InputError):
         if attributes and attributes.get("in_comparison") and (parent := read_attributes(path.parent)):
-            return path.parent if path.name in parent.get("models", {}).values() else path
+            return path.parent if path.name in subgroups(parent).values() else path
     return path
 
 

@@ -53,4 +53,4 @@ def read_store(path: Location, verify: bool = False) -> tuple[dict[str, ScanResu
         raise InputError(f"There is no scan at {path}.")
     if "estimates" in attributes:
         return stored_estimates(path, attributes), attributes["several"]
-    return stored_scans(path, attributes, verify), "models" in attributes
+    return stored_scans(path, attributes, verify), "models" in attributes or bool(attributes.get("others"))

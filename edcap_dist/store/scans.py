@@ -41,27 +41,54 @@ Rescan = Callable[[Sequence[FinishedShard], Labels | None, float], bool]
 def scan_stores(access: StoreAccess) -> dict[str, Store]:
     """A store for each model: the Zarr group itself, or a subgroup of it."""
     root = access.path
-    if not access.several:
-        return {name: ScanStore(access, name, root) for name in access.models}
-    wanted = manifest.attributes_of(**access.grid_and_rows, models={})
-    earlier = (manifest.matching_attributes(root, wanted) or wanted)["models"]
-    new = [name for name in access.models if name not in earlier]
-    subgroups = earlier | dict(zip(new, arrays.safe_names(new, earlier.values()), strict=True))
-    stores: dict[str, Store] = {
-        name: ScanStore(access, name, root / subgroups[name]) for name in access.models
-    }
+    stored = manifest.read_attributes(root)
+    if access.several:
+        attributes = _with_models(access, stored)
+        subgroups = manifest.subgroups(attributes)
+        paths = {name: root / subgroups[name] for name in access.models}
+    else:
+        attributes, paths = stored or {}, dict.fromkeys(access.models, root)
+    stores: dict[str, Store] = {name: ScanStore(access, name, path) for name, path in paths.items()}
     if access.lease is None:
         return stores
     access.confirm_lease()
-    if new:
-        (root / manifest.METADATA).write(
-            arrays.group_metadata(manifest.sealed(wanted | {"models": subgroups}))
-        )
-    if not access.options.details:
-        for path in (root / subgroup for name, subgroup in subgroups.items() if name not in stores):
-            if (attributes := manifest.read_attributes(path)) is not None:
-                ScanFolder(path, attributes).forget_rows()
+    if access.several and stored is None:
+        (root / manifest.METADATA).write(arrays.group_metadata(manifest.sealed(attributes)))
+    elif access.several and attributes != stored:
+        manifest.amend(root, attributes)
+    if attributes and not access.options.details:
+        for path in {root / subgroup for subgroup in manifest.subgroups(attributes).values()} - {
+            *paths.values()
+        }:
+            if (own := manifest.read_attributes(path)) is not None:
+                ScanFolder(path, own).forget_rows()
     return stores
+
+
+def _with_models(access: StoreAccess, stored: manifest.Attributes | None) -> manifest.Attributes:
+    """The root's attributes, with a subgroup for each new model. A model that was alone stays in the root."""
+    wanted = manifest.attributes_of(**access.grid_and_rows)
+    attributes = stored or wanted | {"models": {}}
+    key = "models" if "models" in attributes or attributes["in_comparison"] else "others"
+    manifest.require_same(access.path, attributes, attributes | wanted | {key: {}})
+    if key == "others" and attributes["name"] not in access.models:
+        # A lone model is named after its class or its file, and may now have a name of the user's.
+        same = (
+            name
+            for name, (prepared, _) in access.models.items()
+            if prepared.source_fingerprint == attributes["model_fingerprint"]
+            and name not in attributes.get(key, {})
+        )
+        attributes = attributes | {"name": next(same, attributes["name"])}
+    earlier = manifest.subgroups(attributes)
+    new = [name for name in access.models if name not in earlier]
+    taken = [
+        *earlier.values(),
+        *(arrays.safe_names(each["name"] for each in wanted["grid"]) if key == "others" else ()),
+    ]
+    return attributes | {
+        key: attributes.get(key, {}) | dict(zip(new, arrays.safe_names(new, taken), strict=True))
+    }
 
 
 class ScanStore(PersistentStore):
@@ -239,7 +266,12 @@ class ScanStore(PersistentStore):
 
     def _refusal(self, labels_differ: bool) -> InputError:
         difference = ", which gives other labels" if labels_differ else ", or one run by another engine"
-        return manifest.refusal(self.path, f"another model{difference}")
+        error = manifest.refusal(self.path, f"another model{difference}")
+        return (
+            error
+            if self._access.several
+            else InputError(f"{error} To add a model to it, scan both together.")
+        )
 
 
 def _why_no_labels(grid: Grid, classes: int, options: ScanOptions) -> str | None:

@@ -1,6 +1,5 @@
 """The deployment files, as far as they can be checked without a cloud."""
 
-import importlib.metadata
 import inspect
 import re
 import shlex
@@ -17,6 +16,7 @@ from ray.scripts.scripts import start
 
 from edcap_dist.cli.parser import build_parser
 from edcap_dist.job.definition import load_job
+from edcap_dist.store.locations import store_path
 
 ROOT = Path(__file__).parents[2]
 # With Ray's defaults filled in, as `ray up` sees it.
@@ -50,6 +50,24 @@ def test_none_of_rays_open_defaults_remains():
     assert CONFIG["auth_mode"] == CLUSTER["authOptions"]["mode"] == "token"
 
 
+def test_containers_see_their_own_gpus_and_no_others():
+    assert re.search(
+        r"^ENV[^#]*\bNVIDIA_VISIBLE_DEVICES=all\b", (ROOT / "cluster/Dockerfile").read_text(), re.MULTILINE
+    )
+    for group in (CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]):
+        [container] = group["template"]["spec"]["containers"]
+        is_hidden = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container.get("env", [])
+        assert is_hidden != ("nvidia.com/gpu" in container["resources"]["limits"])
+
+
+def test_the_nodes_sign_requests_for_the_clusters_region(bucket, monkeypatch):
+    [setting] = re.findall(r"--env (AWS_\S+)", " ".join(CONFIG["docker"]["run_options"]))
+    monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
+    monkeypatch.setenv(*setting.split("="))
+    client = store_path(bucket)._request("read", lambda client: client)
+    assert client.config["region"] == CONFIG["provider"]["region"]
+
+
 def test_the_pods_fit_the_kubernetes_schema():
     groups = [CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]]
     pods = [
@@ -62,7 +80,10 @@ def test_the_pods_fit_the_kubernetes_schema():
 def test_the_ray_job_ends_by_itself_and_resumes_from_outside(tmp_path):
     spec = RAY_JOB["spec"]
     assert spec["shutdownAfterJobFinishes"] and spec["activeDeadlineSeconds"] and spec["backoffLimit"]
-    assert CLUSTER["rayVersion"] == importlib.metadata.version("ray")
+    assert (
+        CLUSTER["rayVersion"]
+        == re.search(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+    )
     path = Path(build_parser().parse_args(shlex.split(spec["entrypoint"])[1:]).job)
     [mount] = CLUSTER["headGroupSpec"]["template"]["spec"]["containers"][0]["volumeMounts"]
     assert str(path.parent) == mount["mountPath"]

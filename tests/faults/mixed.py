@@ -23,6 +23,13 @@ class WithoutCuda(PreparedModel):
         return super().engine(False)
 
 
+class BrokenCuda(PreparedModel):
+    def engine(self, on_gpu):
+        if on_gpu:
+            raise RuntimeError("no kernel image")
+        return super().engine(False)
+
+
 @dataclass
 class Task:
     number: int
@@ -31,6 +38,7 @@ class Task:
         gpus = len(ray.get_gpu_ids())
         time.sleep(3600 if not gpus and hasattr(worker, "tired") else 0.02)
         worker.tired = True
+        assert (os.environ.get("CUDA_VISIBLE_DEVICES") == "") == (not gpus)
         return self.number, int(os.environ["NODE"]), gpus, int(os.environ["OMP_NUM_THREADS"])
 
 
@@ -42,12 +50,12 @@ if __name__ == "__main__":
     def take():
         return next(tasks) if len({node for _, node, *_ in done}) < 3 else None
 
-    with (
-        Backend(ed.Cluster(sys.argv[1])) as backend,
-        backend.executor(labelling(prepared, options, 1)) as executor,
-    ):
-        description = executor.start()[0].description
-        for result in executor.run(take):
-            done.append(result)
+    with Backend(ed.Cluster(sys.argv[1])) as backend:
+        with backend.executor(labelling(prepared, options, 1)) as executor:
+            description = executor.start()[0].description
+            for result in executor.run(take):
+                done.append(result)
+        with backend.executor(labelling(BrokenCuda(**vars(prepared)), options, 1)) as executor:
+            fallen_back = executor.start()[0].description
     assert next(tasks).number == len(done)
-    print(json.dumps([description, done]))
+    print(json.dumps([description, done, fallen_back]))

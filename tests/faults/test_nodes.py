@@ -88,7 +88,10 @@ def test_cpu_and_gpu_nodes_mix(site):
     """The GPU is only Ray's bookkeeping, so this checks who gets which work and not the kernels."""
     gpu = site.add_node("--num-gpus=1", "--num-cpus=2")
     command = site.nodes[0].python("-m", "tests.faults.mixed", ADDRESS)
-    description, done = json.loads(subprocess.check_output(command, env=site.environment))
+    run = subprocess.run(command, env=site.environment, capture_output=True, text=True)
+    assert run.stderr == "The work runs on the CPU, since it failed on the GPU: no kernel image\n"
+    description, done, fallen_back = json.loads(run.stdout)
+    assert fallen_back == "4 Ray actors on the CPU"
     assert description == "1 Ray actor on 1 GPU, and 2 on the CPU"
     assert sorted(number for number, *_ in done) == list(range(len(done)))
     expected = {(node.number, 1, 2) if node is gpu else (node.number, 0, 1) for node in site.nodes}

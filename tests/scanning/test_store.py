@@ -210,3 +210,36 @@ def test_a_ledger_of_many_pages_is_read_back_whole(tmp_path, monkeypatch):
     assert opened.shards == 343 and opened.per_class.equals(report.per_class)
     pages = [page.read_bytes().count(b"\n") for page in sorted(tmp_path.glob("records/ledger/*"))]
     assert pages == [16] * 21 + [7]
+
+
+@pytest.mark.parametrize("first_name", ["RidgeClassifier", "old"])
+def test_a_store_of_one_model_takes_a_second(first_name, tmp_path):
+    store, second = tmp_path / "s", SVC().fit(X, Y)
+    alone = ed.scan(RIDGE, X, Y, cells=6, store=store)
+    zarr.open_group(store, mode="r+", use_consolidated=False).attrs["mine"] = 1
+    chunks = {file: file.stat().st_mtime_ns for file in store.glob("labels/c.*")}
+    with pytest.raises(ed.InputError, match="scan both together"):
+        ed.scan(second, X, Y, cells=6, store=store)
+    with pytest.raises(ed.InputError, match="another grid"):
+        ed.compare({first_name: RIDGE, "x1": second}, X, Y, cells=5, store=store)
+    with pytest.raises(ed.InputError, match="another model"):
+        ed.compare({"RidgeClassifier": second, "other": RIDGE}, X, Y, cells=6, store=store)
+
+    # The second is named like the array of an axis.
+    ed.compare({first_name: RIDGE, "x1": second}, X, Y, cells=6, store=store)
+    opened = ed.open_scan(store, verify=True)
+    assert list(opened) == [first_name, "x1"] and opened[first_name].per_class.equals(alone.per_class)
+    assert opened["x1"].per_class.equals(ed.scan(second, X, Y, cells=6).per_class)
+    assert chunks == {file: file.stat().st_mtime_ns for file in store.glob("labels/c.*")}
+    assert zarr.open_group(store, mode="r", use_consolidated=False).attrs["mine"] == 1
+    assert xarray.open_zarr(store / "x1_2").labels.shape == (6,) * 4
+
+    ed.scan(RIDGE, X, Y, cells=6, store=store, details=False)
+    assert not list(store.rglob("details.json"))
+
+
+def test_a_store_of_one_estimate_takes_a_second(tmp_path):
+    options = {"cells": 6, "samples": 2000, "store": tmp_path / "s", "details": False}
+    ed.estimate(RIDGE, X, Y, **options)
+    ed.compare({"RidgeClassifier": RIDGE, "svm": SVC().fit(X, Y)}, X, Y, estimate=True, **options)
+    assert list(ed.open_scan(tmp_path / "s")) == ["RidgeClassifier", "svm"]

@@ -15,6 +15,7 @@ from edcap_dist.classifiers.members.networks import DenseStack, Single, Stack
 from edcap_dist.classifiers.members.plan import Arrays, Snapshot, Training
 from edcap_dist.classifiers.members.tensor_file import prefixed
 from edcap_dist.core.errors import RunError
+from edcap_dist.lowering.pytorch.devices import move
 
 # Inputs (members, rows, *input_shape), targets (members, rows) and each row's weight in its member's loss.
 Batch = tuple[Tensor, Tensor, Tensor]
@@ -110,7 +111,7 @@ class MemberBatch:
         else:
             bfloat16 = inputs.is_cuda and torch.cuda.is_bf16_supported(False)
             self._stack = Single(self.network, seeds[0], bfloat16)
-        self._stack.to(self.device).train()
+        move(self._stack, self.device).train()
         self._batches = Batches(training, indices, inputs)
         self._loss = loss_of(training, indices, self.device)
 

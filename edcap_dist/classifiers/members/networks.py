@@ -18,7 +18,16 @@ from edcap_dist.classifiers.members.plan import (
     FittedMember,
 )
 from edcap_dist.classifiers.members.tensor_file import checksum
-from edcap_dist.core.errors import InputError
+from edcap_dist.core import hardware
+from edcap_dist.core.errors import InputError, RunError
+from edcap_dist.lowering.calling.labellers import call
+from edcap_dist.lowering.pytorch.devices import (
+    cudnn_unless,
+    deciding_on,
+    is_recurrent,
+    making_tensors_on,
+    move,
+)
 
 Shape = tuple[int, ...]
 _ALIGNMENT = 8
@@ -30,11 +39,22 @@ _RECTIFIER_GAIN = sqrt(2)
 _BATCH_ROWS = 500
 
 
-def choose_device(wanted: Device, worthwhile: bool) -> torch.device:
+def choose_device(wanted: Device, worthwhile: bool, network: Architecture) -> torch.device:
+    """A GPU is tried first, with the user's own network on it. If that fails, "auto" says so and takes the CPU."""
     if wanted == "cuda" and not torch.cuda.is_available():
         raise InputError("device is 'cuda', but torch finds no CUDA device. Use 'cpu' or 'auto'.")
-    on_gpu = wanted == "cuda" or (wanted == "auto" and worthwhile and torch.cuda.is_available())
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if wanted == "cuda" or (wanted == "auto" and worthwhile and torch.cuda.is_available()):
+        trial = None if network.is_built_in else Single(network, 0, bfloat16=False)
+        try:
+            device = torch.device(hardware.current_gpu())
+            if trial is not None:
+                call(move(trial, device).eval(), torch.zeros(1, 2, *network.input_shape, device=device))
+            return device
+        except (RunError, torch.OutOfMemoryError) as error:
+            if wanted == "cuda":
+                raise
+            hardware.say_fallback(hardware.fallback_note(error))
+    return torch.device("cpu")
 
 
 class _FirstConvolution(nn.Conv2d):
@@ -135,7 +155,7 @@ def build(network: Architecture, seed: int) -> nn.Module:
                 raise InputError(f"network is called with (input_shape, outputs): {error}") from error
             if not isinstance(module, nn.Module):
                 raise InputError(f"network gave a {type(module).__name__}, not a torch module.")
-        module = module.cpu().float().eval()
+        module = move(module, "cpu").float().eval()
         _check_shapes(module, network)  # Also gives lazy layers their weights.
     return module
 
@@ -215,12 +235,17 @@ class Single(nn.Module):
         self.module = build(network, seed)
         # A user's module may view its tensors in ways that only the usual layout and precision allow.
         self.layout = torch.channels_last if network.is_built_in else torch.contiguous_format
+        self.is_own, self.is_recurrent = not network.is_built_in, is_recurrent(self.module)
         self.mixed_precision = network.is_built_in and bfloat16
         if network.is_built_in:
             self.module.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.squeeze(0).contiguous(memory_format=self.layout)
+        if self.is_own:
+            # CCAT's attack takes gradients in evaluation mode.
+            with making_tensors_on(rows.device), cudnn_unless(self.is_recurrent and not self.training):
+                return self.module(rows).float().reshape(1, len(rows), -1)
         with torch.autocast(rows.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False):
             return self.module(rows).float().reshape(1, len(rows), -1)
 
@@ -233,21 +258,33 @@ class Single(nn.Module):
 Stack = DenseStack | Single
 
 
-# Modules stay on their device between calls. Held here, they are not pickled with the classifier.
+# Modules stay between calls, on the CPU and on the device that "auto" chose. Here they are not pickled with the model.
 _LOADED: WeakKeyDictionary[FittedMember, Single] = WeakKeyDictionary()
+_PLACED: WeakKeyDictionary[FittedMember, Single] = WeakKeyDictionary()
 
 
 @torch.no_grad()
 def module_outputs(members: list[FittedMember], inputs: np.ndarray, wanted: Device) -> np.ndarray:
     """The `(rows, members, outputs)` results for `(rows, features)` float32 inputs."""
-    # A model trained on a GPU must still predict on a machine without one.
-    device = choose_device("cpu" if wanted == "cpu" else "auto", worthwhile=True)
-    modules = [module_of(member).to(device) for member in members]
-    results = []
+    modules = (
+        list(map(module_of, members)) if wanted == "cpu" or hardware.is_kept_to_cpu() else _placed(members)
+    )
+    device, results = next(modules[0].parameters()).device, []
     for rows in torch.from_numpy(inputs).split(_BATCH_ROWS):
         batch = rows.to(device).reshape(1, -1, *members[0].network.input_shape)
-        results.append(torch.stack([module(batch)[0] for module in modules], 1).cpu())
+        with deciding_on(device):
+            results.append(torch.stack([module(batch)[0] for module in modules], 1).cpu())
     return torch.cat(results).double().numpy()
+
+
+def _placed(members: list[FittedMember]) -> list[Single]:
+    if not all(member in _PLACED for member in members):
+        # A model trained on a GPU must still predict on a machine without one.
+        device = choose_device("auto", True, members[0].network)
+        for member in members:
+            module = module_of(member)
+            _PLACED[member] = module if device.type == "cpu" else move(copy.deepcopy(module), device)
+    return [_PLACED[member] for member in members]
 
 
 def module_of(member: FittedMember) -> Single:

@@ -85,7 +85,7 @@ def train_members(
 
     resumable: whether unfinished members are worth saving too.
     """
-    device = choose_device(wanted, training.suits_a_gpu())
+    device = choose_device(wanted, training.suits_a_gpu(), training.members[0].network)
     waiting = _grouped(training, indices, store, device.type == "cuda")
     try:
         with torch_settings(training, device):

@@ -151,3 +151,8 @@ def _objects(values: Iterable[Any]) -> list[Any]:
 def has_probabilities(model: Any) -> bool:
     """Whether `predict_proba` gives numbers for every row. A guard's are NaN where it rejects."""
     return hasattr(model, "predict_proba") and not isinstance(stages(model)[-1], Guarded)
+
+
+def finds_own_gpu(model: Any) -> bool:
+    """Whether it is one of our classifiers that runs its members on a GPU if its process has one."""
+    return getattr(stages(model)[-1], "finds_own_gpu", False)

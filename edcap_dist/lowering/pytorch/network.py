@@ -22,6 +22,7 @@ from edcap_dist.lowering.calling.inputs import Feed
 from edcap_dist.lowering.calling.labellers import Network, NetworkLabeller, call
 from edcap_dist.lowering.calling.outputs import Decoder
 from edcap_dist.lowering.pytorch.calls import BatchBehaviour
+from edcap_dist.lowering.pytorch.devices import deciding_on, move
 from edcap_dist.lowering.pytorch.tracing import measure, trace
 
 
@@ -45,7 +46,7 @@ class TorchNetwork(Network):
             unlifted.graph._tracer_cls = None
             module = torch.fx.GraphModule(unlifted, unlifted.graph)
         with torch.no_grad():
-            self.module, self.device = call(copy.deepcopy, module).cpu(), "cpu"
+            self.module, self.device = move(call(copy.deepcopy, module), "cpu"), "cpu"
         # An exported module's mode is fixed.
         with contextlib.suppress(NotImplementedError):
             self.module.eval()
@@ -62,7 +63,7 @@ class TorchNetwork(Network):
 
     def on(self, device: str) -> Self:
         moved = copy.deepcopy(self)
-        moved.module, moved.device = moved.module.to(device), device
+        moved.module, moved.device = move(moved.module, device), device
         return moved
 
     def __call__(self, points: Any) -> np.ndarray:
@@ -71,7 +72,7 @@ class TorchNetwork(Network):
         return (scores.float() if scores.dtype == torch.bfloat16 else scores).cpu().numpy()
 
     def scores(self, points: torch.Tensor) -> torch.Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), deciding_on(points.device):
             scores = self.module(points.reshape(len(points), *self.row_shape))
         if not isinstance(scores, torch.Tensor):
             raise InputError(f"The module returned a {type(scores).__name__}, not a tensor of scores.")
@@ -144,7 +145,12 @@ class TorchLabeller(NetworkLabeller):
         return (1, *sizes) if sizes else ()
 
     def on(self, device: str) -> Self:
-        return self if device == "cpu" else replace(self, predict=self.predict.on(device))
+        if device == "cpu":
+            return self
+        moved = replace(self, predict=self.predict.on(device))
+        # Only running it shows whether a module can leave the CPU.
+        moved.label_cells(np.zeros((2, len(self._values)), int))
+        return moved
 
     def label_box(self, box: Box, keep_labels: bool) -> Labelled:
         if self.predict.device == "cpu":

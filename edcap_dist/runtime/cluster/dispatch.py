@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError
 
+from edcap_dist.core import hardware
 from edcap_dist.core.errors import EdcapError, InputError, RunError, WrongResultError
 from edcap_dist.runtime.cluster import metrics, shipping
 from edcap_dist.runtime.cluster.pool import Actor, ActorPool, Backlog, PendingTask, Reply
@@ -44,7 +45,11 @@ class RayExecutor(Executor):
             pool.refresh()
             pool.fill(spares=False)
             placement, actors = next(iter(pool.allocation.counts.items()))
-            if ready := [each for each in pool.actors if each.loaded and each.placement == placement]:
+            ready = [each for each in pool.actors if each.loaded and each.placement == placement]
+            # One that has left its GPU says nothing of the others' speed.
+            if ready := [
+                each for each in ready if not each.fallback or time.monotonic() - began > GATHER_SECONDS
+            ]:
                 break
             self._require_start(began)
             list(self._results())
@@ -123,9 +128,17 @@ class RayExecutor(Executor):
                     metrics.count("edcap_tasks")
                     yield result
                 elif not actor.loaded:
-                    (actor.node, actor.warm_up), actor.loaded, self._failed_starts = result, True, 0
+                    self._loaded(actor, *result)
                 else:
                     actor.proven = True
+
+    def _loaded(self, actor: Actor, node: str, warm_up: Any, fallback: str | None) -> None:
+        if fallback and not any(other.fallback == fallback for other in self._pool.actors):
+            hardware.say_fallback(fallback)
+        actor.node, actor.warm_up, actor.fallback = node, warm_up, fallback
+        actor.loaded, self._failed_starts = True, 0
+        if fallback:
+            self._pool.leave_gpus()
 
     def _review(self, spares: bool) -> None:
         pool, now = self._pool, time.monotonic()

@@ -1,5 +1,6 @@
 """The Ray actors of one call, kept in step with a cluster whose nodes come and go."""
 
+import os
 import pickle
 import threading
 import time
@@ -7,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -28,14 +29,19 @@ class WorkerActor:
         self._loaded = ExitStack()
 
     # Not the constructor, whose errors Ray reports as a death.
-    def load(self, pickled: bytes, on_gpu: bool, threads: int) -> tuple[str, Any]:
-        """Returns this node's id, and the result of the warm-up."""
+    def load(
+        self, pickled: bytes, on_gpu: bool, sees_gpus: bool, threads: int
+    ) -> tuple[str, Any, str | None]:
+        """Returns this node's id, the result of the warm-up, and why it has left its GPU if it has."""
         self._loaded.close()
         self._state = None  # An earlier model may fill the GPU.
+        if not sees_gpus:
+            # Ray leaves a node's GPUs in sight of every actor, and each would open a context on one.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._workload: Workload = pickle.loads(pickled)
         self._context, self._limited = WorkerContext(on_gpu), set[int]()
-        self._state = self._loaded.enter_context(self._workload.loaded(self._context, threads))
-        return ray.get_runtime_context().get_node_id(), self._workload.warm_up(self._state)
+        self._state, warm_up = self._loaded.enter_context(self._workload.loaded(self._context, threads))
+        return ray.get_runtime_context().get_node_id(), warm_up, self._context.fallback
 
     def join(self, labels: "Labels") -> None:
         try:
@@ -80,6 +86,7 @@ class Actor:
     placement: Placement
     node: str | None = None
     loaded: bool = False
+    fallback: str | None = None  # why it has left its GPU
     warm_up: Any = None  # its result
     labels: "Labels | None" = None  # with its own token
     proven: bool = False  # it has read that token from the store
@@ -148,6 +155,14 @@ class ActorPool:
         for placement in wanted.elements():
             self._start(placement)
 
+    def leave_gpus(self) -> None:
+        """After an actor could not use its GPU. If none could, the work goes to the cluster's cores."""
+        if all(actor.fallback for actor in self.actors if actor.placement.gpu_share):
+            self._allocator = replace(
+                self._allocator, workload=replace(self._allocator.workload, can_use_gpu=False)
+            )
+            self.refresh()
+
     def shrink(self, actor: Actor) -> bool:
         """After it ran out of memory: leave its room to the others on its node. False if there are none."""
         crowded = any(other.node == actor.node for other in self.actors if other is not actor)
@@ -194,7 +209,9 @@ class ActorPool:
     def _load(self, actor: Actor) -> None:
         self.actors[actor] = None
         on_gpu, threads = actor.placement.gpu_share > 0, actor.placement.threads
-        self._expect(actor, None, actor.handle.load.remote(self._workload, on_gpu, threads))
+        # With device="cuda", a black box may look for a GPU itself.
+        sees_gpus = on_gpu or self._allocator.workload.device == "cuda"
+        self._expect(actor, None, actor.handle.load.remote(self._workload, on_gpu, sees_gpus, threads))
 
     def _expect(self, actor: Actor, pending: PendingTask | None, call: Any) -> None:
         call.future().add_done_callback(lambda outcome: self._replies.put(Reply(actor, pending, outcome)))

@@ -1,5 +1,6 @@
 """One Ray Train run. Each rank trains its share of some independent members, with no process group."""
 
+import logging
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -11,6 +12,7 @@ from typing import Any
 import cloudpickle
 import ray
 
+from edcap_dist.core import hardware
 from edcap_dist.core.errors import EdcapError, InputError, RunError
 from edcap_dist.runtime.cluster import internals, metrics, shipping
 from edcap_dist.runtime.cluster.connection import Cluster
@@ -46,8 +48,15 @@ class Proxy:
         """Has the caller's next look raise this."""
         ray.get(self._actor.fail.remote(error))
 
-    def raise_failure(self) -> None:
-        if (error := ray.get(self._actor.failure.remote())) is not None:
+    def note(self, text: str) -> None:
+        """Has the caller's next look say this."""
+        ray.get(self._actor.note.remote(text))
+
+    def look(self) -> None:
+        notes, error = ray.get(self._actor.news.remote())
+        for note in notes:
+            hardware.say_fallback(note)
+        if error is not None:
             raise shipping.missing_module(error) or error
 
     def close(self) -> None:
@@ -65,6 +74,7 @@ class _Host:
     def __init__(self, target: object) -> None:
         self._target = target
         self._error: Exception | None = None
+        self._notes: dict[str, bool] = {}  # whether each has been said
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._target, method)(*arguments)
@@ -72,13 +82,21 @@ class _Host:
     def fail(self, error: Exception) -> None:
         self._error = error
 
-    def failure(self) -> Exception | None:
-        return self._error
+    def note(self, text: str) -> None:
+        self._notes.setdefault(text, False)
+
+    def news(self) -> tuple[list[str], Exception | None]:
+        fresh, self._notes = (
+            [text for text, said in self._notes.items() if not said],
+            dict.fromkeys(self._notes, True),
+        )
+        return fresh, self._error
 
 
 def train_on_workers(
     train: Callable[[range, Any, Any], None],
     members: int,
+    device: str,
     scaling: ScalingConfig,
     checkpoints: Proxy,
     cluster: Cluster,
@@ -98,7 +116,7 @@ def train_on_workers(
             "train": pickled,
             "members": members,
             "checkpoints": checkpoints,
-            "device": "cuda" if scaling.use_gpu else "cpu",
+            "device": device if scaling.use_gpu else "cpu",
         },
         scaling_config=scaling,
         run_config=RunConfig(  # type: ignore[arg-type]
@@ -109,7 +127,7 @@ def train_on_workers(
     )
 
     def look() -> None:
-        checkpoints.raise_failure()
+        checkpoints.look()
         poll()
 
     try:
@@ -158,6 +176,10 @@ def scaling_for(members: int, are_large: bool, device: str, cluster: Cluster) ->
 def _train_share(config: dict[str, Any]) -> None:
     context = ray.train.get_context()
     share = range(config["members"])[context.get_world_rank() :: context.get_world_size()]
+    # A worker's log does not reach the user.
+    logging.getLogger(hardware.__name__).addFilter(
+        lambda record: config["checkpoints"].note(record.getMessage())
+    )
     try:
         pickle.loads(ray.get(config["train"]))(share, config["checkpoints"], config["device"])
     except (EdcapError, ModuleNotFoundError) as error:
