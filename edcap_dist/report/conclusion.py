@@ -29,6 +29,10 @@ def conclusion(reports: Mapping[str, Measures]) -> list[str]:
     """The answer, and then the sentences that support or qualify it."""
     ranking = Ranking(reports)
     ranked = [name for name in best_first(reports) if name in ranking.ranks]
+    rejecting = [name for name, report in reports.items() if not report.never_rejects]
+    # A region that is too small to measure is still smaller than the whole grid.
+    if len(rejecting) == 1 and rejecting == ranking.measured and not reports[rejecting[0]].recall_flaw:
+        ranked = rejecting
     if not ranked:
         return [*_none_preferred(ranking), *_by_corrupted_rows(reports, None)]
     best = ranked[0]
@@ -36,7 +40,7 @@ def conclusion(reports: Mapping[str, Measures]) -> list[str]:
         *_preferred(reports, ranking, ranked),
         *_by_corrupted_rows(reports, best),
         _cost(reports, best),
-        *_unranked(ranking),
+        *(_unranked(ranking) if len(rejecting) > 1 else ()),
     ]
 
 
@@ -51,12 +55,12 @@ def _none_preferred(ranking: Ranking) -> Iterator[str]:
 
 def _preferred(reports: Mapping[str, Measures], ranking: Ranking, ranked: list[str]) -> Iterator[str]:
     best, *others = ranked
-    tied = [name for name in ranked if ranking.ranks[name] == ranking.ranks[best]]
+    tied = [name for name in ranked if ranking.ranks.get(name) == ranking.ranks.get(best)]
     if len(tied) > 1:
         yield f"{listed(tied)} accept least at a comparable cost on real rows, and are too close to tell apart."
     elif others:
         yield f"{best} accepts least at a comparable cost on real rows."
-    elif all(reports[name].never_rejects for name in ranking.unranked):
+    elif all(report.never_rejects for name, report in reports.items() if name != best):
         yield f"{best} accepts least: no other model here rejects at all."
     else:
         yield f"{best} is the only model that can be ranked, so it has not been shown to beat the others."

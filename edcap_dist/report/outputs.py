@@ -60,12 +60,13 @@ def counterexamples(report: Measures, count: int = MOST_EXAMPLES) -> pd.DataFram
             classes[each.label],
             "far" if each.island is None else "island",
             each.distance,
+            each.reason.text if each.reason else pd.NA,
             pd.NA if each.nearest_label is None else classes[each.nearest_label],
             *each.nearest,
         ]
         for each in report.details.examples[:count]
     ]
-    ours = ["class", "kind", "distance", "nearest.class", *(f"nearest.{name}" for name in features)]
+    ours = ["class", "kind", "distance", "reason", "nearest.class", *(f"nearest.{name}" for name in features)]
     return pd.DataFrame(lines, columns=distinct([*features, *ours]))
 
 

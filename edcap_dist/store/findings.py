@@ -107,10 +107,11 @@ class Checks(Struct, frozen=True):
 
 
 class Reason(Struct, frozen=True):
-    """What is wrong with one feature of a point, in a guard's words."""
+    """A point's strangest value, in the words of a guard that is fitted to the rows."""
 
     feature: int
     text: str
+    is_rejected: bool  # by that guard
 
 
 class Example(Struct, frozen=True):
@@ -122,7 +123,7 @@ class Example(Struct, frozen=True):
     values: list[Any]
     nearest_label: int | None  # None for a row of no known class
     nearest: list[Any]
-    reasons: tuple[Reason, ...] = ()  # the gravest first
+    reason: Reason | None = None
 
 
 class Slices(Struct, frozen=True):
@@ -185,10 +186,7 @@ def checked_details(stored: Any, grid: Grid, classes: int) -> Details | None:
         labels = [each.label for each in (*details.examples, *details.volumes, *details.islands)]
         labels += [each.nearest_label or 0 for each in details.examples]
         require(all(0 <= label < classes for label in labels))
-        features = [
-            *details.features,
-            *(reason.feature for each in details.examples for reason in each.reasons),
-        ]
+        features = details.features + [each.reason.feature for each in details.examples if each.reason]
         require(all(0 <= feature < len(grid.axes) for feature in features))
         require(all(len(each.values) == len(each.nearest) == len(grid.axes) for each in details.examples))
         require(details.change is None or details.change.fits(len(grid.axes), classes))

@@ -57,6 +57,12 @@ def test_a_comparison_begins_with_its_answer_and_its_best_model(source, answer):
     assert words(page).startswith(answer) and re.findall(r'<article id="model-(.)', page) == list(order)
 
 
+def test_a_model_that_accepts_too_little_to_measure_beats_one_that_never_rejects(source):
+    compared = ed.compare({"a": ALL, "b": near_means(0.4)}, **ON_IRIS, details=False, cells=2)
+    assert compared.why_unranked["b"] == "too few cells"
+    assert words(source(compared)).startswith("b accepts least: no other model here rejects")
+
+
 def test_the_answer_owns_up_to_a_cost_in_recall(source):
     compared = ed.compare({"plain": ALL, "tight": TIGHT}, **ON_IRIS, details=False, cells=20)
     recall = np.mean(ALL(X_TEST) == Y_TEST)
@@ -118,6 +124,32 @@ def test_a_wide_table_opens_on_slices_that_are_not_flat_and_says_what_it_leaves_
     assert len(details.slices) == 10 and varied >= 5
     assert f"8 of the {np.count_nonzero(np.ptp(rows[:600], axis=0))} features" in words(page)
     assert "All 64 values" in words(page)
+
+
+def test_a_counterexample_of_any_model_is_led_by_what_is_wrong_in_it(source):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": random.integers(17, 91, 600), "sex": random.choice(["Female", "Male"], 600)})
+    rows["relationship"] = np.where(rows.sex == "Male", "Husband", "Wife")
+    grid = ed.Grid.from_data(pd.concat([rows, rows[:1].assign(age=-60)]), 30)
+    report = ed.scan(lambda x: x[:, 0] > 40, rows, rows.age > 40, grid=grid)
+    found = report.counterexamples(100)
+    is_mismatched = (found.sex == "Male") != (found.relationship == "Husband")
+    too_young, mismatched = found[(found.age < 0) & ~is_mismatched], found[(found.age > 16) & is_mismatched]
+    assert len(too_young) and all(
+        each.reason == f"age is {each.age:g}; the data has 17 to 90" for each in too_young.itertuples()
+    )
+    assert len(mismatched) and all(
+        "does not occur with" in each.reason
+        and f"{each.sex}" in each.reason
+        and each.relationship in each.reason
+        for each in mismatched.itertuples()
+    )
+    cards = re.findall(r'<li>\s*<p class="reason grave"><bdi>([^<]*)', source(report))
+    assert (
+        len(cards) == 9
+        and set(cards) <= set(found.reason)
+        and len({each.split()[0] for each in cards[:3]}) > 1
+    )
 
 
 def test_a_class_has_one_colour_of_its_own_in_every_model(source):

@@ -119,9 +119,9 @@ def test_the_keyboard_reaches_everything_and_the_focus_is_never_hidden(page, aud
     article.get_by_text("Copied").wait_for()
     copied, expected = (
         json.loads(page.evaluate("navigator.clipboard.readText()")),
-        audit[0][NAMES[0]].counterexamples(1),
+        audit[0][NAMES[0]].counterexamples(100),
     )
-    assert copied == expected[FEATURES].iloc[0].to_dict()
+    assert copied in expected[FEATURES].to_dict("records")
 
     article.locator("[name=across]").select_option(index=0)
     article.locator(".slices canvas").first.focus()

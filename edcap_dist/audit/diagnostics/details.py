@@ -64,7 +64,7 @@ def details(
         [pictures.volume(label, found[label], own_rows[label]) for label in drawn],
         [pictures.slices(drawn, *anchor) for anchor in anchors],
         [Island(part.label, float(part.share)) for part in parts],
-        [] if far is None else examples(labeller, found, parts, real_rows, owners, far),
+        [] if far is None else examples(labeller, found, parts, real_rows, owners, far, image_shape is None),
         far,
         image_shape,
     )

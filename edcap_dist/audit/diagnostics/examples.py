@@ -8,13 +8,16 @@ import numpy as np
 from edcap_dist.audit.diagnostics.points import DistanceMetric, spread
 from edcap_dist.audit.diagnostics.ranks import RankLabeller
 from edcap_dist.audit.diagnostics.regions import IslandPoints, Region
+from edcap_dist.core.errors import InputError
 from edcap_dist.core.space import Space
-from edcap_dist.store.findings import _FEWEST, _MOST_VALUES, MOST_EXAMPLES, Example
+from edcap_dist.store.findings import _FEWEST, _MOST_VALUES, MOST_EXAMPLES, Example, Reason
 
 _CANDIDATES, _CANDIDATES_AN_EXAMPLE, _COMPARED_ROWS, _SPACED_ROWS = 160, 8, 1024, 256
 # A point is far if this share of the rows have a nearer neighbour.
 _USUAL = 0.95
 _DIGITS = 4
+# Fitting a guard takes time by the square of the features.
+_FEWEST_EXPLAINING_ROWS, _MOST_EXPLAINED_FEATURES = 10, 256
 
 
 def spacing(metric: DistanceMetric, rows: np.ndarray) -> float:
@@ -30,6 +33,7 @@ def examples(
     rows: np.ndarray,
     owners: np.ndarray,
     far: float,
+    is_table: bool,
 ) -> list[Example]:
     """The classes and the islands take turns, so that the first few already vary.
 
@@ -63,6 +67,8 @@ def examples(
     on_island = np.array([island is not None for _, island, _ in chosen])
     kept = np.flatnonzero((labeller.labels(points) == labels) & (on_island | (distances > far)))[:most]
     values, nearest_values = (space.json_rows(each[kept]) for each in (points, rows[nearest]))
+    real = owners < labeller.classes
+    reasons = _reasons(space, rows[real] if real.any() else rows, points[kept]) if is_table else {}
     owners = owners[nearest].tolist()
     return [
         Example(
@@ -72,9 +78,26 @@ def examples(
             values[place],
             owners[each] if owners[each] < labeller.classes else None,
             nearest_values[place],
+            reasons.get(place),
         )
         for place, each in enumerate(kept)
     ]
+
+
+def _reasons(space: Space, rows: np.ndarray, points: np.ndarray) -> dict[int, Reason]:
+    """By the points' positions. There are none for a table that is too wide, or that a guard cannot read."""
+    names = space.grid.names
+    if not len(points) or len(rows) < _FEWEST_EXPLAINING_ROWS or len(names) > _MOST_EXPLAINED_FEATURES:
+        return {}
+    # Imported here, so that a scan without counter-examples does not load scikit-learn.
+    from edcap_dist.classifiers.explaining import explain_against
+
+    try:
+        found = explain_against(*(space.table(each).set_axis(names, axis=1) for each in (rows, points)))
+    except InputError:
+        return {}
+    lines = zip(found.index, found["column"], found["reason"], found["accepted"], strict=True)
+    return {at: Reason(names.index(column), text, not accepted) for at, column, text, accepted in lines}
 
 
 def _varied(metric: DistanceMetric, region: Region, places: np.ndarray, count: int) -> np.ndarray:

@@ -112,14 +112,10 @@ def _side(axis: Axis, steps: int) -> dict[str, Any]:
     else:
         values = [*(axis.levels or axis.values or ()), None]
         labels = [value_text(values[cell]) for cell in cells_at_steps(axis, steps)]
-        marked = (
-            range(present)
-            if axis.levels
-            else np.unique(np.linspace(0, present - 1, _TICKS).round().astype(int))
-        )
-        ticks = list(
-            zip(middles[list(marked)].tolist(), shortened([labels[each] for each in marked]), strict=True)
-        )
+        ticks = list(zip(middles[:present], shortened(labels[:present]), strict=True))
+        if axis.values:
+            cells = np.unique(np.linspace(0, len(axis.values) - 1, _TICKS).round().astype(int))
+            ticks = [((cell + 0.5) / len(axis.values) * present / steps, value_text(values[cell])) for cell in cells]
     if axis.missing:
         # A number too close to this word would run into it.
         ticks = [each for each in ticks if axis.levels or middles[-1] - each[0] > 1 / _TICKS]

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def examples_section(report: Measures) -> dict[str, Any] | None:
         return None
     csv = outputs.as_csv(outputs.counterexamples(report)).encode(errors="backslashreplace")
     return {
-        "cards": [_card(report, each) for each in details.examples[:_CARDS]],
+        "cards": [_card(report, each) for each in _telling(details.examples)],
         "count": len(details.examples),
         "features": len(grid.axes),
         "islands": [(str(report.classes[each.label]), each.share) for each in details.islands],
@@ -30,6 +31,19 @@ def examples_section(report: Measures) -> dict[str, Any] | None:
         "has_missing": any(axis.missing for axis in grid.axes),
         "csv": base64.b64encode(csv).decode(),
     }
+
+
+def _telling(examples: list[Example]) -> list[Example]:
+    """A few, preferring those that a guard would reject, for a fact and not a prediction, and for various features."""
+    blamed = Counter[int]()
+
+    def dullness(example: Example) -> tuple[bool, bool, int]:
+        if not (reason := example.reason):
+            return True, True, 0
+        blamed[reason.feature] += 1
+        return not reason.is_rejected, "columns suggest" in reason.text, blamed[reason.feature]
+
+    return sorted(examples, key=dullness)[:_CARDS]
 
 
 def _card(report: Measures, example: Example) -> dict[str, Any]:
@@ -42,10 +56,10 @@ def _card(report: Measures, example: Example) -> dict[str, Any]:
     }
     if shape := _image_shape(report.details.image_shape):
         return card | {"images": [_png(report, each, shape) for each in (example.values, example.nearest)]}
-    marked = [each.feature for each in example.reasons]
+    marked = [example.reason.feature] if example.reason else []
     features = list(dict.fromkeys([*marked, *range(len(names))]))[:_MOST_FEATURES]
     return card | {
-        "reasons": example.reasons,
+        "reason": example.reason,
         "table": [
             (names[each], value_text(example.values[each]), value_text(example.nearest[each]), each in marked)
             for each in features

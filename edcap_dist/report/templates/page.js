@@ -23,7 +23,9 @@ function styled(made, properties) {
 }
 
 function ticksOf(axis, side) {
-  const turned = side === "across" && axis.ticks.length * (longestTick(axis) + 1) > CHARACTERS_ACROSS;
+  const collides = ([share, label], at) =>
+    at > 0 && (label.length + axis.ticks[at - 1][1].length) / 2 + 1 > (share - axis.ticks[at - 1][0]) * CHARACTERS_ACROSS;
+  const turned = side === "across" && axis.ticks.some(collides);
   const ticks = axis.ticks.map(([share, label]) => styled(element("bdi", "", label), { "--at": `${100 * share}%` }));
   return styled(element("div", `ticks ${side}${turned ? " turned" : ""}`, ...ticks), { "--length": longestTick(axis) });
 }
@@ -66,7 +68,8 @@ class Plot {
   circle([x, y], radius, fill, stroke, lineWidth) {
     Object.assign(this.pen, { fillStyle: fill, strokeStyle: stroke, lineWidth, globalAlpha: 1 });
     this.pen.beginPath();
-    this.pen.arc(x * this.canvas.width, (1 - y) * this.canvas.height, radius, 0, 2 * Math.PI);
+    const inside = (share, length) => Math.min(Math.max(share * length, radius), length - radius);
+    this.pen.arc(inside(x, this.canvas.width), inside(1 - y, this.canvas.height), radius, 0, 2 * Math.PI);
     this.pen.fill();
     this.pen.stroke();
   }
