@@ -11,7 +11,8 @@ from edcap_dist.report.operating_points import operating_point
 from edcap_dist.report.report import Report
 from edcap_dist.store.findings import RecallCurve
 
-_RECALLS = (0.8, 0.9, 0.99)
+# Each costs a kernel and a pass over the rows, so only the first two that are not the guard's own are tried.
+_RECALLS = (0.9, 0.99, 0.97)
 # Excess changes by powers of ten from one recall to the next, so a rough estimate shows the curve.
 _SAMPLES = 1 << 13
 
@@ -25,7 +26,7 @@ def recall_curve(scan: Scan, request: ScanRequest, model: Any) -> RecallCurve | 
         return None
     options = structs.replace(request.options, estimate=True, samples=_SAMPLES, random_state=0)
     small = ScanRequest(request.table, request.test, options, request.grid)
-    recalls = [recall for recall in _RECALLS if recall != guard.recall]
+    recalls = [recall for recall in _RECALLS if recall != guard.recall][:2]
     reports = scan(small, {str(recall): _with_guard(model, guard, guard.at(recall)) for recall in recalls})
     return RecallCurve(float(guard.recall), list(map(operating_point, recalls, reports)))
 

@@ -100,7 +100,7 @@ def test_a_guards_curve_has_the_figures_of_scans_at_its_other_recalls(source, wr
     [line] = re.findall(r'<polyline points="([^"]*)"', source(report))
     across, down = np.array([each.split(",") for each in line.split()], float).T
     assert (
-        len(across) == 4
+        len(across) == 3
         and (np.diff(across) >= 0).all()
         and (np.diff(down) <= 0).all()
         and down[0] > down[-1]
@@ -134,7 +134,7 @@ def test_a_counterexample_of_any_model_is_led_by_what_is_wrong_in_it(source):
     report = ed.scan(lambda x: x[:, 0] > 40, rows, rows.age > 40, grid=grid)
     found = report.counterexamples(100)
     is_mismatched = (found.sex == "Male") != (found.relationship == "Husband")
-    too_young, mismatched = found[(found.age < 0) & ~is_mismatched], found[(found.age > 16) & is_mismatched]
+    too_young, mismatched = found[(found.age < 0) & ~is_mismatched], found[found.age.isin(rows.age) & is_mismatched]
     assert len(too_young) and all(
         each.reason == f"age is {each.age:g}; the data has 17 to 90" for each in too_young.itertuples()
     )

@@ -11,7 +11,7 @@ from edcap_dist.audit.diagnostics import rules
 from edcap_dist.audit.diagnostics.examples import spacing
 from edcap_dist.audit.diagnostics.pictures import Pictures
 from edcap_dist.audit.diagnostics.points import BATCH_VALUES, DistanceMetric, PointLabeller, spread
-from edcap_dist.audit.diagnostics.ranks import LabelCells, RankLabeller
+from edcap_dist.audit.diagnostics.ranks import RankLabeller
 from edcap_dist.audit.diagnostics.regions import Region, regions
 from edcap_dist.store.changes import Change, ChangedPoint, ChangedRow, Condition, NearRows, Rule
 from edcap_dist.store.findings import MOST_EXAMPLES, Details
@@ -27,6 +27,7 @@ _SLICES, _SLICED, _SOME_FEATURES = 4, 1 << 15, 8
 
 # Gives so many cells of each of these labels, from an exact scan's shards.
 Locate = Callable[[Mapping[int, int]], Mapping[int, np.ndarray]]
+LabelCells = Callable[[np.ndarray], np.ndarray]
 Samples = dict[int, np.ndarray]
 
 
@@ -34,8 +35,9 @@ Samples = dict[int, np.ndarray]
 class CellLabeller(RankLabeller):
     """Every point stands for its cell, on equal axes too."""
 
+    label_cells: LabelCells
+
     def labels(self, points: np.ndarray) -> np.ndarray:
-        assert self.label_cells is not None
         return self.label_cells(self.cells(points))
 
     def cells(self, points: np.ndarray) -> np.ndarray:
@@ -68,7 +70,7 @@ class ChangeFinder:
         row_labels: np.ndarray,
     ) -> None:
         """The rows are given by their `(n, axes)` cells, and their labels are those at the rows themselves."""
-        ranked = RankLabeller.of(by_value, label_cells)
+        ranked = RankLabeller.of(by_value)
         self._labeller = CellLabeller(ranked.space, ranked.own, by_value, label_cells)
         self._label_cells, self._is_change, self._counts = label_cells, is_change, counts
         self._grid, self._metric = by_value.space.grid, DistanceMetric(ranked.space)

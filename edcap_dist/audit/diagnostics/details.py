@@ -9,7 +9,7 @@ from edcap_dist.audit.diagnostics.anchors import anchors_and_features
 from edcap_dist.audit.diagnostics.examples import examples, spacing
 from edcap_dist.audit.diagnostics.pictures import Pictures
 from edcap_dist.audit.diagnostics.points import DistanceMetric, PointLabeller, spread
-from edcap_dist.audit.diagnostics.ranks import LabelCells, RankLabeller
+from edcap_dist.audit.diagnostics.ranks import RankLabeller
 from edcap_dist.audit.diagnostics.regions import islands, regions
 from edcap_dist.store.findings import Details, Island
 
@@ -17,6 +17,8 @@ _MOST_CLASSES, _MOST_ISLANDS = 12, 24
 # Points at full effort: over the box, in a class's region, in all regions, on all slices, and joined by paths.
 _UNIFORM, _A_REGION, _ALL_REGIONS, _SLICED, _JOINED = 1 << 14, 1 << 12, 12 << 10, 1 << 16, 256
 _ROWS_A_CLASS, _NEAR_ROWS, _PROBES = 256, 1024, 1 << 14
+# With more features, a point costs more and the pictures show less of it, so there are fewer.
+_MANY_FEATURES = 16
 # A model too slow for that many within this time is asked about fewer, by factors of four.
 _USUAL_POINTS, _PATIENCE_SECONDS, _TIMED_POINTS, _MOST_REDUCTION = 200_000, 20.0, 512, 16
 # Wide rows are likewise fewer, so that the uniform ones fit in memory.
@@ -28,22 +30,22 @@ def details(
     real_rows: np.ndarray,
     owners: np.ndarray,
     image_shape: list[int] | None,
-    label_cells: LabelCells | None = None,
 ) -> Details:
     """All the details of one model. The rows are points, and one of no known class has the owner `classes`."""
-    labeller = RankLabeller.of(by_value, label_cells or by_value.own.label_cells)
+    labeller = RankLabeller.of(by_value)
     space, random, metric = labeller.space, np.random.default_rng(0), DistanceMetric(labeller.space)
     if not (known := (real_rows[:, ~space.free] >= 0).all(axis=1)).all():
         real_rows, owners = real_rows[known], owners[known]
     rows, reduction = labeller.ranks(real_rows), _reduction(labeller)
     inside = np.flatnonzero(~space.outside(rows).any(axis=1))
 
-    uniform = space.draw(random, _UNIFORM // reduction)
+    is_wide = rows.shape[1] > _MANY_FEATURES
+    uniform = space.draw(random, _UNIFORM // max(reduction, 2 if is_wide else 1))
     labels = labeller.labels(uniform)
     drawn = _largest_classes(labels, owners, labeller.classes)
     own_rows = {label: rows[spread(inside[owners[inside] == label], _ROWS_A_CLASS)] for label in drawn}
     hits = {label: uniform[labels == label] for label in drawn}
-    a_region = min(_A_REGION, _ALL_REGIONS // len(drawn)) // reduction
+    a_region = min(_A_REGION, _ALL_REGIONS // len(drawn)) // max(reduction, 4 if is_wide else 1)
     accepted = _accepted(labeller, own_rows)
     found = regions(labeller, metric, hits, accepted, spread(rows, _NEAR_ROWS), a_region, random)
 
@@ -57,7 +59,7 @@ def details(
         through = {labeller.classes: rows[spread(inside, _ROWS_A_CLASS)]}
     slices = max(1, _MOST_CLASSES // reduction)
     anchors, features = anchors_and_features(labeller, metric, through, slices, _PROBES // reduction)
-    pictures = Pictures.of(labeller, features, _SLICED // reduction // len(anchors))
+    pictures = Pictures.of(labeller, features, _SLICED // reduction // max(len(anchors), 4 if is_wide else 1))
     return Details(
         pictures.features,
         pictures.steps,

@@ -22,6 +22,8 @@ _SHORTEST_STEP, _JUMPS = 1e-3, 0.1
 _ROUNDS, _A_REMOTE_POINT = 16, 8
 # A straight path is tested at least this often, in shares of a range, so only a narrower gap can be stepped over.
 _STRIDE, _FEWEST_STOPS, _MOST_STOPS = 0.03, 4, 48
+# A search whose stops would have more values is given up. With many features, few paths are clear in any region.
+_MOST_PATH_VALUES = 1 << 18
 # Fewer points than this are more likely a thin spur than an island.
 _FEWEST_POINTS = 3
 
@@ -124,6 +126,7 @@ def islands(
     untried = metric.between(nodes, nodes)
     # Nodes that paths join have one group, and the rows' group is 0.
     group = np.concatenate([np.zeros(len(rows), np.int64), 1 + np.arange(len(sample))])
+    stops_left = _MOST_PATH_VALUES // nodes.shape[1]
     for turn in range(_ROUNDS):
         if not len(unjoined := np.flatnonzero(group)):
             break
@@ -134,7 +137,10 @@ def islands(
         ends = lengths.argmin(axis=1)[:, None] if tries == 1 else np.argpartition(lengths, tries)[:, :tries]
         possible = np.isfinite(np.take_along_axis(lengths, ends, axis=1))
         starts, ends = unjoined[np.nonzero(possible)[0]], ends[possible]
-        clear = _are_clear(labeller, label, nodes[starts], nodes[ends], untried[starts, ends])
+        stops = np.clip(np.ceil(untried[starts, ends] / _STRIDE), _FEWEST_STOPS, _MOST_STOPS).astype(np.int64)
+        if (stops_left := stops_left - stops.sum()) < 0:
+            return []
+        clear = _are_clear(labeller, label, nodes[starts], nodes[ends], stops)
         untried[starts, ends] = untried[ends, starts] = np.inf
         group = _joined(group, starts[clear], ends[clear])
     group = group[len(rows) :]
@@ -147,10 +153,9 @@ def islands(
 
 
 def _are_clear(
-    labeller: PointLabeller, label: int, starts: np.ndarray, ends: np.ndarray, lengths: np.ndarray
+    labeller: PointLabeller, label: int, starts: np.ndarray, ends: np.ndarray, stops: np.ndarray
 ) -> np.ndarray:
     """Whether each straight path stays in the region. Levels and missing values change half-way."""
-    stops = np.clip(np.ceil(lengths / _STRIDE), _FEWEST_STOPS, _MOST_STOPS).astype(np.int64)
     path = np.arange(len(stops)).repeat(stops)
     share = ((np.arange(len(path)) - (stops.cumsum() - stops)[path] + 0.5) / stops[path])[:, None]
     change = ends - starts

@@ -115,7 +115,10 @@ def _side(axis: Axis, steps: int) -> dict[str, Any]:
         ticks = list(zip(middles[:present], shortened(labels[:present]), strict=True))
         if axis.values:
             cells = np.unique(np.linspace(0, len(axis.values) - 1, _TICKS).round().astype(int))
-            ticks = [((cell + 0.5) / len(axis.values) * present / steps, value_text(values[cell])) for cell in cells]
+            ticks = [
+                ((cell + 0.5) / len(axis.values) * present / steps, value_text(values[cell]))
+                for cell in cells
+            ]
     if axis.missing:
         # A number too close to this word would run into it.
         ticks = [each for each in ticks if axis.levels or middles[-1] - each[0] > 1 / _TICKS]
