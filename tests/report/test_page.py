@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy import ndimage
 
 import edcap_dist as ed
 
@@ -104,6 +105,22 @@ def test_the_pictures_follow_the_chosen_features_and_model(show, compared):
     assert "Never rejects" in article.inner_text() and colour_at(first_slice, 0.9, 0.1) == BLUE
     page.reload()
     assert page.url.endswith("#model-everything") and article.locator("h2").inner_text() == "everything"
+
+
+def test_rows_of_one_level_are_all_seen_and_a_class_is_not_taken_for_a_rejection(show):
+    rows = pd.DataFrame({"island": ["Biscoe"] * 12 + ["Dream", "Torgersen"], "sex": ["f"] * 13 + [None]})
+    labels = ["rejected"] * 12 + ["kept"] * 2
+
+    def model(x):
+        return np.where(x[:, 0] == "Biscoe", "rejected", np.where(x[:, 1] == "f", "kept", "none"))
+
+    page = show(ed.scan(model, rows, labels, reject_label="none"))
+    assert page.locator(".legend bdi").all_inner_texts() == ["class kept", "class rejected", "no answer"]
+    page.locator(".pictures summary").click()
+    volume = page.locator(".projections figure").last
+    assert set(volume.locator(".ticks bdi").all_inner_texts()) == {*rows.island, "f", "missing"}
+    pixels = np.array(Image.open(io.BytesIO(volume.locator("canvas").screenshot())).convert("RGB"))
+    assert ndimage.label(pixels.max(axis=2) < 70)[1] == 12
 
 
 def test_an_estimate_of_a_vast_grid_has_the_same_page_at_the_same_size(show, compared, tmp_path):

@@ -1,6 +1,6 @@
 "use strict";
 // Names reach the page only as text nodes, so none can become markup.
-const OTHER_COLOUR = "#9aa3ad", HATCH_COLOUR = "#8a94a3", TINT = 0.45, BINS = 20;
+const INK = "#1c2430", OTHER_COLOUR = "#9aa3ad", HATCH_COLOUR = "#8a94a3", TINT = 0.45, BINS = 20;
 // In CSS pixels: a plot's side, and the room for a level's label. The canvas has twice as many.
 const SIDE = 250, LEVEL = 13, SHARPNESS = 2;
 const CHARACTERS_ACROSS = 34, CHARACTER = 7.5;
@@ -75,7 +75,7 @@ class Plot {
   }
 
   // No row hides another: those of one level are spread over its step, and those still on one spot make a larger dot.
-  rows(places, colour) {
+  rows(places, colour, outline) {
     const spots = new Map();
     places.forEach((place, index) => {
       const spread = this.sides.map((axis, side) => {
@@ -85,7 +85,7 @@ class Plot {
       const key = spread.map((share) => Math.round(share * 128)).join();
       spots.set(key, [spread, (spots.get(key)?.[1] ?? 0) + 1]);
     });
-    for (const [place, count] of [...spots.values()].sort((a, b) => b[1] - a[1])) this.circle(place, 4.5 * count ** 0.3, colour, "white", 1.2);
+    for (const [place, count] of [...spots.values()].sort((a, b) => b[1] - a[1])) this.circle(place, 4.5 * count ** 0.3, colour, outline, 1.2);
   }
 
   // Shows what `describe` says of the step under the pointer, or of the one that the arrow keys have reached.
@@ -97,7 +97,9 @@ class Plot {
       steps = sides.map((axis, side) => stepAt(axis, shares[side]));
       readout.textContent = describe(steps);
       this.pen.putImageData(picture, 0, 0);
-      this.cell(steps[0], sides[0].labels.length, steps[1], sides[1].labels.length, "#e0218a", 0.7);
+      const [width, height] = [canvas.width / sides[0].labels.length, canvas.height / sides[1].labels.length];
+      Object.assign(this.pen, { strokeStyle: "black", lineWidth: 4 });
+      this.pen.strokeRect(steps[0] * width, canvas.height - (steps[1] + 1) * height, width, height);
     };
     canvas.tabIndex = 0;
     canvas.onfocus = () => steps || moveTo(start);
@@ -151,7 +153,7 @@ function slicePlot(model, slice, pair, plane) {
   }));
   plot.markMissing();
   const own = model.volumes.find((volume) => volume.label === slice.label), [place] = placesOf(model, slice.place, pair);
-  if (own) plot.rows(placesOf(model, own.rows, pair), own.colour);
+  if (own) plot.rows(placesOf(model, own.rows, pair), own.colour, INK);
   plot.circle(place, 12, "transparent", "white", 8);
   plot.circle(place, 12, "transparent", "black", 4);
   plot.readOut(place, (steps) => {
@@ -173,7 +175,7 @@ function projectionPlot(model, volume, pair) {
   const most = Math.max(1, ...counts);
   counts.forEach((count, bin) => plot.cell(Math.floor(bin / rows), columns, bin % rows, rows, volume.colour, 0.85 * (count / most) ** 0.7));
   plot.markMissing();
-  plot.rows(placesOf(model, volume.rows, pair), "#1c2430");
+  plot.rows(placesOf(model, volume.rows, pair), INK, "white");
   return plot.figure;
 }
 
