@@ -14,6 +14,7 @@ from edcap_dist.audit.diagnostics.points import PointLabeller
 from edcap_dist.audit.examination import Examination, LazyDetails
 from edcap_dist.audit.request import ScanRequest, by_quantile, on_axes
 from edcap_dist.audit.run import run_examined
+from edcap_dist.core import hardware
 from edcap_dist.core.errors import EdcapError, InputError, blaming
 from edcap_dist.core.shards import FinishedShard
 from edcap_dist.core.values import json_value, listed, plain
@@ -38,11 +39,12 @@ _MOST_DRAWS = {True: 1 << 20, False: 1 << 17}
 def run_diff(request: ScanRequest, names: tuple[str, str], models: Sequence[Any]) -> Diff | None:
     """None for a dry run."""
     examination = _PairExamination(request, names if names[0] != names[1] else ("old", "new"), models)
-    prepared, inputs = examination.examined()
-    if request.may_change_grid and not inputs.checks.is_carried:
-        return run_diff(by_quantile(request, inputs.checks.lowest_agreement), names, models)
-    examined = {" to ".join(examination.names): (prepared, inputs)}
-    found = run_examined(request, examination, examined, subgroups=False)
+    with hardware.asked_for(request.options.device):
+        prepared, inputs = examination.examined()
+        if request.may_change_grid and not inputs.checks.is_carried:
+            return run_diff(by_quantile(request, inputs.checks.lowest_agreement), names, models)
+        examined = {" to ".join(examination.names): (prepared, inputs)}
+        found = run_examined(request, examination, examined, subgroups=False)
     return None if request.dry_run else found[0]
 
 
@@ -58,7 +60,7 @@ class _AnsweredRows:
 
 class _PairExamination(Examination):
     def __init__(self, request: ScanRequest, names: tuple[str, str], models: Sequence[Any]) -> None:
-        super().__init__(request, lambda _: None, several=True)
+        super().__init__(request, lambda _: None, models)
         self.names, self._models, self._cluster = names, models, request.cluster
         self._result: ScanResult | None = None
         self._shards: Sequence[FinishedShard] = ()
@@ -166,15 +168,8 @@ def _row_changes(rows: _AnsweredRows, own: PairLabeller) -> RowChanges:
 
 def _truths(y: pd.Series, decoder: Decoder) -> np.ndarray:
     """The model's index for each label, or -1 for one that it can never give."""
-
-    def index(label: Any) -> int:
-        try:
-            return int(decoder.index(np.array([label], object), "")[0])
-        except InputError:
-            return -1
-
     codes, labels = pd.factorize(y)
-    return np.array(list(map(index, labels)), np.int64)[codes]
+    return np.array([decoder.index_of_row.get(plain(label), -1) for label in labels], np.int64)[codes]
 
 
 def _changed_rows(rows: _AnsweredRows, is_change: np.ndarray, most: int) -> Iterator[ChangedRow]:

@@ -1,6 +1,6 @@
 """Checks a model against the rows and the grid, and gathers all that its report needs but the counts of cells."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,9 +22,10 @@ from edcap_dist.core.space import Space
 from edcap_dist.core.values import in_order
 from edcap_dist.estimation.ahead import compiling_ahead
 from edcap_dist.files.tables import ImageTable, Table
-from edcap_dist.lowering.calling.adapters import is_outlier_detector
+from edcap_dist.lowering.calling.adapters import is_outlier_detector, stated_classes
 from edcap_dist.lowering.calling.missing import labels_of_rows
 from edcap_dist.lowering.prepared import PreparedModel, prepare
+from edcap_dist.report.formatting import named
 from edcap_dist.runtime.backend import Backend
 from edcap_dist.store.findings import Checks, Details, Outlier, RecallCurve
 from edcap_dist.store.inputs import HeldOut, ReportInputs, data_fingerprint, training_cells
@@ -35,9 +36,10 @@ class Examination:
     """Checks each model of a request. What depends on the rows alone is worked out once for all of them."""
 
     def __init__(
-        self, request: ScanRequest, curve_of: Callable[[Any], RecallCurve | None], several: bool
+        self, request: ScanRequest, curve_of: Callable[[Any], RecallCurve | None], models: Collection[Any]
     ) -> None:
-        self._curve_of, self._several = curve_of, several
+        self._curve_of, self._several = curve_of, len(models) > 1
+        self._stated_classes = {label for model in models for label in stated_classes(model) or ()}
         self.table, self.test, self.grid = request.table, request.test, request.grid
         self._options, self._notes, self._given_outliers = request.options, request.notes, request.outliers
         self._corruptions: dict[bytes, Corruptions] = {}  # by which rows are of some class
@@ -153,7 +155,19 @@ class Examination:
         if is_outlier_detector(model) and not set(in_order(table.y)) <= set(decoder.index_of):
             notes.append("The model has one class, so all rows count as that class whatever their labels.")
             return Rows(X, one_class)
-        return Rows(X, decoder.index(np.asarray(table.y), f"There is a row in {what} with the label"))
+        others = [
+            label
+            for label in in_order(table.y)
+            if label in self._stated_classes and label not in decoder.index_of_row
+        ]
+        if others:
+            notes.append(
+                f"The model lacks {named(others)}, which another has, so it should reject those rows."
+            )
+        y, owners = np.asarray(table.y), np.full(len(X), labeller.classes)
+        own = ~table.y.isin(others).to_numpy()
+        owners[own] = decoder.index(y[own], f"There is a row in {what} with the label")
+        return Rows(X, owners)
 
     def _held_out(self, test: Rows, rows: Rows | None, labeller: PointLabeller) -> HeldOut:
         labels, classes = labels_of_rows(labeller.own, test.X), labeller.classes
@@ -182,11 +196,17 @@ class Examination:
         X = on_axes(self.test, self.grid, "The table")
         return self.grid.locate(X), data_fingerprint(X, self.test.y)
 
+    def require_unchanged(self, model: Any, fingerprint: str) -> PointLabeller | None:
+        """Once the call has returned, a new labeller, of a model that must still be the one that was scanned."""
+        if not self.has_returned:
+            return None
+        prepared, labeller = self._prepared(model)
+        if prepared.fingerprint != fingerprint:
+            raise InputError("The model has changed since it was scanned. Scan it again.")
+        return labeller
+
     def _details(self, model: Any, fingerprint: str, labeller: PointLabeller, rows: Rows | None) -> Details:
-        if self.has_returned:
-            prepared, labeller = self._prepared(model)
-            if prepared.fingerprint != fingerprint:
-                raise InputError("The model has changed since it was scanned. Scan it again.")
+        labeller = self.require_unchanged(model, fingerprint) or labeller
         points = np.empty((0, len(labeller.space.low))) if self.X is None else labeller.space.points(self.X)
         owners = np.full(len(points), labeller.classes) if rows is None else rows.owners
         shape = list(self.table.shape) if isinstance(self.table, ImageTable) else None

@@ -134,6 +134,15 @@ def by_quantile(request: ScanRequest, agreement: float) -> ScanRequest:
     return sampled_if_large(replace(request, grid=advice.grid, notes=(note,), may_change_grid=False))
 
 
+def on_baseline_grid(request: ScanRequest, grid: Grid, exact: bool) -> ScanRequest:
+    """The request on the grid of a baseline of other rows, with nothing stored."""
+    options = structs.replace(request.options, cells=None, step=None, spacing="auto", estimate=not exact)
+    again = replace(
+        request, options=options, grid=_suited_to(grid, request.table), notes=(), may_change_grid=False
+    )
+    return replace(again, store=None, estimate_store=None, gate=None)
+
+
 def advice_for(table: Table, spacing: Spacing | None = None) -> Advice:
     spacing = spacing or ("equal" if isinstance(table, ImageTable) else None)
     return Advice(table.X, table.y, partial(grid_over, table), spacing)

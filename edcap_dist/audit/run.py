@@ -1,8 +1,8 @@
 """Scans or estimates each model of a call, with its store, its cluster and its progress."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from edcap_dist.audit.examination import Examination
 from edcap_dist.audit.recalls import recall_curve
-from edcap_dist.audit.request import SAMPLED, ScanRequest, by_quantile, exact_if_quick
+from edcap_dist.audit.request import SAMPLED, ScanRequest, by_quantile, exact_if_quick, on_baseline_grid
 from edcap_dist.core import hardware
 from edcap_dist.core.errors import blaming
+from edcap_dist.core.grid import Grid
 from edcap_dist.estimation.driver import estimate
 from edcap_dist.lowering.prepared import PreparedModel
 from edcap_dist.report.diffs.diff import Diff
@@ -39,11 +40,13 @@ def run_scans(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) 
 
 def _reports(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) -> list[Report]:
     curve_of = partial(recall_curve, partial(run_scans, subgroups=False), request)
-    examination, examined = Examination(request, curve_of, several=len(models) > 1), {}
+    examination, examined = Examination(request, curve_of, models.values()), {}
     for name, model in models.items():
         with blaming(name if len(models) > 1 else None):
             prepared, inputs = examination.of(model)
-            examined[name] = prepared, replace(inputs, may_quote_rows=request.options.details)
+            rescan = _Rescan(partial(_on_grid, request, examination, name, model, prepared.fingerprint))
+            inputs = replace(inputs, may_quote_rows=request.options.details, rescan=rescan)
+            examined[name] = prepared, inputs
             if request.gate is not None:
                 request.gate.baseline_for(name, inputs, alone=len(models) == 1)
         if request.may_change_grid and not inputs.checks.is_carried:
@@ -88,6 +91,32 @@ def stored_reports(path: Location, verify: bool) -> tuple[list[Report], bool]:
 
     results, several = read_store(path, verify)
     return [_report(name, result) for name, result in results.items()], several
+
+
+@dataclass(frozen=True)
+class _Rescan:
+    """Scans a report's model on a baseline's grid. A pickle omits the model, and can then not."""
+
+    scan: Callable[[Grid, bool], Report]
+
+    def __call__(self, grid: Grid, exact: bool) -> Report:
+        return self.scan(grid, exact)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _on_grid(
+    request: ScanRequest,
+    examination: Examination,
+    name: str,
+    model: Any,
+    fingerprint: str,
+    grid: Grid,
+    exact: bool,
+) -> Report:
+    examination.require_unchanged(model, fingerprint)
+    return run_scans(on_baseline_grid(request, grid, exact), {name: model}, subgroups=False)[0]
 
 
 def _stores(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from decimal import Decimal
 from itertools import count
 from typing import Any
@@ -29,7 +29,7 @@ def unused_label(taken: Sequence[Any]) -> Any:
     return next(label for label in count(-1, -1) if label not in taken)
 
 
-def unused_text(word: str, taken: Sequence[Any]) -> str:
+def unused_text(word: str, taken: Container[Any]) -> str:
     return next(text for text in (word + "_" * n for n in count()) if text not in taken)
 
 

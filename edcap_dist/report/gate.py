@@ -11,12 +11,13 @@ from typing import Any, Self
 from msgspec import structs
 
 from edcap_dist.core.errors import InputError
-from edcap_dist.core.grid import NEWEST_FORMAT
+from edcap_dist.core.grid import NEWEST_FORMAT, Grid
 from edcap_dist.core.options import GateOptions, Share, checked
 from edcap_dist.core.values import listed
 from edcap_dist.files.contents import read_json_records
 from edcap_dist.report.formatting import literal, span
 from edcap_dist.report.measures import FORMAT, ComparisonBasis, Measures, recall_flaw
+from edcap_dist.report.ranking import recall_error
 from edcap_dist.report.regressions import regressions
 from edcap_dist.report.rows import by_kind, poor_agreement
 from edcap_dist.store.findings import Checks
@@ -26,6 +27,8 @@ from edcap_dist.store.inputs import ReportInputs
 _DIGITS = Context(prec=12)
 # An estimate's bound can lie far above its Excess. As a baseline, it then allows only so many times that Excess.
 _LOOSEST_BASELINE = Decimal("1.25")
+# Two recalls of one model, on two sets of test rows, are this many standard errors apart once in 700 times.
+_CHANCE_ERRORS = 3
 
 
 class GateFigures(ComparisonBasis, frozen=True):
@@ -39,10 +42,17 @@ class GateFigures(ComparisonBasis, frozen=True):
     exact: bool = True
     log10_excess: float | None = None
     checks: Checks = Checks()
+    accepted_share: Share | None = None
+    # The accepted share that is no regression. Unlike Excess, it does not depend on the rows.
+    accepted_ceiling: Decimal | None = None
 
     def __post_init__(self) -> None:
         if self.excess_bound is not None and not (self.excess_bound.is_finite() and self.excess_bound >= 0):
             raise ValueError("`excess_bound` is not an Excess")
+        if self.accepted_ceiling is not None and not (
+            self.accepted_ceiling.is_finite() and self.accepted_ceiling >= 0
+        ):
+            raise ValueError("`accepted_ceiling` is not a share")
 
     @classmethod
     def of_report(cls, report: Measures) -> Self:
@@ -59,6 +69,8 @@ class GateFigures(ComparisonBasis, frozen=True):
             report.exact,
             log if log is not None and math.isfinite(log) else None,
             report.inputs.checks,
+            report.accepted_share,
+            _accepted_ceiling(report) if report.finished else None,
         )
 
     @property
@@ -141,17 +153,16 @@ class QualityGate:
             )
         basis = ComparisonBasis.of(inputs.grid, inputs.data_fingerprint)
         baseline = next((each for each in named if not basis.difference(each)), named[0])
-        if difference := basis.difference(baseline):
+        can_rescan = inputs.rescan is not None and baseline.data_fingerprint != basis.data_fingerprint
+        if (difference := _other_grid(basis, baseline)) and not can_rescan:
             raise InputError(
                 f"The baseline was made with {difference}, so the two cannot be compared."
-                " Scan the earlier model again with today's rows and grid."
+                " Scan on the baseline's grid, which a command does if you give it no other."
             )
         if baseline.recall is None or baseline.excess_bound is None:
             raise InputError(
                 f"The baseline for {name} lacks Excess or held-out recall. Scan it with test rows."
             )
-        if baseline.test_fingerprint != inputs.held_out.fingerprint:
-            raise InputError("The baseline was scored on other test rows, so the recalls cannot be compared.")
         return baseline
 
     def decide(self, reports: Sequence[Measures]) -> Decision:
@@ -171,27 +182,13 @@ class QualityGate:
         ceilings = {} if limits.max_excess is None else {"the ceiling": _decimal(limits.max_excess)}
         floors = {} if limits.min_recall is None else {"the floor": _decimal(limits.min_recall)}
         if baseline := self.baseline_for(report.name, report.inputs, alone):
-            slack = _decimal(limits.tolerance)
-            whose = "the baseline's" + " with the tolerance" * bool(limits.tolerance)
-            floors[whose] = _decimal(baseline.recall) * (1 - slack)
-            if own.never_rejects and not baseline.never_rejects:
-                yield False, "it never rejects, and the baseline does"
-            # The Excess of a model that never rejects measures only the grid.
-            elif baseline.ceiling is not None and not baseline.never_rejects:
-                if baseline.checks.is_carried:
-                    ceilings[whose] = baseline.ceiling * (1 + slack)
-                else:
-                    yield False, not_carried("the baseline", baseline.checks)
-            # A check of ranges rejects no cell, but does reject corrupted rows.
-            if not baseline.never_rejects or any(each.rejected for each in by_kind(baseline.checks).values()):
-                yield from regressions(own.checks, baseline.checks, limits.tolerance)
+            yield from self._against_baseline(report, baseline)
         if not report.is_carried and (ceilings or limits.max_accepted is not None):
             yield False, not_carried("the model", own.checks)
         else:
             yield from (_against_ceiling(report, own.excess_bound, *each) for each in ceilings.items())
             if limits.max_accepted is not None:
-                figure = "the accepted share" if report.exact else "the 95% upper bound of the accepted share"
-                yield share_within(figure + _where(report), report.accepted_bound, limits.max_accepted)
+                yield _accepted_within(report, limits.max_accepted)
         if limits.max_corrupted is not None:
             given = own.checks.given_outliers
             for rows, part in (
@@ -200,12 +197,63 @@ class QualityGate:
             ):
                 if part is not None:
                     yield share_within(f"the share of {rows} that get an answer", part, limits.max_corrupted)
-        unchecked = report.inputs.held_out and report.inputs.held_out.copies is None
-        caveat = ", on test rows that were not compared with the training rows" if unchecked else ""
-        for limit, floor in floors.items():
-            passed, shown = _decimal(own.recall) >= floor, f"held-out recall is {own.recall:.4g}"
-            side = "reaching" if passed else "below"
-            yield passed, f"{shown}, {side} {limit} of {float(floor):.4g}{caveat}"
+        yield from (_against_floor(report, *each) for each in floors.items())
+
+    def _against_baseline(self, report: Measures, baseline: GateFigures) -> Iterator[tuple[bool, str]]:
+        """Against one of other rows, only what does not depend on them is compared, on the baseline's grid."""
+        if _other_grid(report.basis, baseline):
+            assert report.inputs.rescan is not None
+            report = report.inputs.rescan(Grid.from_records(baseline.grid), baseline.exact)
+        own, slack = GateFigures.of_report(report), _decimal(self.limits.tolerance)
+        whose = "the baseline's" + " with the tolerance" * bool(slack)
+        if own.never_rejects and not baseline.never_rejects:
+            yield False, "it never rejects, and the baseline does"
+        # The Excess of a model that never rejects measures only the grid.
+        elif baseline.ceiling is not None and not baseline.never_rejects:
+            if not baseline.checks.is_carried:
+                yield False, not_carried("the baseline", baseline.checks)
+            elif not report.is_carried:
+                yield False, not_carried("the model", own.checks)
+            elif own.data_fingerprint == baseline.data_fingerprint:
+                yield _against_ceiling(report, own.excess_bound, whose, baseline.ceiling * (1 + slack))
+            else:
+                # A report from version 0.1.0 has only the share itself.
+                ceiling = (baseline.accepted_ceiling or _decimal(baseline.accepted_share or 0)) * (1 + slack)
+                passed, reason = _accepted_within(report, ceiling, whose)
+                yield (
+                    passed,
+                    f"Excess was left out, since the baseline has other training rows. On its grid, {reason}",
+                )
+        # A check of ranges rejects no cell, but does reject corrupted rows.
+        if not baseline.never_rejects or any(each.rejected for each in by_kind(baseline.checks).values()):
+            yield from regressions(own.checks, baseline.checks, self.limits.tolerance)
+        floor = _decimal(baseline.recall) * (1 - slack)
+        if own.test_fingerprint != baseline.test_fingerprint:
+            # Without any floor, a model that rejects everything would pass.
+            floor -= _decimal(_CHANCE_ERRORS * math.sqrt(2) * recall_error(report))
+            whose = f"{whose}, less what its other test rows explain by chance, which leaves a floor"
+        yield _against_floor(report, whose, floor)
+
+
+def _other_grid(basis: ComparisonBasis, baseline: GateFigures) -> str | None:
+    return structs.replace(basis, data_fingerprint=baseline.data_fingerprint).difference(baseline)
+
+
+def _accepted_ceiling(report: Measures) -> Decimal:
+    bound = _decimal(report.accepted_bound)
+    return bound if report.exact else min(bound, _LOOSEST_BASELINE * _decimal(report.acceptance.share))
+
+
+def _accepted_within(report: Measures, ceiling: Any, limit: str = "the ceiling") -> tuple[bool, str]:
+    figure = "the accepted share" if report.exact else "the 95% upper bound of the accepted share"
+    return share_within(figure + _where(report), report.accepted_bound, ceiling, limit)
+
+
+def _against_floor(report: Measures, limit: str, floor: Decimal) -> tuple[bool, str]:
+    unchecked = report.inputs.held_out and report.inputs.held_out.copies is None
+    caveat = ", on test rows that were not compared with the training rows" if unchecked else ""
+    passed, shown = _decimal(report.recall) >= floor, f"held-out recall is {report.recall:.4g}"
+    return passed, f"{shown}, {'reaching' if passed else 'below'} {limit} of {float(floor):.4g}{caveat}"
 
 
 def _against_ceiling(
@@ -226,11 +274,11 @@ def _against_ceiling(
     return passed, reason
 
 
-def share_within(figure: str, part: Any, ceiling: float) -> tuple[bool, str]:
+def share_within(figure: str, part: Any, ceiling: Any, limit: str = "the ceiling") -> tuple[bool, str]:
     passed = _decimal(part) <= _decimal(ceiling)
     return (
         passed,
-        f"{figure} is {_decimal(part):.4g}, {'within' if passed else 'above'} the ceiling of {ceiling:.4g}",
+        f"{figure} is {_decimal(part):.4g}, {'within' if passed else 'above'} {limit} of {ceiling:.4g}",
     )
 
 
@@ -252,4 +300,4 @@ def gate_from(options: GateOptions) -> QualityGate | None:
 def _decimal(number: Any) -> Decimal:
     if isinstance(number, Fraction):
         return _DIGITS.divide(*map(Decimal, number.as_integer_ratio()))
-    return _DIGITS.create_decimal(repr(number))
+    return _DIGITS.create_decimal(number if isinstance(number, Decimal) else repr(number))

@@ -32,7 +32,7 @@ class Ranking:
         self.measured = [name for name, reason in reasons.items() if reason is None]
         reasons |= {name: _why_untested(reports[name]) for name in self.measured}
         if tested := [name for name, reason in reasons.items() if reason is None]:
-            best = max(tested, key=lambda name: reports[name].recall or 0)
+            best = max(tested, key=lambda name: (len(reports[name].classes), reports[name].recall or 0))
             reasons |= {name: _why_incomparable(reports[name], reports[best], best) for name in tested}
         intervals = {name: _interval(reports[name]) for name, reason in reasons.items() if reason is None}
         self.ranks: dict[str, int] = {}
@@ -84,7 +84,7 @@ def _why_incomparable(report: Measures, best: Measures, name: str) -> Reason | N
     if own.fingerprint != other.fingerprint or set(report.classes) != set(best.classes):
         return Reason("other test rows or classes", f"the test rows or the classes are not those of {name}.")
     advice = "Excess compares only at a like recall, which a guard's `recall` sets."
-    error = math.hypot(_standard_error(report), _standard_error(best))
+    error = math.hypot(recall_error(report), recall_error(best))
     if round(best.recall - report.recall, 9) > min(max(2 * error, _NARROWEST_GAP), _WIDEST_GAP):
         figures = f"{report.recall:.2f}, against {best.recall:.2f} for {name}"
         return Reason("lower recall", f"held-out recall is {figures}. {advice}")
@@ -96,7 +96,7 @@ def _why_incomparable(report: Measures, best: Measures, name: str) -> Reason | N
     return None
 
 
-def _standard_error(report: Measures) -> float:
+def recall_error(report: Measures) -> float:
     """Of the recall, which is a mean over the classes."""
     recall, rows = report.per_class["recall"], report.per_class["test_rows"]
     return math.sqrt((recall * (1 - recall) / rows).sum()) / len(rows)

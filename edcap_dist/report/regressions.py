@@ -1,4 +1,4 @@
-"""Whether a model answers more corrupted rows than its baseline did. Both were asked about the same rows."""
+"""Whether a model answers more corrupted rows than its baseline did."""
 
 from collections.abc import Iterator
 

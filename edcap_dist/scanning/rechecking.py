@@ -38,7 +38,9 @@ def all_agree(
 
 
 def _agrees(shard: FinishedShard, stored: Labels | None, worker: Worker) -> bool:
-    compared = _ComparedLabels(stored.folder, stored.chunk, stored.classes) if stored else None
+    compared = (
+        _ComparedLabels(stored.folder, stored.chunk, stored.classes, codes=stored.codes) if stored else None
+    )
     again = worker.run(Shard(shard.box, shard.first), compared, Search.like(shard))
     return again.counts == shard.counts and not (compared and compared.differing)
 

@@ -14,6 +14,7 @@ from edcap_dist.core.axis import Axis
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.values import unused_text
 from edcap_dist.engines.base import label_type
+from edcap_dist.store.coding import coding_of, label_attributes
 from edcap_dist.store.labels import LABELS, RECORDS, ZSTD_LEVEL
 from edcap_dist.store.manifest import METADATA
 
@@ -38,7 +39,7 @@ def scan_files(attributes: Mapping[str, Any], grid: Grid) -> dict[str, bytes]:
 
     files: dict[str, Any] = {}
     group = zarr.create_group(files, attributes=dict(attributes), zarr_format=3)
-    names, classes = safe_names(grid.names), attributes["classes"]
+    names, coding = safe_names(grid.names), coding_of(attributes)
     layout: dict[str, Any] = {
         "chunk_key_encoding": {"name": "default", "separator": "."},
         "compressors": [ZstdCodec(level=ZSTD_LEVEL), Crc32cCodec()],
@@ -61,10 +62,10 @@ def scan_files(attributes: Mapping[str, Any], grid: Grid) -> dict[str, bytes]:
             LABELS,
             shape=grid.shape,
             chunks=tuple(attributes["chunk"]),
-            dtype=label_type(len(classes)),
-            fill_value=np.iinfo(label_type(len(classes))).max,
+            dtype=label_type(len(coding) - 1),
+            fill_value=np.iinfo(label_type(len(coding) - 1)).max,
             dimension_names=names,
-            attributes={"classes": classes, "rejected": len(classes)},
+            attributes=label_attributes(coding),
             **layout,
         )
     group.create_group(RECORDS)

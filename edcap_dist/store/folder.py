@@ -17,6 +17,7 @@ from edcap_dist.core.errors import EdcapError, InputError, RunError
 from edcap_dist.core.grid import Grid
 from edcap_dist.core.shards import FinishedShard
 from edcap_dist.store import arrays, manifest
+from edcap_dist.store.coding import codes_of, coding_of
 from edcap_dist.store.findings import Details, checked_details
 from edcap_dist.store.inputs import ReportInputs
 from edcap_dist.store.labels import RECORDS, Labels, damaged_shards, describe_damage
@@ -45,7 +46,8 @@ class ScanFolder:
         self.path, self.attributes = path, attributes
         self.grid, self.chunk = Grid.from_records(attributes["grid"]), tuple(attributes["chunk"])
         self._classes = len(attributes["classes"])
-        self.labels = Labels(path, self.chunk, self._classes) if attributes["has_labels"] else None
+        labels = Labels(path, self.chunk, len(coding_of(attributes)) - 1, codes=codes_of(attributes))
+        self.labels = labels if attributes["has_labels"] else None
         self.ledger = Ledger(path / RECORDS / "ledger", attributes["id"], self.grid.shape, self._classes)
         self._training = path / RECORDS / "training_cells.parquet"
         self._context = path / RECORDS / "context.json"

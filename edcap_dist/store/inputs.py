@@ -52,6 +52,8 @@ class ReportInputs:
     details: Callable[[], Details | None] | None = None
     may_quote_rows: bool = True  # in a store or on a page
     pair: PairRecord | None = None  # of a diff
+    # While the model is at hand, it gives the report of an exact scan, or an estimate, on another grid.
+    rescan: Callable[[Grid, bool], Any] | None = None
 
     def check(self) -> None:
         """Raises ValueError if stored inputs do not fit their grid and classes."""

@@ -46,8 +46,9 @@ class Labels:
 
     folder: Location
     chunk: tuple[int, ...]
-    classes: int
+    classes: int  # of the store's coding
     token: str = ""
+    codes: tuple[int, ...] | None = None  # that are stored for the model's labels, if those are not their own
 
     def with_fresh_token(self) -> "Labels":
         labels = replace(self, token=secrets.token_hex(16))
@@ -67,11 +68,13 @@ class Labels:
         if glance.min() == glance.max() and cells.min() == cells.max():
             self.fill(chunk, int(cells[0]))
         else:
-            self._put(chunk, _encoded(labels, self.chunk))
+            stored = labels if self.codes is None else np.array(self.codes, label_type(self.classes))[labels]
+            self._put(chunk, _encoded(stored, self.chunk))
 
     def fill(self, chunk: Box, label: int) -> None:
         """Write a chunk whose cells all have one label."""
-        self._put(chunk, _encoded_uniform(chunk.shape, self.chunk, self.classes, label))
+        code = label if self.codes is None else self.codes[label]
+        self._put(chunk, _encoded_uniform(chunk.shape, self.chunk, self.classes, code))
 
     def flush(self) -> None:
         """Make the chunks written so far durable."""
@@ -83,7 +86,7 @@ class Labels:
         with suppress(ValueError, RuntimeError):
             if compressed is not None:
                 whole = np.frombuffer(Zstd().decode(compressed), label_type(self.classes)).reshape(self.chunk)
-                return whole[Box.whole(chunk.shape).slices]
+                return self._as_labels(whole[Box.whole(chunk.shape).slices])
         return None
 
     def matches_checksum(self, chunk: Box) -> bool:
@@ -91,6 +94,15 @@ class Labels:
 
     def file_name(self, chunk: Box) -> str:
         return ".".join(["c", *(str(a // side) for a, side in zip(chunk.start, self.chunk, strict=True))])
+
+    def _as_labels(self, stored: np.ndarray) -> np.ndarray:
+        """A code that is none of the model's reads as "not scanned"."""
+        if self.codes is None:
+            return stored
+        most = np.iinfo(stored.dtype).max
+        labels = np.full(most + 1, most, stored.dtype)
+        labels[list(self.codes)] = range(len(self.codes))
+        return labels[stored]
 
     def _compressed(self, chunk: Box) -> memoryview | None:
         content = (self.folder / LABELS / self.file_name(chunk)).read() or b""

@@ -50,6 +50,7 @@ class _Scan(_Model):
     has_labels: bool
     follows_splits: bool = False
     others: dict[str, _Subgroup] = {}  # models that have joined this one
+    coding: Annotated[list[str | bool | int | float | None], Meta(max_length=2 * MOST_CLASSES)] | None = None
 
 
 class _Comparison(Struct):
@@ -222,5 +223,7 @@ def _validated(attributes: Attributes) -> Attributes:
     if "estimates" in attributes or "models" in attributes:
         msgspec.convert(attributes, _Estimates if "estimates" in attributes else _Comparison)
     else:
-        require(len(msgspec.convert(attributes, _Scan).chunk) == len(grid.axes))
+        scan = msgspec.convert(attributes, _Scan)
+        require(len(scan.chunk) == len(grid.axes))
+        require("coding" not in attributes or {*scan.classes, None} <= set(scan.coding or ()))
     return attributes

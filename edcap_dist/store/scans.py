@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from edcap_dist.core.errors import EdcapError, InputError
-from edcap_dist.core.grid import Grid
+from edcap_dist.core.grid import NEWEST_FORMAT, Grid
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.core.shards import FinishedShard
 from edcap_dist.engines.base import label_type
 from edcap_dist.store import arrays, manifest
 from edcap_dist.store.base import Columns, Store
+from edcap_dist.store.coding import Coding, coding_of, shared_coding
 from edcap_dist.store.folder import DamagedRecords, ScanFolder
 from edcap_dist.store.inputs import have_same_labels
 from edcap_dist.store.labels import (
@@ -42,13 +43,19 @@ def scan_stores(access: StoreAccess) -> dict[str, Store]:
     """A store for each model: the Zarr group itself, or a subgroup of it."""
     root = access.path
     stored = manifest.read_attributes(root)
+    coding = None
     if access.several:
         attributes = _with_models(access, stored)
         subgroups = manifest.subgroups(attributes)
         paths = {name: root / subgroups[name] for name in access.models}
+        earlier = filter(None, (manifest.read_attributes(root / each) for each in subgroups.values()))
+        classes = manifest.attributes_of(each=[inputs.classes for _, inputs in access.models.values()])[
+            "each"
+        ]
+        coding = shared_coding(map(coding_of, earlier), classes)
     else:
         attributes, paths = stored or {}, dict.fromkeys(access.models, root)
-    stores: dict[str, Store] = {name: ScanStore(access, name, path) for name, path in paths.items()}
+    stores: dict[str, Store] = {name: ScanStore(access, name, path, coding) for name, path in paths.items()}
     if access.lease is None:
         return stores
     access.confirm_lease()
@@ -94,11 +101,13 @@ def _with_models(access: StoreAccess, stored: manifest.Attributes | None) -> man
 class ScanStore(PersistentStore):
     """One model's scan in a Zarr group."""
 
-    def __init__(self, access: StoreAccess, name: str, path: Location) -> None:
+    def __init__(self, access: StoreAccess, name: str, path: Location, coding: Coding | None = None) -> None:
         super().__init__(access, name, path)
         self._wanted = manifest.attributes_of(
             name=name, **access.grid_and_rows, **self._model_attributes, in_comparison=access.several
         )
+        if coding is not None and coding != coding_of(self._wanted):
+            self._wanted |= {"coding": coding, "format_version": NEWEST_FORMAT}
         self._match = Match.SAME
         self._blames_kernels = self._is_replaced = self._started = False
         self._folder: ScanFolder | None = None

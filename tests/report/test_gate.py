@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -71,8 +72,6 @@ def test_a_baseline_may_be_reformatted(tmp_path):
     ("change", "message"),
     [
         ({"cells": 8}, "another grid"),
-        ({"X": X[:-1], "y": Y[:-1], "grid": REPORT.grid}, "other rows"),
-        ({"test": (X_TEST[1:], Y_TEST[1:])}, "other test rows"),
         ({"test": (X_TEST + 9, [REJECT] * 30)}, "needs held-out recall"),
         ({"test": None}, "needs held-out recall"),
     ],
@@ -84,6 +83,38 @@ def test_what_is_not_comparable_is_refused(change, message):
     if "test" not in change:
         with pytest.raises(ed.InputError, match=message):
             ed.Comparison({"before": REPORT, "after": other})
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("stretch", [1, 1.2], ids=["same box", "wider box"])
+def test_a_baseline_survives_new_rows(stretch, version, tmp_path):
+    saved = REPORT.to_dict()
+    (baseline := tmp_path / "a.json").write_text(
+        json.dumps(saved | {"accepted_ceiling": None} if version == 1 else saved)
+    )
+    grown = ON_IRIS | {"X": np.vstack([X, X[::6] * stretch]), "y": np.append(Y, Y[::6]), "cells": 7}
+    same, wider, narrower = (ed.scan(each, **grown) for each in (loose, looser, tight))
+    assert (same.grid == REPORT.grid) == (stretch == 1)
+    assert same.gate(baseline=baseline) and "Excess was left out" in repr(same.gate(baseline=baseline))
+    growth = ed.scan(looser, grid=REPORT.grid, reject_label=REJECT).accepted_share / REPORT.accepted_share - 1
+    assert "accepted share" in wider.gate(baseline=baseline, tolerance=0.99 * growth).failures[0]
+    assert wider.gate(baseline=baseline, tolerance=1.01 * growth)
+    assert "recall" in narrower.gate(baseline=baseline).failures[-1]
+    with pytest.raises(ed.InputError, match="other rows"):
+        ed.Comparison({"before": REPORT, "after": same})
+    if stretch > 1:
+        with pytest.raises(ed.InputError, match="another grid"):
+            pickle.loads(pickle.dumps(same)).gate(baseline=baseline)
+
+
+def test_on_other_test_rows_only_a_clearly_lower_recall_fails():
+    test = np.vstack([X_TEST, X_TEST[:1] + 9]), np.append(Y_TEST, Y_TEST[0])
+    unlucky = ed.scan(loose, **ON_IRIS | {"test": test})
+    assert unlucky.recall < REPORT.recall and "other test rows" in repr(unlucky.gate(baseline=REPORT))
+    assert unlucky.gate(baseline=REPORT)
+    assert (
+        "recall" in ed.scan(near_means(0.01), **ON_IRIS | {"test": test}).gate(baseline=REPORT).failures[-1]
+    )
 
 
 @pytest.fixture

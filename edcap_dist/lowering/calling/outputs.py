@@ -112,9 +112,14 @@ class Decoder:
         return scores
 
     def index(self, labels: np.ndarray, source: str) -> np.ndarray:
-        """The indices of rows' labels. A numbered class goes by its number too, unless some name is one."""
+        """The indices of rows' labels."""
+        return self._looked_up(labels, self.index_of_row, source)
+
+    @cached_property
+    def index_of_row(self) -> dict[Any, int]:
+        """A numbered class goes by its number too, unless some name is one."""
         is_clear = self.index_of.keys().isdisjoint(range(len(self.outputs)))
-        return self._looked_up(labels, self._index_of_answer if is_clear else self.index_of, source)
+        return self._index_of_answer if is_clear else self.index_of
 
     def _looked_up(self, labels: np.ndarray, index_of: dict[Any, int], source: str) -> np.ndarray:
         codes, distinct = pd.factorize(labels, use_na_sentinel=False)
