@@ -6,7 +6,7 @@ BENCHMARKS := scan peak trees diff models networks pruning width estimates store
 TORCH ?= $(shell grep '^torch==' constraints.txt)
 TESTS ?= --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-lowest bench
+.PHONY: demo test test-lowest bench gpu
 
 demo: .venv/installed-onnx
 	$(BIN)/edcap-dist run jobs/wine.toml
@@ -25,6 +25,10 @@ test-lowest: .venv-lowest/installed
 
 bench: .venv/installed-bench
 	@missed=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
+
+# GPU="--parts 1" runs only the next part, which takes under ten minutes.
+gpu: .venv/installed-bench,gpu
+	$(BIN)/python -m benchmarks.gpu $(GPU)
 
 # The package with one of its extras.
 .venv/installed-%: pyproject.toml constraints.txt

@@ -43,7 +43,9 @@ def against_peers(kind, arguments):
     seconds, report = timed(lambda: ours(case.model, grid, arguments), arguments.repeats)
     show(report.engine, grid.cells, seconds, first.compile_seconds, f"first call {first_seconds:.2f} s")
     if not arguments.peers:
-        return True
+        if (most := arguments.most_seconds) is not None:
+            print(f"  {seconds:.2f} s; the target is {most:g} s: {'met' if seconds <= most else 'MISSED'}")
+        return most is None or seconds <= most
     dense_seconds, dense = timed(lambda: ours(case.model, grid, arguments, prune=False), 1)
     show(dense.engine, grid.cells, dense_seconds)
     if counts(dense) != counts(report):
@@ -106,6 +108,7 @@ def main():
     parser.add_argument("--cells", type=int, default=24)
     parser.add_argument("--wide-cells", type=int, default=24)
     parser.add_argument("--no-peers", dest="peers", action="store_false")
+    parser.add_argument("--most-seconds", type=float, help="a target for a scan without peers")
     arguments = parser.parse_args()
     met = [cases[name](name, arguments) for name in arguments.cases]
     sys.exit(0 if all(met) else "A target was missed.")

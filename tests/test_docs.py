@@ -22,6 +22,7 @@ ELSEWHERE = {
     "make demo": "tests/job/test_jobs.py",
     "make test": ".ci/run",
     "make bench": "Makefile",
+    "make gpu": "tests/test_gpu_command.py",
     "ray ": "tests/cluster/test_deployment.py",
     "edcap-dist submit": "tests/cluster/test_submit.py",
     **{

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +18,11 @@ _asked_devices: list[str] = []
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def thread_seconds() -> float:
+    """This thread's processor time. Windows counts that in steps of 16 ms, so there it is the time that has passed."""
+    return time.perf_counter() if sys.platform == "win32" else time.thread_time()
 
 
 @cache

@@ -4,6 +4,7 @@ Zarr is imported only to make them, so a report does not wait for it.
 """
 
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -83,6 +84,8 @@ def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     for name in names:
         stem = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)[:_LONGEST_NAME]
         stem = stem.lstrip("._ ").rstrip(". ") or "unnamed"
+        if sys.platform == "win32":  # These are its devices.
+            stem = re.sub(r"(?i)^(con|prn|aux|nul|com\d|lpt\d)(?=$|\.)", r"\1_", stem)
         candidate, copy = stem, 1
         while candidate.casefold() in used:
             copy += 1

@@ -19,6 +19,8 @@ store, where = sys.argv[1:]
 lease._BEAT_SECONDS = 0.05
 if where == "elsewhere":
     lease._machine = lambda: "another machine"
+elif where != "here":
+    lease.sys = type("System", (), {"platform": where})
 with lease.held(store_path(store)):
     print(flush=True)
     sys.stdin.read()

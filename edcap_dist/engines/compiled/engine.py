@@ -1,6 +1,5 @@
 """The compiled engine: float32 for most cells, float64 for those near a tie, the reference for the rest."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cache
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from edcap_dist.core.box import Box
+from edcap_dist.core.hardware import thread_seconds
 from edcap_dist.engines.base import Engine, Labelled, Labeller, count_labels, device_label_type
 from edcap_dist.engines.compiled.cells import box_array, list_of
 from edcap_dist.engines.compiled.kernels import LaunchResult, cache_for
@@ -160,12 +160,12 @@ class CompiledEngine(Engine):
         return ListLabels(labels, np.sum(counts, axis=0), self._device.arrays.concatenate(unsure))
 
     def _ask_reference(self, indices: np.ndarray, in_place_of: Precision) -> np.ndarray:
-        began, most, labels = time.thread_time(), self._labeller.batch_cells, np.empty(len(indices), np.int64)
+        began, most, labels = thread_seconds(), self._labeller.batch_cells, np.empty(len(indices), np.int64)
         for first in range(0, len(indices), most):
             labels[first : first + most] = self._labeller.label_cells(
                 indices[first : first + most].astype(np.int64)
             )
-        self._referred_seconds[in_place_of] += time.thread_time() - began
+        self._referred_seconds[in_place_of] += thread_seconds() - began
         return labels
 
     def _worth_a_kernel(self, precision: Precision, cells: int, axes: int) -> bool:

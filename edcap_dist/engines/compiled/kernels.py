@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from edcap_dist.core.box import Box
+from edcap_dist.core.hardware import thread_seconds
 from edcap_dist.engines.compiled import labelling
 from edcap_dist.engines.compiled.labelling import KernelKind
 from edcap_dist.engines.compiled.specification import KernelSpec, specify
@@ -153,7 +154,7 @@ class LabellingKernel:
         device, last = self._device, labelling.possible_labels(self._graph) - 1
         counters = device.zeros((last + 2, self._config.stripes), "int64")
         unsure = device.empty(min(cells, device.most_unsure), "int32")
-        began = time.thread_time()
+        began = thread_seconds()
         self._executable.launch(
             labelling.Arguments(*[0] * len(labelling.Arguments._fields))._replace(
                 pool=self._executable.pool,
@@ -172,7 +173,7 @@ class LabellingKernel:
         )
         counts, totals = np.zeros(self._graph.classes + 1, np.int64), device.to_host(counters.sum(1))
         doubted, visited = totals[last:].tolist()
-        self.costs.add(cells, doubted, time.thread_time() - began)
+        self.costs.add(cells, doubted, thread_seconds() - began)
         counts[:last], counts[last] = totals[:last], cells - totals[:-1].sum()
         is_possible = visited == cells and min(doubted, counts.min()) >= 0
         self.check.require(is_possible, "its counts do not add up to its cells")
@@ -243,11 +244,11 @@ class KernelCache:
         if key not in self._built:
             with self._lock:
                 if key not in self._built:
-                    began, worked = time.perf_counter(), time.thread_time()
+                    began, worked = time.perf_counter(), thread_seconds()
                     with _collector_paused():
                         self._built[key] = build()
                     self.compile_seconds += time.perf_counter() - began
-                    self.first_compile_seconds = self.first_compile_seconds or time.thread_time() - worked
+                    self.first_compile_seconds = self.first_compile_seconds or thread_seconds() - worked
         return self._built[key]
 
     def record(self, kernel: LabellingKernel, kind: KernelKind, result: LaunchResult) -> None:

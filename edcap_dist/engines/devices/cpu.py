@@ -3,7 +3,7 @@
 import ctypes
 import math
 import os
-import time
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import binding, ir
 
+from edcap_dist.core.hardware import thread_seconds
 from edcap_dist.engines.codegen.program import CodegenConfig
 from edcap_dist.engines.codegen.words import ByteLookup
 from edcap_dist.engines.devices.base import Device, Launch, optimised, target_machine, widest_layer
@@ -62,6 +63,8 @@ class Cpu(Device):
     def __init__(self, target: Target | None = None) -> None:
         self._target = target or this_processor(avx512=not os.environ.get("EDCAP_NO_AVX512"))
         self._features = self._target.features
+        if sys.platform == "win32":  # where Python's threads have 2 MB
+            self.most_stack_bytes, self.stack_limit = 1 << 20, 3 << 19
         lookups = (lookup for feature, lookup in _BYTE_LOOKUPS.items() if self._features.get(feature))
         self.byte_lookup = next(lookups, None)
 
@@ -116,7 +119,7 @@ class Cpu(Device):
 
     def clock(self) -> float:
         # A short sample that another process interrupts must not pass for a slow kernel.
-        return time.thread_time()
+        return thread_seconds()
 
     def empty(self, shape: int | tuple[int, ...], dtype: str) -> Any:
         # A vector that straddles two cache lines loads at half the speed.

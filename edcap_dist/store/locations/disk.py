@@ -4,16 +4,20 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from edcap_dist.store.locations.location import TRANSIENT, Location
+from edcap_dist.store.locations.location import TRANSIENT, Location, Result
 
 _PARTIAL = ".partial"
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+# How a file system says that it has no hard links, or cannot sync a folder. Windows says EINVAL.
+_UNSUPPORTED = (errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_PAUSES_WHILE_OPEN = [0.001 * 2**turn for turn in range(11)]
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,16 @@ class DiskLocation(Location):
         return DiskLocation(self.path.parent)
 
     @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
     def local(self) -> Path:
         return self.path
 
     def read(self) -> bytes | None:
         with self._trying("read"), suppress(*_ABSENT):
-            return self.path.read_bytes()
+            return _once_closed(self.path.read_bytes)
         return None
 
     def exists(self) -> bool:
@@ -70,14 +78,14 @@ class DiskLocation(Location):
             except OSError as error:
                 if self.path.exists():
                     return self.read() == content
-                if error.errno not in _NO_HARD_LINKS:
+                if error.errno not in _UNSUPPORTED:
                     raise
-                partial.replace(self.path)
+                _once_closed(lambda: partial.replace(self.path))
         return True
 
     def delete(self) -> None:
         with self._trying("remove"), suppress(*_ABSENT):
-            self.path.unlink()
+            _once_closed(self.path.unlink)
 
     def delete_all(self) -> None:
         with self._trying("remove"), suppress(FileNotFoundError):
@@ -114,19 +122,33 @@ class DiskLocation(Location):
             raise self._failure(verb, error.strerror or error) from error
 
 
-def flush(path: Path) -> None:
-    """Force a file, or a folder's list of files, onto the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+def flush(folder: Path) -> None:
+    """Force a folder's list of files onto the disk, where the system has a way to."""
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
+
+
+def _once_closed(action: Callable[[], Result]) -> Result:
+    """Windows refuses a file that is being replaced or that another process, such as a virus scanner, has open."""
+    for pause in _PAUSES_WHILE_OPEN if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return action()
+        time.sleep(pause)
+    return action()
 
 
 def place(path: Path, content: bytes) -> None:
     """Afterwards the file holds its old content or all of the new. Flushing its folder makes that last."""
     with _partial(path, content) as partial:
-        partial.replace(path)
+        _once_closed(lambda: partial.replace(path))
 
 
 @contextmanager
