@@ -204,6 +204,11 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
 
     def _fit(self, X: Any, y: Any, context: FitContext) -> None:
         points, labels = self._read_training_rows(X, y)
+        if (infinite := np.isinf(points).any(axis=1)).any():
+            points, labels = points[~infinite], labels[~infinite]
+            for lost in self.classes_[np.setdiff1d(np.arange(len(self.classes_)), labels)].tolist():
+                raise InputError(f"Every row of the class {lost!r} has an infinite value.")
+        points = self._filled(points)
         if not self.synthesis:
             self.gates_ = self._plain_gates(points, labels, context)
             return

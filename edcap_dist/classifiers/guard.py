@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers.explaining import class_gate_reasons, reason_table
 from edcap_dist.classifiers.gated import GatedClassifier
@@ -22,23 +21,20 @@ from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, chec
 from edcap_dist.classifiers.gates.table_fitting import fit_table_gate
 from edcap_dist.classifiers.gates.table_gate import TableGate
 from edcap_dist.classifiers.parameters import GuardGateName, OutlierDetector, plain
-from edcap_dist.classifiers.reading import UNSEEN, read_points, usual_values
 from edcap_dist.classifiers.rows import (
     MOST_LEVELS,
     as_input_errors,
     check_labels,
     reject_label_for,
-    unit_node,
 )
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.classifiers.wording import Reason, Wording
 from edcap_dist.core.axis import Axis
 from edcap_dist.core.errors import InputError, RunError
-from edcap_dist.core.frames import as_pandas
-from edcap_dist.core.grid import Grid, default_names
+from edcap_dist.core.grid import Grid
 from edcap_dist.core.options import ScanOptions, checks_constructor
 from edcap_dist.core.values import unused_label
-from edcap_dist.graph import nodes, reference
+from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import NotLowered, affine, scaled
 from edcap_dist.lowering.calling.adapters import own_labeller
 from edcap_dist.lowering.calling.inputs import Feed, feed_for, used_columns
@@ -100,8 +96,6 @@ class Guard(GatedClassifier, Guarded):
     threshold: float | None = None
 
     kind: ClassVar[str] = "guard"
-    # The columns that had missing values in training, and what the gates see in their place.
-    fills_: ClassVar[dict[int, float]] = {}
     # Whether the model is a function that needs named columns.
     takes_frame_: ClassVar[bool] = False
 
@@ -193,10 +187,7 @@ class Guard(GatedClassifier, Guarded):
         return self._forbidden(self._points(X)) & (not isinstance(self.gates_, TableGate))
 
     def member_inputs(self, X: Any) -> np.ndarray:
-        inputs = self.gate_inputs(X)
-        return (
-            inputs if isinstance(self.gates_, TableGate) else reference.evaluate(inputs, self._unit_node())[0]
-        )
+        return self.gate_inputs(X) if isinstance(self.gates_, TableGate) else super().member_inputs(X)
 
     def member_inputs_node(self, point: nodes.Node) -> nodes.Node:
         inputs = self.gate_inputs_node(point)
@@ -259,11 +250,6 @@ class Guard(GatedClassifier, Guarded):
             return state | {"estimator": self._runnable, "estimator_": self._runnable}
         return state
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
-
     def _fit(self, X: Any, y: Any, context: FitContext) -> None:
         check_labels(y)
         with as_input_errors():
@@ -322,10 +308,6 @@ class Guard(GatedClassifier, Guarded):
         return closed
 
     @property
-    def _names(self) -> list[Any]:
-        return list(getattr(self, "feature_names_in_", default_names(self.n_features_in_)))
-
-    @property
     def _row_shape(self) -> list[int] | None:
         return list(self.row_shape_) or None
 
@@ -340,66 +322,21 @@ class Guard(GatedClassifier, Guarded):
     def _least_strangeness(self, points: np.ndarray) -> np.ndarray:
         return np.concatenate([each.min(axis=1) for each in self._strangeness(points)])
 
-    def _finite(self, points: np.ndarray) -> np.ndarray:
-        if np.isfinite(points).all():
-            return points
-        usual = usual_values(points, self.feature_levels_)
-        gaps = np.flatnonzero(np.isnan(points).any(axis=0)).tolist()
-        self.__dict__["fills_"] = {column: float(usual[column]) for column in gaps}
-        return np.where(np.isfinite(points), points, usual)
-
     def _most_levels(self, X: Any) -> int:
         """The table gate pools rare levels, so it refuses only what must be an ID."""
         has_room = self.gate in ("auto", "table") and isinstance(X, pd.DataFrame)
         return max(MOST_LEVELS, len(X) // 2) if has_room else MOST_LEVELS
 
-    def _has_own_columns(self, X: pd.DataFrame) -> bool:
-        return hasattr(self, "feature_names_in_") and X.columns.tolist() == self._names
-
     def _table(self, X: Any) -> Any:
-        """The rows as a flat table of the gates' columns."""
-        if not hasattr(self, "estimator_"):
-            check_is_fitted(self)
-        X = self._flat(as_pandas(X))
+        X = super()._table(X)
         is_ready = not isinstance(X, pd.DataFrame) or X.shape[1] == self.n_features_in_
         return X if is_ready else _without_dropped_columns(X, self.estimator_)
-
-    def _points(self, X: Any) -> np.ndarray:
-        X = self._table(X)
-        with as_input_errors():
-            if isinstance(X, pd.DataFrame) and len(X):
-                if not self._has_own_columns(X):
-                    validate_data(self, X, reset=False, skip_check_array=True)
-            else:
-                # Left to numpy, one text would turn the numbers of every row into text.
-                kind = object if isinstance(X, list) else None
-                X = validate_data(self, X, reset=False, dtype=kind, ensure_all_finite=False)
-        return read_points(X, self.feature_levels_)
-
-    def _forbidden(self, points: np.ndarray) -> np.ndarray:
-        forbidden, texts, gaps = ~np.isfinite(points), list(self.feature_levels_), list(self.fills_)
-        forbidden[:, gaps] = np.isinf(points[:, gaps])
-        forbidden[:, texts] |= points[:, texts] == UNSEEN
-        return forbidden
-
-    def _filled(self, points: np.ndarray) -> np.ndarray:
-        if np.isfinite(points).all():
-            return points
-        fills = self.shift_.copy()
-        fills[list(self.fills_)] = list(self.fills_.values())
-        return np.where(np.isfinite(points), points, fills)
 
     def _strangeness(self, points: np.ndarray) -> Iterator[np.ndarray]:
         if isinstance(self.gates_, TableGate):
             yield self.gates_.strangeness(points, self.level)[:, None]
-            return
-        values = np.vstack([*super()._strangeness(self._filled(points))])
-        values[self._forbidden(points).any(axis=1)] = np.inf
-        yield values
-
-    def _unit_node(self, point: nodes.Node | None = None) -> nodes.Node:
-        levels = {at: known + [None] * (at in self.fills_) for at, known in self.feature_levels_.items()}
-        return unit_node(point or nodes.Input(len(self.shift_)), self.shift_, self.scale_, levels)
+        else:
+            yield from super()._strangeness(points)
 
     def _answers(self, X: Any, points: np.ndarray, asked: np.ndarray) -> np.ndarray:
         indices = np.full(len(points), len(self.classes_))

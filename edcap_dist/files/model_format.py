@@ -80,7 +80,7 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     # How a Guard calls its model: the shape of a row that is not flat, and the label of each score.
     row_shape: Widths = ()
     outputs: list[Label | bool] = []
-    # What a Guard's gates see for a missing value, by column.
+    # What gates see for a missing value, by column.
     fills: dict[int, float] = {}
     takes_frame: bool = False
     table_gate: _TableGateEntry | None = None
@@ -157,9 +157,9 @@ def _fitted_parts(model: Classifier) -> tuple[dict[str, Any], Arrays, dict[str, 
     else:
         header["gates"], arrays, detectors = _encode_gates(model.gates_)
         inside |= {_DETECTORS: detectors} if detectors else {}
+    header |= {"fills": model.fills_} if model.fills_ else {}
     if isinstance(model, Guard):
         header |= {"row_shape": model.row_shape_, "outputs": plain(model.outputs)}
-        header |= {"fills": model.fills_} if model.fills_ else {}
         header |= {"takes_frame": True} if model.takes_frame_ else {}
         inside["estimator"] = model.estimator_
     return header, arrays, inside
@@ -172,7 +172,7 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         raise InputError("it holds numbers that are not finite")
     features = len(arrays["shift_"])
     names, levels = header.feature_names, header.feature_levels
-    if len(names or range(features)) != features or not levels.keys() <= set(range(features)):
+    if len(names or range(features)) != features or not {*levels, *header.fills} <= set(range(features)):
         raise InputError("its names and levels do not fit its features")
     # The width of a type of text is the header's word alone, and sets the memory that labels take.
     if np.dtype(header.classes_dtype).itemsize > _WIDEST_LABEL:
@@ -194,6 +194,7 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         "feature_levels_": levels,
         "input_shape_": header.input_shape,
         "n_features_in_": features,
+        "fills_": header.fills or None,
     }
     if isinstance(model, MemberClassifier):
         fitted["members_"] = _decode_members(header.members, arrays, inside.get("network"))
@@ -204,7 +205,6 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         fitted["gates_"] = _decode_gates(header.gates, arrays, detectors)
     model.__dict__.update({name: value for name, value in fitted.items() if value is not None})
     if isinstance(model, Guard):
-        model.__dict__.update({"fills_": header.fills} if header.fills else {})
         model.__dict__.update({"takes_frame_": True} if header.takes_frame else {})
         model.connect(model.estimator, header.row_shape, header.outputs)
     return model

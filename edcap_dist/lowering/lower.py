@@ -76,7 +76,8 @@ def lower(
     ours = isinstance(estimator, GraphClassifier) and library_name(estimator, "edcap_dist")
     if ours and not steps:
         levels = {own.feed.order[column]: known for column, known in estimator.feature_levels_.items()}
-        feed, features = _numeric(grid, own.feed.order, levels)
+        fills = {own.feed.order[column]: fill for column, fill in getattr(estimator, "fills_", {}).items()}
+        feed, features = _numeric(grid, own.feed.order, levels, fills)
         basics.refuse_stand_ins(features.with_stand_ins()[1])
         graph = _own_graph(estimator, nodes.Input(len(features.axes)), own.decoder.confidence)
         labeller = labellers.graph_labeller(graph, feed)
@@ -116,7 +117,7 @@ def _network(
 ) -> tuple[Lowered, ModelLabeller]:
     if network.bits < 32:
         raise NotLowered(f"it rounds to {network.bits} bits, which can change the label of any cell")
-    feed, features = _numeric(grid, own.feed.order, {})
+    feed, features = _numeric(grid, own.feed.order, {}, {})
     features, limits = features.with_stand_ins()
     traced, confidence = network.trace(features.at(cells), limits), own.decoder.confidence
     if confidence is not None and (scoring := network.scoring()) is not network:
@@ -196,11 +197,21 @@ def _compilable(graph: nodes.Graph, features: Features) -> Lowered:
     return Lowered(graph, features)
 
 
-def _numeric(grid: Grid, order: list[int], levels: dict[int, list[Any]]) -> tuple[Feed, Features]:
-    """The axes as numbers, in the model's order. `levels` has, by axis, the text that it reads as an index."""
+def _numeric(
+    grid: Grid, order: list[int], levels: dict[int, list[Any]], fills: dict[int, float]
+) -> tuple[Feed, Features]:
+    """The axes as numbers, in the model's order.
+
+    By axis, `levels` has the text that the model reads as an index, and `fills` its number for a missing value.
+    """
     centres = [np.zeros(axis.cells) for axis in grid.axes]
     for position in order:
-        centres[position] = _numbers(grid.axes[position], levels.get(position))
+        axis = grid.axes[position]
+        if axis.missing and position in fills:
+            present = _numbers(axis.with_missing(False), levels.get(position))
+            centres[position] = np.append(present, fills[position])
+        else:
+            centres[position] = _numbers(axis, levels.get(position))
     return Feed(centres, order, None), Features(tuple(order), tuple(centres[axis] for axis in order))
 
 
