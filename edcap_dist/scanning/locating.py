@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from random import Random
 
 import numpy as np
 
@@ -25,11 +26,13 @@ def locate(
     executor: Executor, shards: Sequence[FinishedShard], wanted: Mapping[int, int]
 ) -> dict[int, np.ndarray]:
     """So many `(n, axes)` cells of each label, from all over its region, or all that it has."""
-    ranks: Ranks = {}
-    for label, count in wanted.items():
-        total = sum(shard.counts[label] for shard in shards)
-        count = min(count, total)
-        ranks = {**ranks, label: [(2 * each + 1) * total // (2 * count) for each in range(count)]}
+    # Even steps would meet the same place in each row of a box. Python's generator takes numbers of any size.
+    random, totals = Random(0), {label: sum(shard.counts[label] for shard in shards) for label in wanted}
+
+    def scattered(count: int, total: int) -> list[int]:
+        return [random.randrange(each * total // count, (each + 1) * total // count) for each in range(count)]
+
+    ranks: Ranks = {label: scattered(min(wanted[label], total), total) for label, total in totals.items()}
     tasks = []
     for shard in sorted(shards, key=lambda shard: shard.first):
         own, ranks = _split(ranks, shard.counts)
