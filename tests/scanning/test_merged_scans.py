@@ -129,11 +129,9 @@ def wide_tree(features=80):
     return DecisionTreeClassifier(random_state=0).fit(rows, y), rows, y
 
 
-@pytest.mark.parametrize("on_ray", [False, True], ids=["in process", "on Ray"])
-def test_1e240_cells_are_counted_exactly_and_reported(on_ray, request, tmp_path):
+def test_1e240_cells_are_counted_exactly_and_reported(tmp_path):
     tree, rows, y = wide_tree()
-    cluster = request.getfixturevalue("cluster") if on_ray else None
-    report = ed.scan(tree, rows, y, cells=1000, store=tmp_path / "s", cluster=cluster, details=False)
+    report = ed.scan(tree, rows, y, cells=1000, store=tmp_path / "s", details=False)
     stored = ed.open_scan(tmp_path / "s", verify=True)
     assert counts(report) == counts(stored) == leaf_volumes(tree, report.grid) and report.exact
     assert int(json.loads(json.dumps(stored.to_dict()))["per_class"][0]["region_cells"]) == counts(report)[0]
@@ -221,3 +219,10 @@ def test_a_diff_merges_and_finds_a_tiny_change():
     )
     assert "merged" in change.engine and change.changed_cells == moved and 0 < change.changed_share < 1e-3
     assert len(change.examples(5)) == 5
+
+
+def test_a_gpu_labels_the_merged_cells(emulator, always_merge, monkeypatch):
+    monkeypatch.setattr(merger, "batch_cells", lambda *_: 5000)
+    monkeypatch.setattr(shortcuts, "_TO_REPAY_PRUNING", 0)
+    report = ed.scan(FOREST, X, Y, cells=CELLS, device="cuda")
+    assert report.engine == "compiled, merged and pruned (cuda)" and counts(report) == own_counts(FOREST)

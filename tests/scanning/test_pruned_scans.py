@@ -17,7 +17,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import edcap_dist as ed
 from edcap_dist.engines.pruning import survey
-from edcap_dist.scanning import plan, schedule
+from edcap_dist.scanning import plan, schedule, shortcuts
 from tests import oracles
 
 X, Y = load_iris(return_X_y=True)
@@ -72,7 +72,10 @@ def test_a_confidence_counts_the_classes_that_cannot_win(always_prune, tmp_path)
 
 
 @pytest.mark.parametrize("on_ray", [False, True], ids=["in process", "on Ray"])
-def test_a_grid_of_1e21_cells_is_counted_exactly_by_default(on_ray, request, tmp_path):
+@pytest.mark.parametrize("way", ["merged", "pruned"])
+def test_a_grid_of_1e21_cells_is_counted_exactly_by_default(way, on_ray, request, monkeypatch, tmp_path):
+    if way == "pruned":
+        monkeypatch.setattr(shortcuts, "_FEWEST_TO_MERGE", math.inf)
     rows = np.random.default_rng(0).random((200, 7))
     tree = DecisionTreeClassifier(max_depth=1).fit(rows, rows[:, 3] > 0.3)
     grid = ed.Grid([(0, 1)] * 7, 1000)
@@ -81,6 +84,7 @@ def test_a_grid_of_1e21_cells_is_counted_exactly_by_default(on_ray, request, tmp
     report = ed.scan(tree, grid=grid, cluster=cluster, store=tmp_path / "s")
     assert counts(ed.open_scan(tmp_path / "s")) == counts(report)
     assert counts(report) == [(1000 - above) * 10**18, above * 10**18, 0] and report.shards < 1000
+    assert report.engine == f"compiled and {way} (cpu)"
 
 
 def test_a_scan_that_bounds_cannot_shorten_enough_is_refused_with_the_way_on():
