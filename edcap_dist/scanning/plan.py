@@ -26,6 +26,8 @@ _SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = {False: 4, True: 16}, 200
 _COMPRESSED_BYTES_A_SECOND = 1e9
 # A forecast of a shard rests on at least so many samples' worth of time.
 SAMPLES_A_SHARD = 4
+# The seconds of work that repay another forecast, which takes longer where cells merge.
+_WORTH_A_FORECAST = {False: _SHARD_SECONDS, True: 5.0}
 # Finding out whether pruning pays may cost this share of a scan that visits every cell.
 _SURVEY_SHARE = 0.14
 # Where labels are stored, finding out whether merging pays takes about so long.
@@ -76,7 +78,8 @@ class Plan:
 
     def is_too_coarse(self, forecast: Forecast) -> bool:
         """Whether a long stretch of work could lie between its samples."""
-        return SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, _SHARD_SECONDS)
+        least = _WORTH_A_FORECAST[self.search.merges]
+        return SAMPLES_A_SHARD * forecast.resolution > max(self.shard_seconds, least)
 
 
 def make_plan(

@@ -37,9 +37,12 @@ class Schedule:
             return None
         plan, (*_, shard, forecast) = self._plan, heapq.heappop(self._pending)
         while halves := plan.halves(shard, forecast):
-            shard, other = self._random.sample(halves, 2)
-            self._add(other, forecast)
-            forecast = forecast and forecast.within(shard.box)
+            # Each shard has about the same chance, so that the pace so far is a fair one.
+            parts = [forecast and forecast.within(half.box) for half in halves]
+            odds = [len(part.samples) + SAMPLES_A_SHARD / 2 if part else 1 for part in parts]
+            (side,) = self._random.choices((0, 1), odds)
+            self._add(halves[1 - side], parts[1 - side])
+            shard, forecast = halves[side], parts[side]
         if forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
             return partial(_finer_forecast, shard, plan.search, plan.speed.cells_per_second)
         return partial(_scan_shard, shard, plan.search)
