@@ -25,7 +25,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import xgboost
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import Pipeline
 from threadpoolctl import threadpool_limits
@@ -81,7 +81,11 @@ def coded(rows):
 
 
 def for_export(model):
-    """The trees alone. The converters take neither XGBoost's names of features nor its names of categories."""
+    """The trees alone, over the codes of categories, since the converters take no names."""
+    if isinstance(model, HistGradientBoostingClassifier) and model.is_categorical_ is not None:
+        model = copy.deepcopy(model)
+        encoder = model._preprocessor.named_transformers_["encoder"]
+        encoder.categories_ = [np.arange(len(levels)) for levels in encoder.categories_]
     if not isinstance(model, xgboost.XGBModel):
         return model[-1] if isinstance(model, Pipeline) else model
     saved, plain = json.loads(model.get_booster().save_raw("json")), copy.deepcopy(model)

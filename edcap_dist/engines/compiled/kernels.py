@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,6 +39,7 @@ _SETTLING_COST = 2.5
 _HOPELESS_SHARE, _FEW_CELLS = 0.35, 256
 # A fallback lasts so many full launches, and that many times as long again whenever float32 fails once more.
 _LAUNCHES_A_FALLBACK = 8
+_UNROLLED_IN_LISTS = 64
 
 Built = TypeVar("Built")
 
@@ -110,6 +111,9 @@ class LabellingKernel:
         features, self.check = spec.features, check
         self._device, self._graph, self.precision = device, spec.graph, spec.precision
         self._config = device.config(spec.precision.bits, self._graph)
+        if spec.listed and not self._config.gpu:
+            # An estimate is short, and loops compile in half the time.
+            self._config = replace(self._config, unrolled=min(self._config.unrolled, _UNROLLED_IN_LISTS))
         program, layout = labelling.build(spec, self._config, kind, axes)
         check.require(program.stack_bytes <= device.stack_limit, TOO_LARGE)
         self.tables = Tables(layout.tabled, features, self._config, device, members.work(*self._graph.nodes))
