@@ -135,7 +135,7 @@ def test_a_counterexample_of_any_model_is_led_by_what_is_wrong_in_it(source):
     found = report.counterexamples(100)
     is_mismatched = (found.sex == "Male") != (found.relationship == "Husband")
     too_young = found[(found.age < 0) & ~is_mismatched]
-    mismatched = found[found.age.isin(rows.age) & is_mismatched]
+    mismatched = found[(found.age > 16) & is_mismatched]
     assert len(too_young) and all(
         each.reason == f"age is {each.age:g}; the data has 17 to 90" for each in too_young.itertuples()
     )

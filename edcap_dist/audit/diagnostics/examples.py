@@ -62,10 +62,13 @@ def examples(
     exact = by_rank.values(np.array([point for _, _, point in chosen]))
     # A point is shown as it was tested, so one that rounding would move out of its region keeps all its digits.
     points = _rounded(space, exact, rows)
-    points = np.where((labeller.labels(points) == labels)[:, None], points, exact)
+    is_rounded = labeller.labels(points) == labels
+    points = np.where(is_rounded[:, None], points, exact)
     nearest, distances = DistanceMetric(space).nearest(points, rows)
     on_island = np.array([island is not None for _, island, _ in chosen])
-    kept = np.flatnonzero((labeller.labels(points) == labels) & (on_island | (distances > far)))[:most]
+    kept = np.flatnonzero((labeller.labels(points) == labels) & (on_island | (distances > far)))
+    # One with all its digits may have a fraction where the rows have none, which would hide what else is wrong in it.
+    kept = kept[(is_rounded | on_island)[kept] | ~is_rounded[kept].any()][:most]
     values, nearest_values = (space.json_rows(each[kept]) for each in (points, rows[nearest]))
     real = owners < labeller.classes
     reasons = _reasons(space, rows[real] if real.any() else rows, points[kept]) if is_table else {}
