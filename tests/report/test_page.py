@@ -36,9 +36,17 @@ def grid(cells):
     return ed.Grid(dict.fromkeys(FEATURES, (0, 1)), cells)
 
 
-def colour_at(canvas, across, up):
+def pixels_of(canvas):
+    return np.array(Image.open(io.BytesIO(canvas.screenshot())).convert("RGB"), float)
+
+
+def colours(canvas, *places):
+    pixels = pixels_of(canvas)
+    return [colour_at(pixels, *place) for place in places]
+
+
+def colour_at(pixels, across, up):
     """The nearest of the four colours to the middle one of a patch, which no row's dot can change."""
-    pixels = np.array(Image.open(io.BytesIO(canvas.screenshot())).convert("RGB"), float)
     row, column = int((1 - up) * len(pixels)), int(across * len(pixels))
     patch = pixels[row - 12 : row + 12, column - 12 : column + 12]
     tint = 255 - np.median(patch, axis=(0, 1))
@@ -85,24 +93,16 @@ def test_the_pictures_follow_the_chosen_features_and_model(show, compared):
 
     article.locator(".pictures summary").click()
     choose(0, 3)
-    assert [colour_at(first_slice, *at) for at in ((0.1, 0.9), (0.8, 0.2), (0.8, 0.8))] == [
-        BLUE,
-        ORANGE,
-        GREEN,
-    ]
-    assert [colour_at(projections.nth(1), *at) for at in ((0.8, 0.2), (0.1, 0.2), (0.8, 0.8))] == [
-        ORANGE,
-        WHITE,
-        WHITE,
-    ]
+    assert colours(first_slice, (0.1, 0.9), (0.8, 0.2), (0.8, 0.8)) == [BLUE, ORANGE, GREEN]
+    assert colours(projections.nth(1), (0.8, 0.2), (0.1, 0.2), (0.8, 0.8)) == [ORANGE, WHITE, WHITE]
     choose(2, 0)
-    assert [colour_at(first_slice, *at) for at in ((0.6, 0.1), (0.9, 0.1))] == [BLUE, HATCHED]
+    assert colours(first_slice, (0.6, 0.1), (0.9, 0.1)) == [BLUE, HATCHED]
     first_slice.hover(position={"x": first_slice.bounding_box()["width"] - 9, "y": 9})
     assert article.locator(".readout").first.inner_text().endswith(": no answer")
     assert "Accepts 75% of the box" in article.inner_text()
 
     page.locator("#comparison").get_by_role("link", name="everything").click()
-    assert "Never rejects" in article.inner_text() and colour_at(first_slice, 0.9, 0.1) == BLUE
+    assert "Never rejects" in article.inner_text() and colours(first_slice, (0.9, 0.1)) == [BLUE]
     page.reload()
     assert page.url.endswith("#model-everything") and article.locator("h2").inner_text() == "everything"
 
@@ -119,8 +119,7 @@ def test_rows_of_one_level_are_all_seen_and_a_class_is_not_taken_for_a_rejection
     page.locator(".pictures summary").click()
     volume = page.locator(".projections figure").last
     assert set(volume.locator(".ticks bdi").all_inner_texts()) == {*rows.island, "f", "missing"}
-    pixels = np.array(Image.open(io.BytesIO(volume.locator("canvas").screenshot())).convert("RGB"))
-    assert ndimage.label(pixels.max(axis=2) < 70)[1] == 12
+    assert ndimage.label(pixels_of(volume.locator("canvas")).max(axis=2) < 70)[1] == 12
 
 
 def test_an_estimate_of_a_vast_grid_has_the_same_page_at_the_same_size(show, compared, tmp_path):

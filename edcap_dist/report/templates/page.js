@@ -44,7 +44,7 @@ class Plot {
     this.figure = element("figure", "", element("figcaption", "", caption), nameOf(up, "up-name", "↑"),
                           element("div", "scroll", plot), nameOf(across, "across-name", "→"));
     styled(this.figure, { "--width": `${width + 32 + CHARACTER * longestTick(up)}px`, "--least": `${across.ticks.length * LEVEL}px` });
-    this.pen = this.canvas.getContext("2d");
+    this.pen = this.canvas.getContext("2d", { willReadFrequently: true });
   }
 
   cell(column, columns, row, rows, fill, opacity) {
@@ -115,7 +115,7 @@ class Plot {
 }
 
 function hatching(pen) {
-  const tile = Object.assign(element("canvas", ""), { width: 14, height: 14 }), brush = tile.getContext("2d");
+  const tile = Object.assign(element("canvas", ""), { width: 14, height: 14 }), brush = tile.getContext("2d", { willReadFrequently: true });
   brush.fillStyle = HATCH_COLOUR;
   for (let along = 0; along < 14; along++) brush.fillRect(along, 13 - along, 2, 2);
   return pen.createPattern(tile, "repeat");
