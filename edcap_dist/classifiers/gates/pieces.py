@@ -212,7 +212,7 @@ class _Line:
             odds = wrong * self.counts.sum() / real
             if len(self.values) <= _MOST_GROUPS:
                 odds[seen > 0] = 1
-            found.append(np.log((1 + odds) / 2))
+            found.append(np.log((1 + odds) / 2).clip(0))
         for rarity in found:
             self._empty_decades(rarity)
         return found

@@ -19,10 +19,10 @@ _AFFORDABLE_WORK, _FEWEST_PRESENT = 2e10, 0.3
 # Rows with a residual of so many spreads, up to this share, are left out of a second fit.
 _GROSS_ERROR, _MOST_TRIMMED = 8, 0.05
 
-_MOST_GROUPS, _MOST_HIDDEN, _MOST_IN_A_GROUP = 16, 128, 24
-_BATCH_ROWS, _EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _LEARNING_RATE = 128, 9, 30, 600, 0.022
+_MOST_GROUPS, _MOST_HIDDEN, _MOST_IN_A_GROUP, _GROUPING_ROWS = 10, 128, 24, 2048
+_BATCH_ROWS, _EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _LEARNING_RATE = 128, 7, 30, 600, 0.028
 # The penalties on the weights' squares and sizes, against the loss summed over the rows.
-_RIDGE, _LASSO = 8.0, 0.5
+_RIDGE, _LASSO = 4.0, 1.2
 _INDICATOR_GAIN, _WEIGHT_OF_NUMBERS = 1.5, 0.6
 _MOMENTUM, _MEMORY, _FLOOR = 0.8, 0.98, 1e-3
 
@@ -132,6 +132,19 @@ def _ridge_residuals(gram: np.ndarray, rows: int, owners: np.ndarray, targets: n
     return tried[errors.argmin(axis=0), np.arange(len(targets))]
 
 
+def _unrelated_groups(inputs: np.ndarray, owned: np.ndarray, count: int) -> np.ndarray:
+    """For each column its group, whose other columns say little about it, since they are hidden together."""
+    centred = inputs - inputs.mean(axis=0)
+    centred /= np.linalg.norm(centred, axis=0) + 1e-6
+    ties = owned.T @ np.square(centred.T @ centred) @ owned
+    groups = np.full(len(ties), -1)
+    for column in np.argsort(-ties.sum(axis=1), kind="stable"):
+        placed = groups >= 0
+        sizes, tied = (np.bincount(groups[placed], each, count) for each in (None, ties[column, placed]))
+        groups[column] = np.where(sizes > sizes.min(), np.inf, tied).argmin()
+    return groups
+
+
 class _Network:
     """The network while it trains. Its weights are one vector, so that a step of Adam is a few operations."""
 
@@ -146,8 +159,11 @@ class _Network:
         written, columns = np.r_[read, design.numeric], np.unique(read)
         groups = np.zeros(read.max(initial=0) + 1, int)
         count = max(1, min(_MOST_GROUPS, len(columns)))
-        groups[columns] = random.permutation(len(columns)) % count
-        hidden = np.arange(min(_MOST_HIDDEN, count * _MOST_IN_A_GROUP)) % count
+        groups[columns] = _unrelated_groups(self._inputs[:_GROUPING_ROWS], read[:, None] == columns, count)
+        # A group with more to predict gets more of the hidden units.
+        need = np.sqrt(np.bincount(groups[written], minlength=count)).cumsum()
+        units = min(_MOST_HIDDEN, count * _MOST_IN_A_GROUP)
+        hidden = need.searchsorted((np.arange(units) + 0.5) / units * need[-1])
         self._shapes = [
             (len(read), len(hidden)),
             (len(hidden), len(written)),

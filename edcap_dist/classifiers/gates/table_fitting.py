@@ -14,12 +14,12 @@ from edcap_dist.classifiers.gates.tables import ColumnTables, Encoded
 
 # Every row counts towards the columns' own tables. The predictors gain little from more than these.
 _MOST_ROWS, _MOST_VALUES = 24_000, 1 << 21
-_FOLDS, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 250, 4000
+_FOLDS, _TRIED_FOLDS, _MOST_HELD_OUT = 6, 2, 4000
 _ROWS_OF_A_STATE = 4
 # An order holds if rows break it at most this often, against columns from different rows, which must do so often.
 _ORDER_BREAKS, _ORDER_CHANCES, _FEWEST_CHANCES, _ORDER_ROWS, _ORDERS_A_COLUMN = 0.02, 0.03, 60, 4096, 2
 # Remoteness ranks this share of the rows. It weighs so much against the width of the surprises' tail.
-_ORDINARY_SHARE, _WEIGHT_OF_REMOTENESS, _WIDEST_TAIL = 0.92, 1.2, 10.0
+_ORDINARY_SHARE, _WEIGHT_OF_REMOTENESS, _WIDEST_TAIL = 0.92, 1.0, 10.0
 # No group is to be rejected more than so many times as often as the usual recall rejects all rows.
 _USUAL_REJECTED, _FAIR_RATIO, _MOST_ALLOWANCE = 0.03, 1.2, 6.0
 _BASELINE_ROWS, _BASELINE_POINTS, _NARROWEST_BLUR = 128, 32, 0.15
@@ -47,17 +47,20 @@ def fit_table_gate(
     if sound.mean() < 0.5:  # So few rows that each has a value of its own.
         unseen, sound = rows, clean
 
-    size, gates, found = min(ceil(most / _FOLDS), _MOST_HELD_OUT), [], []
-    for start in range(0, min(most, _FEWEST_HELD_OUT), size):
-        fold = np.arange(most) // size == start // size
-        kept = ~fold & clean if (~fold & clean).any() else np.full(most, True)
-        gates.append(_uncalibrated(tables, columns, sample[kept], rows.taking(kept), random))
-        found.append(gates[-1].parts(unseen.taking(fold)))
-    held_out = sum(len(surprise) for surprise, _ in found)
+    def fitted(kept: np.ndarray) -> TableGate:
+        kept = kept & clean if (kept & clean).any() else np.full(most, True)
+        return _uncalibrated(tables, columns, sample[kept], rows.taking(kept), np.random.default_rng(seed))
+
+    size = min(ceil(most / _FOLDS), _MOST_HELD_OUT)
+    held_out, folds = min(most, _MOST_HELD_OUT, _TRIED_FOLDS * size), np.arange(most) // size
+    found = [
+        fitted(folds != fold).parts(unseen.taking(folds == fold)) for fold in range(ceil(held_out / size))
+    ]
+    gate, held_out = fitted(clean), sum(len(surprise) for surprise, _ in found)
     # The other rows show only which groups fare worse.
-    parts = np.hstack([*found, gates[0].parts(rows.taking(np.arange(held_out, most)), np.float32)])
+    parts = np.hstack([*found, gate.parts(rows.taking(np.arange(held_out, most)), np.float32)])
     calibrating = np.flatnonzero(sound[:held_out]) if sound[:held_out].any() else np.arange(held_out)
-    gate = replace(gates[0], blend=_blend(parts[:, calibrating]))
+    gate = replace(gate, blend=_blend(parts[:, calibrating]))
     scores = gate.blended(*parts)
     groups = [at for at, each in enumerate(columns) if at in levels or each.is_ordinal]
     allowance = _allowance(tables, groups, rows.pieces[:, sound], scores[sound])

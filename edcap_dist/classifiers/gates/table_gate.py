@@ -25,7 +25,7 @@ from edcap_dist.classifiers.gates.tables import ColumnTables, Encoded
 from edcap_dist.core.errors import InputError
 
 # A misfit counts within these limits, so that one relation which real rows often break cannot drown the rest.
-LEAST_MISFIT, MOST_MISFIT = -3.0, 16.0
+LEAST_MISFIT, MOST_MISFIT = -5.0, 16.0
 # The norm of the surprises finds one wrong value. This share of the misfits' sum finds many slightly wrong ones.
 SUM_WEIGHT = 0.2
 ORDER_SURPRISE = 5.0
