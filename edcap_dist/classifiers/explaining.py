@@ -32,7 +32,7 @@ def explain_against(
         (at, each) for at, own in enumerate(TableReasons(gate, wording).of(points, most)) for each in own
     ]
     positions = np.array([at for at, _ in found], int)
-    accepted = gate.strangeness(points, level) <= level
+    accepted = gate.strangeness(points) <= level
     table = reason_table(new, wording, positions, (reason for _, reason in found))
     table.insert(0, "accepted", accepted[positions])
     return table

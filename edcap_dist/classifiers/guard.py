@@ -14,7 +14,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from edcap_dist.classifiers.explaining import class_gate_reasons, reason_table
 from edcap_dist.classifiers.gated import GatedClassifier
-from edcap_dist.classifiers.gates import table_graph
+from edcap_dist.classifiers.gates import table_graph, table_kernel
+from edcap_dist.classifiers.gates.coordinates import MOST_FULL_FEATURES
 from edcap_dist.classifiers.gates.pieces import expects_new_levels
 from edcap_dist.classifiers.gates.reasons import TableReasons
 from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
@@ -44,6 +45,8 @@ from edcap_dist.lowering.protocol import Guarded
 
 _TRIED_ROWS = 16
 _FEWEST_TABLE_ROWS, _MOST_TABLE_COLUMNS = 250, 256
+# Many features are an embedding if none has so many times the usual spread.
+_ALIKE_SPREADS = 8
 
 
 @checks_constructor
@@ -290,7 +293,10 @@ class Guard(GatedClassifier, Guarded):
             return "table"
         if len(self.input_shape_) > 1 or rows < _FEWEST_TABLE_ROWS or columns > _MOST_TABLE_COLUMNS:
             return "gaussian"
-        return "table"
+        if columns <= MOST_FULL_FEATURES:
+            return "table"
+        spreads = points[:_FEWEST_TABLE_ROWS].std(axis=0)
+        return "gaussian" if spreads.max() <= _ALIKE_SPREADS * np.median(spreads) else "table"
 
     def _closed_columns(self, X: Any, points: np.ndarray, real: np.ndarray) -> list[int]:
         """The text columns in which new levels are usual, but the model raises on one."""
@@ -334,7 +340,7 @@ class Guard(GatedClassifier, Guarded):
 
     def _strangeness(self, points: np.ndarray) -> Iterator[np.ndarray]:
         if isinstance(self.gates_, TableGate):
-            yield self.gates_.strangeness(points, self.level)[:, None]
+            yield table_kernel.strangeness(self.gates_, points)[:, None]
         else:
             yield from super()._strangeness(points)
 

@@ -5,7 +5,7 @@ A real anomaly often keeps every relation between the columns, and merely lies w
 
 import numpy as np
 
-_MOST_CLUSTERS, _ROWS_A_CLUSTER, _FEWEST_ROWS, _MOST_ROWS, _ROUNDS = 64, 4, 3, 8192, 6
+_MOST_CLUSTERS, _ROWS_A_CLUSTER, _FEWEST_ROWS, _MOST_ROWS, _ROUNDS = 64, 10, 3, 8192, 6
 # A cluster's variances borrow so many rows from those of all clusters, and gain this share of their mean.
 _BORROWED_ROWS, _RIDGE = 3, 0.3
 

@@ -10,20 +10,20 @@ from math import log
 
 import numpy as np
 
+from edcap_dist.classifiers.gates.strays import MOST_GROUPS, knee_of, without_strays
+
 # The rarity of a value that breaks a rule of its column. No recall opens a gate so far.
 BROKEN = 1000.0
 NO_STATE = -1
 _LARGEST, _TINY = float(np.finfo(np.float64).max), float(np.finfo(np.float64).tiny)
 
-# A column of numbers with so few different values has a state for each, and with fewer still they are groups.
-_MOST_ORDINALS, _MOST_GROUPS = 20, 8
+# A column of numbers with so few different values has a state for each.
+_MOST_ORDINALS = 20
 # Groups that all have so many rows are codes, and any other value is an unseen level.
 _ROWS_OF_A_CODE = 8
 _MOST_LEVEL_STATES, _MOST_REPEATED_VALUES = 128, 200
 # A spike holds this share of the rows, and so many times as many as either neighbouring value.
 _SPIKE_SHARE, _SPIKE_HEIGHT = 0.05, 4
-# Strays are at most this share of a column. They lie past a gap so many times as wide as the rest.
-_STRAY_SHARE, _STRAY_GAP, _FEWEST_ROWS_FOR_STRAYS = 0.02, 2, 50
 # New levels are usual where this share of the rows has a level of its own, which is Good and Turing's estimate.
 _USUAL_NEW_LEVELS, _FEWEST_NEW_LEVELS = 0.005, 5
 # Where the pieces outside the range end, in lengths of the column's tail.
@@ -83,12 +83,7 @@ def number_pieces(column: np.ndarray, fewest_rows: float) -> Pieces:
     if not len(values):
         rarity = np.array([BROKEN, 0])
         return Pieces(np.array([_LARGEST]), rarity, rarity, np.zeros(2, int), np.zeros(2, bool))
-    fractional = values % 1 != 0
-    whole = counts[fractional].sum() <= _most_strays(counts)
-    usual = ~(fractional & whole) & ~_wrong_sign(values, counts)
-    values, counts = values[usual], counts[usual]
-    usual = ~_far_off(values, counts)
-    line = _Line(values[usual], counts[usual], bool(whole))
+    line = _Line(*without_strays(values, counts))
 
     below, above = line.outside(0), line.outside(-1)
     rarity, held_out = (np.r_[below[1][::-1], each, above[1]] for each in line.rarities())
@@ -96,7 +91,7 @@ def number_pieces(column: np.ndarray, fewest_rows: float) -> Pieces:
     cuts = np.r_[below[0][::-1], line.cuts, above[0], _LARGEST]
     states = np.pad(line.states(fewest_rows), (len(below[0]) + 1, len(above[0]) + 1), "edge")
     measured = np.pad(~line.spike_pieces, (len(below[0]) + 1, len(above[0]) + 1), "edge")
-    if len(line.values) <= _MOST_GROUPS and line.counts.min() >= _ROWS_OF_A_CODE:
+    if len(line.values) <= MOST_GROUPS and line.counts.min() >= _ROWS_OF_A_CODE:
         unseen = ~np.isin(np.arange(len(rarity)), cuts.searchsorted(line.values) - 1)
         rarity[unseen] = BROKEN
     return Pieces(
@@ -114,62 +109,11 @@ def number_pieces(column: np.ndarray, fewest_rows: float) -> Pieces:
     )
 
 
-def _most_strays(counts: np.ndarray) -> int:
-    """In a column that is nearly all one value, the others are its data and not its strays."""
-    rows = counts.sum()
-    return int(min(_STRAY_SHARE * rows, (rows - counts.max()) / 4)) if rows >= _FEWEST_ROWS_FOR_STRAYS else 0
-
-
-def _wrong_sign(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A few negative values, unless they merely continue the tail of the others."""
-    negative = values < 0
-    first, strays = int(negative.sum()), counts[negative].sum()
-    if not 0 < strays <= _most_strays(counts):
-        return negative & False
-    tail = np.searchsorted(counts[first:].cumsum(), max(10, 3 * strays))
-    return negative & (values[first] - values[first - 1] > values[first + tail] - values[first])
-
-
-def _far_off(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The few values at either end that a wide gap parts from the rest, on the plain or the logarithmic scale."""
-    first, last = np.searchsorted(
-        counts.cumsum(), [_most_strays(counts) + 1, counts.sum() - _most_strays(counts)]
-    )
-    far = np.zeros(len(values), bool)
-    # Beside a spike or a few groups, the span of the rest says nothing.
-    if last - first < 2 or len(values) <= _MOST_GROUPS:
-        return far
-    curved, at = np.arcsinh(values / _knee(values[first:])), np.arange(len(values) - 1)
-    # A heavy tail has wide gaps of its own, but on the logarithmic scale they are like those before them.
-    before = (
-        curved[at] - curved[np.maximum(at - 10, first)],
-        curved[np.minimum(at + 11, last)] - curved[at + 1],
-    )
-    abrupt = [np.diff(curved) > _STRAY_GAP * each for each in before]
-    # Only the plain scale can tell whether 0 is far.
-    for gaps, scale in ((np.diff(values), values), (np.diff(curved) * (values[:-1] != 0), curved)):
-        gaps /= _STRAY_GAP
-        above = np.flatnonzero(abrupt[0][last:] & (gaps[last:] > scale[last:-1] - scale[first]))
-        far[last + 1 + above.min(initial=len(values)) :] = True
-        below = np.flatnonzero(abrupt[1][:first] & (gaps[:first] > scale[last] - scale[1 : first + 1]))
-        far[: below.max(initial=-1) + 1] = True
-    return far
-
-
-def _knee(values: np.ndarray) -> float:
-    """Where the logarithm gives way to a straight line through 0. It is far below a column that never nears 0."""
-    sizes = abs(values[values != 0])
-    if not len(sizes):
-        return 1.0
-    small = np.partition(sizes, len(sizes) // 100)[len(sizes) // 100]
-    return float(max(small, sizes.max() * 1e-12) * (0.01 if values[0] > 0 else 0.5))
-
-
 class _Line:
     """A column's different values, with the cuts between its lowest and its highest."""
 
     def __init__(self, values: np.ndarray, counts: np.ndarray, whole: bool) -> None:
-        self.values, self.counts, self.whole, self.knee = values, counts, whole, _knee(values)
+        self.values, self.counts, self.whole, self.knee = values, counts, whole, knee_of(values)
         gaps = np.diff(values) if len(values) > 1 else np.array([1.0 if whole else abs(values[0]) * 1e-3])
         self.step = np.partition(gaps, len(gaps) // 10)[len(gaps) // 10]
         neighbours = np.maximum(np.r_[0, counts[:-1]], np.r_[counts[1:], 0])
@@ -210,7 +154,7 @@ class _Line:
                 self.spike_pieces, self._rows, (seen + weight * smooth) * total / (total + weight)
             )
             odds = wrong * self.counts.sum() / real
-            if len(self.values) <= _MOST_GROUPS:
+            if len(self.values) <= MOST_GROUPS:
                 odds[seen > 0] = 1
             found.append(np.log((1 + odds) / 2).clip(0))
         for rarity in found:

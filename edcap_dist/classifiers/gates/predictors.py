@@ -71,7 +71,21 @@ def fit_predictors(design: Design, random: np.random.Generator) -> Predictors:
         residuals = inputs @ linear.T + bias
     network = _Network(design, design.values[:, targets].clip(-INPUT_LIMIT, INPUT_LIMIT), random)
     network.train(residuals.clip(-RESIDUAL_LIMIT, RESIDUAL_LIMIT), floors, random)
-    return Predictors(targets, linear, bias - linear @ means, *network.layers())
+    first, first_bias, second, second_bias = network.layers()
+    linear, bias = _without_complements(linear, bias - linear @ means, design.state_owners)
+    first, first_bias = _without_complements(first, first_bias, design.state_owners)
+    return Predictors(targets, linear, bias, first, first_bias, second, second_bias)
+
+
+def _without_complements(
+    weights: np.ndarray, bias: np.ndarray, owners: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same map, with no weight on the first of a column's two states, which is 1 minus the second."""
+    firsts, weights = np.flatnonzero(np.bincount(owners)[owners] == 2)[::2], weights.copy()
+    bias = bias + weights[:, firsts].sum(axis=1)
+    weights[:, firsts + 1] -= weights[:, firsts]
+    weights[:, firsts] = 0
+    return weights, bias
 
 
 def _linear_fits(inputs: np.ndarray, design: Design) -> tuple[np.ndarray, ...]:

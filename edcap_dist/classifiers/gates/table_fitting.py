@@ -58,7 +58,7 @@ def fit_table_gate(
     ]
     gate, held_out = fitted(clean), sum(len(surprise) for surprise, _ in found)
     # The other rows show only which groups fare worse.
-    parts = np.hstack([*found, gate.parts(rows.taking(np.arange(held_out, most)), np.float32)])
+    parts = np.hstack([*found, gate.parts(rows.taking(np.arange(held_out, most)))])
     calibrating = np.flatnonzero(sound[:held_out]) if sound[:held_out].any() else np.arange(held_out)
     gate = replace(gate, blend=_blend(parts[:, calibrating]))
     scores = gate.blended(*parts)

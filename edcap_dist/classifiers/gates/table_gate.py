@@ -33,9 +33,7 @@ ORDER_SURPRISE = 5.0
 LEAK = 0.03
 # Rows that break a rule may take up this much of the share that the recall leaves to be rejected.
 _SHARE_FOR_RULES = 1 / 3
-_BATCH_VALUES = 1 << 17
-# Float32 scores this near the level, relatively, are worked out again in float64.
-_NEAR_TIE = 1e-3
+_BATCH_VALUES = 1 << 14
 
 
 class Surprises(NamedTuple):
@@ -79,64 +77,62 @@ class TableGate:
     def check(self, columns: int) -> None:
         """Raises if the arrays, read from a file, do not make a gate for so many columns."""
         tables, pieces = self.tables, len(self.baseline)
-        if len(self.weights) != columns or len(tables.starts) != columns + 1 or tables.starts[-1] != pieces:
+        by_column = (self.weights, tables.whole, tables.starts[1:], *tables.ranges)
+        if any(each.shape != (columns,) for each in by_column) or len(tables.ranges) != 2:
             raise InputError("its gates do not fit its features")
-        if tables.state_values.shape != (tables.states.max() + 1,) or not self.spread > 0:
+        # A kernel follows these arrays without looking.
+        by_piece = (tables.cuts, tables.rarity, tables.states, tables.measured, self.allowance, *tables.lines)
+        if (
+            any(each.shape != (pieces,) for each in by_piece)
+            or (tables.starts[0], tables.starts[-1], len(tables.lines)) != (0, pieces, 4)
+            or np.diff(tables.starts).min() < 2
+            or min(tables.states.min() + 1, tables.numeric.min(initial=0)) < 0
+            or tables.state_values.shape != (tables.states.max() + 1,)
+        ):
             raise InputError("its gate's tables do not fit together")
-        if not np.isfinite(
-            self.scores(tables.encode(np.vstack([tables.ranges, np.full(columns, np.nan)])))
-        ).all():
+        if not np.isfinite(self.strangeness(np.vstack([tables.ranges, np.full(columns, np.nan)]))).all():
             raise InputError("its gates give no numbers")
 
-    def strangeness(self, points: np.ndarray, level: float) -> np.ndarray:
-        """`(rows,)` to the precision of float32, and to that of float64 near the level."""
-        found, size = np.empty(len(points)), max(256, _BATCH_VALUES // points.shape[1] // 4)
+    def strangeness(self, points: np.ndarray) -> np.ndarray:
+        """`(rows,)`, about 1 for a usual row."""
+        found, size = np.empty(len(points)), max(256, _BATCH_VALUES // points.shape[1])
         for start in range(0, len(points), size):
             rows = self.tables.encode(points[start : start + size])
-            batch = self.scores(rows, np.float32) / self.spread
-            if len(near := np.flatnonzero(abs(batch - level) < _NEAR_TIE * level)):
-                batch[near] = self.scores(rows.taking(near), np.float64) / self.spread
-            found[start : start + size] = batch
-        return found
-
-    def scores(self, rows: Encoded, real: type[np.floating] = np.float64) -> np.ndarray:
-        return self.blended(*self.parts(rows, real)) - self.allowance.take(rows.pieces).sum(axis=0)
+            found[start : start + size] = self.blended(*self.parts(rows)) - self.allowance[rows.pieces].sum(
+                axis=0
+            )
+        return found / self.spread
 
     def blended(self, surprise: np.ndarray, remote: np.ndarray) -> np.ndarray:
         ordinary, gain, middle, width = self.blend
         z = (remote - middle) / width
         return np.maximum(surprise, ordinary) + LEAK * surprise + gain * (z / (1 + abs(z)) + LEAK * z)
 
-    def parts(self, rows: Encoded, real: type[np.floating] = np.float64) -> tuple[np.ndarray, np.ndarray]:
+    def parts(self, rows: Encoded) -> tuple[np.ndarray, np.ndarray]:
         """Each row's surprise and remoteness."""
-        surprises = self.surprises(rows, real)
+        surprises = self.surprises(rows)
         misfit = surprises.misfit.clip(LEAST_MISFIT, MOST_MISFIT)
         each = np.maximum(misfit + rows.rarity + self.order_shares @ surprises.disorder, 0)
         total = np.sqrt(np.einsum("ij,ij->j", each, each)) + SUM_WEIGHT * (misfit - LEAST_MISFIT).sum(axis=0)
         return total, remoteness(self.clusters, rows.values[: len(self.tables.numeric)])
 
-    def surprises(self, rows: Encoded, real: type[np.floating] = np.float64) -> Surprises:
+    def surprises(self, rows: Encoded) -> Surprises:
         tables, fitted, states = self.tables, self.predictors, len(self.tables.state_owners)
-        count, (first, first_bias, second, second_bias) = len(tables.numeric), self._layers[real]
-        indicators = tables.indicators(rows.pieces, real)
-        inputs = np.vstack(
-            [indicators, rows.values[fitted.targets].clip(-INPUT_LIMIT, INPUT_LIMIT)], dtype=real
+        indicators, count = tables.indicators(rows.pieces, np.float64), len(tables.numeric)
+        inputs = np.vstack([indicators, rows.values[fitted.targets].clip(-INPUT_LIMIT, INPUT_LIMIT)])
+        hidden = np.maximum(fitted.first @ inputs + fitted.first_bias[:, None], 0)
+        outputs, known = (
+            fitted.second @ hidden + fitted.second_bias[:, None],
+            np.vstack([indicators, rows.values]),
         )
-        outputs = second @ np.maximum(first @ inputs + first_bias, 0) + second_bias
-        # Exact relations cancel large terms, so these sums are always in float64.
-        linear = self._linear[:, :states] @ indicators + self._linear[:, states:-1] @ rows.values
-        linear += self._linear[:, -1:]
-        residuals = linear[:count].clip(-RESIDUAL_LIMIT, RESIDUAL_LIMIT).astype(real, copy=False)
+        residuals = fitted.linear @ known + fitted.linear_bias[:, None]
         precisions = outputs[states + count :].clip(-PRECISION_LIMIT, PRECISION_LIMIT)
-        errors = (residuals - outputs[states : states + count]) * np.exp(precisions)
-        losses = np.zeros(rows.pieces.shape, real)
-        losses[tables.numeric] = (logistic_loss(errors) - precisions) * tables.measured.take(
-            rows.pieces[tables.numeric]
-        )
-        odds = outputs.take(tables.state_places(rows.pieces))
-        losses[tables.stateful] += np.maximum(-odds, 0) + np.log1p(np.exp(-abs(odds)))
-        misfit = (losses - self.baseline.take(rows.pieces)) * self.weights[:, None]
-        return Surprises(misfit, linear[count:].clip(0, 1), outputs, linear[:count])
+        errors = residuals.clip(-RESIDUAL_LIMIT, RESIDUAL_LIMIT) - outputs[states : states + count]
+        losses, measured = -self.baseline[rows.pieces], tables.measured[rows.pieces[tables.numeric]]
+        losses[tables.numeric] += (logistic_loss(errors * np.exp(precisions)) - precisions) * measured
+        losses[tables.stateful] += np.logaddexp(0, -outputs.take(tables.state_places(rows.pieces)))
+        disorder = (self.order_weights[:, :-1] @ known + self.order_weights[:, -1:]).clip(0, 1)
+        return Surprises(losses * self.weights[:, None], disorder, outputs, residuals)
 
     @cached_property
     def order_shares(self) -> np.ndarray:
@@ -146,13 +142,3 @@ class TableGate:
     @cached_property
     def _levels(self) -> dict[float, float]:
         return {}
-
-    @cached_property
-    def _linear(self) -> np.ndarray:
-        return np.vstack([np.c_[self.predictors.linear, self.predictors.linear_bias], self.order_weights])
-
-    @cached_property
-    def _layers(self) -> dict[type[np.floating], list[np.ndarray]]:
-        fitted = self.predictors
-        layers = (fitted.first, fitted.first_bias[:, None], fitted.second, fitted.second_bias[:, None])
-        return {real: [each.astype(real) for each in layers] for real in (np.float32, np.float64)}
