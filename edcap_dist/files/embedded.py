@@ -29,7 +29,7 @@ def pack(model: Any) -> tuple[str, bytes]:
             torch.export.save(model, file := Path(scratch, "model.pt2"))
             return ".pt2", file.read_bytes()
     if not callable(model):
-        import skops.io
+        from edcap_dist.files.foreign.skops_file import skops
 
         # skops takes more than it can load again, such as a lambda within a Pipeline, and can raise anything.
         with suppress(Exception):

@@ -1,6 +1,7 @@
 """skops files, through an allow-list and with their sizes and indices checked."""
 
 import json
+import sys
 import zipfile
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -8,13 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import skops.io
 from sklearn.base import BaseEstimator
 
 from edcap_dist.files.contents import naming, open_archive
 from edcap_dist.files.foreign import lightgbm_file, xgboost_file
 from edcap_dist.files.foreign.checks import is_tree, require_trust, require_valid_indices, within
 from edcap_dist.files.limits import MODEL_BYTES, check_bytes
+
+# To list the estimators, skops imports every package of scikit-learn that it can. This one would import torch.
+_TORCH_ADAPTER = "sklearn.externals.array_api_compat.torch"
+_adapter = sys.modules.setdefault(_TORCH_ADAPTER, None)  # type: ignore[arg-type]
+try:
+    import skops.io
+finally:
+    if _adapter is None:
+        del sys.modules[_TORCH_ADAPTER]
 
 Entry = dict[str, Any]
 
