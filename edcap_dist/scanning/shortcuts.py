@@ -70,7 +70,7 @@ def best_merging(grid: Box, speed: Speed, chunk: tuple[int, ...] | None, worker:
     if _TO_REPAY_PRUNING * speed.survey_seconds < forecast.seconds:
         search = Search(leaf_cells=1, merges=True)
         forecast = worker.forecast(grid, search, dense_rate)
-    return _shortcut(search, grid.cells / min(forecast.seconds, ENDLESS), forecast, worker)
+    return _shortcut(search, grid.cells / forecast.seconds, forecast, worker)
 
 
 def best_pruning(

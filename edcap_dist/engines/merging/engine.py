@@ -23,7 +23,7 @@ ENDLESS = 1e21
 KERNEL = "merging", "integer"
 # A forecast follows one of so many parts, within these numbers for each level, and likewise times some.
 _PARTS_A_SAMPLE, _SAMPLE_SIZES, _PARTS_A_TIMING, _TIMED_LEAVES = 16, (32, 256), 500, (2, 24)
-_SECONDS_TO_PROVE = 1e-4
+_SECONDS_TO_PROVE, _ENDLESS_SECONDS = 1e-4, ENDLESS * 1e-9
 # So many boxes share a launch of the prover, and so many merged cells are weighed again in a check.
 _BOXES_TOGETHER, _CHECKED_CELLS = 16, 1 << 13
 
@@ -59,7 +59,7 @@ class MergingEngine(Engine):
                 elif not self._merger.is_leaf(part := self._merger.part(each)):
                     pending += each.halves(*part.cut or ())
                 else:
-                    found, totals = self.label_merged(merged := self._merger.merged(part))
+                    found, totals = self._label_checked(merged := self._merger.merged(part))
                     counts += totals
                     if labels is not None:
                         labels[each.slices_within(box)] = merged.spread(found[: merged.cells])
@@ -76,14 +76,17 @@ class MergingEngine(Engine):
         parts = merger.cost(box, ENDLESS) / merger.leaf_cells
         size = int(np.clip(parts / _PARTS_A_SAMPLE, *_SAMPLE_SIZES))
         leaves = merger.leaves(box, size, ENDLESS, unproved)
-        if leaves is None or not leaves.parts:
-            return Forecast(0, np.array([box.start]), _SECONDS_TO_PROVE if leaves else np.inf)
-        costs, count = leaves.costs, int(np.clip(parts / _PARTS_A_TIMING, *_TIMED_LEAVES))
-        timed = [leaves.parts[place] for place in drawn(costs, count, random)]
-        rates = [self._dense.timed(self.label_merged, merger.merged(part))[0] / part.cost for part in timed]
-        boxes = [leaves.parts[place].box for place in drawn(costs, max(size, len(costs)), random)]
+        boxes, seconds = [box] * size, _SECONDS_TO_PROVE if leaves else _ENDLESS_SECONDS
+        if leaves and leaves.parts:
+            costs, count = leaves.costs, int(np.clip(parts / _PARTS_A_TIMING, *_TIMED_LEAVES))
+            timed = [leaves.parts[place] for place in drawn(costs, count, random)]
+            rates = [
+                self._dense.timed(self._label_checked, merger.merged(part))[0] / part.cost for part in timed
+            ]
+            boxes = [leaves.parts[place].box for place in drawn(costs, max(size, len(costs)), random)]
+            seconds = float(np.mean(rates) * costs.sum())
         cells = random.integers([each.start for each in boxes], [each.stop for each in boxes], dtype=np.int32)
-        return Forecast(0, cells, float(np.mean(rates) * costs.sum()) / len(cells))
+        return Forecast(0, cells, seconds / len(cells))
 
     def _proved(self, boxes: Sequence[Box]) -> dict[Box, int]:
         """The label of each box that bounds prove."""
@@ -94,7 +97,7 @@ class MergingEngine(Engine):
             proved = self._device.to_host(self._pruning.verifier.branch(listed, MOST_BOX_CELLS, True).proved)
         return {box_of(column): int(column[-1]) for column in proved.T}
 
-    def label_merged(self, box: MergedBox) -> tuple[np.ndarray, np.ndarray]:
+    def _label_checked(self, box: MergedBox) -> tuple[np.ndarray, np.ndarray]:
         """The labels of the merged cells, with some room after them, and the counts of the grid's cells."""
 
         def check_small() -> set[int]:

@@ -38,16 +38,22 @@ def load(path: Path, trust: bool) -> Any:
     model = catboost.CatBoostClassifier()
     if contents.startswith(MAGIC):
         _check(Cbm(contents), path, trust)
-        return model.load_model(blob=contents)
+        model.load_model(blob=contents)
+    else:
+        _check(Cbm(_from_json(model, contents, path)._serialize_model()), path, trust)
+    # It reads its labels only when it is asked for them, which is when damaged ones show.
+    require_size(path, 0, len(model.classes_))
+    return model
+
+
+def _from_json(model: Any, contents: bytes, path: Path) -> Any:
     with naming(path):
         text, _ = decode(contents)
     _check_json(json.loads(text), path)
     # It reads JSON only from a file, and only as UTF-8.
     with tempfile.TemporaryDirectory() as folder:
         (copy := Path(folder, "model.json")).write_text(text, "utf-8")
-        model.load_model(str(copy), "json")
-    _check(Cbm(model._serialize_model()), path, trust)
-    return model
+        return model.load_model(str(copy), "json")
 
 
 def _check_json(document: Any, path: Path) -> None:

@@ -11,7 +11,7 @@ _READ = {
     rb"(\xef\xbb\xbf)?\s*tree\s+version=v\d": ".txt",
     rb'\s*\{\s*"learner"\s*:': ".json",
     rb"(?s)\{[iUIlL].{1,8}learner\{": ".ubj",
-    rb'CBM1|(\xef\xbb\xbf)?\s*\{\s*"(ctr_data|features_info|model_info|oblivious_trees)"\s*:': ".cbm",
+    rb'CBM1|(\xef\xbb\xbf)?\s*\{\s*"(ctr_data|features_info|model_info|oblivious_trees|scale_and_bias)"\s*:': ".cbm",
 }
 _IN_CODE = "or load it in Python and name it as file.py:model"
 _KERAS = f"a Keras or TensorFlow model. Export it to ONNX, {_IN_CODE}"
