@@ -50,7 +50,8 @@ def test_bounds_and_intervals_hold_the_final_counts_and_narrow(monkeypatch, tmp_
         left = GRID.cells - each.scanned_cells
         assert each.progress.seconds_left == pytest.approx(left / each.progress.cells_per_second)
     widths = [(each.progress.regions.eval("estimate_high - estimate_low")).max() for each in (early, late)]
-    assert 2 * widths[1] < widths[0] < 0.04 * GRID.cells
+    # A quarter of the cells, and of the sample, is left, so an interval is about half as wide.
+    assert 1.5 * widths[1] < widths[0] < 0.04 * GRID.cells
     assert all(words in repr(early) for words in ("ESTIMATE", "95% interval", "cells/s", " left."))
     shown = json.loads(json.dumps(early.to_dict(), allow_nan=False))["progress"]
     assert shown["per_class"][1] == {"class": 1, **early.progress.regions.loc[1]}

@@ -21,7 +21,7 @@ from edcap_dist.engines.faults import KernelId, checking_time
 from edcap_dist.engines.lists import CellList, ListLabels, batch_cells
 from edcap_dist.graph import members, nodes, rounding
 from edcap_dist.graph.features import Features
-from edcap_dist.graph.folding import fold, is_painted
+from edcap_dist.graph.folding import fold, is_painted, stacked_on
 from edcap_dist.graph.rounding import FLOAT32, FLOAT64, Precision
 
 # A kernel keeps a cell's units on its stack.
@@ -38,6 +38,8 @@ _WORK_OF_COMPILING = 10**8
 _SECONDS_OF_COMPILING = {"cpu": 0.05, "cuda": 0.5}
 # For the same reason, several launches share a call.
 _LAUNCHES_A_BATCH = 8
+# A forest that reads another cannot be painted. Past this work, listing a box for the circuit beats walking it.
+_WORK_OF_LISTING = 1000
 
 
 class CompiledEngine(Engine):
@@ -61,6 +63,8 @@ class CompiledEngine(Engine):
         self._most_listed = max(1, min(device.most_unsure, device.most_work // self._work))
         self._labeller, self._device, self.list_device, self.classes = labeller, device, device, graph.classes
         self._searches = any(isinstance(node, nodes.Nearest) for node in graph.nodes)
+        stacked = (node for node in graph.nodes if stacked_on(node))
+        self._lists_boxes = sum(node.work for node in stacked) > _WORK_OF_LISTING  # type: ignore[attr-defined]
         # What the reference has done in place of each kernel for lists, until that was compiled.
         self._referred, self._referred_seconds = Counter[Precision](), defaultdict[Precision, float](float)
         self.label_type = device_label_type(graph.classes)
@@ -182,6 +186,8 @@ class CompiledEngine(Engine):
 
     def first_pass(self, labels: Any, box: Box) -> LaunchResult:
         """The dense kernel's result, with its near ties still to be settled."""
+        if self._lists_boxes:
+            return self._in_parts(labels, box, self._list_cells(len(box.shape)), self._as_list)
         kernel = self.kernels.kernel(KernelKind.TABLES, len(box.shape))
         split = kernel.tables.split(box) if box.cells <= kernel.most_cells else None
         if split is not None:
@@ -189,10 +195,23 @@ class CompiledEngine(Engine):
             self.kernels.record(kernel, KernelKind.TABLES, result)
             if result.unsure is not None:
                 return result
-        counts, unsure = [], []
         most = kernel.most_cells if box.cells > kernel.most_cells else max(1, box.cells // 4)
+        return self._in_parts(labels, box, most, self.first_pass)
+
+    def _as_list(self, labels: Any, box: Box) -> LaunchResult:
+        found, counts, unsure = self.label_list(
+            CellList.of(self._device, box.indices(np.arange(box.cells)).T)
+        )
+        if labels is not None:
+            labels[:] = found
+        return LaunchResult(counts, unsure, len(unsure))
+
+    def _in_parts(
+        self, labels: Any, box: Box, most: int, run: Callable[[Any, Box], LaunchResult]
+    ) -> LaunchResult:
+        counts, unsure = [], []
         for part, at in box.slabs(most):
-            result = self.first_pass(None if labels is None else labels[at], part)
+            result = run(None if labels is None else labels[at], part)
             counts.append(result.counts)
             unsure.append(result.unsure + at.start)
         places = self._device.arrays.concatenate(unsure)
