@@ -162,7 +162,7 @@ def _of_guard(victim: Victim, objective: str) -> Differentiable:
 def _of_gates(victim: Victim, objective: str) -> Differentiable:
     (outputs, exact), aware = _margins(victim), objective == "aware"
     goal = goals.Accepted(len(victim.classes)) if aware else goals.Misclassified()
-    return Differentiable(outputs.append(ByClass(gated=aware)), goal, exact, False)
+    return Differentiable(outputs.append(ByClass(len(victim.classes), gated=aware)), goal, exact, False)
 
 
 def _of_members(victim: Victim, objective: str) -> Differentiable:
@@ -257,12 +257,15 @@ class ModuleScores(nn.Module):
 class ByClass(nn.Module):
     """Reorders EnAE's margins: the classes' and then, if `gated`, a 0 for "reject" and the common member's."""
 
-    def __init__(self, gated: bool) -> None:
+    def __init__(self, classes: int, gated: bool) -> None:
         super().__init__()
-        self.gated = gated
+        self.classes, self.gated = classes, gated
 
     def forward(self, margins: Tensor) -> Tensor:
-        common, by_class = margins.tensor_split([1], 1)
+        common, by_class, logits = margins.tensor_split([1, 1 + self.classes], 1)
+        if logits.shape[1]:
+            # A referee ranks the classes, and its choice is accepted by the widest margin of any.
+            by_class = logits - logits.amax(1, keepdim=True) + by_class.amax(1, keepdim=True)
         return torch.cat([by_class, torch.zeros_like(common), common], 1) if self.gated else by_class
 
 

@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 from edcap_dist.classifiers.gated import GatedClassifier
 from edcap_dist.classifiers.gates.coordinates import identity_transform
 from edcap_dist.classifiers.gates.fitted import Gate, Gates
+from edcap_dist.classifiers.gates.referee import Referee, fit_referee
 from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, check_gate_type, gate_type
 from edcap_dist.classifiers.members.checkpoints import Progress
 from edcap_dist.classifiers.members.plan import (
@@ -25,8 +26,8 @@ from edcap_dist.classifiers.rows import reject_label_for, unit_inputs, unit_map
 from edcap_dist.classifiers.training import FitContext, TrainingSettings
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import checks_constructor
-from edcap_dist.graph import nodes
-from edcap_dist.lowering.blocks.basics import NotLowered
+from edcap_dist.graph import nodes, reference
+from edcap_dist.lowering.blocks.basics import NotLowered, affine, scaled
 from edcap_dist.lowering.protocol import GraphClassifier
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.store.locations import Location
@@ -42,7 +43,7 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
     """An ensemble of one-class members: a common one for all rows, and then one for each class.
 
     A row is rejected if the common member rejects it or no class accepts it. Otherwise it gets the class to
-    which it is least strange.
+    which it is least strange or, where the classes overlap, the one that a logistic regression chooses.
 
     Parameters
     ----------
@@ -68,6 +69,8 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
         The largest error that each member accepts.
     gates_ : Gates
         The fitted one-class models, and the held-out scores that calibrate them.
+    referee_ : Referee or None
+        The regression that chooses among overlapping classes, if the members alone made many mistakes.
     reject_label_, classes_, feature_levels_, n_features_in_, feature_names_in_
         As for `RMAggNet`.
 
@@ -88,6 +91,7 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
     batch_size: Count | None = 256
 
     kind: ClassVar[str] = "enae"
+    referee_: ClassVar[Referee | None] = None
 
     def fit(
         self,
@@ -104,21 +108,39 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of each row of `X`, which is `reject_label_` for a rejected one."""
-        points, level, indices = self._points(X), self.level, []
+        points, level, start = self._points(X), self.level, 0
+        indices = np.full(len(points), len(self.classes_))
         for values in self._strangeness(points):
-            accepted = np.maximum(values[:, 0], values[:, 1:].min(axis=1)) <= level
-            indices.append(np.where(accepted, values[:, 1:].argmin(axis=1), len(self.classes_)))
-        return self._labels()[np.concatenate(indices)]
+            accepted = np.flatnonzero(np.maximum(values[:, 0], values[:, 1:].min(axis=1)) <= level)
+            indices[start + accepted] = self._winners(points[start + accepted], values[accepted, 1:])
+            start += len(values)
+        return self._labels()[indices]
 
     def to_graph(self) -> nodes.Graph | None:
         level = self.level
         try:
-            common, *scores = self.gates_.score_nodes(self._unit_node(), -1)
+            inputs = self.gates_.bend.node(self._unit_node())
+            common, *scores = self.gates_.score_nodes(inputs, -1, bent=True)
         except NotLowered:
             return None
         assert isinstance(common, nodes.Affine)
         gate = nodes.Affine(common.source, -common.weights, np.array([-level]))
-        return nodes.Graph(nodes.Concat((*scores, nodes.Constant(np.array([-level])))), len(scores), gate)
+        if self.referee_ is None:
+            return nodes.Graph(nodes.Concat((*scores, nodes.Constant(np.array([-level])))), len(scores), gate)
+        strangeness = scaled(nodes.Concat(tuple(scores)), -1)
+        # The classes' scores lie between -1 and 1. That of "reject" is 2 if every member rejects, and else below -1.
+        by_class = nodes.Activation(self.referee_.node(inputs, strangeness), "softsign")
+        closed = nodes.Step(scaled(strangeness, 1, level))
+        reject = affine(closed, np.full((len(scores), 1), 4), 2 - 4 * len(scores))
+        return nodes.Graph(nodes.Concat((by_class, reject)), len(scores), gate)
+
+    def margins(self, unit: nodes.Node) -> nodes.Node:
+        """With a referee, its logits follow the gates' units."""
+        margins = super().margins(unit)
+        if self.referee_ is None:
+            return margins
+        strangeness = scaled(nodes.Slice(margins, 1, margins.width), -1, self.level)
+        return nodes.Concat((margins, self.referee_.node(self.gates_.bend.node(unit), strangeness)))
 
     @property
     def members_(self) -> list[FittedMember]:
@@ -196,6 +218,10 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
         super().check_fitted_parts()
         if len(self.gates_.each) != len(self.classes_) + 1:
             raise InputError("its members do not fit its classes")
+        classes, referee = len(self.classes_), self.referee_
+        shapes = (self._unit_node().width + classes, classes), (classes,)
+        if referee and (referee.weights.shape, referee.bias.shape) != shapes:
+            raise InputError("its referee does not fit its classes")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -215,7 +241,18 @@ class EnAE(GatedClassifier, TrainingSettings, GraphClassifier):
         autoencoders = Autoencoders(self, context, self._layers(self.layers), self.activation, self.starts)
         wanted_type = gate_type(self.member, autoencoders)
         synthesis = Synthesis(wanted_type, float(self.recall), True, bool(self.log_scale), context.seed)
-        self.gates_ = synthesis.run(points, labels, self._unit_node())
+        self.gates_, held_out = synthesis.run(points, labels, self._unit_node())
+        if referee := fit_referee(held_out, np.bincount(labels)):
+            self.__dict__["referee_"] = referee
+
+    def _winners(self, points: np.ndarray, strangeness: np.ndarray) -> np.ndarray:
+        """The class of each accepted point, given its strangeness to each."""
+        if self.referee_ is None:
+            return strangeness.argmin(axis=1)
+        both = nodes.Input(points.shape[1] + strangeness.shape[1])
+        inputs = self.gates_.bend.node(self._unit_node(nodes.Slice(both, 0, points.shape[1])))
+        logits = self.referee_.node(inputs, nodes.Slice(both, points.shape[1], both.width))
+        return reference.evaluate(np.hstack([self._filled(points), strangeness]), logits)[0].argmax(axis=1)
 
     def _plain_gates(self, points: np.ndarray, labels: np.ndarray, context: FitContext) -> Gates:
         unit, classes = self._unit_node(), [None, *range(len(self.classes_))]

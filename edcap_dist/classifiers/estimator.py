@@ -93,7 +93,9 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):
         draft._fit(
             as_pandas(X), as_pandas(y), FitContext(self._seed(checkpoints), cluster, checkpoints, progress)
         )
-        self.__dict__.pop("feature_names_in_", None)
+        # Some fits lack these, and must not keep an earlier fit's.
+        for name in ("feature_names_in_", "fills_", "referee_", "takes_frame_"):
+            self.__dict__.pop(name, None)
         self.__dict__.update(vars(draft))
         return self
 

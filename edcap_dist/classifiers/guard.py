@@ -284,7 +284,7 @@ class Guard(GatedClassifier, Guarded):
         wanted_type = gate_type(wanted, Autoencoders(TrainingSettings(batch_size=256), context))
         synthesis = Synthesis(wanted_type, float(self.recall), False, bool(self.log_scale), context.seed)
         groups = np.unique(labels[real], return_inverse=True)[1]
-        self.gates_ = synthesis.run(self._filled(points), groups, self._unit_node())
+        self.gates_, _ = synthesis.run(self._filled(points), groups, self._unit_node())
 
     def _suited_gate(self, points: np.ndarray) -> str:
         """A class's ellipsoid is the better gate where all features are alike, or rows too few to show more."""

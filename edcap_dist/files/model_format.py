@@ -15,6 +15,7 @@ from edcap_dist.classifiers.gates.coordinates import LogTransform, Whitening
 from edcap_dist.classifiers.gates.detectors import Detector
 from edcap_dist.classifiers.gates.fitted import Body, Gate, Gates
 from edcap_dist.classifiers.gates.predictors import Predictors
+from edcap_dist.classifiers.gates.referee import Referee
 from edcap_dist.classifiers.gates.table_gate import TableGate
 from edcap_dist.classifiers.gates.tables import ColumnTables
 from edcap_dist.classifiers.guard import Guard
@@ -83,6 +84,7 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     # What gates see for a missing value, by column.
     fills: dict[int, float] = {}
     takes_frame: bool = False
+    has_referee: bool = False
     table_gate: _TableGateEntry | None = None
 
 
@@ -106,7 +108,9 @@ def encode(model: Classifier) -> tuple[dict[str, Any], Arrays]:
     packed = {name: _pack(value) for name, value in inside.items()}
     arrays |= {f"embedded/{name}": np.frombuffer(content, np.uint8) for name, (_, content) in packed.items()}
     header |= {
-        "version": VERSION if header.keys() & {"table_gate", "fills", "takes_frame"} else _FIRST_VERSION,
+        "version": VERSION
+        if header.keys() & {"table_gate", "fills", "takes_frame", "has_referee"}
+        else _FIRST_VERSION,
         "kind": model.kind,
         "parameters": {name: value for name, value in parameters.items() if name not in inside},
         "embedded": {name: suffix for name, (suffix, _) in packed.items()},
@@ -158,6 +162,9 @@ def _fitted_parts(model: Classifier) -> tuple[dict[str, Any], Arrays, dict[str, 
         header["gates"], arrays, detectors = _encode_gates(model.gates_)
         inside |= {_DETECTORS: detectors} if detectors else {}
     header |= {"fills": model.fills_} if model.fills_ else {}
+    if referee := getattr(model, "referee_", None):
+        header["has_referee"] = True
+        arrays |= prefixed("referee", vars(referee))
     if isinstance(model, Guard):
         header |= {"row_shape": model.row_shape_, "outputs": plain(model.outputs)}
         header |= {"takes_frame": True} if model.takes_frame_ else {}
@@ -195,6 +202,7 @@ def _assemble(header: _Header, arrays: Arrays, path: Path, trust: bool) -> Class
         "input_shape_": header.input_shape,
         "n_features_in_": features,
         "fills_": header.fills or None,
+        "referee_": Referee(**by_prefix(arrays)["referee"]) if header.has_referee else None,
     }
     if isinstance(model, MemberClassifier):
         fitted["members_"] = _decode_members(header.members, arrays, inside.get("network"))

@@ -68,9 +68,11 @@ class Gates:
     def level(self, recall: float) -> float:
         return conformal_threshold(self.held_out, recall)
 
-    def score_nodes(self, unit: nodes.Node, sign: float = 1, offset: float = 0) -> list[nodes.Node]:
-        """For each gate, `sign * strangeness + offset`."""
-        transformed = self.bend.node(unit)
+    def score_nodes(
+        self, unit: nodes.Node, sign: float = 1, offset: float = 0, bent: bool = False
+    ) -> list[nodes.Node]:
+        """For each gate, `sign * strangeness + offset`. With `bent`, the inputs have passed `bend` already."""
+        transformed = unit if bent else self.bend.node(unit)
         negated = scaled(transformed, -1)
         return [
             affine(gate.error_node(transformed, negated), [[sign / gate.spread]], offset)

@@ -7,7 +7,7 @@ that a gate has not seen.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from scipy.special import logsumexp, ndtri
@@ -164,6 +164,14 @@ class _Fold:
     whitenings: list[Whitening]
 
 
+class HeldOut(NamedTuple):
+    """Rows as they were scored by gates that were fitted without them."""
+
+    inputs: np.ndarray  # (rows, inputs) after the logarithmic scale
+    labels: np.ndarray  # (rows,)
+    strangeness: np.ndarray  # (rows, classes)
+
+
 @dataclass(frozen=True)
 class Synthesis:
     """The settings of the loop, which `run` carries out."""
@@ -174,7 +182,7 @@ class Synthesis:
     log_scale: bool
     seed: int
 
-    def run(self, points: np.ndarray, labels: np.ndarray, unit: nodes.Node) -> Gates:
+    def run(self, points: np.ndarray, labels: np.ndarray, unit: nodes.Node) -> tuple[Gates, HeldOut]:
         random = np.random.default_rng(self.seed)
         groups = _groups(points, labels, unit, random)
         [[zeros]] = reference.evaluate(np.zeros((1, points.shape[1])), unit)
@@ -205,8 +213,14 @@ class Synthesis:
             picked = (starts[start] for starts, start in zip(gates, chosen, strict=True))
             return tuple(replace(g, spread=g.spread * s) for g, s in zip(picked, spreads, strict=True))
 
-        held_out = [self._joint(settled(gates), fold) for gates, fold in zip(by_fold, folds, strict=True)]
-        return Gates(log_transform, settled(final), np.sort(np.concatenate(held_out)))
+        scored = [self._scored(settled(gates), fold) for gates, fold in zip(by_fold, folds, strict=True)]
+        inputs, classes, values = map(np.concatenate, zip(*scored, strict=True))
+        # The level from which the gates together accept each row.
+        nearest = values[:, self.common :].min(axis=1)
+        levels = np.sort(np.maximum(values[:, 0], nearest) if self.common else nearest)
+        return Gates(log_transform, settled(final), levels), HeldOut(
+            inputs, classes, values[:, self.common :]
+        )
 
     def _folds(self, groups: list[np.ndarray], rounding: np.ndarray) -> list[_Fold]:
         """As many folds as give enough held-out rows, and then one that keeps all rows."""
@@ -263,12 +277,11 @@ class Synthesis:
             float((each.sum() + _BORROWED_ROWS * usual) / (len(each) + _BORROWED_ROWS)) for each in capped
         ]
 
-    def _joint(self, gates: Sequence[Gate], fold: _Fold) -> np.ndarray:
-        """The level from which these gates together accept each held-out row."""
-        rows = np.vstack(fold.held_out[self.common :])
-        values = np.array([gate.strangeness(rows) for gate in gates])
-        nearest = values[self.common :].min(axis=0)
-        return np.maximum(values[0], nearest) if self.common else nearest
+    def _scored(self, gates: Sequence[Gate], fold: _Fold) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The fold's held-out rows, their classes, and their strangeness to each gate."""
+        groups = fold.held_out[self.common :]
+        rows, classes = np.vstack(groups), np.arange(len(groups)).repeat([*map(len, groups)])
+        return rows, classes, np.column_stack([gate.strangeness(rows) for gate in gates])
 
 
 def _groups(
