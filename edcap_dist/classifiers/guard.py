@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ from edcap_dist.classifiers.gates.synthesis import Autoencoders, Synthesis, chec
 from edcap_dist.classifiers.gates.table_fitting import fit_table_gate
 from edcap_dist.classifiers.gates.table_gate import TableGate
 from edcap_dist.classifiers.parameters import GuardGateName, OutlierDetector, plain
+from edcap_dist.classifiers.reading import UNSEEN
 from edcap_dist.classifiers.rows import (
     MOST_LEVELS,
     as_input_errors,
@@ -42,6 +44,9 @@ from edcap_dist.lowering.calling.inputs import Feed, feed_for, used_columns
 from edcap_dist.lowering.calling.labellers import ModelLabeller, call
 from edcap_dist.lowering.lower import wrapped
 from edcap_dist.lowering.protocol import Guarded
+
+if TYPE_CHECKING:
+    from edcap_dist.classifiers.export.writing import Export
 
 _TRIED_ROWS = 16
 _FEWEST_TABLE_ROWS, _MOST_TABLE_COLUMNS = 250, 256
@@ -121,10 +126,7 @@ class Guard(GatedClassifier, Guarded):
         points = self._points(X)
         accepted, found = self._accepts(points), np.full((len(points), len(self.classes_)), np.nan)
         if accepted.any():
-            rows = self._labeller.feed.rows(self._given(X, points, accepted))
-            # The model's own label for "no class" has no column.
-            kept = self._labeller.decoder.score_labels < len(self.classes_)
-            found[accepted] = np.asarray(call(self.estimator_.predict_proba, rows))[:, kept]
+            found[accepted] = self._probabilities(self._given(X, points, accepted))
         return found
 
     def score_samples(self, X: Any) -> np.ndarray:
@@ -165,6 +167,41 @@ class Guard(GatedClassifier, Guarded):
         table = reason_table(X, wording, np.flatnonzero(~accepted), reasons).reindex(range(len(points)))
         table.insert(0, "accepted", accepted)
         return table.set_axis(X.index) if isinstance(X, pd.DataFrame) else table
+
+    def to_onnx(self, path: str | Path, X: Any = None) -> "Export":
+        """Write the guard as one ONNX file, which needs only onnxruntime and takes the columns by name.
+
+        The file holds the gates, and the model too where that has an ONNX form. It is run and compared with the
+        guard before it is written.
+
+        Parameters
+        ----------
+        path : str or Path
+            A file or an s3:// URL. Only an earlier export is replaced.
+        X : DataFrame or array, optional
+            Rows of your own to compare on, beside the made-up ones.
+
+        Returns
+        -------
+        Export
+            It has the names of the `inputs` and `outputs`, `has_model`, and the `reason` if that is false.
+
+        Examples
+        --------
+        >>> import edcap_dist as ed
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> guard = ed.Guard(DecisionTreeClassifier()).fit(*load_iris(return_X_y=True))
+        >>> guard.to_onnx("guard.onnx").outputs
+        ('label', 'accepted', 'score', 'probabilities')
+        """
+        check_is_fitted(self)
+        from edcap_dist.classifiers.export.writing import export
+
+        if X is None:
+            return export(self, path, None)
+        points = self._points(X)
+        return export(self, path, self._given(X, points, np.full(len(points), True)))
 
     def answers(self, X: Any) -> np.ndarray:
         points = self._points(X)
@@ -349,6 +386,11 @@ class Guard(GatedClassifier, Guarded):
         indices[asked] = self._labeller.label_rows(self._given(X, points, asked))
         return self._labels()[indices]
 
+    def _probabilities(self, given: pd.DataFrame) -> np.ndarray:
+        # The model's own label for "no class" has no column.
+        kept = self._labeller.decoder.score_labels < len(self.classes_)
+        return np.asarray(call(self.estimator_.predict_proba, self._labeller.feed.rows(given)))[:, kept]
+
     def _given(self, X: Any, points: np.ndarray, asked: np.ndarray) -> pd.DataFrame:
         """The model gets the rows as the user gave them, since encoders go by their columns' types."""
         if not isinstance(X := self._table(X), pd.DataFrame):
@@ -358,6 +400,11 @@ class Guard(GatedClassifier, Guarded):
             # One text among numbers makes their whole column text.
             if kind.kind not in "biuf" and position not in self.feature_levels_:
                 rows.isetitem(position, points[asked, position])
+            elif isinstance(kind, pd.CategoricalDtype) and (new := points[:, position] == UNSEEN).any():
+                # XGBoost raises on a category that it does not know, even if only a rejected row had it.
+                column = rows.iloc[:, position]
+                gone = set(X.iloc[:, position][new]) - set(column[new[asked]])
+                rows.isetitem(position, column.cat.remove_categories(list(gone)))
         return rows
 
 

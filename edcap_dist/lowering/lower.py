@@ -125,7 +125,7 @@ def _network(
     scores = ranking(traced)
     decoder = own.decoder if scores is traced else replace(own.decoder, logits=True)
     decoder.check_width(scores.width)
-    graph = _decoding(decoder, scores)
+    graph = decoding(decoder, scores)
     if confidence is not None:
         graph = replace(graph, gate=confidence_gate(_probabilities(scores, decoder.logits), confidence))
     lowered = _compilable(graph, features)
@@ -162,7 +162,7 @@ def _estimator_graph(model: Any, x: Columns, own: ModelLabeller) -> nodes.Graph:
     # An outlier detector has a second score, for "reject".
     if own.decoder.threshold is None and heads.scores.width != max(2, len(own.decoder.outputs)):
         raise NotLowered("it does not have a score for each class")
-    graph, confidence = _decoding(own.decoder, heads.scores), own.decoder.confidence
+    graph, confidence = decoding(own.decoder, heads.scores), own.decoder.confidence
     if confidence is None:
         return graph
     return replace(graph, gate=confidence_gate(heads.method("predict_proba"), heads.cut(confidence)))
@@ -179,7 +179,7 @@ def _own_graph(estimator: GraphClassifier, x: nodes.Node, confidence: float | No
     return replace(graph, gate=confidence_gate(nodes.Softmax(graph.scores), confidence))
 
 
-def _decoding(decoder: Decoder, scores: nodes.Node) -> nodes.Graph:
+def decoding(decoder: Decoder, scores: nodes.Node) -> nodes.Graph:
     """The graph that picks among these scores as the decoder does."""
     if decoder.threshold is not None:
         scores = nodes.Concat((nodes.Constant(np.array([decoder.threshold], np.float64)), scores))

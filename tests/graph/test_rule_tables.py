@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from edcap_dist.attacks import graphs
+from edcap_dist.classifiers.export import rules as export
 from edcap_dist.engines.compiled import emitter, optimisations
 from edcap_dist.engines.compiled.specification import specify
 from edcap_dist.engines.devices import ptx
@@ -16,7 +17,7 @@ from edcap_dist.graph.features import Features
 from edcap_dist.lowering.blocks.lookups import SparseInput
 from tests.random_graphs import build
 
-WALKS = [reference, rounding, emitter, bounds, graphs]
+WALKS = [reference, rounding, emitter, bounds, graphs, export]
 BASES = {nodes.Unary, nodes.Variadic}
 # Lowering replaces these before any walk sees the graph.
 PLACEHOLDERS = {SparseInput}

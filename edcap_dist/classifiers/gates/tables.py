@@ -84,12 +84,12 @@ class ColumnTables:
         return np.unique(self.state_owners)
 
     @cached_property
-    def _cuts(self) -> list[np.ndarray]:
+    def column_cuts(self) -> list[np.ndarray]:
         return [each[:-1] for each in np.split(self.cuts, self.starts[1:-1])]
 
     def encode(self, points: np.ndarray) -> Encoded:
         x, pieces = np.ascontiguousarray(points.T, np.float64), np.empty(points.shape[::-1], np.intp)
-        for column, cuts in enumerate(self._cuts):
+        for column, cuts in enumerate(self.column_cuts):
             pieces[column] = cuts.searchsorted(x[column])  # NaN comes after every cut.
         pieces += self.starts[:-1, None]
         rarity, whole = self.rarity.take(pieces), x[self.whole]

@@ -17,10 +17,9 @@ import pyarrow as pa
 from edcap_dist.core.values import listed, quoted
 from edcap_dist.files.tables.cells import MISSING, folded, tidy
 from edcap_dist.files.tables.table import Column
-from edcap_dist.lowering.calling.library import package
+from edcap_dist.lowering.calling.library import fitted_parts, package
 
 _MISSING_IN_PANDAS = MISSING | {"None"}
-_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "edcap_dist")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +36,7 @@ class KnownLevels:
     """What some models know of the levels of their columns."""
 
     def __init__(self, models: Iterable[Any]) -> None:
-        parts = list(_parts(list(models)))
+        parts = list(fitted_parts(list(models)))
         self._encodings = [each for part in parts for each in _encodings(part)]
         # An imputer takes its marker away before an encoder sees it.
         markers = (getattr(part, "missing_values", None) for part in parts)
@@ -93,21 +92,6 @@ class KnownLevels:
                 return []
             fitting = [each for each in fitting if hits[each] >= present]
         return [each for each in fitting if each.column is None or not column.title][:1]
-
-
-def _parts(level: list[Any]) -> Iterator[Any]:
-    """The objects of the models' libraries within these, at any depth."""
-    seen = set()
-    while level:
-        part = level.pop()
-        if id(part) in seen or isinstance(part, str | int | float | type):
-            continue
-        seen.add(id(part))
-        if isinstance(part, list | tuple | dict):
-            level += reversed(part.values() if isinstance(part, dict) else part)
-        elif any(package(kind) in _LIBRARIES for kind in type(part).__mro__):
-            yield part
-            level.append(getattr(part, "__dict__", ()))
 
 
 def _encodings(part: Any) -> Iterator[Encoding]:

@@ -1,7 +1,7 @@
 """Tells a library's own models, whose formulas we know, from subclasses and patched copies."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache, partial, partialmethod
 from types import FunctionType
 from typing import Any
@@ -49,6 +49,21 @@ def stages(model: Any) -> list[Any]:
     if name == "FrozenEstimator":
         return stages(model.estimator)
     return stages(model.best_estimator_) if hasattr(model, "best_estimator_") else [model]
+
+
+def fitted_parts(level: list[Any]) -> Iterator[Any]:
+    """The objects of the models' libraries within these, at any depth."""
+    seen = set()
+    while level:
+        part = level.pop()
+        if id(part) in seen or isinstance(part, str | int | float | type):
+            continue
+        seen.add(id(part))
+        if isinstance(part, list | tuple | dict):
+            level += reversed(part.values() if isinstance(part, dict) else part)
+        elif any(package(kind) in _LIBRARIES for kind in type(part).__mro__):
+            yield part
+            level.append(getattr(part, "__dict__", ()))
 
 
 def described(model: Any) -> str:

@@ -24,8 +24,8 @@ def transformed(x: Source, steps: list[Any], may_be_sparse: bool = False) -> Sou
             x = _through(x, step, may_be_sparse and position == len(steps))
         elif name == "FunctionTransformer" and step.func is None:
             continue  # What a fitted union makes of "passthrough".
-        elif name in _UNIONS:
-            parts = [_part_node(_as_fitted(x, step), *part) for part in _parts(step)]
+        elif name in UNIONS:
+            parts = [_part_node(as_fitted(x, step), *part) for part in union_parts(step)]
             # A selector may keep no column.
             x = nodes.Concat(tuple(part for part in parts if part.width))
         elif name in _RULES:
@@ -51,8 +51,8 @@ def _through(x: Columns, step: Any, may_be_sparse: bool) -> Columns:
 
 
 def _one_hot_columns(step: Any) -> int:
-    if library_name(step) in _UNIONS:
-        return sum(_one_hot_columns(stage) for steps, _, _ in _parts(step) for stage in steps)
+    if library_name(step) in UNIONS:
+        return sum(_one_hot_columns(stage) for steps, _, _ in union_parts(step) for stage in steps)
     return sum(step._n_features_outs) if library_name(step) == "OneHotEncoder" else 0
 
 
@@ -61,11 +61,11 @@ def _sparse_output(x: Any, steps: list[Any]) -> Any:
     from scipy import sparse
 
     name = library_name(steps[-1]) if steps else None
-    if name in _UNIONS:
-        x = _as_fitted(transformed(x, steps[:-1]), steps[-1])
+    if name in UNIONS:
+        x = as_fitted(transformed(x, steps[:-1]), steps[-1])
         parts = [
             _sparse_output(x.taking(columns), inner) * (1 if weight is None else weight)
-            for inner, columns, weight in _parts(steps[-1])
+            for inner, columns, weight in union_parts(steps[-1])
         ]
         return sparse.hstack(parts, "csr")
     if name == "OneHotEncoder":
@@ -79,15 +79,15 @@ def _sparse_output(x: Any, steps: list[Any]) -> Any:
 
 def _is_per_column(step: Any) -> bool:
     name = library_name(step)
-    if name in _UNIONS:
-        return all(_is_per_column(stage) for steps, _, _ in _parts(step) for stage in steps)
+    if name in UNIONS:
+        return all(_is_per_column(stage) for steps, _, _ in union_parts(step) for stage in steps)
     if name == "FunctionTransformer":
         # Nothing can show that a function written in Python treats every row alike.
         return step.func is None or (isinstance(step.func, np.ufunc) and step.func.signature is None)
     return name in _PER_COLUMN
 
 
-def _parts(union: Any) -> list[tuple[list[Any], Any, float | None]]:
+def union_parts(union: Any) -> list[tuple[list[Any], Any, float | None]]:
     """The steps, the columns and the weight of each part that adds to the output."""
     if hasattr(union, "transformer_list"):
         parts = [(name, part, slice(None)) for name, part in union.transformer_list]
@@ -102,7 +102,7 @@ def _parts(union: Any) -> list[tuple[list[Any], Any, float | None]]:
     ]
 
 
-def _as_fitted(x: Source, union: Any) -> Source:
+def as_fitted(x: Source, union: Any) -> Source:
     """The source with its columns where the union had them. It may lack those that the union drops."""
     names = getattr(union, "feature_names_in_", None) if hasattr(union, "transformers_") else None
     if names is None or not isinstance(x, Columns) or not isinstance(x.table, pd.DataFrame):
@@ -156,7 +156,7 @@ def _polynomial(step: Any, x: nodes.Node) -> nodes.Node:
     return nodes.Product(tuple(factors))
 
 
-_UNIONS = ("ColumnTransformer", "FeatureUnion")
+UNIONS = ("ColumnTransformer", "FeatureUnion")
 _SELECTORS = {"SelectFdr", "SelectFpr", "SelectFwe", "SelectKBest", "SelectPercentile", "SelectFromModel"}
 _SELECTORS |= {"GenericUnivariateSelect", "RFE", "RFECV", "SequentialFeatureSelector", "VarianceThreshold"}
 _SCALERS = {"MaxAbsScaler", "MinMaxScaler", "RobustScaler", "StandardScaler"}
