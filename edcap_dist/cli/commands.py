@@ -32,6 +32,7 @@ from edcap_dist.report.progress import say
 from edcap_dist.report.report import Report
 from edcap_dist.runtime.cluster.connection import Cluster
 
+_COMPARED_ROWS = 5000
 _GUARD_PARAMETERS = ("recall", "gate", "log_scale", "threshold", "reject_label")
 
 
@@ -115,11 +116,19 @@ def guard(arguments: Namespace) -> CommandResult:
     guarded = steps.build_guard(model, parameters)
     cluster = _cluster(arguments)
     steps.check_model_file(file, arguments.overwrite)
+    if arguments.onnx:
+        from edcap_dist.classifiers.export.writing import destination
+
+        destination(steps.output_at(arguments.onnx))
     rows, test = _read_tables(arguments, {arguments.model: model})
     size = ScanOptions(cells=getattr(arguments, "cells", None), step=getattr(arguments, "step", None))
     request = scan_request(rows, test, size, cluster=cluster) if arguments.curve else None
     steps.train_into(file, guarded, rows, cluster, arguments.overwrite)
     say(f"Saved {arguments.output}, with gates that accept {guarded.recall:.1%} of rows like these.")
+    if arguments.onnx:
+        exported = guarded.to_onnx(arguments.onnx, rows.X[:: 1 + len(rows.X) // _COMPARED_ROWS])
+        if exported.has_model:  # Otherwise it has warned.
+            say(str(exported))
     if request is None:
         return CommandResult()
     reports = run_scans(request, at_recalls(guarded, {*RECALLS, guarded.recall}), subgroups=True)

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Ray's warnings, and whatever a model prints, must not end up among the results.
         with redirect_stdout(sys.stderr):
             name = "jobs" if "job" in arguments else "operations" if "subject" in arguments else "commands"
-            module = import_module(f"edcap_dist.cli.{name}")
+            module = import_module(f"edcap_dist.cli.{'check' if arguments.command == 'check' else name}")
             results, code = getattr(module, arguments.command)(arguments)
         _print(results)
         return code

@@ -12,6 +12,7 @@ import edcap_dist
 from edcap_dist.attacks.options import MODEL_OPTIONS, AttackOptions
 from edcap_dist.core.options import (
     Checked,
+    CheckOptions,
     ClusterOptions,
     DiffGateOptions,
     GateOptions,
@@ -57,6 +58,7 @@ def build_parser() -> ArgumentParser:
     grid = command("grid", "advise a grid for the rows, and save it or one of a given size")
     train = command("train", "fit a classifier, and save it")
     guard = command("guard", "put gates before a model, so that it rejects what is unlike the rows")
+    check = command("check", "say which rows of a table a saved guard rejects, and why")
     report = command("report", "show the results of a stored scan, or how far it got")
     run = command("run", "train, scan and attack as a job file says; flags override the file")
     submit = command("submit", "run a job file on a cluster, through Ray's Jobs API; flags override the file")
@@ -96,11 +98,19 @@ def build_parser() -> ArgumentParser:
 
     guard.add_argument("model", help=_MODEL)
     _switch(guard, "--curve", "also scan it at several recalls")
+    _value(guard, "--onnx", "FILE", "also write it as one ONNX file, which needs only onnxruntime")
     gates = guard.add_argument_group("gates", argument_default=argparse.SUPPRESS)
     gates.add_argument("--recall", type=float, help="the share of new rows, like these, that they accept")
     gates.add_argument("--gate", metavar="TYPE", help="auto, table, gaussian, autoencoder or svm")
     gates.add_argument("--no-log-scale", dest="log_scale", action="store_false", help="keep features linear")
     _add_flags(guard, ScanOptions, "model and curve", only=("cells", "step", "threshold", "reject_label"))
+
+    check.add_argument("data", help="a table of new rows")
+    check.add_argument("guard", help="a file that the guard command or save_model wrote")
+    _output(check, "FILE", "a CSV file for the rejected rows and their reasons")
+    _switch(check, "--json", "print a line of JSON")
+    _add_flags(check, CheckOptions, "check")
+    _add_flags(check, TableOptions, "table", only=("features", "sheet"))
 
     report.add_argument("store", help="a store or a job's output, as a folder or s3:// URL")
     _switch(report, "--verify", "check all stored labels, and have the next run redo damaged shards")
@@ -142,7 +152,7 @@ def build_parser() -> ArgumentParser:
         _add_flags(each, ScanOptions, "scan")
     for each in (scan, diff, sweep, run, submit):
         _value(each, "--outliers", "TABLE", "your own rows that should be rejected")
-    for each in (scan, diff, sweep, attack, guard, run, submit):
+    for each in (scan, diff, sweep, attack, guard, check, run, submit):
         _switch(each, "--trust", "load models that can run code, such as pickles")
     for each in (scan, diff, sweep, attack, report, run, submit):
         _switch(each, "--json", "print a line of JSON for each model")

@@ -106,6 +106,13 @@ class DiffGateOptions(Options, frozen=True, kw_only=True):
     )
 
 
+class CheckOptions(Options, frozen=True, kw_only=True):
+    max_rejected: Annotated[Share | None, about("fail if a greater share of the rows is rejected")] = None
+    recall: Annotated[float | None, about("the share of usual rows to accept (default: the guard's own)")] = (
+        None
+    )
+
+
 class ClusterOptions(Options, frozen=True, kw_only=True):
     address: Annotated[str | None, about("run on Ray: 'local', 'auto' or a head node's host:port")] = None
     workers: Annotated[Count | None, about("the number of Ray workers")] = None

@@ -43,7 +43,7 @@ def read_rows(
     needed: set[str] | None = None,
 ) -> Table:
     """Read images (the "train" or "test" part), or the table that these models expect, and say what was read."""
-    with _on_disk(source) as path:
+    with on_disk(source) as path:
         if is_image_source(path):
             images = image_table(*load_images(path, split=part))
             say(f"Read {len(images.X):,} images of {' x '.join(map(str, images.shape))}.")
@@ -62,12 +62,12 @@ def read_outside_rows(source: str, like: Table) -> Table:
 
 def open_model(name: str, trust: bool, folder: Path | None = None) -> Any:
     """A pickle's own modules may lie in the folder, which by default is the working one."""
-    with _on_disk(name) as path:
+    with on_disk(name) as path:
         return load_from(path, trust, folder or Path.cwd())
 
 
 def open_with_network(name: str, network: Any) -> Any:
-    with _on_disk(name) as path:
+    with on_disk(name) as path:
         return load_with_network(Path(path), network)
 
 
@@ -116,7 +116,7 @@ def train_into(
 
 
 @contextmanager
-def _on_disk(name: str) -> Iterator[str]:
+def on_disk(name: str) -> Iterator[str]:
     """The name itself or, for a URL, that of a temporary copy."""
     if not is_url(name):
         yield name

@@ -45,6 +45,7 @@ JSON = Output("a saved report", f'"format": "{FORMAT}"')
 DIFF_FORMAT = "edcap-dist-diff"
 DIFF = Output("a saved diff", f'"format": "{DIFF_FORMAT}"')
 CHANGES = Output("a table of changed cells", "near_rows")
+REJECTED = Output("a table of rejected rows", "rejected.reason")
 GRID = Output("a saved grid", f'"format": "{GRID_FORMAT}"')
 
 

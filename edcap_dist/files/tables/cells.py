@@ -57,7 +57,7 @@ _SIGN = f"[-+{_MINUS}]?"
 _EXPONENT = f"(?:[eE]{_SIGN}[0-9]+)?"
 _GAPS = " '\u00a0\u2009\u2019\u202f"
 
-_PLAIN = r"^[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
+PLAIN_NUMBER = r"^[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
 _WHOLE_OR_GROUPED = f"^{_SIGN}[0-9]+$|[0-9][.,][0-9]{{3}}[.,]"
 # A number with a currency, a unit or a bound: meant as a quantity, though it cannot be read as one.
 DECORATED = f"^[-+{_MINUS}<>=~($€£¥≤≥ ]*[0-9][0-9.,{_GAPS}]*[^0-9]{{0,8}}$"
@@ -111,7 +111,7 @@ def _written_with(decimal: str, thousands: str) -> str:
     return f"^{_SIGN}(?:{whole}(?:[{decimal}][0-9]+)?|[{decimal}][0-9]+){_EXPONENT}$"
 
 
-_WITH_POINT = f"{_PLAIN}|{_written_with('.', ',')}"
+_WITH_POINT = f"{PLAIN_NUMBER}|{_written_with('.', ',')}"
 
 _WITH_COMMA = _written_with(",", ".")
 
@@ -166,14 +166,14 @@ def decimal_marks(cells: Iterable[str]) -> str:
 def parse_numbers(cells: pa.Array, table_marks: str) -> ParsedNumbers:
     """The cells as numbers. One such as 1,400 is read by the column's decimal mark, failing that the table's."""
     if "," not in table_marks:
-        # Arrow reads `_PLAIN` and the words for infinity and NaN. It is slow to fail, so it tries a few cells first.
+        # Arrow reads plain numbers, infinity and NaN. It is slow to fail, so it tries a few cells first.
         with suppress(pa.ArrowInvalid):
             if len(cells) > _TRIED_FIRST:
                 cells.slice(0, _TRIED_FIRST).cast(pa.float64())
             return ParsedNumbers(*_values(cells), None)
     encoded = cells.dictionary_encode()
     spellings, codes = encoded.dictionary, encoded.indices.to_numpy()
-    valid, ambiguous = matches(spellings, _PLAIN), None
+    valid, ambiguous = matches(spellings, PLAIN_NUMBER), None
     if "," in table_marks or matches(spellings.filter(~valid), f"{_WITH_POINT}|{_WITH_COMMA}").any():
         spellings, valid, ambiguous = _in_plain_form(spellings, table_marks)
     values, finite = _values(pc.if_else(valid, spellings, "0"))

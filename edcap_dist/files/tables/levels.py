@@ -5,7 +5,7 @@ that ignores unknown levels would hide the difference, so the levels that the mo
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,15 +56,8 @@ class KnownLevels:
             return None
         known = [level for each in encodings for level in each.levels]
         texts = list(dict.fromkeys(level for level in [*known, *self._markers] if isinstance(level, str)))
-        spellings = {key(text): text for key in (folded, tidy, str) for text in reversed(texts)}
-
-        def level(word: str) -> str | None:
-            if word in spellings or word in _MISSING_IN_PANDAS:
-                return spellings.get(word)
-            return spellings.get(folded(word), word) if len(word) > 2 else word
-
-        found = list(map(level, words))
-        unknown = list(dict.fromkeys(each for each in found if each is not None and each not in spellings))
+        found, expected = list(map(level_reader(texts), words)), {None, *texts}
+        unknown = list(dict.fromkeys(each for each in found if each not in expected))
         values = pd.Categorical(found, [*texts, *unknown]).take(encoded.indices.to_numpy())
         notes = []
         if kept := [word for word, each in zip(words, found, strict=True) if each and word in MISSING]:
@@ -92,6 +85,18 @@ class KnownLevels:
                 return []
             fitting = [each for each in fitting if hits[each] >= present]
         return [each for each in fitting if each.column is None or not column.title][:1]
+
+
+def level_reader(texts: list[str]) -> Callable[[str], str | None]:
+    """A function from a tidied cell to the one of these texts that it means, to None if it is missing, or to itself."""
+    spellings = {key(text): text for key in (folded, tidy, str) for text in reversed(texts)}
+
+    def level(word: str) -> str | None:
+        if word in spellings or word in _MISSING_IN_PANDAS:
+            return spellings.get(word)
+        return spellings.get(folded(word), word) if len(word) > 2 else word
+
+    return level
 
 
 def _encodings(part: Any) -> Iterator[Encoding]:

@@ -30,14 +30,20 @@ _NO_TABLES = {
 }
 
 
-def open_table(source: Path | pd.DataFrame, sheet: str | None, features: int | None = None) -> ParsedTable:
-    """`features` is how many a model takes, if that is known."""
+def open_table(
+    source: Path | pd.DataFrame, sheet: str | None, features: int | None = None, keep_shifted: bool = False
+) -> ParsedTable:
+    """`features` is how many a model takes, if that is known. A row with a value too many is an error, unless kept."""
     if isinstance(source, pd.DataFrame):
         return replace(_open_frame(source, index_namer(source.index)), origin="a DataFrame")
     data, name = read_contents(source, limits.TEXT_BYTES), source.name
     if member := _only_table(data):
         data, name = unpacked(member[1], limits.TEXT_BYTES), f"{member[0]} in {name}"
     table, form = _parse(data, sheet, features)
+    for row, fault in () if keep_shifted else table.shifted.items():
+        raise InputError(
+            f"{table.row_name(row)} {fault}. Remove the extra value, or quote the one that holds a separator"
+        )
     return replace(table, origin=f"{name} ({form}{'' if table.named or table.label else ', no header'})")
 
 

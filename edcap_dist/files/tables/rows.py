@@ -49,9 +49,12 @@ def parse_rows(
     rest = in_blocks(width) if in_blocks and width == layout.pattern.length else rows
     blocks = _blocks(chain(data, rest), layout, width, long_rows, squeeze=separator == "\t")
     lines, cells = _columns(blocks, width)
-    notes += _check_long_rows(long_rows, cells[layout.pattern.end - 1], layout, width, separator)
+    faults, cut = _check_long_rows(long_rows, cells[layout.pattern.end - 1], layout, width, separator)
+    notes += cut
 
     blank, aside = _rows_without_data(cells, layout)
+    faulty = np.isin(lines, list(faults))
+    blank, aside = blank & ~faulty, aside & ~faulty
     skipped = [row[0] for row in sample[: layout.start] if row is not layout.header]
     for reason, numbers in (("above the data", skipped), ("as comments, totals or footnotes", lines[aside])):
         if len(numbers):
@@ -74,7 +77,8 @@ def parse_rows(
         notes.append("Numbers are read with a decimal comma.")
     columns = [from_cells(cells[n], name, titles[n], n + 1, marks) for n, name in enumerate(names)]
     columns[filled[0]] = replace(columns[filled[0]], follows_blanks=True)
-    return ParsedTable(columns, named, lambda row: f"{unit} {lines[row]}", notes)
+    shifted = {int(lines.searchsorted(line)): fault for line, fault in faults.items()}
+    return ParsedTable(columns, named, lambda row: f"{unit} {lines[row]}", notes, shifted=shifted)
 
 
 def _presumed_marks(data: list[Row], separator: str | None) -> str:
@@ -155,9 +159,9 @@ def _gaps(cells: list[str], length: int) -> bool:
 
 def _check_long_rows(
     long_rows: list[Row], last_column: pa.Array, layout: TableLayout, width: int, separator: str | None
-) -> list[str]:
-    """Notes on extra cells. They are an error where a stray separator seems to have shifted the row."""
-    end = layout.pattern.end
+) -> tuple[dict[int, str], list[str]]:
+    """By line, the fault where a stray separator seems to have shifted the row; and notes on other extra cells."""
+    end, faults = layout.pattern.end, {}
     extras = [
         (line, cells, extra)
         for line, cells in long_rows
@@ -168,15 +172,14 @@ def _check_long_rows(
         displaced = is_number(cells[end - 1].strip()) and end - 1 in layout.pattern.textual
         split_value = separator == " " and not extra[0].startswith("#")
         if displaced or split_value or is_number(extra[0]) or extra[-1] in last_values:
-            raise InputError(
-                f"line {line} has {len(cells)} values where the other rows have {layout.pattern.length} "
-                f"(it ends in {quoted(extra[-1])}). "
-                "Remove the extra value, or quote the one that holds a separator"
+            faults[line] = (
+                f"has {len(cells)} values where the other rows have {layout.pattern.length} "
+                f"(it ends in {quoted(extra[-1])})"
             )
-    cut = [str(line) for line, cells, _ in extras if "".join(cells[width:]).strip()]
+    cut = [str(line) for line, cells, _ in extras if line not in faults and "".join(cells[width:]).strip()]
     if not cut:
-        return []
-    return [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."]
+        return faults, []
+    return faults, [f"Left out the text after the last column on line{'s' * (len(cut) > 1)} {listed(cut)}."]
 
 
 def _rows_without_data(cells: list[pa.Array], layout: TableLayout) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """A table, its columns while it is read, and the rule on unusable rows that every source shares."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -132,6 +132,8 @@ class ParsedTable:
     label: Column | None = None
     # For the first note: "iris.csv (separated by commas)".
     origin: str = ""
+    # The rows that a stray separator seems to have shifted, each with its fault: "has 6 values where ...".
+    shifted: dict[int, str] = field(default_factory=dict)
 
 
 def index_namer(index: pd.Index) -> RowNamer:
