@@ -56,6 +56,9 @@ def load(name):
     if name == "penguins":
         table = pd.read_csv(SHARED / "tables" / "penguins.csv").dropna()
         return table.drop(columns="species"), table["species"]
+    if name == "red-wine":
+        table = np.loadtxt(SHARED / "tables" / "winequality-red.csv", delimiter=";", skiprows=1)
+        return table[:, :-1], table[:, -1].astype(int)
     file, separator, first = {
         "seeds": ("seeds_dataset.txt", None, 0),
         "banknote": ("banknote_authentication.csv", ",", 0),

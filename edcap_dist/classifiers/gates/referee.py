@@ -27,7 +27,10 @@ class Referee:
 
 
 def fit_referee(held_out: HeldOut, class_rows: np.ndarray) -> Referee | None:
-    """A referee, if the members alone make many mistakes and it makes fewer. `class_rows` counts each class."""
+    """A referee, if the members alone make many mistakes and it makes no more, give or take a standard error.
+
+    `class_rows` counts each class's training rows.
+    """
     inputs, labels, strangeness = held_out
     if len(labels) < _FEWEST_ROWS:
         return None
@@ -44,7 +47,7 @@ def fit_referee(held_out: HeldOut, class_rows: np.ndarray) -> Referee | None:
     for tried in np.arange(_FOLDS)[:, None] == folds:
         weights, bias = _regression(features[~tried], labels[~tried], shares[~tried], len(class_rows))
         wrong[tried] = (features[tried] @ weights + bias).argmax(axis=1) != labels[tried]
-    if np.average(wrong, weights=shares) >= mistakes:
+    if np.average(wrong, weights=shares) > mistakes + np.sqrt(mistakes * (1 - mistakes) / len(labels)):
         return None
     return Referee(*_regression(features, labels, shares, len(class_rows)))
 
