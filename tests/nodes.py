@@ -78,10 +78,14 @@ def require_namespaces(*programs):
         pytest.skip(f"namespaces are not allowed here: {tried.stderr.strip()}")
 
 
-def oldest_environment(folder):
-    """The Python of an environment that has the oldest supported Ray and links to our other libraries, but not us."""
+def require_oldest_ray():
     if not (OLDEST_RAY / "installed").exists():
         pytest.skip(f"the oldest supported Ray is not installed: make {OLDEST_RAY.name}/installed")
+
+
+def oldest_environment(folder):
+    """The Python of an environment that has the oldest supported Ray and links to our other libraries, but not us."""
+    require_oldest_ray()
     venv.create(folder, symlinks=True)
     [libraries] = folder.glob("lib/python*/site-packages")
     ours = [

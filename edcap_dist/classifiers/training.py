@@ -132,11 +132,14 @@ def _train_on(
     report: Callable[[int], None],
 ) -> None:
     """Leaves every member finished in `folder`."""
-    from edcap_dist.runtime.cluster.training import Proxy, scaling_for, train_on_workers
+    from edcap_dist.runtime.cluster.proxy import Proxy
+
+    # Its process starts while this one imports Ray Train.
+    store = Proxy(CheckpointStore(folder), unawaited="advance")
+    from edcap_dist.runtime.cluster.training import scaling_for, train_on_workers
 
     members = len(training.members)
     scaling = scaling_for(members, training.suits_a_gpu(), device, cluster)
-    store = Proxy(CheckpointStore(folder), unawaited="advance")
 
     def poll() -> None:
         # The wait for workers is not reported, or it would count towards the rate and the time left.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import harmonic_mean
 
 from edcap_dist.core.box import Box, slab_shape
 from edcap_dist.core.errors import InputError
@@ -14,7 +15,7 @@ from edcap_dist.engines.pruning.engine import MOST_BOX_CELLS
 from edcap_dist.engines.pruning.survey import Forecast
 from edcap_dist.runtime.executor import Capacity, Executor
 from edcap_dist.scanning.shortcuts import WAYS_ON, Shortcut, best_merging, best_pruning
-from edcap_dist.scanning.worker import EVERY_CELL, Search, Speed
+from edcap_dist.scanning.worker import EVERY_CELL, Search, Speed, Worker
 from edcap_dist.store.base import Store
 
 MOST_DAYS = 90
@@ -24,6 +25,8 @@ _SHARD_SECONDS, _LONGEST_SHARD_SECONDS, _SHORTEST_SHARD_SECONDS = 0.25, 20.0, 0.
 # A forecast shard's time is rough, so it takes more of them to keep every worker busy to the end.
 _SHARDS_A_SLOT, _ENOUGH_SHARDS_A_SLOT = {False: 4, True: 16}, 200
 _COMPRESSED_BYTES_A_SECOND = 1e9
+# A scan of more seconds than this spends a share of them on measuring its speed again.
+_WORTH_A_CLOSER_LOOK, _CLOSER_LOOK_SHARE, _CLOSER_SAMPLES = 3.0, 0.015, 16
 # A forecast of a shard rests on at least so many samples' worth of time.
 SAMPLES_A_SHARD = 4
 # The seconds of work that repay another forecast, which takes longer where cells merge.
@@ -98,6 +101,14 @@ def make_plan(
     fastest = affordable / speed.survey_seconds
     if options.prune and not shortcut and speed.cells_per_second < fastest:
         (shortcut,) = executor.map([partial(best_pruning, speed, fastest, stored_chunk)])
+    if (
+        not shortcut
+        and speed.engine.startswith("compiled")
+        and cells_left > _WORTH_A_CLOSER_LOOK * dense_rate
+    ):
+        seconds = min(_CLOSER_LOOK_SHARE * cells_left / dense_rate, _SHARD_SECONDS)
+        (closer,) = executor.map([partial(_closer_rate, int(seconds * speed.cells_per_second))])
+        speed, dense_rate = replace(speed, cells_per_second=closer), closer * capacity.processors
     forecast, merges = (shortcut.forecast, shortcut.search.merges) if shortcut else (None, False)
     # Without labels, a forecast scan's shards need no chunks, and may be cut anywhere.
     partition = Partition(grid.shape, chunk or (1,) * len(grid.axes))
@@ -141,6 +152,13 @@ def make_plan(
     )
     shards_left = sum(_count(plan, shard, forecast) for shard in partition.untouched(done))
     return replace(plan, shards=done.shards + shards_left)
+
+
+def _closer_rate(cells: int, worker: Worker) -> float:
+    """A kernel's first samples are few and small, and can make it look several times slower than it is."""
+    return harmonic_mean(
+        [worker.sampled_rate(max(1, cells // _CLOSER_SAMPLES)) for _ in range(_CLOSER_SAMPLES)]
+    )
 
 
 def _refuse_the_endless(grid: Grid, capacity: Capacity, seconds: float, rate: float) -> None:

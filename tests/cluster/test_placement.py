@@ -30,13 +30,13 @@ def place(nodes, most_gpus=0, storing=True, workers=None, can_grow=True, **optio
         ([GPUS], BLACK_BOX, {Placement(1, 1, 0.5): 4}),
         ([GPUS], BLACK_BOX | {"storing": False}, {Placement(1, 1, 1): 2}),
         ([GPUS, ClusterNode("small", 4, 1)], {}, {Placement(4, 4, 1): 3}),
-        ([CPUS, GPUS], {}, {Placement(12, 12, 1): 2, Placement(1, 1): 6}),
+        ([CPUS, GPUS], {}, {Placement(12, 12, 1): 2, Placement(1, 2): 6}),
         ([CPUS, GPUS], {"device": "cuda"}, {Placement(12, 12, 1): 2}),
-        ([CPUS, GPUS], {"device": "cpu", "threads": 4}, {Placement(4, 4): 7}),
+        ([CPUS, GPUS], {"device": "cpu", "threads": 4}, {Placement(4, 5): 7}),
         ([CPUS, GPUS], BLACK_BOX, {Placement(1, 1, 0.5): 4}),
-        ([CPUS], {"most_gpus": 8}, {Placement(1, 1): 6}),
+        ([CPUS], {"most_gpus": 8}, {Placement(1, 2): 6}),
         ([HEAD], {"most_gpus": 8}, {Placement(1, 1, 1): 1}),
-        ([HEAD], {}, {Placement(1, 1): 1}),
+        ([HEAD], {"storing": False}, {Placement(1, 1): 1}),
     ],
 )
 def test_actors_suit_the_nodes(nodes, given, counts):

@@ -50,7 +50,7 @@ def test_training_is_refused_if_its_hooks_have_moved():
             pytest.fail("It was fitted.")
 
     with pytest.raises(ed.RunError, match=r"has changed .* training on a cluster.*without a cluster"):
-        internals.fit(Trainer(), print, 1, {})
+        internals.fit(Trainer(), print, 1, {}, True)
 
 
 def test_joining_needs_no_private_part(monkeypatch):

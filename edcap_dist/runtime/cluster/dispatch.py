@@ -53,7 +53,7 @@ class RayExecutor(Executor):
                 break
             self._require_start(began)
             list(self._results())
-        gpus, slots = math.ceil(actors * placement.gpu_share), actors * placement.concurrency
+        gpus, slots = math.ceil(actors * placement.gpu_share), actors * placement.slots
         helpers = sum(pool.allocation.counts.values()) - actors
         place = f"on {gpus} GPU{'s' * (gpus > 1)}" if gpus else "on the CPU"
         description = (
@@ -99,9 +99,9 @@ class RayExecutor(Executor):
         return [actor for actor in loaded if actor.proven]
 
     def _hand_out(self, actors: list[Actor]) -> None:
-        """One task beyond what an actor runs at once waits there, so that it never idles between two."""
+        """One task beyond what an actor computes at once is sent to it, so that it never idles between two."""
         while actors := [
-            each for each in actors if len(each.tasks) <= each.placement.concurrency and not each.leaving
+            each for each in actors if len(each.tasks) <= each.placement.slots and not each.leaving
         ]:
             for actor in sorted(actors, key=lambda actor: (len(actor.tasks), not actor.placement.gpu_share)):
                 if not self._backlog:

@@ -5,8 +5,10 @@ Everything else carries on without. Ray is imported on use, since it reads the e
 """
 
 import operator
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
@@ -15,7 +17,7 @@ from edcap_dist.core.errors import RunError
 
 NEWEST_TESTED = "2.61"
 _MOVED = (ImportError, AttributeError)
-_POLL_SECONDS, _ABORT_SECONDS = 0.2, 30
+_POLL_SECONDS, _ABORT_SECONDS = 0.1, 30
 
 
 @contextmanager
@@ -109,8 +111,13 @@ def is_start_timeout(failure: BaseException) -> bool:
     return type(failure).__name__ == "WorkerGroupStartupTimeoutError"
 
 
-def fit(trainer: Any, poll: Callable[[], None], attempt_seconds: float, node: dict[str, str]) -> None:
-    """`trainer.fit()`, with its controller on this node. Ray's own shows no progress, and exits with 0 on Ctrl-C."""
+def fit(
+    trainer: Any, poll: Callable[[], None], attempt_seconds: float, node: dict[str, str], has_room: bool
+) -> None:
+    """`trainer.fit()`, with its controller on this node. Ray's own shows no progress, and exits with 0 on Ctrl-C.
+
+    Most of a fit's fixed cost is processes that import Ray Train, so those that serve nothing here are left out.
+    """
     import ray
 
     with needed_for_training():
@@ -118,10 +125,42 @@ def fit(trainer: Any, poll: Callable[[], None], attempt_seconds: float, node: di
         from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
         from ray.train.v2._internal.constants import get_env_vars_to_propagate
         from ray.train.v2._internal.execution.controller.controller import TrainController
+        from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
         _require_use(type(trainer).fit, "_create_default_callbacks", "_initialize_and_run_controller")
         default_callbacks = trainer._create_default_callbacks
         operator.attrgetter("run", "get_result", "abort")(TrainController)
+
+    # Not as a runtime environment, whose processes each start twice, and never from Ray's idle ones.
+    users_variables = get_env_vars_to_propagate()
+    variables = {
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(_POLL_SECONDS),
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(attempt_seconds),
+        # One more process, whose warnings nothing here reads: checkpoints are saved all along.
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    } | users_variables
+
+    class NoRequests(FixedScalingPolicy):
+        """Starts no actor to ask an autoscaler for what is there already."""
+
+        def _nothing(self, *_: Any, **__: Any) -> None: ...
+
+        async def before_controller_shutdown(self) -> None: ...
+
+        after_controller_start = before_controller_abort = _maybe_send_resource_request = _nothing
+
+    class NoBarrier:
+        """Our workers never wait for each other."""
+
+        def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    class Controller(TrainController):
+        def __init__(self, **arguments: Any) -> None:
+            group: Any = import_module("ray.train.v2._internal.execution.worker_group.worker_group")
+            group.SynchronizationActor = ray.remote(num_cpus=0)(NoBarrier)
+            group.get_env_vars_to_propagate = users_variables.copy
+            os.environ.update(variables)
+            super().__init__(**arguments)
 
     def callbacks() -> list[Any]:
         # Without a dashboard the cleaner stalls and prints a traceback; we stop the controller ourselves.
@@ -130,15 +169,10 @@ def fit(trainer: Any, poll: Callable[[], None], attempt_seconds: float, node: di
         return [each for each in default_callbacks() if not isinstance(each, unwanted)]
 
     def run_controller(**arguments: Any) -> Any:
-        environment = {
-            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(_POLL_SECONDS),
-            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(attempt_seconds),
-            # One more process, whose warnings nothing here reads: checkpoints are saved all along.
-            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-            "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
-        } | get_env_vars_to_propagate()
-        here = ray.remote(num_cpus=0, label_selector=node, runtime_env={"env_vars": environment})
-        controller: Any = here(TrainController).remote(**arguments)
+        here = ray.remote(num_cpus=0, label_selector=node)
+        if has_room:
+            arguments["scaling_policy"] = NoRequests(trainer.scaling_config)
+        controller: Any = here(Controller).remote(**arguments)
         try:
             running = controller.run.remote()
             while not ray.wait([running], timeout=_POLL_SECONDS)[0]:

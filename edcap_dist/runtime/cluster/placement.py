@@ -1,6 +1,7 @@
 """What a cluster has, and which actors a workload should have on it."""
 
 import math
+import sys
 from dataclasses import dataclass, field, replace
 
 from edcap_dist.core.errors import InputError
@@ -82,6 +83,11 @@ class Placement:
     gpu_share: float = 0.0
     avoids: tuple[str, ...] = field(default=(), compare=False)  # nodes whose cores are kept for their GPUs
 
+    @property
+    def slots(self) -> int:
+        """The tasks that compute at once."""
+        return min(self.threads, self.concurrency)
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -128,7 +134,11 @@ class Allocator:
 
     def _on_cpus(self, resources: Resources) -> tuple[Placement, int]:
         threads = self.workload.threads or 1
-        return Placement(threads, threads if self.workload.thread_safe else 1), resources.fitting(threads)
+        # While one task waits for its labels to be written, another uses the core. Ray then runs them in threads
+        # of its own, whose stacks are too small for a kernel on other systems.
+        overlaps = self.workload.compiled and self.workload.stores_labels and sys.platform == "linux"
+        concurrency = threads + overlaps if self.workload.thread_safe else 1
+        return Placement(threads, concurrency), resources.fitting(threads)
 
     def _on_gpus(self, resources: Resources) -> tuple[Placement, int]:
         usual = _MODULES_A_GPU if self.workload.stores_labels and not self.workload.thread_safe else 1

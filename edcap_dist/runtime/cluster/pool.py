@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,9 @@ class WorkerActor:
         self._workload: Workload = pickle.loads(pickled)
         self._context, self._limited = WorkerContext(on_gpu), set[int]()
         self._state, warm_up = self._loaded.enter_context(self._workload.loaded(self._context, threads))
+        if self._workload.stores_labels:
+            # While the driver plans and makes the store, and not when this actor's first shard is waiting.
+            threading.Thread(target=import_module, args=("edcap_dist.store.labels",), daemon=True).start()
         return ray.get_runtime_context().get_node_id(), warm_up, self._context.fallback
 
     def join(self, labels: "Labels") -> None:
@@ -132,7 +136,8 @@ class ActorPool:
             self.dismiss(actor)
 
     def refresh(self) -> None:
-        self.resources = cluster_resources(self._can_grow)
+        if self._can_grow or not hasattr(self, "resources"):
+            self.resources = cluster_resources(self._can_grow)
         self.allocation = self._allocator.allocate(self.resources)
 
     def fill(self, spares: bool) -> None:

@@ -1,10 +1,10 @@
 """One Ray Train run. Each rank trains its share of some independent members, with no process group."""
 
+import gc
 import logging
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from edcap_dist.core.errors import EdcapError, InputError, RunError
 from edcap_dist.runtime.cluster import internals, metrics, shipping
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.runtime.cluster.placement import cluster_resources, gpu_share, this_node
+from edcap_dist.runtime.cluster.proxy import Proxy
 
 with internals.needed_for_training():
     import ray.train
@@ -26,71 +27,6 @@ with internals.needed_for_training():
 _RESTARTS = 3
 # The controller cannot be stopped while it waits for resources, so it waits in short attempts.
 _ATTEMPT_SECONDS = 5
-
-
-class Proxy:
-    """An object that lives in an actor on this node, and whose methods any worker can call.
-
-    `ray.train.report` would be a barrier for all ranks, and needs a disk that all nodes share.
-    """
-
-    def __init__(self, target: object, unawaited: str) -> None:
-        """Calls of the method named `unawaited` return at once."""
-        self._actor: Any = ray.remote(num_cpus=0, label_selector=this_node())(_Host).remote(target)
-        self._unawaited = unawaited
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        if method.startswith("_"):
-            raise AttributeError(method)
-        return partial(self._call, method)
-
-    def fail(self, error: Exception) -> None:
-        """Has the caller's next look raise this."""
-        ray.get(self._actor.fail.remote(error))
-
-    def note(self, text: str) -> None:
-        """Has the caller's next look say this."""
-        ray.get(self._actor.note.remote(text))
-
-    def look(self) -> None:
-        notes, error = ray.get(self._actor.news.remote())
-        for note in notes:
-            hardware.say_fallback(note)
-        if error is not None:
-            raise shipping.missing_module(error) or error
-
-    def close(self) -> None:
-        ray.kill(self._actor)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        reply = self._actor.call.remote(method, *arguments)
-        try:
-            return None if method == self._unawaited else ray.get(reply)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-
-
-class _Host:
-    def __init__(self, target: object) -> None:
-        self._target = target
-        self._error: Exception | None = None
-        self._notes: dict[str, bool] = {}  # whether each has been said
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._target, method)(*arguments)
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-
-    def note(self, text: str) -> None:
-        self._notes.setdefault(text, False)
-
-    def news(self) -> tuple[list[str], Exception | None]:
-        fresh, self._notes = (
-            [text for text, said in self._notes.items() if not said],
-            dict.fromkeys(self._notes, True),
-        )
-        return fresh, self._error
 
 
 def train_on_workers(
@@ -134,7 +70,7 @@ def train_on_workers(
         with closing(checkpoints), ExitStack() as stack:
             metrics.set_workers(scaling.max_workers)
             stack.callback(metrics.set_workers, 0)
-            internals.fit(trainer, look, cluster.start_timeout / attempts, this_node())
+            internals.fit(trainer, look, cluster.start_timeout / attempts, this_node(), _has_room(scaling))
             look()
     except ray.train.ControllerError as error:
         if not internals.is_start_timeout(error.controller_failure):
@@ -173,6 +109,11 @@ def scaling_for(members: int, are_large: bool, device: str, cluster: Cluster) ->
     return ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources)
 
 
+def _has_room(scaling: ScalingConfig) -> bool:
+    free, needed = ray.available_resources(), scaling.resources_per_worker or {}
+    return all(free.get(name, 0) >= scaling.max_workers * amount for name, amount in needed.items())
+
+
 def _train_share(config: dict[str, Any]) -> None:
     context = ray.train.get_context()
     share = range(config["members"])[context.get_world_rank() :: context.get_world_size()]
@@ -180,6 +121,8 @@ def _train_share(config: dict[str, Any]) -> None:
     logging.getLogger(hardware.__name__).addFilter(
         lambda record: config["checkpoints"].note(record.getMessage())
     )
+    # Collecting garbage would take a fifth of the time in which torch is imported.
+    gc.set_threshold(100_000)
     try:
         pickle.loads(ray.get(config["train"]))(share, config["checkpoints"], config["device"])
     except (EdcapError, ModuleNotFoundError) as error:
