@@ -52,7 +52,8 @@ class Bench:
         for name, each in runs.items():
             rate, call = reports[0].cells / seconds[name] / 1e6, median(whole for _, whole in each)
             print(
-                f"  {name:12}{seconds[name]:8.2f} s {rate:9,.0f} M cells/s   the whole call {call:.2f} s",
+                f"  {name:12}{seconds[name]:8.2f} s {rate:9,.0f} M cells/s   the whole call {call:.2f} s;"
+                f" the first {each[0][0].seconds:.2f} s and {each[0][1]:.2f} s",
                 flush=True,
             )
         return seconds
@@ -65,7 +66,9 @@ def verdict(what, figure, target, met):
 
 def overhead_and_scaling(bench):
     two = {"2 threads": {"threads": 2}, "2 actors": {"cluster": ed.Cluster("local", 2)}}
-    counting = bench.race(two | {"1 actor": {"cluster": ed.Cluster("local", 1)}}, storing=False)
+    counting = bench.race(two, storing=False)
+    # Apart, since it dismisses one of the two actors.
+    counting |= bench.race({"1 actor": {"cluster": ed.Cluster("local", 1)}}, storing=False)
     scaling = counting["1 actor"] / counting["2 actors"]
     met = [
         verdict("two actors against one", f"{scaling:.2f}x", f"{LEAST_SCALING}x", scaling >= LEAST_SCALING)

@@ -21,9 +21,8 @@ def status(arguments: Namespace) -> tuple[str, int]:
     if arguments.subject is None:
         records = [_about(job) for job in _jobs(arguments).listed()]
         lines = [f"{each['job']}  {_state(each)}  {each['output']}" for each in records]
-        return json_lines(records) if arguments.json else "\n".join(
-            map(literal, lines)
-        ) or "There are no jobs.", 0
+        text = "\n".join(map(literal, lines or ["There are no jobs."]))
+        return json_lines(records) if arguments.json else text, 0
     record = _of_store(store) if (store := _store(arguments)) else _of_job(_job(arguments))
     if arguments.json:
         return json_lines([record]), 0
@@ -45,22 +44,19 @@ def stop(arguments: Namespace) -> tuple[str, int]:
     if job.has_ended:
         return f"Job {job.id} had already {job.state}.", 0
     job.stop()
-    return (
-        f"Job {job.id} has {job.state}. Its finished work is kept, and submitting it again continues it.",
-        0,
-    )
+    return f"Job {job.id} has {job.state}. Submitting it again continues it.", 0
 
 
 def fetch(arguments: Namespace) -> tuple[str, int]:
     if store := _store(arguments):
-        copy = Copy(arguments.output or store.name)
+        copy = _copy(arguments, store.name)
         copy.require_free_for(str(store))
         say(copy.save(str(store), Results.of(store)))
         return "", 0
     from edcap_dist.job import remote
 
     job = _job(arguments)
-    copy = Copy(arguments.output or (arguments.subject if _is_copy(arguments.subject) else job.id))
+    copy = _copy(arguments, job.id)
     copy.require_free_for(job.output)
     say(copy.save(job.output, remote.results_of(job)))
     if job.state != "succeeded":
@@ -68,14 +64,19 @@ def fetch(arguments: Namespace) -> tuple[str, int]:
     return "", 0
 
 
-def _is_copy(subject: str) -> bool:
-    return os.path.isdir(subject) and Copy(subject).source is not None
+def _source(subject: str) -> str | None:
+    """The output that was fetched into the subject, which then stands for it."""
+    return Copy(subject).source if os.path.isdir(subject) else None
+
+
+def _copy(arguments: Namespace, name: str) -> Copy:
+    return Copy(arguments.output or (arguments.subject if _source(arguments.subject) else name))
 
 
 def _store(arguments: Namespace) -> Location | None:
     """The subject, if it is a store or an output to look at directly. With an address, the cluster is asked."""
-    subject = arguments.subject
-    if arguments.dashboard is None and (is_url(subject) or os.path.isdir(subject)) and not _is_copy(subject):
+    subject = _source(arguments.subject) or arguments.subject
+    if arguments.dashboard is None and (is_url(subject) or os.path.isdir(subject)):
         return store_path(subject)
     return None
 
@@ -87,7 +88,7 @@ def _jobs(arguments: Namespace) -> "RayJobs":
     try:
         return RayJobs(arguments.dashboard)
     except RunError as error:
-        if arguments.subject is None or arguments.dashboard is not None or _is_copy(arguments.subject):
+        if arguments.subject is None or arguments.dashboard is not None or _source(arguments.subject):
             raise
         raise RunError(
             f"There is no folder {arguments.subject}, so it was taken for a job. {error}"
@@ -144,8 +145,11 @@ def _of_store(path: Location) -> dict[str, Any]:
     ]
     if holder:
         about = {"state": "running", "driver": holder.name, "progress": holder.progress}
+    elif any(each.progress for each in reports):
+        about = {"state": "stopped"}
     else:
-        about = {"state": "stopped" if any(each.progress for each in reports) else "finished"}
+        # A job has other steps than its scan.
+        about = {"state": "finished" if outputs.store_at(path) == path else "not running"}
     return {"output": str(path)} | about | {"models": models}
 
 

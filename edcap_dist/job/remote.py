@@ -39,7 +39,8 @@ def submit(job: "Job", file: Path, address: str | None, flags: list[str], copy: 
     for name in filter(is_url, [job.output, job.data, *filter(None, sources)]):
         store_path(name)  # Refuses a URL with credentials before Ray gets it.
     if copy is not None:
-        output = copy.source or f"{_ON_THE_HEAD}/{copy.folder.name}-{secrets.token_hex(4)}"
+        fresh = f"{_ON_THE_HEAD}/{copy.folder.name}-{secrets.token_hex(4)}"
+        output = copy.source if copy.source and copy.source.startswith(_ON_THE_HEAD) else fresh
         copy.require_free_for(output)
         # Only the workers write labels, and they cannot reach the head's disk.
         job = structs.replace(job, output=output, scan=structs.replace(job.scan, disk_budget_gb=0))

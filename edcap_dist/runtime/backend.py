@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
+from edcap_dist.runtime.cluster import spare
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.runtime.executor import Executor, Workload
 from edcap_dist.runtime.local import local_executor
@@ -19,6 +20,7 @@ class Backend(ExitStack):
         super().__init__()
         self._cluster, self._dry_run = cluster, dry_run
         self._pool: ActorPool | None = None
+        self._may_keep = True
 
     def executor(self, workload: Workload) -> AbstractContextManager[Executor]:
         if (cluster := self._cluster) is None or self._dry_run:
@@ -28,8 +30,16 @@ class Backend(ExitStack):
         from edcap_dist.runtime.cluster.dispatch import RayExecutor
         from edcap_dist.runtime.cluster.pool import ActorPool
 
+        self._may_keep &= workload.compiled and not cluster.can_grow
         if self._pool is None:
-            self._pool = ActorPool(cluster.can_grow)
-            self.callback(self._pool.close)
+            self._pool = spare.take(self._may_keep) or ActorPool(cluster.can_grow)
+            self.push(self._put_away)
         self._pool.load(workload, cluster.workers)
         return nullcontext(RayExecutor(self._pool, cluster.start_timeout))
+
+    def _put_away(self, failure: object, *_: object) -> None:
+        assert self._pool is not None
+        if self._may_keep and failure is None:
+            spare.keep(self._pool)
+        else:
+            self._pool.close()

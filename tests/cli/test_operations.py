@@ -72,8 +72,8 @@ def test_a_job_is_watched_stopped_and_fetched_by_its_output(run, tmp_path):
 
     (tmp_path / "slowly").unlink()
     record = json.loads(run("run", "job.toml", "--json", "--no-details"))
-    assert "finished" in run("status", "out") and not list(tmp_path.glob("out/.*"))
-    run("fetch", "out", "-o", "copy")
+    assert "finished" in run("status", "out/scan.zarr") and not list(tmp_path.glob("out/.*"))
+    run("fetch", "copy")
     assert json.loads(run("report", "copy", "--json", "--verify"))["per_class"] == record["per_class"]
     np.testing.assert_array_equal(
         *(oracles.stored_labels(tmp_path / each / "scan.zarr/rule") for each in ("copy", "out"))

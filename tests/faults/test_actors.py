@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+from sklearn.linear_model import RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_info
 
@@ -17,12 +18,12 @@ import edcap_dist as ed
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.lowering.prepared import prepare
 from edcap_dist.runtime.backend import Backend
-from edcap_dist.runtime.cluster import dispatch
+from edcap_dist.runtime.cluster import dispatch, spare
 from edcap_dist.runtime.cluster.pool import ActorPool
 from edcap_dist.scanning.worker import labelling
 from tests import oracles
 from tests.faults.held import GRID, Held, assert_undisturbed, first_time, is_actor, stripes
-from tests.processes import wait_for
+from tests.processes import command_line, wait_for
 
 
 def on_actors(act, above=0.5):
@@ -187,3 +188,20 @@ def test_a_model_that_cannot_travel_is_named(cluster):
     lock = threading.Lock()
     with pytest.raises(ed.InputError, match="cannot be sent"):
         ed.scan(lambda x: lock and stripes(x), grid=GRID, cluster=cluster)
+
+
+def test_actors_serve_the_next_compiled_scan_and_then_leave(cluster, monkeypatch):
+    def actors():
+        children = psutil.Process().children(recursive=True)
+        return {each for each in children if command_line(each).startswith("ray::WorkerActor")}
+
+    wait_for(lambda: spare.dismiss() or not actors())
+    model, grid = RidgeClassifier().fit(np.eye(3), [0, 1, 2]), ed.Grid([(0, 1)] * 3, 20)
+    expected = ed.scan(model, grid=grid).per_class
+    assert ed.scan(model, grid=grid, cluster=cluster).per_class.equals(expected)
+    first = actors()
+    assert first
+    monkeypatch.setattr(spare, "_KEPT_SECONDS", 3)
+    assert ed.scan(model, grid=grid, cluster=cluster).per_class.equals(expected)
+    assert all(each.is_running() for each in first)
+    wait_for(lambda: not actors())

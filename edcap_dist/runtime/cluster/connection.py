@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from edcap_dist.core.errors import InputError, RunError
 from edcap_dist.core.options import ClusterOptions, checks_keywords
-from edcap_dist.runtime.cluster import internals, metrics, shipping
+from edcap_dist.runtime.cluster import internals, metrics, shipping, spare
 
 # By default Ray listens on every interface and reports usage. These keep it on loopback and silent.
 _PRIVATE_ENVIRONMENT = {
@@ -144,6 +144,7 @@ def _private(workers: int | None, runtime_env: dict[str, Any]) -> Iterator[None]
         try:
             yield
         finally:
+            spare.dismiss()
             _private_addresses.clear()
 
 

@@ -110,7 +110,7 @@ class Reply:
 
 class ActorPool:
     def __init__(self, can_grow: bool) -> None:
-        self._can_grow = can_grow
+        self._can_grow, self.resources = can_grow, cluster_resources(can_grow)
         self.actors: dict[Actor, None] = {}  # as a set in order of age
         # Unlike `ray.wait`, a queue costs the same for any number of calls in flight.
         self._replies: SimpleQueue[Reply] = SimpleQueue()
@@ -136,8 +136,8 @@ class ActorPool:
             self.dismiss(actor)
 
     def refresh(self) -> None:
-        if self._can_grow or not hasattr(self, "resources"):
-            self.resources = cluster_resources(self._can_grow)
+        if self._can_grow:
+            self.resources = cluster_resources(can_grow=True)
         self.allocation = self._allocator.allocate(self.resources)
 
     def fill(self, spares: bool) -> None:

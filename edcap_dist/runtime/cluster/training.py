@@ -14,7 +14,7 @@ import ray
 
 from edcap_dist.core import hardware
 from edcap_dist.core.errors import EdcapError, InputError, RunError
-from edcap_dist.runtime.cluster import internals, metrics, shipping
+from edcap_dist.runtime.cluster import internals, metrics, shipping, spare
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.runtime.cluster.placement import cluster_resources, gpu_share, this_node
 from edcap_dist.runtime.cluster.proxy import Proxy
@@ -70,7 +70,13 @@ def train_on_workers(
         with closing(checkpoints), ExitStack() as stack:
             metrics.set_workers(scaling.max_workers)
             stack.callback(metrics.set_workers, 0)
-            internals.fit(trainer, look, cluster.start_timeout / attempts, this_node(), _has_room(scaling))
+            internals.fit(
+                trainer,
+                look,
+                cluster.start_timeout / attempts,
+                this_node(),
+                not cluster.can_grow or _has_room(scaling),
+            )
             look()
     except ray.train.ControllerError as error:
         if not internals.is_start_timeout(error.controller_failure):
@@ -97,7 +103,9 @@ def scaling_for(members: int, are_large: bool, device: str, cluster: Cluster) ->
     if device == "cuda":
         present.require_gpu()
     use_gpu = device == "cuda" or (device == "auto" and present.expected_gpus > 0 and are_large)
-    free_cores = int(ray.available_resources().get("CPU", 0))
+    spare.dismiss()
+    # Ray takes a moment to count the cores of dismissed actors as free.
+    free_cores = int(ray.available_resources().get("CPU", 0)) if cluster.can_grow else present.fitting(1)
     workers = min(cluster.workers or (present.gpus if use_gpu else free_cores) or 1, members)
     resources: dict[str, float] = {"CPU": 1}
     if use_gpu:
