@@ -207,7 +207,6 @@ def _refuse_url(address: str) -> None:
 @contextmanager
 def _session(address: str, runtime_env: dict[str, Any], **settings: Any) -> Iterator[None]:
     import ray
-    from ray.exceptions import RayError
 
     internals.forget_token()
     before = signal.getsignal(signal.SIGTERM)
@@ -223,7 +222,7 @@ def _session(address: str, runtime_env: dict[str, Any], **settings: Any) -> Iter
                 log_to_driver=False,
                 **settings,
             )
-        except (OSError, RuntimeError, TypeError, ValueError, RayError) as error:
+        except Exception as error:  # Some of Ray's have no class of their own.
             raise _failure(address, error) from None
         # Ray has taken SIGTERM over, and would abort with a native dump. Where nobody else handles it,
         # it acts as Ctrl-C does, so that the work is wound up.
