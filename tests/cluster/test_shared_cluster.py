@@ -36,7 +36,7 @@ details = false
 [cluster]
 pip = ["wheels/petal_cuts-1-py3-none-any.whl"]
 """
-# While the test holds it, a worker is slow, fails once, and waits near the end of the grid.
+# While the test holds it, a worker is slow, fails once, and waits after 50 of the 144 shards.
 PETALS = """
 import pathlib, time
 import numpy as np, psutil
@@ -53,7 +53,8 @@ class ByPetal:
                 (site / "failed").touch()
                 raise OSError("once")
             time.sleep(0.2)
-            while rows[:, 0].min() > 7.5 and (site / "hold").exists():
+            self.shards = getattr(self, "shards", 0) + 1
+            while self.shards > 50 and (site / "hold").exists():
                 time.sleep(0.1)
         return np.digitize(rows[:, 2], CUTS)
 """
