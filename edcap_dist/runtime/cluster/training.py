@@ -118,7 +118,8 @@ def scaling_for(members: int, are_large: bool, device: str, cluster: Cluster) ->
 
 
 def _has_room(scaling: ScalingConfig) -> bool:
-    free, needed = ray.available_resources(), scaling.resources_per_worker or {}
+    needed: Any = scaling.resources_per_worker
+    free = ray.available_resources()
     return all(free.get(name, 0) >= scaling.max_workers * amount for name, amount in needed.items())
 
 
