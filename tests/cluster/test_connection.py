@@ -28,6 +28,20 @@ def test_a_folder_too_deep_for_rays_sockets_is_named(tmp_path, monkeypatch):
     assert not [each for each in psutil.Process().children() if "gcs_server" in command_line(each)]
 
 
+def test_a_start_that_times_out_is_one_line_and_leaves_no_process(monkeypatch):
+    def time_out(_):
+        assert servers()
+        raise Exception("The current node timed out during startup.")
+
+    def servers():
+        return [each for each in psutil.Process().children() if "gcs_server" in command_line(each)]
+
+    monkeypatch.setattr("ray._private.node.Node.start_ray_processes", time_out)
+    with pytest.raises(ed.RunError, match=r"^Ray did not start in time.*without it\.$"), ed.Cluster():
+        pass
+    assert not servers()
+
+
 def test_a_connected_process_runs_only_on_the_cluster_that_was_asked_for():
     X, y = np.random.default_rng(0).random((20, 2)), [0, 1] * 10
 

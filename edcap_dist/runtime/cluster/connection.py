@@ -242,6 +242,10 @@ def _failure(address: str, error: Exception) -> Exception:
         return InputError(f"Ray cannot use this runtime_env: {error}")
     if address != "local":
         return RunError(f"Could not join the Ray cluster at {address!r}: {error}")
+    if "timed out" in str(error):
+        return RunError(
+            "Ray did not start in time, as happens on a busy machine. Try again, or run without it."
+        )
     return RunError(f"Could not start Ray, whose files go in RAY_TMPDIR or TMPDIR: {error}")
 
 

@@ -46,6 +46,7 @@ def kept_private() -> Iterator[int]:
         _require_use(node.Node.start_api_server, "start_api_server")
         _token_reset()
         cores = int(utils.get_num_cpus())
+        started: list[Any] = []
         patches = [
             # Read from the environment at import, which may have happened already.
             (ray_constants, "ENABLE_RAY_CLUSTER", False),
@@ -54,7 +55,7 @@ def kept_private() -> Iterator[int]:
             (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
             # None of these has a switch. The API server asks cloud metadata addresses; the others serve only an
             # autoscaler and forwarded logs, and take a second to stop.
-            (node.Node, "start_api_server", mock.Mock()),
+            (node.Node, "start_api_server", lambda head, *_, **__: started.append(head)),
             (node.Node, "start_monitor", mock.Mock()),
             (node.Node, "start_log_monitor", mock.Mock()),
             # Ray then starts its agent without the servers and reporters that only a dashboard needs.
@@ -65,7 +66,13 @@ def kept_private() -> Iterator[int]:
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
-        yield cores
+        try:
+            yield cores
+        finally:
+            # `ray.shutdown` does not know a node whose start failed half way.
+            for head in started:
+                with suppress(*_MOVED):
+                    head.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
 
 
 def _require_use(function: Callable[..., Any], *names: str) -> None:
