@@ -112,10 +112,10 @@ def test_so_it_is_when_resumed(old, new, monkeypatch, tmp_path):
             model(first), model(second), X, Y, cells=CELLS, store=tmp_path / "s", shard_cells=2000, threads=1
         )
 
-    def interrupting(worker, shard, labels=None, leaf_cells=None):
+    def interrupting(worker, shard, labels=None, *rest):
         if labels is not None and next(shards) == 5:
             raise KeyboardInterrupt
-        return run(worker, shard, labels, leaf_cells)
+        return run(worker, shard, labels, *rest)
 
     run, shards = Worker.run, itertools.count()
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):

@@ -42,6 +42,14 @@ def test_the_first_rule_names_a_box_that_is_planted_in_a_booster(box):
     assert len(change.rules) == 1 and rule["where"] in repr(change)
 
 
+def test_a_box_too_small_for_sampling_is_named_from_the_shards():
+    box = dict.fromkeys(range(10), (0.125, 0.375))
+    change = ed.diff(booster(), planted(booster(), box), grid=ed.Grid([(0, 1)] * 10, 8))
+    assert change.changed_cells == 2**10 and len(change.rules) == 1
+    sides = sides_of(change.rules.iloc[0])
+    np.testing.assert_allclose([sides[axis] for axis in box], list(box.values()), atol=0.5 / 8)
+
+
 @pytest.mark.parametrize("engine", ["auto", "black-box"])
 def test_one_changed_cell_is_reported_with_its_point(engine, tmp_path):
     cells = 5 if engine == "auto" else 3
