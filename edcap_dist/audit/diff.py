@@ -149,7 +149,7 @@ class _PairExamination(Examination):
         search = partial(self._locate, prepared) if self._result.done.finished else None
         return finder.details(_MOST_DRAWS[prepared.lowered is not None], search, quoted)
 
-    def _locate(self, prepared: PreparedPair, wanted: Mapping[int, int]) -> Mapping[int, np.ndarray]:
+    def _locate(self, prepared: PreparedPair, wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
         with self._backend.executor(labelling(prepared, self._options, self.grid.cells)) as executor:
             return locate(executor, self._shards, wanted)
 

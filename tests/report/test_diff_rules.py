@@ -112,6 +112,14 @@ def test_changes_near_the_rows_are_told_from_those_in_empty_space():
     assert near.rules.near_rows.any() and near.examples().near_rows.mean() > 0.5 and near.changed_rows > 0
 
 
+def test_points_near_the_rows_keep_a_column_that_follows_from_another():
+    rows = np.random.default_rng(0).random((300, 6))
+    rows[:, 1] = 2 * rows[:, 0]
+    never, unrelated = (lambda x, most=most: abs(x[:, 1] - 2 * x[:, 0]) > most for most in (9, 0.02))
+    change = ed.diff(never, unrelated, rows, cells=500, estimate=True, samples=2000, classes=[False, True])
+    assert change.changed_share > 0.9 and "none that was tried changes" in repr(change)
+
+
 def test_the_page_keeps_names_as_text_and_quotes_no_row_without_details(tmp_path):
     on_people().to_html(tmp_path / "a.html")
     page = (tmp_path / "a.html").read_text()

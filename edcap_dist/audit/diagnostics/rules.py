@@ -16,6 +16,8 @@ from edcap_dist.core.axis import Axis
 MOST_RULES, LEAST_SHARE = 5, 0.02
 # A rule has more conditions only if they cost none of the change, as the sides of a true box do not.
 _MOST_CONDITIONS, _NO_COST = 4, 0.995
+# Unless a box is pure, a side that keeps this share of its axis adds only words.
+_WIDEST_SIDE = 0.9
 # A condition must add this share to the gain, and so many nats over all the cells that the rule covers.
 _LEAST_GAIN, _LEAST_EVIDENCE = 0.05, 12
 # Past this share of the change, a rule's breadth counts only to this power. Or it would hold for few of its points.
@@ -38,6 +40,10 @@ def inside(region: Region, cells: np.ndarray) -> np.ndarray:
     for axis, mask in region.items():
         holds &= mask[cells[:, axis]]
     return holds
+
+
+def _log_size(region: Region) -> float:
+    return sum(math.log(mask.mean()) for mask in region.values())
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,9 @@ class _Search:
                 rest = {other: mask for other, mask in region.items() if other != axis}
                 if (offer := next(self._offers(rest, [axis]))).gain > gain:
                     region[axis], gain, covered = offer.mask, offer.gain, offer.covered
-        return {axis: mask for axis, mask in sorted(region.items()) if not mask.all()}
+        log_purity = self.log_rate + math.log(covered) - _log_size(region)
+        widest = _WIDEST_SIDE if self.among is None and log_purity < math.log(_NO_COST) else 1
+        return {axis: mask for axis, mask in sorted(region.items()) if mask.mean() < widest}
 
     def _earns(self, offer: _Offer, gain: float, covered: float, conditions: int) -> bool:
         if (offer.gain - gain) * len(self.cells) < _LEAST_EVIDENCE:
@@ -122,7 +130,7 @@ class _Search:
         """For each of these axes, the best condition to add to the region."""
         cells = self.cells[inside(region, self.cells)]
         among = None if self.among is None else self.among[inside(region, self.among)]
-        log_size = sum(math.log(mask.mean()) for mask in region.values())
+        log_size = _log_size(region)
         for axis in axes:
             length = self.axes[axis].cells
             hits = np.bincount(cells[:, axis], minlength=length) / len(self.cells)

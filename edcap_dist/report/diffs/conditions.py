@@ -67,7 +67,10 @@ def _worded(axis: Axis, mask: np.ndarray) -> str:
 
 
 def _either(levels: list[Any], missing: bool) -> str:
-    words = list(map(shown, [None] * missing + levels))
+    # In a list that is cut short, "missing" must still show.
+    words = list(
+        map(shown, levels + [None] * missing if len(levels) < _MOST_LEVELS else [None] * missing + levels)
+    )
     return " or ".join(listed(words, most=_MOST_LEVELS).rsplit(" and ", 1)) if len(words) > 1 else words[0]
 
 

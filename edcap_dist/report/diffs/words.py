@@ -88,7 +88,6 @@ def _on_rows(rows: RowChanges, part: str) -> str:
 def cross_table(diff: DiffFigures) -> TextTable:
     """Counts where they are exact and short enough to read, and else shares."""
     assert diff.table is not None
-    old, new = diff.record.names
     table = diff.table.loc[diff.table.any(axis=1), diff.table.any(axis=0)]
     as_counts = diff.exact and diff.cells < 10**12
 
@@ -100,7 +99,7 @@ def cross_table(diff: DiffFigures) -> TextTable:
             [str(label), *map(text, row)]
             for label, row in zip(table.index, table.to_numpy().tolist(), strict=True)
         ]
-        return TextTable([f"{old} \\ {new}", *map(literal, table.columns)], rows)
+        return TextTable(["old \\ new", *map(literal, table.columns)], rows)
     changes = [(cells, f"{a} to {b}") for (a, b), cells in table.stack().items() if a != b and cells]
     changes.sort(key=lambda each: -each[0])
     notes = [f"These are the commonest of {len(changes):,} changes."] * (len(changes) > _MOST_LABELS)
@@ -147,9 +146,7 @@ def _rule_set(diff: DiffFigures, name: str, lead: str, rules: Sequence[Rule], ne
     headings = ["where", "change", "share of the change", "holds for", *["real rows"] * has_rows]
     lead += f" {'This rule covers' if len(rules) == 1 else 'These rules cover'} {covered} of the change"
     is_scattered = max(rule.purity for rule in rules) < _PURE
-    lead += (
-        ", which is scattered within them: most of their points keep their label." if is_scattered else "."
-    )
+    lead += ", which is scattered: most points there keep their label." if is_scattered else "."
     return RuleSet(name, lead.strip(), TextTable(headings, rows))
 
 
