@@ -63,29 +63,33 @@ def named_share(guard, clean, seed):
     return np.mean(named)
 
 
-def corruptions(splits, peers=detectors.PEERS):
-    lines, own = [], []
-    for name in TABLES:
-        for seed in range(splits):
-            X, X_test, y, _ = real_tables.split(name, seed, TRAINING_ROWS)
-            clean = X_test[:CLEAN_ROWS]
-            bad = Corruptions(clean, X, CORRUPTED_ROWS, seed).by_kind()
-            bad = {kind: rows for kind, rows in bad.items() if kind in MISTAKES}
-            seconds, guard = timed(guard_of, X, y)
-            found = {"Guard": (seconds, lambda rows, guard=guard: -guard.score_samples(rows))}
-            for label, fit in peers.items():
-                seconds, peer = timed(detectors.Peer, fit, X)
-                found[label] = seconds, peer.strangeness
-            for label, (seconds, strangeness) in found.items():
-                shares = passing(strangeness, clean, bad)
-                mean = np.mean([*shares.values()])
-                lines.append({"table": name, "detector": label, **shares, "passed": mean, "fit, s": seconds})
-            accepted, named = guard.accepts(X_test).mean(), named_share(guard, clean, seed)
-            own.append({"table": name, "accepted": accepted, "named": named})
-    return _corruption_verdicts(pd.DataFrame(lines), pd.DataFrame(own).groupby("table", sort=False).mean())
+def one_split(name, seed):
+    """A line for each detector. The guard's also has the share that it accepts, and that it explains rightly."""
+    X, X_test, y, _ = real_tables.split(name, seed, TRAINING_ROWS)
+    clean = X_test[:CLEAN_ROWS]
+    bad = Corruptions(clean, X, CORRUPTED_ROWS, seed).by_kind()
+    bad = {kind: rows for kind, rows in bad.items() if kind in MISTAKES}
+    seconds, guard = timed(guard_of, X, y)
+    found, lines = {"Guard": (seconds, lambda rows: -guard.score_samples(rows))}, []
+    for label, fit in detectors.PEERS.items():
+        seconds, peer = timed(detectors.Peer, fit, X)
+        found[label] = seconds, peer.strangeness
+    for label, (seconds, strangeness) in found.items():
+        shares = passing(strangeness, clean, bad)
+        mean = np.mean([*shares.values()])
+        lines.append({"table": name, "detector": label, **shares, "passed": mean, "fit, s": seconds})
+    lines[0] |= {"accepted": guard.accepts(X_test).mean(), "named": named_share(guard, clean, seed)}
+    return lines
 
 
-def _corruption_verdicts(lines, own):
+def corruptions(splits):
+    lines = pd.DataFrame(
+        [line for name in TABLES for seed in range(splits) for line in one_split(name, seed)]
+    )
+    own, lines = (
+        lines.groupby("table")[["accepted", "named"]].mean(),
+        lines.drop(columns=["accepted", "named"]),
+    )
     means = lines.groupby(["table", "detector"], sort=False).mean()
     passed, fits = (means[column].unstack(sort=False) for column in ("passed", "fit, s"))
     overall = means.groupby("detector", sort=False).mean().assign(passed=passed.apply(geometric_mean))
