@@ -97,6 +97,8 @@ def measure(name, seed, wanted):
         models |= {f"Guard, recall={recall}": guard.at(recall) for recall in RECALLS[wanted]}
     if name in STEPS and wanted == "all":
         models |= other_guards(alone, X, y, seed)
+    if name in UNSEEN and wanted == "all":
+        models["Guard, gaussian"] = ed.Guard(alone, gate="gaussian").fit(X, y)
     if wanted != "recalls":
         models["EnAE"] = ed.EnAE(random_state=seed).fit(X, y)
     if wanted == "all":
