@@ -40,7 +40,7 @@ from edcap_dist.core.values import unused_label
 from edcap_dist.graph import nodes
 from edcap_dist.lowering.blocks.basics import NotLowered, affine, scaled
 from edcap_dist.lowering.calling.adapters import own_labeller
-from edcap_dist.lowering.calling.inputs import Feed, feed_for, used_columns
+from edcap_dist.lowering.calling.inputs import Feed, feed_for, fitted_on, used_columns
 from edcap_dist.lowering.calling.labellers import ModelLabeller, call
 from edcap_dist.lowering.lower import wrapped
 from edcap_dist.lowering.protocol import Guarded
@@ -412,7 +412,7 @@ def _without_dropped_columns(X: Any, model: Any) -> Any:
     """The table without the columns, such as IDs and dates, that the model was fitted on and drops."""
     if not isinstance(X, pd.DataFrame) or (used := used_columns(model)) is None:
         return X
-    return X.drop(columns=[*set(model.feature_names_in_) - set(used)], errors="ignore")
+    return X.drop(columns=[*set(fitted_on(model)[0] or ()) - set(used)], errors="ignore")
 
 
 def _without_missing(values: Any) -> Any:

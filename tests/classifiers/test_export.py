@@ -194,6 +194,14 @@ def test_a_model_without_an_onnx_form_leaves_the_gates_alone_and_says_so(model, 
     assert written.reason == reason and f"the gates alone, because {reason}" in caplog.text
 
 
+def test_catboost_with_its_own_categories(tmp_path):
+    (X, y), new = people(400, 0), spoilt(people(600, 1)[0])
+    X, new = (each.assign(job=each.job.astype(object).fillna("none")) for each in (X, new))
+    settings = {"silent": True, "allow_writing_files": False, "thread_count": 1}
+    model = CatBoostClassifier(iterations=10, depth=4, cat_features=TEXTS, **settings).fit(X, y)
+    assert_same(ed.Guard(model).fit(X, y), new, tmp_path / "guard.onnx")
+
+
 def test_a_torch_module_on_images(tmp_path):
     torch.manual_seed(0)
     layers = torch.nn.Flatten(), torch.nn.Linear(4, 6), torch.nn.GELU(), torch.nn.Linear(6, 3)

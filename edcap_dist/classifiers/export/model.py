@@ -66,14 +66,13 @@ def answers(guard: "Guard", names: list[str], probes: list[Probes], points: Tens
     wanted = [shares] if shares and is_usable and hasattr(guard, "predict_proba") else []
     # A missing value stays one.
     points = points.op("IsNaN").choose(np.nan, points.op("Clip", -LARGEST, LARGEST))
-    sizes = [len(each.cuts) + 1 for each in probes]
-    at = pieces(points, [each.cuts for each in probes], np.zeros(len(sizes)))
+    at = pieces(points, [each.cuts for each in probes], np.zeros(len(probes)))
     found = written(_features(features, tracer, names, probes, points, at), *wanted, *graph.roots)
     indices = found[-1].op("ArgMax", axis=0, keepdims=0)
     refusals = [(found[-2] > 0).units(0)] if graph.gate else []
     for column, each in enumerate(probes):
         if each.is_closed:
-            refusals.append(at.units(column).look_up(~np.isin(np.arange(sizes[column]), each.pieces)))
+            refusals.append(at.units(column).look_up(~np.isin(np.arange(len(each.cuts) + 1), each.pieces)))
     for refused in refusals:
         indices = refused.op("Where", graph.classes, indices)
     hides_ties = any(isinstance(node, nodes.Step | nodes.Vote | nodes.Nearest) for node in graph.nodes)

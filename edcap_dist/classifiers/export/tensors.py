@@ -60,7 +60,7 @@ class Builder:
         if isinstance(value, Tensor):
             return value.name
         array = np.asarray(value)
-        key = array.dtype, array.shape, array.tobytes()
+        key: tuple[Any, ...] = array.dtype, array.shape, array.tobytes()
         if key not in self._constants or array.dtype == object:
             key += (len(self._constants),) * (array.dtype == object)
             self._constants[key] = numpy_helper.from_array(array, f"{self._prefix}c{len(self._constants)}")

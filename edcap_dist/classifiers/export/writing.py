@@ -86,7 +86,8 @@ def export(guard: "Guard", path: str | Path | Location, rows: pd.DataFrame | Non
     )
     try:
         outputs = _with_model(guard, _checked_answers(guard, inputs, probes, points, rows), accepted, outputs)
-    except (NotLowered, EdcapError) as reason:
+    except (NotLowered, EdcapError, AttributeError) as reason:
+        # Another version of a library may lack the private attributes that lowering reads.
         why_not = (
             str(reason).rstrip(".")
             if isinstance(reason, NotLowered)
