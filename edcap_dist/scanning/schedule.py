@@ -20,12 +20,14 @@ _EVEN_SHARE = 0.01
 class Schedule:
     """Each shard comes from a random place in the largest part that is left.
 
-    A pruned or merged scan's cost is very uneven, so its parts are measured by forecast time.
+    A pruned or merged scan's shards are cut by forecast time, and all have about the same chance of being next.
+    Taking the largest first would leave to the end whatever the forecast missed, and flatter the pace.
     """
 
     def __init__(self, plan: Plan, done: Reducer) -> None:
         self._plan, self._forecast = plan, plan.forecast
         self._random, self._arrivals = random.Random(0), itertools.count()
+        self._now = 0.0  # Each part waits a random time, which is shorter the more shards it has.
         self._pending: list[tuple[float, int, Shard, Forecast | None]] = []
         self.untouched = list(plan.partition.untouched(done))
         for shard in self.untouched:
@@ -35,12 +37,11 @@ class Schedule:
     def take(self) -> Task | None:
         if not self._pending:
             return None
-        plan, (*_, shard, forecast) = self._plan, heapq.heappop(self._pending)
+        plan, (due, _, shard, forecast) = self._plan, heapq.heappop(self._pending)
+        self._now = max(self._now, due)
         while halves := plan.halves(shard, forecast):
-            # Each shard has about the same chance, so that the pace so far is a fair one.
             parts = [forecast and forecast.within(half.box) for half in halves]
-            odds = [len(part.samples) + SAMPLES_A_SHARD / 2 if part else 1 for part in parts]
-            (side,) = self._random.choices((0, 1), odds)
+            (side,) = self._random.choices((0, 1), list(map(self._shards_in, halves, parts)))
             self._add(halves[1 - side], parts[1 - side])
             shard, forecast = halves[side], parts[side]
         if forecast and plan.is_too_coarse(forecast) and len(forecast.samples) <= SAMPLES_A_SHARD:
@@ -61,9 +62,17 @@ class Schedule:
 
     def _add(self, shard: Shard, forecast: Forecast | None) -> None:
         within = forecast and forecast.within(shard.box)
-        uneven = within.seconds / self._forecast.seconds if within and self._forecast else 0.0
-        size = uneven + _EVEN_SHARE * (shard.box.cells / self._plan.grid.cells)
-        heapq.heappush(self._pending, (-size, next(self._arrivals), shard, within))
+        shards = self._shards_in(shard, within)
+        due = self._now + self._random.expovariate(shards) if within else -shard.box.cells
+        heapq.heappush(self._pending, (due, next(self._arrivals), shard, within))
+
+    def _shards_in(self, part: Shard, forecast: Forecast | None) -> float:
+        """Roughly. Unequal halves leave a shard about a third full."""
+        by_cells = max(1.0, part.box.cells / self._plan.shard_cells)
+        if forecast is None:
+            return by_cells
+        full = forecast.seconds / max(self._plan.shard_seconds, SAMPLES_A_SHARD * forecast.resolution)
+        return max(by_cells, 3 * full if full > 1 else 1)
 
     def _share(self, box: Box) -> float:
         even = box.cells / self._plan.grid.cells
