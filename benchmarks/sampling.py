@@ -140,7 +140,9 @@ def tl2cgen(name, model, rows, cache):
 
     points = model[0].transform(rows) if name == "forest" else coded(rows)
     forest = trees.as_treelite(for_export(model))
-    library, matrix = trees.library_of(forest, cache), tl2cgen.DMatrix(points.astype(forest.input_type))
+    # In one file, a forest of full-grown trees takes gcc too long.
+    library = trees.library_of(forest, cache, files=20 if name == "forest" else None)
+    matrix = tl2cgen.DMatrix(points.astype(forest.input_type))
     return lambda threads: _bound(
         tl2cgen.Predictor(library, nthread=threads).predict, matrix, pred_margin=True
     )

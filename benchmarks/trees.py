@@ -72,14 +72,14 @@ def interpreted(trees):
     return Peer("Treelite", build, _type_of(trees))
 
 
-def library_of(trees, cache):
+def library_of(trees, cache, files=None):
     import tl2cgen
 
     library = cache / f"{hashlib.sha256(trees.serialize_bytes()).hexdigest()[:16]}.so"
     if not library.exists():
         cache.mkdir(parents=True, exist_ok=True)
         # Few files make the fastest library, and quantised thresholds mostly do.
-        settings = {"parallel_comp": trees.num_tree // 301, "quantize": 1}
+        settings = {"parallel_comp": files or trees.num_tree // 301, "quantize": 1}
         tl2cgen.export_lib(trees, "gcc", library, params=settings, nthread=1, options=["-march=native"])
     return library
 

@@ -57,7 +57,7 @@ class Cpu(Device):
     most_work = 1 << 33
     most_table_entries = 1 << 23
     most_boxes, most_stack_bytes = 1 << 14, 1 << 22
-    most_listed, most_listed_indices = 1 << 16, 1 << 21
+    most_listed, most_listed_indices = 1 << 17, 1 << 22
     stack_limit = 6 << 20  # of the 8 MB that a thread has
 
     def __init__(self, target: Target | None = None) -> None:
