@@ -1,7 +1,6 @@
 """Checks a model against the rows and the grid, and gathers all that its report needs but the counts of cells."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -56,9 +55,9 @@ class Examination:
 
     def of(self, model: Any) -> tuple[PreparedModel, ReportInputs]:
         """The model, ready to scan, and what its report needs besides the counts of cells."""
-        prepared, labeller = self._prepared(model)
-        is_sampled = self._options.estimate and self.grid.cells > self._options.samples
-        with compiling_ahead(prepared, self._options) if is_sampled else nullcontext():
+        with compiling_ahead(model, self.grid.cells, self._options) as compile_for:
+            prepared, labeller = self._prepared(model)
+            compile_for(prepared)
             return prepared, self._inputs(model, prepared, labeller)
 
     def _inputs(self, model: Any, prepared: PreparedModel, labeller: PointLabeller) -> ReportInputs:

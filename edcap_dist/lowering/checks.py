@@ -11,11 +11,12 @@ import numpy as np
 from edcap_dist.graph import nodes, reference, rounding
 from edcap_dist.graph.activations import ACTIVATIONS
 from edcap_dist.graph.features import Features
+from edcap_dist.graph.forests import Forest
 from edcap_dist.lowering.blocks.basics import NotLowered, rewired
 from edcap_dist.lowering.calling.labellers import ModelLabeller
 
-# The reference is slow, so a graph with very many units is checked at fewer cells.
-_CHECKED_VALUES, _FEWEST_CELLS = 1 << 20, 16
+# The reference is slow, so a graph with very many units or trees is checked at fewer cells.
+_CHECKED_VALUES, _FEWEST_CELLS, _TREE_WORK_A_VALUE = 1 << 20, 16, 12
 _ROUNDOFF = rounding.FLOAT32.roundoff
 # Errors so many times float32's change so many times as many labels, which a small sample can count.
 _MAGNIFICATION, _MOST_CHANGED_SHARE = 1000, 3e-5
@@ -28,7 +29,8 @@ _SAMPLED_CELLS = 512
 
 def check_graph(graph: nodes.Graph, features: Features, own: ModelLabeller, cells: np.ndarray) -> None:
     """The graph must give the model's label at each cell that a kernel would not hand to the model anyway."""
-    affordable = max(_FEWEST_CELLS, _CHECKED_VALUES // sum(node.width for node in graph.nodes))
+    walks = sum(node.work for node in graph.nodes if isinstance(node, Forest)) // _TREE_WORK_A_VALUE
+    affordable = max(_FEWEST_CELLS, _CHECKED_VALUES // (walks + sum(node.width for node in graph.nodes)))
     cells = cells[:: ceil(len(cells) / affordable)]
     points = features.at(cells)
     differing = reference.labels(graph, points) != own.label_cells(cells)

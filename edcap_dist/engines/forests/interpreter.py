@@ -64,7 +64,7 @@ class Interpreter:
             [device.upload(getattr(circuit, name)) for name in _Arguments._fields[:6]]
         )
         self._units, self._slots = len(circuit.outputs), circuit.slots
-        self._launch = compiled_once(build, device, device.byte_lookup if len(circuit.tables) else None)
+        self._launch = compiled_once(build, device, device.byte_lookup)
         self._sizes = len(circuit.word_starts) - 1, circuit.sums, len(circuit.rounds), self._units
         words = _GPU_CELLS_A_WORD * (self._units + self._slots // WORD_BITS) if self._gpu else self._units
         self.most_cells = max(BLOCK, device.most_cells // words)
