@@ -1,7 +1,7 @@
 """Compiles an estimate's kernels on a second core, while the first lowers and examines the model."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -27,7 +27,7 @@ def compiling_ahead(
         yield lambda _: None
         return
     with ThreadPoolExecutor(1) as pool:
-        started = [pool.submit(compiled_once, uniform.build, HOST)]
+        started: list[Future[Any]] = [pool.submit(compiled_once, uniform.build, HOST)]
         # Lowering, which comes next, says what is wrong with a model that is not fitted.
         with suppress(AttributeError, IndexError):
             if options.engine == "auto" and trees.rule_for(stages(model)[-1]):
