@@ -80,7 +80,7 @@ def compare(name, old, new, X, y, arguments):
             sys.exit(f"The table does not add up to the scans:\n{change.table}")
     more = timed(lambda: change.rules, 1)[0]
     print(f"  {change.changed_share:.1%} changed, {change.engine}; rules and examples take {more:.2f} s more")
-    met = [verdict(seconds[1] / seconds[0], 1)]
+    met = [verdict(seconds[1] / seconds[0], 1, "the two scans")]
     if name in BOOSTERS and arguments.peers:
         from benchmarks.trees import rivals
 

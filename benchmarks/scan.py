@@ -71,9 +71,9 @@ def show(who, cells, seconds, compiling=None, remark=""):
     )
 
 
-def verdict(ratio, target):
+def verdict(ratio, target, rival="the fastest peer"):
     print(
-        f"  {ratio:.1f}x the fastest peer; the target is {target}x: {'met' if ratio >= target else 'MISSED'}",
+        f"  {ratio:.1f}x {rival}; the target is {target}x: {'met' if ratio >= target else 'MISSED'}",
         flush=True,
     )
     return ratio >= target
