@@ -85,7 +85,7 @@ class Examination:
             (*notes, *prepared.notes),
             found,
             self._fingerprint,
-            LazyDetails(partial(self._details, model, prepared.fingerprint, labeller, rows)),
+            LazyDetails(partial(self._details, model, prepared, labeller, rows)),
         )
 
     def scanned(self, result: ScanResult, shards: Sequence[FinishedShard], backend: Backend) -> None:
@@ -204,12 +204,15 @@ class Examination:
             raise InputError("The model has changed since it was scanned. Scan it again.")
         return labeller
 
-    def _details(self, model: Any, fingerprint: str, labeller: PointLabeller, rows: Rows | None) -> Details:
-        labeller = self.require_unchanged(model, fingerprint) or labeller
+    def _details(
+        self, model: Any, prepared: PreparedModel, labeller: PointLabeller, rows: Rows | None
+    ) -> Details:
+        labeller = self.require_unchanged(model, prepared.fingerprint) or labeller
         points = np.empty((0, len(labeller.space.low))) if self.X is None else labeller.space.points(self.X)
         owners = np.full(len(points), labeller.classes) if rows is None else rows.owners
         shape = list(self.table.shape) if isinstance(self.table, ImageTable) else None
-        return structs.replace(details(labeller, points, owners, shape), curve=self._curve_of(model))
+        found = details(labeller, points, owners, shape, prepared.label_cells)
+        return structs.replace(found, curve=self._curve_of(model))
 
 
 @dataclass

@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 import numpy as np
 
 from edcap_dist.audit.diagnostics.points import BATCH_VALUES, DistanceMetric, PointLabeller, spread
-from edcap_dist.audit.diagnostics.ranks import RankLabeller
+from edcap_dist.audit.diagnostics.ranks import LabelCells, RankLabeller
 from edcap_dist.audit.diagnostics.regions import Region, regions
 from edcap_dist.core.axis import Axis
 
@@ -25,14 +25,11 @@ _WALKED_SHARE = 0.02
 Samples = dict[int, np.ndarray]
 # Gives so many cells of each of these labels, from an exact scan's shards.
 Locate = Callable[[Mapping[int, int]], Samples]
-LabelCells = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
 class CellLabeller(RankLabeller):
     """Every point stands for its cell, on equal axes too."""
-
-    label_cells: LabelCells
 
     def labels(self, points: np.ndarray) -> np.ndarray:
         return self.label_cells(self.cells(points))
@@ -67,7 +64,7 @@ class ChangeSampler:
         row_labels: np.ndarray,
     ) -> None:
         """The rows are given by their `(n, axes)` cells, and their labels are those at the rows themselves."""
-        ranked = RankLabeller.of(by_value)
+        ranked = RankLabeller.of(by_value, label_cells)
         self._labeller = CellLabeller(ranked.space, ranked.own, by_value, label_cells)
         self._label_cells, self._is_change = label_cells, is_change
         self._counts, self._total = counts, sum(counts)

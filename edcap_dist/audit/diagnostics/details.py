@@ -9,7 +9,7 @@ from edcap_dist.audit.diagnostics.anchors import anchors_and_features
 from edcap_dist.audit.diagnostics.examples import examples, spacing
 from edcap_dist.audit.diagnostics.pictures import Pictures
 from edcap_dist.audit.diagnostics.points import DistanceMetric, PointLabeller, spread
-from edcap_dist.audit.diagnostics.ranks import RankLabeller
+from edcap_dist.audit.diagnostics.ranks import LabelCells, RankLabeller
 from edcap_dist.audit.diagnostics.regions import islands, regions
 from edcap_dist.store.findings import Details, Island
 
@@ -30,9 +30,10 @@ def details(
     real_rows: np.ndarray,
     owners: np.ndarray,
     image_shape: list[int] | None,
+    label_cells: LabelCells,
 ) -> Details:
     """All the details of one model. The rows are points, and one of no known class has the owner `classes`."""
-    labeller = RankLabeller.of(by_value)
+    labeller = RankLabeller.of(by_value, label_cells)
     space, random, metric = labeller.space, np.random.default_rng(0), DistanceMetric(labeller.space)
     if not (known := (real_rows[:, ~space.free] >= 0).all(axis=1)).all():
         real_rows, owners = real_rows[known], owners[known]
