@@ -134,7 +134,8 @@ def _levels(column: Column, known: list[Any]) -> np.ndarray:
     spelt = {cell_text(level): level for level in known}
     level, encoded = level_reader(list(spelt)), _cells(column).dictionary_encode()
     found = (level(tidy(word)) for word in encoded.dictionary.to_pylist())
-    return np.array([spelt.get(each, each) for each in found], object)[encoded.indices.to_numpy()]  # type: ignore[arg-type]
+    levels: list[Any] = [None if each is None else spelt.get(each, each) for each in found]
+    return np.array(levels, np.object_).take(encoded.indices.to_numpy())
 
 
 def _numbers(column: Column, marks: str, notes: list[str]) -> np.ndarray:
