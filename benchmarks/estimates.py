@@ -1,7 +1,7 @@
 """Checks estimates against exact counts, and times them.
 
-python -m benchmarks.estimates [coverage] [attached] [scarce] [billionth] [speed] [mnist]
-    [--data FOLDER] [--seeds 200]
+python -m benchmarks.estimates [coverage] [attached] [unseen] [scanned_guards] [guards] [scarce] [billionth]
+    [speed] [mnist] [--data FOLDER] [--seeds 200]
 """
 
 import argparse
@@ -16,7 +16,7 @@ import pandas as pd
 from sklearn.datasets import load_iris, load_wine
 
 import edcap_dist as ed
-from benchmarks import regions
+from benchmarks import real_tables, regions
 from benchmarks.paper_models import load_seeds_model
 
 COVERAGE_SAMPLES = 100_000
@@ -45,6 +45,15 @@ ATTACHED = {
         regions.boxes, [(20, 23)] * 14, [(0, 50)] * 5 + [(21, 22)] * 6 + [(20, 23)] * 3, cells=50
     ),
     "slab through a ball": regions.ball_with_slab,
+}
+# None of these had a part in choosing the sampler's constants.
+UNSEEN = {
+    "hollow ball, 100^11": regions.shell,
+    "staircase, 100^10": regions.staircase,
+    "ball times simplex, 100^12": lambda: regions.product(
+        regions.ball(6, square=200), regions.corner(6, total=60)
+    ),
+    "cube times sheet, 100^12": lambda: regions.product(regions.cube(5), regions.sheet(7, thin=2)),
 }
 
 
@@ -75,6 +84,87 @@ def coverage(data, seeds):
 
 def attached(data, seeds):
     return covers(((title, *counted(make())) for title, make in ATTACHED.items()), seeds)
+
+
+def unseen(data, seeds):
+    return covers(((title, *counted(make())) for title, make in UNSEEN.items()), seeds)
+
+
+def default_guard(name):
+    X, _, y, _ = real_tables.split(name)
+    return ed.Guard(real_tables.booster()).fit(X, y), X, y
+
+
+def coarse_cells(X, most):
+    """Two cells for each numeric column, and a third for as many as keep the grid within so many cells."""
+    cells = [2] * X.shape[1]
+    for column in range(X.shape[1]):
+        finer = [*cells[:column], 3, *cells[column + 1 :]]
+        cells = finer if math.prod(finer) <= most else cells
+    return cells
+
+
+def scanned_guards(data, seeds, samples=50_000):
+    """Real guards on grids that can be scanned: a coarse one with the rows, and a narrow one without any."""
+    print(
+        f"{seeds} seeds of {samples:,} samples: accepted share, coverage of it and of Excess, median high over low"
+    )
+    met = True
+    for name, kind in (
+        ("vehicle", "coarse"),
+        ("vehicle", "narrow"),
+        ("satellite", "narrow"),
+        ("mlc_churn", "narrow"),
+    ):
+        guard, X, y = default_guard(name)
+        if kind == "coarse":
+            given = {"X": X, "y": y, "cells": coarse_cells(X, 2e7), "spacing": "quantile"}
+        else:
+            given = {"grid": narrow_grid(X, X[guard.accepts(X)].iloc[0], 2e7)}
+        true = ed.scan(guard, **given)
+        reports = [ed.estimate(guard, **given, samples=samples, random_state=seed) for seed in range(seeds)]
+        covered = [
+            np.mean([each.rejected_low <= true.rejected_cells <= each.rejected_high for each in reports])
+        ]
+        if true.excess is not None:
+            covered.append(np.mean([each.excess_low <= true.excess <= each.excess_high for each in reports]))
+        ratio = np.median(
+            [float(each.acceptance.high / (each.acceptance.low or math.nan)) for each in reports]
+        )
+        shown = ", ".join(f"{each:.0%}" for each in covered)
+        print(f"  {name}, {kind} | {float(true.acceptance.share):.1e} | {shown} | {ratio:.2f}", flush=True)
+        met &= min(covered) >= 0.9
+    return met
+
+
+def narrow_grid(X, row, most):
+    """The last columns take up to 24 of their values, in up to so many cells. The others stay at the row's."""
+    axes, cells = [], 1
+    for name in X.columns[::-1]:
+        values = [row[name]]
+        if pd.api.types.is_numeric_dtype(X[name]) and cells * 24 <= most:
+            values = np.unique(
+                [row[name], *np.quantile(X[name], np.linspace(0, 1, 23), method="nearest")]
+            ).tolist()
+        axes.insert(0, ed.Axis.at(name, values))
+        cells *= len(values)
+    return ed.Grid.from_axes(axes)
+
+
+def guards(data, seeds, names=real_tables.LABELS):
+    """The default audit of the default guard. Its `predict` gets the table's rows, repeated."""
+    print("Features, accepted share, Excess, its interval's high over low, seconds, and seconds of predict")
+    met = True
+    for name in names:
+        guard, X, y = default_guard(name)
+        began, report = time.perf_counter(), ed.estimate(guard, X, y)
+        seconds, rows = time.perf_counter() - began, X.iloc[np.arange(report.samples // 10) % len(X)]
+        began, _ = time.perf_counter(), guard.predict(rows)
+        own, ratio = 10 * (time.perf_counter() - began), report.excess_high / report.excess_low
+        figures = f"{float(report.acceptance.share):.1e} | {report.excess:.2e} | {ratio:.2f}"
+        print(f"  {name:13} | {X.shape[1]} | {figures} | {seconds:.1f} | {own:.1f}", flush=True)
+        met &= ratio <= (2 if X.shape[1] <= 30 else 100) and seconds <= own
+    return met
 
 
 def covers(cases, seeds):
@@ -186,10 +276,14 @@ def mnist(data, seeds):
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (coverage, attached, scarce, billionth, speed, mnist)}
+    every = coverage, attached, unseen, scanned_guards, guards, scarce, billionth, speed, mnist
+    checks = {check.__name__: check for check in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "checks", nargs="*", default=["coverage", "attached", "billionth", "speed"], help=", ".join(checks)
+        "checks",
+        nargs="*",
+        default=["coverage", "attached", "unseen", "billionth", "speed"],
+        help=", ".join(checks),
     )
     parser.add_argument("--data", type=Path, help="a folder with seeds-models/ and images/mnist/")
     parser.add_argument("--seeds", type=int, default=200)

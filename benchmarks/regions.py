@@ -107,6 +107,37 @@ def scattered(axes=13, cells=100, count=100, square=200):
     return Region(holds, count * lattice_points(axes, square), rows, cells)
 
 
+def shell(axes=11, cells=100, inner=330, outer=400):
+    """A hollow ball."""
+    points = np.random.default_rng(0).normal(size=(400, axes))
+    points = np.rint(points / np.linalg.norm(points, axis=1)[:, None] * math.sqrt((inner + outer) / 2))
+
+    def holds(x):
+        squares = ((x - cells // 2) ** 2).sum(axis=1)
+        return (inner < squares) & (squares <= outer)
+
+    rows, size = (
+        points.astype(np.int64) + cells // 2,
+        lattice_points(axes, outer) - lattice_points(axes, inner),
+    )
+    return Region(holds, size, rows[holds(rows)][:150], cells)
+
+
+def staircase(axes=10, cells=100):
+    """The cells whose indices never fall from one axis to the next."""
+    rows = np.sort(np.random.default_rng(0).integers(cells, size=(150, axes)))
+    return Region(lambda x: (np.diff(x) >= 0).all(axis=1), math.comb(cells + axes - 1, axes), rows, cells)
+
+
+def product(one, other):
+    """The first axes lie in one region, and the rest in the other."""
+    axes, count = one.rows.shape[1], min(len(one.rows), len(other.rows))
+    rows = np.hstack([one.rows[:count], other.rows[:count]])
+    return Region(
+        lambda x: one.holds(x[:, :axes]) & other.holds(x[:, axes:]), one.size * other.size, rows, one.cells
+    )
+
+
 def with_island(region, sides):
     """Adds a box in the far corner of the first axes, where there is no row."""
     first = region.cells - np.array(sides)

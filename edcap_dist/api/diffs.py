@@ -26,6 +26,7 @@ def diff(
     store: PathLike | None = None,
     estimate: bool = False,
     samples: int = 1_000_000,
+    precision: float | None = None,
     random_state: int | None = 0,
     input_shape: ListLike[int] | None = None,
     classes: ListLike[Label] | None = None,

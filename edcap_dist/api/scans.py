@@ -33,6 +33,7 @@ def scan(
     store: PathLike | None = None,
     estimate: bool = False,
     samples: int = 1_000_000,
+    precision: float | None = None,
     random_state: int | None = 0,
     input_shape: ListLike[int] | None = None,
     classes: ListLike[Label] | None = None,
@@ -71,7 +72,7 @@ def scan(
         Your own rows that should be rejected, or their file. The report gives the share that gets an answer.
     store
         A folder or s3:// URL for the labels and results. The same call resumes an interrupted scan.
-    estimate, samples, random_state
+    estimate, samples, precision, random_state
         Whether to sample the grid, and how. See `estimate`.
     input_shape
         The shape of one row, for a module or function. The default is that of the images.
@@ -133,6 +134,7 @@ def estimate(
     outliers: Any = None,
     store: PathLike | None = None,
     samples: int = 1_000_000,
+    precision: float | None = None,
     random_state: int | None = 0,
     input_shape: ListLike[int] | None = None,
     classes: ListLike[Label] | None = None,
@@ -160,10 +162,12 @@ def estimate(
         Rows, or images of shape (n, channels, height, width), whose pixels then share one range.
     samples
         The most cells to evaluate, besides those that hold a row.
+    precision
+        Stop once each interval reaches no more than this share to either side, such as 0.01.
     random_state
         The seed, which gives the same result on any workers. None takes a new one.
     store
-        A folder for the results. It cannot also hold an exact scan.
+        A folder for the results. The same call resumes, and one with more samples adds to those that are there.
 
     Returns
     -------

@@ -24,7 +24,9 @@ def recall_curve(scan: Scan, request: ScanRequest, model: Any) -> RecallCurve | 
     guard = model.steps[-1][1] if type(model).__name__ == "Pipeline" else model
     if request.table is None or not getattr(guard, "is_calibrated", False):
         return None
-    options = structs.replace(request.options, estimate=True, samples=_SAMPLES, random_state=0)
+    options = structs.replace(
+        request.options, estimate=True, samples=_SAMPLES, precision=None, random_state=0
+    )
     small = ScanRequest(request.table, request.test, options, request.grid)
     recalls = [recall for recall in _RECALLS if recall != guard.recall][:2]
     reports = scan(small, {str(recall): _with_guard(model, guard, guard.at(recall)) for recall in recalls})

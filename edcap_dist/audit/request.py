@@ -99,8 +99,9 @@ def scan_request(
         may_change &= not isinstance(table, ImageTable)
         request = replace(on(advice.grid), notes=(repr(advice),), may_change_grid=may_change)
         request = sampled_if_large(request)
-    if not request.options.estimate and options.samples != ScanOptions().samples:
-        raise InputError("samples is for an estimate: use ed.estimate, or --estimate.")
+    for name in ("samples", "precision"):
+        if not request.options.estimate and getattr(options, name) != getattr(ScanOptions(), name):
+            raise InputError(f"{name} is for an estimate: use ed.estimate, or --estimate.")
     return request
 
 

@@ -49,6 +49,10 @@ class ScanOptions(Options, frozen=True, kw_only=True):
     samples: Annotated[
         Annotated[int, Meta(ge=1000, le=10**12)], about("the most cells that an estimate evaluates")
     ] = 1_000_000
+    precision: Annotated[
+        Annotated[float, Meta(gt=0, lt=1)] | None,
+        about("stop an estimate once each interval reaches only this share to either side, such as 0.01"),
+    ] = None
     random_state: Annotated[
         Annotated[int, Meta(ge=0)] | None, about("the seed of an estimate (default: 0)")
     ] = 0

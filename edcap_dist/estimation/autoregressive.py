@@ -207,6 +207,18 @@ class AutoregressiveProposal:
         lowest[shear.axes], highest[shear.axes] = -np.inf, np.inf
         return cls(shear, *MaxEntropyFit.fit(shear.remainders(cells), weights, lowest, highest))
 
+    @classmethod
+    def everywhere(cls, cells: np.ndarray, weights: np.ndarray, shape: np.ndarray) -> Self:
+        """Each axis's own histogram. About two axes of a draw are uniform instead, so no cell is out of reach."""
+        lowest, stray = np.zeros_like(shape), 2 / (len(shape) + 2)
+        bins = Bins(lowest, shape, int(min(shape.max(), _MOST_BINS)))
+        shares = (1 - stray) * bins.histogram(cells, weights) + stray * bins.sizes / shape
+        return cls(
+            Shear.none(len(shape)),
+            MaxEntropyFit.fit(cells, weights, lowest, shape - 1)[0],
+            Marginals(bins, shares),
+        )
+
     def flattened(self, power: float) -> Self:
         return replace(self, marginals=self.fitted.flattened(power))
 

@@ -23,12 +23,18 @@ MISS = 0.05
 _ENOUGH_HITS, _ENOUGH_HEAVY_HITS = 30, 100
 # The number of weights that the tail's index comes from, the index that counts as heavy, and its cap.
 _TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.7, 0.9
+# In a gate's region, the tail that so many hits show is taken to go on for so many nats, up to this index.
+_TELLING_HITS, _UNMET_NATS, _HEAVIEST_SMOOTH_TAIL = 100, 8, 1.5
+# Walkers cannot cross every gap, and their weights hide that. So an unmet hit weighs at least this share of the sum
+# over the root of the draws, up to a limit.
+_UNWALKED, _MOST_UNWALKED = 50, 0.08
 # A stray is a training cell in the region that would weigh more than any hit, and this share of the whole.
 _STRAY_WEIGHT = 0.01
 # This share of strays, beyond what the interval allows for, shows that the proposal neglects part of the region.
 _STRAYS = 0.05
 # With this many uniform hits, a neglected part of any consequence would have had some of them.
 _TELLING_UNIFORM_HITS = 5
+_UNEXPLAINED = 1e-3
 _DIGITS = 6
 
 
@@ -66,6 +72,10 @@ class WeightSums:
             tuple(sorted(self.largest + other.largest, reverse=True)[:_TAIL]),
         )
 
+    def scaled(self, log_factor: float) -> "WeightSums":
+        largest = tuple(weight + log_factor for weight in self.largest)
+        return WeightSums(self.hits, self.total + log_factor, self.squares + 2 * log_factor, largest)
+
     @property
     def effective_hits(self) -> float:
         return math.exp(2 * self.total - self.squares) if self.hits else 0.0
@@ -85,6 +95,7 @@ class Hits:
     guided: WeightSums = WeightSums()
     guided_draws: int = 0
     unreached: bool = False  # its proposal is known to neglect part of the region
+    is_smooth: bool = False  # it lies in a gate's region, and shares that region's proposal
 
     @cached_property
     def all(self) -> WeightSums:
@@ -92,7 +103,16 @@ class Hits:
 
     @property
     def may_neglect(self) -> bool:
-        return bool(self.guided_draws and self.all.hits) and self.uniform.hits < _TELLING_UNIFORM_HITS
+        is_guided = bool(self.guided_draws and self.all.hits) and not self.is_smooth
+        return is_guided and self.uniform.hits < _TELLING_UNIFORM_HITS
+
+    def annealed(self, uniform_weight: float) -> Self:
+        """These hits, as those of a class in a gate's region. More uniform ones than its size explains show neglect."""
+        from scipy.special import gammainc
+
+        expected = math.exp(min(np.logaddexp(self.all.total, self.all.squares / 2) - uniform_weight, 100))
+        neglected = self.uniform.hits > 0 and gammainc(self.uniform.hits, expected) < _UNEXPLAINED
+        return replace(self, is_smooth=True, unreached=bool(neglected))
 
     def checked_against(self, weights: np.ndarray) -> Self:
         """These hits, marked if the weights that known cells of the region would have had show neglect."""
@@ -111,15 +131,32 @@ class Hits:
         return self.unreached or self.all.effective_hits < enough
 
     @property
+    def is_bounded(self) -> bool:
+        """Whether the weights give an upper end. A smooth region's do even if they are uneven."""
+        is_telling = self.all.hits >= _TELLING_HITS and self.all.tail < _HEAVIEST_SMOOTH_TAIL
+        return not self.rough or (self.is_smooth and is_telling and not self.unreached)
+
+    @property
     def log_unmet(self) -> float:
         """The weight to allow for hits heavier than any drawn: their expected sum, and at least one like it."""
         # The index is noisy, so it is taken one standard error higher.
-        tail = min(self.all.tail * (1 + _TAIL**-0.5), _HEAVIEST_TAIL)
-        return self.all.largest[0] + math.log(max(1, tail / (1 - tail)))
+        tail = self.all.tail * (1 + _TAIL**-0.5)
+        times = max(1, 1 / (1 - min(tail, _HEAVIEST_TAIL)) - 1)
+        if self.is_smooth and tail > _HEAVIEST_TAIL:
+            from scipy.special import exprel
+
+            # Such a Pareto tail has a vast mean or none, so it is summed over a fixed stretch.
+            times = max(times, _UNMET_NATS * exprel(_UNMET_NATS * (1 - 1 / tail)))
+        unmet = self.all.largest[0] + math.log(times)
+        if not self.is_smooth:
+            return unmet
+        return max(
+            unmet, self.all.total + math.log(min(_MOST_UNWALKED, _UNWALKED / math.sqrt(self.guided_draws)))
+        )
 
 
 class Enclosed(NamedTuple):
-    """What the draws from an enclosure say."""
+    """What the draws from an enclosure say, which may be the whole box."""
 
     sizes: list[float]  # of each class, in units of that weight
     log_weight: float  # the most that any accepted cell would weigh
@@ -151,14 +188,30 @@ class Sample:
         """The interval of the sum of these labels' sizes, each times its factor."""
         terms = [(self.labels[label], factor) for label, factor in factors.items()]
         interval = self._weighed([term for term in terms if term[0].all.hits], miss)
-        if not (rough := [term for term in terms if term[0].rough]):
+        if not (rough := [term for term in terms if not term[0].is_bounded]):
             return interval
         # Whatever the proposals missed, the uniform draws still bound it.
         hits = 1 + sum(each.uniform.hits for each, _ in rough)
         most_cells = _number(self.uniform_weight, _gamma_quantile(hits, hits, 1 - miss / 2))
+        if (gate := self._gate) is not None and not any(each.unreached for each, _ in rough):
+            # So do the draws from the gate's proposal, whose unmet hits may be of any class.
+            total = sum(math.exp(each.all.total - gate.log_unmet) for each, _ in rough)
+            most_cells = min(
+                most_cells, _number(gate.log_unmet, _gamma_quantile(total + 1, total + 1, 1 - miss / 2))
+            )
         bound = most_cells * max(factor for _, factor in rough)
-        firm = self._weighed([term for term in terms if not term[0].rough], miss)
+        firm = self._weighed([term for term in terms if term[0].is_bounded], miss)
         return interval._replace(high=max(interval.high, firm.high + bound))
+
+    @cached_property
+    def _gate(self) -> Hits | None:
+        """The hits of all classes together, if they share a gate's region and bound its size."""
+        classes = self.labels[:-1]
+        if not classes[0].is_smooth:
+            return None
+        draws = min(each.guided_draws for each in classes)
+        whole = Hits(WeightSums(), sum((each.all for each in classes), WeightSums()), draws, is_smooth=True)
+        return whole if whole.is_bounded else None
 
     def _weighed(self, terms: list[tuple[Hits, Fraction]], miss: float) -> Interval:
         """The gamma interval for a weighted sum of counts, whose upper end allows for one more heavy hit."""
@@ -189,6 +242,18 @@ def excess_bound(figures: EstimatedCounts) -> Fraction | None:
     # No hit weighs more than a uniform draw.
     unseen = Fraction(figures.unseen_cells, min(counts.training_cells for counts in figures.counts))
     return max(high, upper_bound(value, unseen))
+
+
+def precision_of(figures: EstimatedCounts) -> float:
+    """The largest relative half-width, among the intervals of Excess and of the regions that were hit."""
+    found = [size for size in figures.regions if size.effective_hits]
+    if not found or any(size.rough for size in found):
+        return math.inf
+    widths = [Fraction(size.high - size.low, 2 * max(1, size.value)) for size in found]
+    low, high = (figures.ends.get(name) for name in ("excess_low", "excess_high"))
+    if figures.counts and low is not None and high is not None and len(found) == len(figures.regions):
+        widths.append((high - low) / (2 * criterion.exact_aggregate(figures.counts)["excess"] or 1))
+    return criterion.as_float(max(widths))
 
 
 def upper_bound(total: Fraction, unseen: Fraction) -> Fraction:
@@ -240,6 +305,8 @@ class SizeEstimator:
         per_class, any_class = _count(training, regions, accepted)
         defined = per_class and all(counts.training_cells for counts in per_class)
         ends = self._excess(per_class) | self._approx(per_class, regions) if per_class and defined else {}
+        if (bound := self._sample.enclosed_bound(dict.fromkeys(self._classes, Fraction(1)))) is not None:
+            ends["accepted_enclosed"] = (sum(self._known[:-1]) + bound) / self._cells
         return EstimatedCounts(regions, accepted, math.ceil(self._sample.unseen), per_class, any_class, ends)
 
     def _region(self, label: int, miss: float = MISS) -> Size:

@@ -13,6 +13,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from edcap_dist.core.criterion import TrainingCells
+from edcap_dist.engines.base import Engine
 from edcap_dist.engines.lists import CellList
 from edcap_dist.estimation.proposals import Proposal, Uniform
 from edcap_dist.scanning.worker import Worker
@@ -39,7 +40,7 @@ class Batch(NamedTuple):
     def hits(self, label: int) -> CellList:
         return self.cells.at(self.cells.device.positions(self.labels == label))
 
-    def numbers_of(self, label: int, most: int | None = None) -> np.ndarray:
+    def numbers_of(self, label: int, most: int) -> np.ndarray:
         """The numbers of the label's first cells."""
         return self.numbers_at(self.cells.device.positions(self.labels == label)[:most])
 
@@ -83,8 +84,11 @@ class DrawLabeller:
     known: np.ndarray  # the sorted keys of cells that are counted exactly
     sieve: Sieve
     rng: np.random.Generator
-    draws: int = 0
     evaluations: int = 0
+
+    @property
+    def classes(self) -> int:
+        return self.worker.engine.classes
 
     def __enter__(self) -> Self:
         self._engine, self._device, self._stack = (
@@ -96,7 +100,7 @@ class DrawLabeller:
         if self._engine.name == "compiled":
             # The model only settles near ties, and its idle threads would spin on the kernels' cores.
             self._stack.enter_context(_libraries(len(sys.modules)).limit(limits=1, user_api="openmp"))
-        self._limit = self._stack.enter_context(_blas().limit(limits=1))
+        self._limit = self._stack.enter_context(one_blas_thread())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -104,7 +108,6 @@ class DrawLabeller:
 
     def draw(self, proposal: Proposal, count: int) -> Iterator[Batch]:
         """Each batch lasts until the next. A draw outside the grid, or on a known cell, yields nothing."""
-        self.draws += count
         device, first, waiting = self._device, 0, list[np.ndarray]()
         chance = len(self.known) * (math.exp(-proposal.log_cells) if isinstance(proposal, Uniform) else 1)
         for drawn in proposal.lists(device, self.shape, count, self.rng):
@@ -126,20 +129,11 @@ class DrawLabeller:
         if waiting:
             yield self._settled(waiting)
 
-    def label(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The cells that are not known, in order, and their labels."""
-        cells = cells.compress(~self._are_known(cells), axis=1)
-        self.evaluations += cells.shape[1]
-        indices = cells.T.astype(np.int64)
-        return cells, self._ask(self._engine.label_cells, indices) if cells.size else np.empty(0, np.int64)
-
-    def hits(self, proposal: Proposal, count: int, label: int) -> np.ndarray:
-        """The label's cells, in the order of drawing: which had to wait for their labels depends on the device."""
-        numbers, cells = [np.empty(0, int)], [self.shape[:, :0]]
-        for batch in self.draw(proposal, count):
-            numbers.append(batch.numbers_of(label))
-            cells.append(batch.hits(label).on_host())
-        return np.hstack(cells).take(np.concatenate(numbers).argsort(), axis=1)
+    def label(self, cells: np.ndarray, engine: Engine | None = None) -> np.ndarray:
+        """By the worker's engine, or by another."""
+        return (
+            self._ask((engine or self._engine).label_cells, cells.T.astype(np.int64)) if cells.size else _NONE
+        )
 
     def _settled(self, waiting: list[np.ndarray]) -> Batch:
         joined = np.hstack(waiting)
@@ -152,19 +146,13 @@ class DrawLabeller:
         """The positions of the cells that are not known; None if that is all of them."""
         device = self._device
         suspects = device.positions(self._sieve_table[self.sieve.slots(cells.indices[:, : cells.count])])
-        if not (known := self._are_known(cells.on_host(suspects))).any():
+        if not (known := are_among(self.known, cells.on_host(suspects))).any():
             return None
         return np.delete(np.arange(cells.count), device.to_host(suspects)[known])
 
     @cached_property
     def _sieve_table(self) -> Any:
         return self.sieve.table if self._device.name == "cpu" else self._device.upload(self.sieve.table)
-
-    def _are_known(self, cells: np.ndarray) -> np.ndarray:
-        if not len(self.known):
-            return np.zeros(cells.shape[1], bool)
-        keys = keys_of(cells.astype(np.int64))
-        return self.known.take(np.searchsorted(self.known, keys), mode="clip") == keys
 
     def _ask(self, label: Callable[[Any], Any], cells: Any) -> Any:
         if self.worker.stopped.is_set():
@@ -175,7 +163,7 @@ class DrawLabeller:
         try:
             return label(cells)
         finally:
-            _blas().limit(limits=1)
+            one_blas_thread()
 
 
 @dataclass(frozen=True)
@@ -205,12 +193,21 @@ class KnownCells:
     def count(self, label: int) -> int:
         return len(self._labelled.get(label, _NONE))
 
+    def rows_of(self, label: int | None) -> int:
+        """The cells that hold a row of this class, or of any; at least 1."""
+        return max(1, len(self._distinct[0] if label is None else self._owned.get(label, _NONE)))
+
     def members(self, label: int) -> np.ndarray:
         """A sample of the cells that have this label, from the other end than the anchors, to check those by."""
         return self._sample(self._labelled.get(label, _NONE)[::-1])
 
-    def anchors(self, label: int) -> np.ndarray:
-        """A sample of the label's cells and of its class's rows, since a thin region may just miss their centres."""
+    def anchors(self, label: int | None) -> np.ndarray:
+        """A sample of the label's cells and of its class's rows, since a thin region may just miss their centres.
+
+        None stands for all the classes.
+        """
+        if label is None:
+            return self._sample(np.arange(len(self._distinct[0])))
         labelled = self._labelled.get(label, _NONE)[:_MOST_ANCHORS]
         owned = self._owned.get(label, _NONE)[:_MOST_ANCHORS]
         return self._sample(np.union1d(labelled, owned))
@@ -218,6 +215,14 @@ class KnownCells:
     def _sample(self, places: np.ndarray) -> np.ndarray:
         most = np.clip(_ANCHOR_VALUES // self.rows.indices.shape[1], _FEWEST_ANCHORS, _MOST_ANCHORS)
         return np.ascontiguousarray(self.rows.indices[self._distinct[1][places[:most]]].T, np.float64)
+
+
+def are_among(keys: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Whether each cell has one of these sorted keys."""
+    if not len(keys):
+        return np.zeros(cells.shape[1], bool)
+    own = keys_of(cells.astype(np.int64))
+    return keys.take(np.searchsorted(keys, own), mode="clip") == own
 
 
 def keys_of(cells: np.ndarray) -> np.ndarray:
@@ -236,8 +241,9 @@ def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(present.tolist(), np.split(order, starts)[1:], strict=True))
 
 
-def _blas() -> ThreadpoolController:
-    return _libraries(len(sys.modules)).select(user_api="blas")
+def one_blas_thread() -> Any:
+    """Sets the limit, and gives a context manager that lifts it."""
+    return _libraries(len(sys.modules)).select(user_api="blas").limit(limits=1)
 
 
 @lru_cache(1)

@@ -1,4 +1,4 @@
-"""The pilot: fits a proposal to one class's region, by the cross-entropy method.
+"""The pilot: fits a proposal to one region, by the cross-entropy method.
 
 Its samples never enter an estimate.
 """
@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from edcap_dist.estimation.autoregressive import MOST_CORRELATED_AXES, AutoregressiveProposal, split
-from edcap_dist.estimation.labelling import DrawLabeller
+from edcap_dist.estimation.oracle import Oracle
 from edcap_dist.estimation.proposals import (
     KernelDensityProposal,
     Mixture,
@@ -21,9 +22,16 @@ from edcap_dist.estimation.proposals import (
     log_sum,
     relative,
 )
+from edcap_dist.estimation.walks import neglected_cells
 
 _MOST_ROUNDS, _REMEMBERED_ROUNDS = 16, 4
 _LEAST_ROUND, _MOST_ROUND = 400, 12_000
+# A gate's region takes small rounds while two of them still add so many nats to its size, and then a few larger ones.
+_GROWING_ROUNDS, _GROWTH, _GROWING_SHARE, _SETTLING_ROUNDS = 48, 1.0, 0.7, 7
+# Those level fewer weights, so that the fit leaves out no part: this share, and at least so many.
+_SETTLING_ELITE = 0.02, 40
+# On the way down a gate's score, each level keeps this share of the draws, and the heaviest of those are levelled.
+_DESCENDING_SHARE, _LEVEL_SHARE, _LEVELLED_SHARE = 0.45, 0.07, 0.15
 # A round whose draws are each worth this much, twice running, ends the pilot.
 _GOOD_EFFICIENCY = 0.08
 _ELITE_SHARE, _FEWEST_FITTED, _MOST_FITTED = 0.05, 20, 3000
@@ -33,6 +41,7 @@ _INITIAL_POWERS = (1, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
 _LOST, _LEAPING_POWERS = 3, (0.8, 0.6, 0.3)
 # Of a fitted proposal, the shares of its parts as they are, of their wider copies, and of one wide fit to all the hits.
 _FITTED, _WIDER, _WIDEST = 0.6, 0.3, 0.1
+_EVERYWHERE = 0.15
 _KDE_TRIAL_SHARE, _MOST_KDE_SHARE = 0.25, 0.98
 # In nats a cell. Weighing costs time for each anchor.
 _LEAST_GAIN, _GAIN_AN_ANCHOR = 0.01, 2e-4
@@ -46,11 +55,7 @@ _NEGLECT = math.log(100)
 # Neglected cells get a part if they are this share of the rest: beside a good fit, and beside a poor one.
 _NEGLIGIBLE, _FRINGE = math.log(3e-4), math.log(0.03)
 
-# Walks end early once all the leaders have been neglected cells for so many generations.
-_GENERATIONS, _SPREADING = 64, 12
-# This share of the steps starts from the leaders, the cells least likely to be drawn. Each takes so many.
-_LEADING_SHARE, _STEPS_A_LEADER = 0.3, 3
-_MOST_STARTS = 1 << 14
+Scores = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,19 @@ class StartingCells:
     anchors: np.ndarray  # training cells
     found: np.ndarray  # all the hits among `uniform_draws`
     uniform_draws: float
+    outer: Mixture | None = None  # a proposal for a region that contains it
+
+
+class Fit(NamedTuple):
+    proposal: Mixture | None  # None if nothing better than uniform draws was found
+    log_size: float  # of the region's main part. It errs low
 
 
 class HitPool:
     """The hits of the uniform screening draws and of the last few rounds, weighed as one sample."""
 
     def __init__(self, start: StartingCells, shape: np.ndarray) -> None:
-        self.cells = start.found
+        self.cells, self.levelled = start.found, (_ELITE_SHARE, 100)
         self._rounds_left = np.full(start.found.shape[1], np.inf)
         self._uniform = math.log(start.uniform_draws) - Uniform(shape).log_cells
         self._sources: list[tuple[Mixture, int]] = []
@@ -92,7 +103,8 @@ class HitPool:
     def _levelled(self) -> np.ndarray:
         """The logarithms of the weights. The largest are levelled, so that no few cells decide a fit."""
         logs = -np.logaddexp(log_sum(self._densities), self._uniform)
-        levelled = min(len(logs) // 2, max(int(_ELITE_SHARE * len(logs)), 100 + len(self.cells)))
+        share, fewest = self.levelled
+        levelled = min(len(logs) // 2, max(int(share * len(logs)), fewest + len(self.cells)))
         return np.minimum(logs, np.sort(logs)[-1 - levelled])
 
     def elite(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -110,79 +122,140 @@ class PartFitter:
 
     def __init__(
         self,
-        labeller: DrawLabeller,
+        oracle: Oracle,
         hits_of: Callable[[Mixture, int], np.ndarray],
         start: StartingCells,
         initial: Mixture,
         draws: int,
+        is_smooth: bool = False,
     ) -> None:
-        self._labeller, self._hits_of, self._start, self._draws = labeller, hits_of, start, draws
-        self.pool, self.efficiencies = HitPool(start, labeller.shape), list[float]()
+        """A smooth region needs no kernel density, but a proposal under which walkers can go anywhere."""
+        self._is_smooth = is_smooth
+        self._oracle, self._hits_of, self._start, self.draws = oracle, hits_of, start, draws
+        self.pool, self.efficiencies = HitPool(start, oracle.shape), list[float]()
         self.proposal = self._tried = initial
         anchors, self._trial = start.anchors, _KDE_TRIAL_SHARE
-        variances = np.square(labeller.shape / 64)
-        self._kde = KernelDensityProposal(anchors, variances, labeller.shape) if anchors.size else None
+        variances = np.square(oracle.shape / 64)
+        self._kde = (
+            KernelDensityProposal(anchors, variances, oracle.shape)
+            if anchors.size and not is_smooth
+            else None
+        )
         self.is_good = False
 
+    @property
+    def result(self) -> Fit:
+        is_useful = max(self.efficiencies) > self._start.found.shape[1] / self._start.uniform_draws
+        return Fit(self.proposal if is_useful else None, self.pool.log_size)
+
     def learn(self, budget: float, rounds: int = _MOST_ROUNDS) -> None:
-        """Fit until the proposal is good, it has had so many rounds in all, or the labeller has spent the budget."""
+        """Fit until the proposal is good, it has had so many rounds in all, or the oracle has spent the budget."""
         while (
-            not self.is_good
-            and len(self.efficiencies) < rounds
-            and self._labeller.draws + self._draws <= budget
+            not self.is_good and len(self.efficiencies) < rounds and self._oracle.draws + self.draws <= budget
         ):
             self._round()
 
     def _round(self) -> None:
-        pool, shape, efficiencies = self.pool, self._labeller.shape, self.efficiencies
-        efficiencies.append(pool.add(self._tried, self._draws, self._hits_of(self._tried, self._draws)))
+        pool, shape, efficiencies = self.pool, self._oracle.shape, self.efficiencies
+        efficiencies.append(pool.add(self._tried, self.draws, self._hits_of(self._tried, self.draws)))
         if pool.cells.shape[1] < _FEWEST_FITTED + len(shape) / 4:
-            if pool.cells.size:
+            if pool.cells.size or self._start.anchors.size:
                 self.proposal = self._tried = _initial_proposal(self._start.anchors, pool.cells, shape)
             return
-        cells, weights = pool.elite(self._labeller.rng)
+        cells, weights = pool.elite(self._oracle.rng)
         if self._kde and self._trial:
             # Its first variances are a guess, so it takes an extra step.
             self._kde = self._kde.refitted(cells, weights)
         self.proposal, whole, self._kde = _refit(cells, weights, shape, self._kde, self._trial)
+        if self._is_smooth:
+            everywhere = AutoregressiveProposal.everywhere(cells, weights, shape)
+            self.proposal = Mixture([(1 - _EVERYWHERE, self.proposal), (_EVERYWHERE, everywhere)])
         self.is_good = len(efficiencies) > 2 and min(efficiencies[-2:]) > _GOOD_EFFICIENCY
-        is_lost = efficiencies[-1] * self._draws < _LOST
+        is_lost = efficiencies[-1] * self.draws < _LOST
         leaps = [whole.flattened(power) for power in _LEAPING_POWERS if is_lost]
         self._tried, self._trial = Mixture([(1, self.proposal), *((1, leap) for leap in leaps)]), 0
 
 
-def fit_proposal(label: int, start: StartingCells, labeller: DrawLabeller, budget: int) -> Mixture | None:
-    """A proposal for the label's region; None if nothing better than uniform draws was found."""
+def fit_proposal(start: StartingCells, oracle: Oracle, budget: int) -> Fit:
+    """For a region of any shape."""
     draws = min(budget, max(_LEAST_ROUND, min(budget // _MOST_ROUNDS, _MOST_ROUND)))
-    initial = _initial_proposal(start.anchors, start.found, labeller.shape)
-    parts = [first := PartFitter(labeller, partial(labeller.hits, label=label), start, initial, draws)]
-    if budget >= _LEAST_EXPLORING_BUDGET and len(labeller.shape) <= MOST_CORRELATED_AXES:
+    initial = _initial_proposal(start.anchors, start.found, oracle.shape)
+    parts = [first := PartFitter(oracle, oracle.hits, start, initial, draws)]
+    if budget >= _LEAST_EXPLORING_BUDGET and len(oracle.shape) <= MOST_CORRELATED_AXES:
         first.learn(_FIRST_SHARE * budget)
-        parts += _attached(labeller, label, first, max(_LEAST_ROUND, draws // 2), budget)
+        parts += _attached(oracle, first, max(_LEAST_ROUND, draws // 2), budget)
     if len(parts) > 1:
-        return _joined(parts)
+        return Fit(_joined(parts), first.pool.log_size)
     first.learn(budget)
-    return first.proposal if max(first.efficiencies) > start.found.shape[1] / start.uniform_draws else None
+    return first.result
 
 
-def _attached(
-    labeller: DrawLabeller, label: int, first: PartFitter, draws: int, budget: int
-) -> list[PartFitter]:
+def fit_smooth_proposal(
+    start: StartingCells, oracle: Oracle, budget: int, scores: Scores | None = None
+) -> Fit:
+    """For a region in a level set of a gate's score. It is approached from the rows, and by `scores` from afar."""
+    draws = min(budget, max(_LEAST_ROUND, min(budget // _GROWING_ROUNDS, _MOST_ROUND)))
+    enough, fits = _FEWEST_FITTED + len(oracle.shape), [start.outer]
+    for cells in (start.anchors, start.found):
+        if cells.shape[1] >= enough:
+            fits.append(_refit(cells, np.ones(cells.shape[1]), oracle.shape, None, 0)[0])
+    if start.anchors.size and start.anchors.shape[1] < enough:
+        fits.append(_initial_proposal(start.anchors, start.found, oracle.shape))
+    if scores and start.found.shape[1] < _MOST_FITTED * _ELITE_SHARE:
+        fits += [_descended(scores, oracle, draws, int(_DESCENDING_SHARE * budget) // draws)] * 2
+    if not any(fits):
+        fits = [_initial_proposal(start.anchors, start.found, oracle.shape)]
+    initial = Mixture((1, each) for each in fits if each)
+    fitter = PartFitter(oracle, oracle.hits, start, initial, draws, is_smooth=True)
+    sizes: list[float] = []
+    while len(sizes) < 3 or not sizes[-1] < sizes[-3] + _GROWTH or np.isinf(sizes[-1]):
+        fitter.learn(max(draws, _GROWING_SHARE * budget), len(sizes) + 1)
+        if len(fitter.efficiencies) == len(sizes):
+            break
+        sizes.append(fitter.pool.log_size)
+    fitter.draws = max(draws, min((budget - oracle.draws) // _SETTLING_ROUNDS, 3 * _MOST_ROUND // 2))
+    fitter.pool.levelled = _SETTLING_ELITE
+    fitter.learn(budget, len(sizes) + _SETTLING_ROUNDS)
+    return fitter.result
+
+
+def _descended(scores: Scores, oracle: Oracle, draws: int, rounds: int) -> Mixture | None:
+    """Each round is fitted to the lowest scores of the one before. None if they never reach what the gate accepts."""
+    shape, proposal = oracle.shape, None
+    for _ in range(rounds):
+        if proposal is None:
+            cells = np.floor(oracle.rng.random((len(shape), draws)) * shape)
+        else:
+            cells = proposal.on_host(shape, draws, oracle.rng)
+        oracle.draws, oracle.evaluations = oracle.draws + draws, oracle.evaluations + cells.shape[1]
+        if not cells.size:
+            break
+        level = max(0, np.quantile(own := scores(cells), _LEVEL_SHARE, method="higher"))
+        cells = cells[:, own <= level]
+        logs = np.zeros(cells.shape[1]) if proposal is None else -proposal.log_probability(cells)
+        logs = np.minimum(logs, np.quantile(logs, 1 - _LEVELLED_SHARE))
+        proposal = _refit(cells, relative(logs, logs.max()), shape, None, 0)[0]
+        if not level:
+            return proposal
+    return None
+
+
+def _attached(oracle: Oracle, first: PartFitter, draws: int, budget: int) -> list[PartFitter]:
     """A part for the cells that walks find and the proposals neglect, again and again."""
     parts, neglect, steps = [first], _NEGLECT, min(_MOST_STEPS, int(_EXPLORING_SHARE * budget) + _MORE_STEPS)
     for _ in range(_MOST_EXPLORATIONS if first.pool.cells.size else 0):
         # A poor fit neglects its own fringes, and more rounds of it mend that better than a new part would.
         is_settled = first.is_good or len(parts) > 1
-        spare = min(steps if is_settled else steps // 3, budget - labeller.draws - _TRIAL_ROUNDS * draws)
+        spare = min(steps if is_settled else steps // 3, budget - oracle.draws - _TRIAL_ROUNDS * draws)
         if spare < _FEWEST_STEPS:
             break
         known, size = _joined(parts), float(log_sum(np.array([part.pool.log_size for part in parts])))
         least, hits = -size - neglect, np.hstack([part.pool.cells for part in parts])
-        if not (cells := _neglected_cells(labeller, label, known, hits, least, spare)).size:
+        if not (cells := neglected_cells(oracle, known, hits, least, spare)).size:
             break
-        initial, none = _refit(cells, np.ones(cells.shape[1]), labeller.shape, None, 0)[0], cells[:, :0]
-        hits_of = partial(_neglected_hits, labeller, label, known, least)
-        part = PartFitter(labeller, hits_of, StartingCells(none, none, 1), initial, draws)
+        initial, none = _refit(cells, np.ones(cells.shape[1]), oracle.shape, None, 0)[0], cells[:, :0]
+        hits_of = partial(_neglected_hits, oracle, known, least)
+        part = PartFitter(oracle, hits_of, StartingCells(none, none, 1), initial, draws)
         part.learn(budget, _TRIAL_ROUNDS)
         if part.pool.log_size > size + (_NEGLIGIBLE if is_settled else _FRINGE):
             part.learn(budget)
@@ -196,9 +269,9 @@ def _attached(
 
 
 def _neglected_hits(
-    labeller: DrawLabeller, label: int, known: Mixture, least: float, proposal: Mixture, draws: int
+    oracle: Oracle, known: Mixture, least: float, proposal: Mixture, draws: int
 ) -> np.ndarray:
-    hits = labeller.hits(proposal, draws, label)
+    hits = oracle.hits(proposal, draws)
     return hits[:, known.log_probability(hits) < least]
 
 
@@ -253,45 +326,3 @@ def _earned_share(kde: KernelDensityProposal, fits: Mixture, cells: np.ndarray, 
         share = float(np.average(share * odds / (share * odds + 1 - share), weights=weights))
     gain = np.average(np.log(share * odds + 1 - share), weights=weights)
     return min(share, _MOST_KDE_SHARE) if gain > _LEAST_GAIN + _GAIN_AN_ANCHOR * kde.anchors.shape[1] else 0
-
-
-def _neglected_cells(
-    labeller: DrawLabeller, label: int, proposal: Mixture, hits: np.ndarray, least: float, draws: int
-) -> np.ndarray:
-    """Cells of the region whose log probability is below `least`, from walks that start at the hits.
-
-    A draw must be right on every axis at once, so it misses a slab or an arm. A step changes one axis, and can
-    follow it.
-    """
-    rng, steps = labeller.rng, draws // _GENERATIONS
-    led, spread = int(_LEADING_SHARE * steps), 0
-    leaders = hits[:, rng.permutation(hits.shape[1])[:_MOST_STARTS]]
-    hits = _some(hits, _MOST_STARTS, rng)
-    logs = proposal.log_probability(leaders)
-    for _ in range(_GENERATIONS):
-        starts = np.hstack([_some(hits, steps - led, rng), _some(leaders, led, rng)])
-        # The way from one leader to another follows a part that is tilted.
-        jumps = _some(leaders, led // 2, rng) - _some(leaders, led // 2, rng)
-        labeller.draws += steps
-        starts += np.hstack([_steps(steps - led // 2, labeller.shape[:, 0], rng), jumps])
-        cells, labels = labeller.label(starts - np.floor(starts / labeller.shape) * labeller.shape)
-        reached = cells[:, labels == label]
-        hits[:, rng.integers(hits.shape[1], size=reached.shape[1])] = reached
-        leaders, logs = np.hstack([reached, leaders]), np.append(proposal.log_probability(reached), logs)
-        # Neglected cells all rank alike, so the leaders spread where there is most room.
-        kept = np.lexsort([rng.random(len(logs)), np.maximum(logs, least)])[: led // _STEPS_A_LEADER]
-        leaders, logs = leaders[:, kept], logs[kept]
-        if (spread := spread + (logs.max() < least)) == _SPREADING:
-            break
-    return leaders[:, logs < least]
-
-
-def _some(cells: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    return cells[:, rng.integers(cells.shape[1], size=count)]
-
-
-def _steps(count: int, sides: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each is along one axis, and anything from a cell to the whole side long."""
-    steps, axes = np.zeros((len(sides), count)), rng.choice(np.flatnonzero(sides > 1), count)
-    steps[axes, np.arange(count)] = np.floor(sides[axes] ** rng.random(count)) * rng.choice([-1, 1], count)
-    return steps

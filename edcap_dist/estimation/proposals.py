@@ -119,6 +119,12 @@ class Mixture:
             cells = np.hstack([part.draw(amount, rng) for part, amount in amounts if amount])
             yield CellList.of(device, cells.compress(np.all((cells >= 0) & (cells < shape), axis=0), axis=1))
 
+    def on_host(self, shape: np.ndarray, draws: int, rng: np.random.Generator) -> np.ndarray:
+        """The same cells, as one array."""
+        return np.hstack(
+            [shape[:, :0], *(each.on_host().astype(float) for each in self.lists(HOST, shape, draws, rng))]
+        )
+
     def log_probability(self, cells: np.ndarray | CellList) -> np.ndarray:
         terms, first = [], self._in_kernels
         if first:

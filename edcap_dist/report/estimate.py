@@ -54,7 +54,10 @@ class EstimateReport(Report):
     @property
     def accepted_bound(self) -> Fraction:
         unseen = Fraction(self.unseen_cells, self.cells)
-        bound = max(self.acceptance.high, upper_bound(self.acceptance.share, unseen))
+        enclosed = self._estimated.ends.get("accepted_enclosed")
+        bound = max(
+            self.acceptance.high, upper_bound(self.acceptance.share, unseen) if enclosed is None else enclosed
+        )
         if self._counts and self.excess_bound is not None:
             # Gates that enclose the regions can bound Excess far more tightly than the draws bound their sizes.
             training = [each.training_cells for each in self._counts]

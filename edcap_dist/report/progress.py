@@ -136,7 +136,7 @@ class ShownEstimate:
         lines = {
             "cells": inputs.grid.describe(),
             "method": f"an estimate from at most {self._samples:,} of them",
-            "disk": f"the results alone, in {store}" if store else "nothing is stored",
+            "disk": f"the results and the progress, in {store}" if store else "nothing is stored",
         }
         if self._visible:
             _say_plan(self._name, lines, inputs.notes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from edcap_dist.core.shards import FinishedShard
 from edcap_dist.store.inputs import ReportInputs
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from edcap_dist.store.labels import Labels
 
 Columns = Callable[[], Mapping[str, Any]]  # gives a report's results by class
+Progress = TypeVar("Progress")
 
 
 class Store:
@@ -41,6 +42,13 @@ class Store:
         """Forget these finished shards, so that they can be recorded again. `done` and `shards` are replaced."""
         gone = {shard.first for shard in shards}
         self._set_shards([shard for shard in self.shards if shard.first not in gone])
+
+    def earlier(self, kind: type[Progress]) -> Progress | None:
+        """How far an estimate came in earlier runs."""
+        return None
+
+    def keep(self, progress: Any, at_once: bool = False) -> None:
+        """Keep an estimate's progress, as often as that costs little. The caller goes on changing it."""
 
     def add_note(self, text: str) -> None:
         if text not in self.inputs.notes:

@@ -23,7 +23,7 @@ class Size:
     value: int
     high: int
     effective_hits: float | None = None
-    rough: bool = False  # the upper end is no better than the bound from the uniform draws
+    rough: bool = False  # a few weights decide the size, or none
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class EstimatedCounts:
     unseen_cells: int
     counts: list[Counts] | None  # None without labelled rows
     any_class: Counts | None
-    # Of the intervals of overall Excess and Approx; None where undefined. An enclosure adds "excess_enclosed".
+    # Of the intervals of overall Excess and Approx; None where undefined. An enclosure adds the upper bounds
+    # "excess_enclosed" and "accepted_enclosed".
     ends: dict[str, Fraction | None]
 
     def check(self, classes: int, cells: int) -> None:

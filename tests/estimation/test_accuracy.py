@@ -29,6 +29,8 @@ def test_the_counting_oracles_agree_with_brute_force():
         regions.boxes([(2, 5)] * 3, [(0, 9), (3, 4), (3, 4)], [(4, 8)] * 3, cells=9),
         regions.ball_with_slab(4, 12, 5, free=2),
         regions.cube_with_tilted_slab(4, 9, 3),
+        regions.shell(3, 20, 20, 50),
+        regions.product(regions.staircase(3, 9), regions.ball(2, 9, 5)),
     ]
     for region in small:
         assert region.holds(np.argwhere(np.ones(region.grid.shape))).sum() == region.size

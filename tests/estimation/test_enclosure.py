@@ -6,6 +6,7 @@ import pytest
 from scipy.stats import chisquare
 from sklearn.datasets import load_iris, load_wine
 from sklearn.decomposition import PCA
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import RidgeClassifier
 from sklearn.pipeline import make_pipeline
 
@@ -70,6 +71,15 @@ def test_an_enclosure_holds_every_cell_that_the_model_accepts(model, rows):
     points = pd.DataFrame({name: a.centres[i] for name, a, i in zip(table, grid.axes, cells.T, strict=True)})
     accepted = cells[model.predict(points if rows is WITH_TEXT else points.to_numpy()) != -1]
     assert enclosure.proposal.log_probability(accepted.T.astype(float)).min() >= -enclosure.log_cells
+
+
+def test_gaussian_gates_are_estimated_where_a_missing_value_shares_its_stand_ins_cell():
+    rows = pd.DataFrame(np.round(X), columns=list("abcd"))
+    rows.loc[::7, "b"] = np.nan
+    model = ed.Guard(HistGradientBoostingClassifier(max_iter=5), gate="gaussian").fit(rows, Y)
+    true = ed.scan(model, rows, Y, cells=30, spacing="quantile")
+    report = ed.estimate(model, rows, Y, cells=30, spacing="quantile", samples=1000)
+    assert report.unseen_cells and report.excess_low <= true.excess <= report.excess_bound
 
 
 def test_a_model_that_may_accept_anywhere_has_no_enclosure():
