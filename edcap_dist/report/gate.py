@@ -269,7 +269,7 @@ def _against_ceiling(
         reason += (
             f". The regions that were found have an Excess of {span(*report.excess_interval)}, but the samples"
             " cannot rule out more. More samples lower the bound, and an exact scan needs none. A model"
-            " without Gaussian gates can also be put in a Guard, whose gates provably reject most of the box"
+            " can also be put in a Guard with gate='gaussian', which provably rejects most of the box"
         )
     return passed, reason
 
