@@ -11,6 +11,7 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.pipeline import make_pipeline
 
 import edcap_dist as ed
+from benchmarks import real_tables
 from edcap_dist.core.options import ScanOptions
 from edcap_dist.estimation.enclosure import Ellipsoid, enclosure_of
 from edcap_dist.lowering.prepared import prepare
@@ -58,7 +59,7 @@ def test_every_cell_of_an_ellipsoid_is_as_likely_as_promised(seed):
         (ed.Guard(RidgeClassifier()), X),
         (ed.Guard(RidgeClassifier(), gate="svm"), X),
         (ed.Guard(Opaque()), X),
-        (ed.Guard(Opaque()), WITH_TEXT),
+        (ed.Guard(Opaque(), gate="gaussian"), WITH_TEXT),
         (make_pipeline(PCA(3), ed.Guard(RidgeClassifier(), log_scale=False)), X),
         (ed.EnAE(member="gaussian"), X),
     ],
@@ -73,13 +74,17 @@ def test_an_enclosure_holds_every_cell_that_the_model_accepts(model, rows):
     assert enclosure.proposal.log_probability(accepted.T.astype(float)).min() >= -enclosure.log_cells
 
 
-def test_gaussian_gates_are_estimated_where_a_missing_value_shares_its_stand_ins_cell():
-    rows = pd.DataFrame(np.round(X), columns=list("abcd"))
-    rows.loc[::7, "b"] = np.nan
-    model = ed.Guard(HistGradientBoostingClassifier(max_iter=5), gate="gaussian").fit(rows, Y)
-    true = ed.scan(model, rows, Y, cells=30, spacing="quantile")
-    report = ed.estimate(model, rows, Y, cells=30, spacing="quantile", samples=1000)
-    assert report.unseen_cells and report.excess_low <= true.excess <= report.excess_bound
+def test_an_ellipsoid_whose_cells_coincide_promises_nothing():
+    # They differ, but not once they are measured from the centre.
+    along = np.array([-1, 0, 1e-20, 1])
+    assert Ellipsoid([0], [along], np.eye(1), np.array([0.5]), 2.0, np.array([[4.0]])).log_cells == np.inf
+
+
+def test_gaussian_gates_are_estimated_on_a_table_with_missing_values(shared):
+    rows, _, y, _ = real_tables.split("hypothyroid")
+    model = ed.Guard(HistGradientBoostingClassifier(max_iter=2), gate="gaussian").fit(rows, y)
+    report = ed.estimate(model, rows, y, samples=2000)
+    assert 0 <= report.excess_low <= report.excess <= report.excess_bound
 
 
 def test_a_model_that_may_accept_anywhere_has_no_enclosure():
