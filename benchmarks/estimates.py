@@ -18,6 +18,7 @@ from sklearn.datasets import load_iris, load_wine
 import edcap_dist as ed
 from benchmarks import real_tables, regions
 from benchmarks.paper_models import load_seeds_model
+from edcap_dist.core.axis import Axis
 
 COVERAGE_SAMPLES = 100_000
 BILLIONTHS = {
@@ -95,30 +96,16 @@ def default_guard(name):
     return ed.Guard(real_tables.booster()).fit(X, y), X, y
 
 
-def coarse_cells(X, most):
-    """Two cells for each numeric column, and a third for as many as keep the grid within so many cells."""
-    cells = [2] * X.shape[1]
-    for column in range(X.shape[1]):
-        finer = [*cells[:column], 3, *cells[column + 1 :]]
-        cells = finer if math.prod(finer) <= most else cells
-    return cells
-
-
 def scanned_guards(data, seeds, samples=50_000):
     """Real guards on grids that can be scanned: a coarse one with the rows, and a narrow one without any."""
     print(
         f"{seeds} seeds of {samples:,} samples: accepted share, coverage of it and of Excess, median high over low"
     )
     met = True
-    for name, kind in (
-        ("vehicle", "coarse"),
-        ("vehicle", "narrow"),
-        ("satellite", "narrow"),
-        ("mlc_churn", "narrow"),
-    ):
+    for name, cells in {"hpc_data": 10, "vehicle": None, "satellite": None, "mlc_churn": None}.items():
         guard, X, y = default_guard(name)
-        if kind == "coarse":
-            given = {"X": X, "y": y, "cells": coarse_cells(X, 2e7), "spacing": "quantile"}
+        if cells:
+            given = {"X": X, "y": y, "cells": cells, "spacing": "quantile"}
         else:
             given = {"grid": narrow_grid(X, X[guard.accepts(X)].iloc[0], 2e7)}
         true = ed.scan(guard, **given)
@@ -132,7 +119,10 @@ def scanned_guards(data, seeds, samples=50_000):
             [float(each.acceptance.high / (each.acceptance.low or math.nan)) for each in reports]
         )
         shown = ", ".join(f"{each:.0%}" for each in covered)
-        print(f"  {name}, {kind} | {float(true.acceptance.share):.1e} | {shown} | {ratio:.2f}", flush=True)
+        print(
+            f"  {name}, {'coarse' if cells else 'narrow'} | {float(true.acceptance.share):.1e} | {shown} | {ratio:.2f}",
+            flush=True,
+        )
         met &= min(covered) >= 0.9
     return met
 
@@ -146,7 +136,7 @@ def narrow_grid(X, row, most):
             values = np.unique(
                 [row[name], *np.quantile(X[name], np.linspace(0, 1, 23), method="nearest")]
             ).tolist()
-        axes.insert(0, ed.Axis.at(name, values))
+        axes.insert(0, Axis.at(name, values))
         cells *= len(values)
     return ed.Grid.from_axes(axes)
 

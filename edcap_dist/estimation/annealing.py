@@ -28,11 +28,11 @@ from edcap_dist.lowering.guarded import GatedLabeller
 from edcap_dist.lowering.prepared import PreparedModel
 
 # One run spends about so many draws, of which this share comes from the proposal.
-RUN_DRAWS, _FIRST_SHARE = 1 << 17, 0.35
+RUN_DRAWS, _FIRST_SHARE = 1 << 17, 0.2
 # Walkers that have more axes to change need more steps, so there are fewer.
 _WALKERS, _WALKING_AXES, _FEWEST_STEPS = (192, 512), 12_000, 64
 # The first level takes this much of the way at once. After the last, this share of the steps is left for counting.
-_FIRST_LEVEL, _COUNTING_SHARE, _STEPS_A_COUNT = 0.6, 0.15, 4
+_FIRST_LEVEL, _COUNTING_SHARE, _STEPS_A_COUNT = 0.35, 0.15, 4
 # Walkers are drawn anew by weight once they are worth less than this share of their number.
 _EVEN_ENOUGH = 0.8
 _MOVES = 4096

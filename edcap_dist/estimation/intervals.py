@@ -27,7 +27,7 @@ _TAIL, _HEAVY_TAIL, _HEAVIEST_TAIL = 64, 0.7, 0.9
 _TELLING_HITS, _UNMET_NATS, _HEAVIEST_SMOOTH_TAIL = 100, 8, 1.5
 # Walkers cannot cross every gap, and their weights hide that. So an unmet hit weighs at least this share of the sum
 # over the root of the draws, up to a limit.
-_UNWALKED, _MOST_UNWALKED = 50, 0.08
+_UNWALKED, _MOST_UNWALKED = 80, 0.11
 # A stray is a training cell in the region that would weigh more than any hit, and this share of the whole.
 _STRAY_WEIGHT = 0.01
 # This share of strays, beyond what the interval allows for, shows that the proposal neglects part of the region.
@@ -147,12 +147,7 @@ class Hits:
 
             # Such a Pareto tail has a vast mean or none, so it is summed over a fixed stretch.
             times = max(times, _UNMET_NATS * exprel(_UNMET_NATS * (1 - 1 / tail)))
-        unmet = self.all.largest[0] + math.log(times)
-        if not self.is_smooth:
-            return unmet
-        return max(
-            unmet, self.all.total + math.log(min(_MOST_UNWALKED, _UNWALKED / math.sqrt(self.guided_draws)))
-        )
+        return self.all.largest[0] + math.log(times)
 
 
 class Enclosed(NamedTuple):
@@ -209,8 +204,7 @@ class Sample:
         classes = self.labels[:-1]
         if not classes[0].is_smooth:
             return None
-        draws = min(each.guided_draws for each in classes)
-        whole = Hits(WeightSums(), sum((each.all for each in classes), WeightSums()), draws, is_smooth=True)
+        whole = Hits(WeightSums(), sum((each.all for each in classes), WeightSums()), 1, is_smooth=True)
         return whole if whole.is_bounded else None
 
     def _weighed(self, terms: list[tuple[Hits, Fraction]], miss: float) -> Interval:
@@ -220,6 +214,9 @@ class Sample:
         logs = np.array([(e.uniform.total, e.guided.total, e.all.squares / 2, e.log_unmet) for e, _ in terms])
         logs += np.log([[float(factor)] for _, factor in terms])
         unit = float(logs[:, -1].max())
+        if walked := [each.guided_draws for each, _ in terms if each.is_smooth]:
+            share = min(_MOST_UNWALKED, _UNWALKED / math.sqrt(min(walked)))
+            unit = max(unit, float(log_sum(logs[:, :2].ravel())) + math.log(share))
         uniform, guided, roots, _ = np.exp(logs - unit).T
         total, guided_draws = uniform.sum() + guided.sum(), [each.guided_draws or 1 for each, _ in terms]
         variance = max(

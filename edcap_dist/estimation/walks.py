@@ -10,9 +10,10 @@ _GENERATIONS, _SPREADING = 64, 12
 # This share of the steps starts from the leaders, the cells least likely to be drawn. Each takes so many.
 _LEADING_SHARE, _STEPS_A_LEADER = 0.3, 3
 # These shares leave the body's bounding box: through a face, and past a corner.
-_FACE_SHARE, _CORNER_SHARE = 0.4, 0.17
+_FACE_SHARE, _CORNER_SHARE = 0.48, 0.16
 # The box leaves out this share of the hits at each end, which may lie in a part already.
 _STRAY_SHARE = 0.01
+_CROSSED_SHARE = 0.75
 _MOST_STARTS = 1 << 14
 
 
@@ -40,7 +41,7 @@ def neglected_cells(
             [
                 plain + _steps(plain.shape[1], shape[:, 0], rng),
                 one + other - third,
-                _through_faces(_some(body, faces, rng), box, shape[:, 0], rng),
+                _through_faces(_crossed(body, faces, rng), box, shape[:, 0], rng),
                 _past_corners(_some(body, corners, rng), box, shape, rng),
             ]
         )
@@ -57,6 +58,12 @@ def neglected_cells(
 
 def _some(cells: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     return cells[:, rng.integers(cells.shape[1], size=count)]
+
+
+def _crossed(cells: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Most take half their axes from a second cell, since the way into a part may begin at none of those at hand."""
+    swapped = (rng.random((len(cells), count)) < 0.5) & (rng.random(count) < _CROSSED_SHARE)
+    return np.where(swapped, _some(cells, count, rng), _some(cells, count, rng))
 
 
 def _steps(count: int, sides: np.ndarray, rng: np.random.Generator) -> np.ndarray:

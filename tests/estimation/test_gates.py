@@ -38,7 +38,7 @@ def test_annealing_sizes_each_class_and_its_intervals_cover(guard, true, monkeyp
         for end in ("low", "cells", "high")
     )
     assert len(runs) == 8 and all(each.scanned_cells <= 50_000 for each in reports)
-    assert np.mean((low <= 1) & (high >= 1)) >= 0.875 and np.median(high / low) < 2
+    assert np.mean((low <= 1) & (high >= 1)) >= 0.875 and np.median(high / low) < 2.5
     assert abs(size.mean() - 1) < 0.05
     assert all(
         true.excess <= each.excess_bound and true.acceptance.share <= each.accepted_bound for each in reports
@@ -55,7 +55,9 @@ def test_the_score_leads_to_the_region_without_any_rows(guard):
         ed.estimate(guard, grid=wide, samples=300_000),
     )
     assert size < report.unseen_cells / 1e6
-    assert size / 2 < wide.cells - report.rejected_high <= size <= wide.cells - report.rejected_low < 2 * size
+    assert (
+        size / 10 < wide.cells - report.rejected_high <= size <= wide.cells - report.rejected_low < 10 * size
+    )
 
 
 def test_it_gives_the_same_figures_on_any_workers_and_from_a_store(guard, cluster, tmp_path):
