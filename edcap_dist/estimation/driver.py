@@ -45,6 +45,8 @@ def estimate(
     advanced: Callable[[int], None],
 ) -> ScanResult:
     """Estimate the regions' sizes. `located` has the cell of each row, and `advanced` is told the draws so far."""
+    began, cells = time.perf_counter(), prepared.grid.cells
+    progress = _starting_point(store.earlier(Progress), options)
 
     def sampled(model: PreparedModel) -> Estimate:
         nonlocal progress
@@ -56,8 +58,6 @@ def estimate(
             )
             raise
 
-    began, cells = time.perf_counter(), prepared.grid.cells
-    progress = _starting_point(store.earlier(Progress), options)
     if cells <= options.samples:
         done = drive(prepared, store, options, backend, Observer(), dry_run=False).done
         figures = census(done.counts, store.inputs.training)

@@ -249,7 +249,7 @@ def precision_of(figures: EstimatedCounts) -> float:
     widths = [Fraction(size.high - size.low, 2 * max(1, size.value)) for size in found]
     low, high = (figures.ends.get(name) for name in ("excess_low", "excess_high"))
     if figures.counts and low is not None and high is not None and len(found) == len(figures.regions):
-        widths.append((high - low) / (2 * criterion.exact_aggregate(figures.counts)["excess"] or 1))
+        widths.append((high - low) / 2 / (criterion.exact_aggregate(figures.counts)["excess"] or 1))
     return criterion.as_float(max(widths))
 
 

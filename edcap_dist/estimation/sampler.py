@@ -45,6 +45,7 @@ class Weigher:
             np.full(cells.count if isinstance(cells, CellList) else cells.shape[1], -self.uniform_weight),
         )
         for source in self.sources(label):
+            each: np.ndarray | float
             if source is None:
                 each = math.log(_WORTH_OF_ANNEALING) - plan.log_accepted
             else:
@@ -110,20 +111,21 @@ class Sampler:
             if label is None:
                 work, most = partial(_annealed_hits, self._shared), RUN_DRAWS
             waiting[name] = tasks.keyed(work, tallies[name].draws, stops[name], stream, label, most)
-        if _ENCLOSED in stops:
+        if self._enclosure is not None and _ENCLOSED in stops:
             work = partial(_enclosed_sizes, self._enclosure)
             waiting[_ENCLOSED] = tasks.keyed(work, tallies[_ENCLOSED].draws, stops[_ENCLOSED], (ENCLOSED,))
         named = [(name, task) for name, own in waiting.items() for task in own]
         for (name, task), result in zip(named, tasks.in_order([task for _, task in named]), strict=True):
-            tallies[name].add(Tally(task.draws, result.evaluations, *result.answer, following=task.following))
+            totals, sums = result.answer
+            tallies[name].add(Tally(task.draws, result.evaluations, totals, sums, task.following))
             advanced()
 
     def sample(self) -> Sample:
         uniform, weigher = self._tallies[_UNIFORM], self._weigher
         weight, labels = self._log_cells - math.log(uniform.draws), []
-        for label, hits in enumerate(uniform.totals):
+        for label, count in enumerate(uniform.totals):
             if label == self._classes or not (sources := list(map(name_of, weigher.sources(label)))):
-                labels.append(Hits(WeightSums.of_equal(int(hits), weight)))
+                labels.append(Hits(WeightSums.of_equal(int(count), weight)))
                 continue
             guided = sum((self._sums(name, label) for name in sources), WeightSums())
             draws = sum(self._tallies[name].draws for name in sources)
@@ -135,8 +137,8 @@ class Sampler:
                 labels[label] = hits.checked_against(self._members[label] + self._log_scale(_UNIFORM))
         enclosed = None
         if self._enclosure is not None and _ENCLOSED in self._planned:
-            own = self._tallies[_ENCLOSED]
-            enclosed = Enclosed(own.totals, self._enclosure.log_cells - math.log(own.draws))
+            tally = self._tallies[_ENCLOSED]
+            enclosed = Enclosed(tally.totals, self._enclosure.log_cells - math.log(tally.draws))
         elif None in weigher.plan.proposals:
             # Nothing limits the weight of a family of walkers, so a bound for any shape rests on the uniform draws.
             enclosed = Enclosed(uniform.totals, weight)
@@ -170,7 +172,7 @@ def _hits(
         hits += batch.counts
         for label in weighed.intersection(np.flatnonzero(batch.counts).tolist()):
             sums[label] += WeightSums.of(weigher.log_weights(label, batch.hits(label)))
-    return hits.tolist(), dict(sums)
+    return hits.astype(float).tolist(), dict(sums)
 
 
 def _guided_hits(
