@@ -9,8 +9,7 @@ TESTS ?= --numprocesses 2 --dist loadfile
 .PHONY: demo test test-lowest bench gpu
 
 demo: .venv/installed-onnx
-	$(BIN)/edcap-dist run jobs/wine.toml
-	@echo; echo "Open $(CURDIR)/out/wine/report.html in a browser."
+	$(BIN)/python jobs/demo.py
 
 test: .venv/installed-test .venv-oldest-ray/installed
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from edcap_dist.core.criterion import MEASURES
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.values import json_lines
 from edcap_dist.report import outputs, tables
+from edcap_dist.report.conclusion import conclusion
 from edcap_dist.report.estimate import ENDS
 from edcap_dist.report.formatting import literal
 from edcap_dist.report.outputs import AttackTables, PathLike
@@ -71,6 +72,11 @@ class Comparison(Mapping[str, Report]):
         return {name: reason.brief for name, reason in Ranking(self).unranked.items()}
 
     @property
+    def conclusion(self) -> list[str]:
+        """Sentences that say which model to prefer, or why none can be. The first is the answer."""
+        return conclusion(self) if len(self) > 1 and all(each.finished for each in self.values()) else []
+
+    @property
     def table(self) -> pd.DataFrame:
         """A row for each model, with the figures that any of them has."""
         columns = _COLUMNS if all(report.exact for report in self.values()) else (*_COLUMNS, *_OF_ESTIMATES)
@@ -115,7 +121,7 @@ class Comparison(Mapping[str, Report]):
         outputs.HTML.write(path, page(self, attacks))
 
     def __repr__(self) -> str:
-        return tables.as_text(self)
+        return "\n\n".join(filter(None, [tables.as_text(self), "\n".join(map(literal, self.conclusion))]))
 
     def _repr_html_(self) -> str:
         from edcap_dist.report.page.audit import fragment

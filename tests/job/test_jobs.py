@@ -1,4 +1,5 @@
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -35,18 +36,29 @@ def run(capsys, *arguments):
     return code, [json.loads(line) for line in captured.out.splitlines()], captured.err
 
 
-@pytest.mark.parametrize("name", ["wine", "seeds"])
-def test_the_demo_jobs_compare_their_models_on_ray(name, request, capsys, tmp_path):
-    data = (
-        ["--data", request.getfixturevalue("shared") / "tables/seeds_dataset.txt"] if name == "seeds" else []
-    )
-    code, lines, shown = run(capsys, JOBS / f"{name}.toml", "-o", tmp_path, *data)
-    enae, mlp, *others = (line for line in lines if "attack" not in line)
-    assert code == 0 and "Ray actors" in shown
+def check_demo_job(output, shown):
+    enae, mlp, *others = ed.open_scan(output / "scan.zarr").to_dicts()
+    assert "Ray actors" in shown
     assert {(each["cells"], each["engine"][:8]) for each in (enae, mlp, *others)} == {(12**7, "compiled")}
     assert enae["excess"] < mlp["excess"] / 5 and mlp["recall"] > 0.8 and enae["recall"] > 0.6
-    assert ed.open_scan(tmp_path / "scan.zarr")["enae"].excess == enae["excess"]
-    assert "Never rejects" in (tmp_path / "report.html").read_text() and "report.html" in shown
+    assert "Never rejects" in (output / "report.html").read_text() and "report.html" in shown
+    return enae["excess"]
+
+
+def test_the_seeds_job_compares_its_models_on_ray(shared, capsys, tmp_path):
+    data = shared / "tables/seeds_dataset.txt"
+    code, lines, shown = run(capsys, JOBS / "seeds.toml", "-o", tmp_path, "--data", data)
+    assert code == 0 and lines[0]["excess"] == check_demo_job(tmp_path, shown)
+
+
+def test_the_demo_scans_on_ray_and_ends_in_ten_lines(capsys, tmp_path):
+    runpy.run_path(JOBS / "demo.py")["main"](tmp_path)
+    printed = capsys.readouterr()
+    check_demo_job(tmp_path / "wine", printed.err)
+    assert len(printed.out.strip().splitlines()) == 10
+    for finding in ("35,831,808 cells", "Never rejects", "mean radius is 136.8", "The label changes in"):
+        assert finding in printed.out
+    assert {page.name for page in tmp_path.glob("cancer/*.html")} == {"report.html", "change.html"}
 
 
 def test_a_job_continues_and_never_takes_up_a_stale_model(capsys, tmp_path):
