@@ -134,7 +134,7 @@ class GatedClassifier(Classifier):
         return self._flat(as_pandas(X))
 
     def _strangeness(self, points: np.ndarray) -> Iterator[np.ndarray]:
-        forbidden, start = self._forbidden(points).any(axis=1), 0
+        forbidden, start = np.any(self._forbidden(points), axis=1), 0
         for values in self.gates_.strangeness(self._filled(points), self._unit_node()):
             values[forbidden[start : start + len(values)]] = np.inf
             start += len(values)

@@ -44,7 +44,7 @@ class Answers(NamedTuple):
 def answers(guard: "Guard", names: list[str], probes: list[Probes], points: Tensor) -> Answers:
     """It raises `NotLowered` where the model has no ONNX form."""
     axes = [
-        Axis.at(name, each.points if each.levels is None else each.values)
+        Axis.at(name, list(each.points if each.levels is None else each.values))
         for name, each in zip(names, probes, strict=True)
     ]
     model, own = guard.behind_gates(Feed([each.values for each in probes], list(range(len(names))), names))

@@ -4,6 +4,7 @@ A column's line is cut wherever the model may jump: between levels, at a bin's e
 knows. The probes lie at both ends of every piece, and all over the range.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,11 +53,12 @@ def probes_of(guard: "Guard", names: list[str]) -> list[Probes]:
     closed = set()
     for part in parts:
         # What a step does not name may concern any column.
-        own = dict(enumerate(getattr(part, "__dict__", {}).get("feature_names_in_", ())))
+        read = getattr(part, "__dict__", {}).get("feature_names_in_", ())
+        own: dict[int | None, str] = {position: name for position, name in enumerate(read) if name in names}
         for position, found in _cuts(part):
-            cuts[own.get(position) if own.get(position) in names else None].append(found)
+            cuts[own.get(position)].append(found)
         for position, levels in enumerate(getattr(part, "__dict__", {}).get("categories_", ())):
-            known[name := own.get(position) if own.get(position) in names else None] += map(plain, levels)
+            known[name := own.get(position)] += map(plain, levels)
             closed |= {name} if getattr(part, "handle_unknown", "") == "error" else set()
     marks = [getattr(part, "missing_values", np.nan) for part in parts if package(type(part)) == "sklearn"]
     probes = []
@@ -66,7 +68,7 @@ def probes_of(guard: "Guard", names: list[str]) -> list[Probes]:
             as_none = any(each is None for each in [*seen, *marks])
             probes.append(_of_levels(guard.feature_levels_[column], seen, is_open[column], missing, as_none))
         else:
-            spots = np.array([x for x in [*seen, *marks] if isinstance(x, Real) and np.isfinite(x)], float)
+            spots = np.array([float(x) for x in [*seen, *marks] if isinstance(x, Real) and math.isfinite(x)])
             edges = np.concatenate([before(spots), spots, *cuts[name], *cuts[None]])
             low, high = guard.shift_[column], guard.shift_[column] + 1 / guard.scale_[column]
             probes.append(_of_numbers(low, high, edges, spots if name in closed else None, missing))

@@ -135,7 +135,7 @@ def _levels(column: Column, known: list[Any]) -> np.ndarray:
     level, encoded = level_reader(list(spelt)), _cells(column).dictionary_encode()
     found = (level(tidy(word)) for word in encoded.dictionary.to_pylist())
     levels: list[Any] = [None if each is None else spelt.get(each, each) for each in found]
-    return np.array(levels, np.object_).take(encoded.indices.to_numpy())
+    return np.fromiter(levels, object, len(levels)).take(encoded.indices.to_numpy())
 
 
 def _numbers(column: Column, marks: str, notes: list[str]) -> np.ndarray:
