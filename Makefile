@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := scan peak trees diff models networks pruning merging unfinished width estimates sampling store cluster training gates overlap serving tables interfaces
+BENCHMARKS := scan peak trees diff models networks pruning merging unfinished width estimates sampling audits store cluster training gates overlap serving tables interfaces
 
 # Another torch is a download of gigabytes, so it stays as pinned unless you say, as in TORCH=torch==2.11.
 TORCH ?= $(shell grep '^torch==' constraints.txt)
