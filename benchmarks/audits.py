@@ -53,7 +53,9 @@ def audits(name, folder):
 
 def main(names):
     print("Seconds from Python / by command\n")
-    print("| table | booster | guarded | one-hot pipeline | guarded | lowest agreement |\n" + "|---" * 6 + "|")
+    print(
+        "| table | booster | guarded | one-hot pipeline | guarded | lowest agreement |\n" + "|---" * 6 + "|"
+    )
     met = True
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
