@@ -16,7 +16,7 @@ from edcap_dist.core.options import GateOptions, Share, checked
 from edcap_dist.core.values import listed
 from edcap_dist.files.contents import read_json_records
 from edcap_dist.report.formatting import literal, span
-from edcap_dist.report.measures import FORMAT, ComparisonBasis, Measures, recall_flaw
+from edcap_dist.report.measures import FORMAT, LOOSEST_BASELINE, ComparisonBasis, Measures, recall_flaw
 from edcap_dist.report.ranking import recall_error
 from edcap_dist.report.regressions import regressions
 from edcap_dist.report.rows import by_kind, poor_agreement
@@ -25,8 +25,6 @@ from edcap_dist.store.inputs import ReportInputs
 
 # A limit is typed in decimal, and a figure that equals it must not fail by a float's last bit.
 _DIGITS = Context(prec=12)
-# An estimate's bound can lie far above its Excess. As a baseline, it then allows only so many times that Excess.
-_LOOSEST_BASELINE = Decimal("1.25")
 # Two recalls of one model, on two sets of test rows, are this many standard errors apart once in 700 times.
 _CHANCE_ERRORS = 3
 
@@ -80,7 +78,7 @@ class GateFigures(ComparisonBasis, frozen=True):
             return self.excess_bound
         log = -math.inf if self.log10_excess is None else self.log10_excess
         log = min(log, self.excess_bound.adjusted() + 1)
-        return min(self.excess_bound, _LOOSEST_BASELINE * _DIGITS.power(10, Decimal(log)))
+        return min(self.excess_bound, LOOSEST_BASELINE * _DIGITS.power(10, Decimal(log)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -241,7 +239,7 @@ def _other_grid(basis: ComparisonBasis, baseline: GateFigures) -> str | None:
 
 def _accepted_ceiling(report: Measures) -> Decimal:
     bound = _decimal(report.accepted_bound)
-    return bound if report.exact else min(bound, _LOOSEST_BASELINE * _decimal(report.acceptance.share))
+    return bound if report.exact else min(bound, LOOSEST_BASELINE * _decimal(report.acceptance.share))
 
 
 def _accepted_within(report: Measures, ceiling: Any, limit: str = "the ceiling") -> tuple[bool, str]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Self
@@ -26,6 +27,8 @@ TEST_SCORES = ("precision", "recall", "f_score")
 
 FORMAT = "edcap-dist-report"
 
+# An estimate's bound can lie far above its Excess. As a baseline, it then allows only so many times that Excess.
+LOOSEST_BASELINE = Decimal("1.25")
 # The two shares disagree if, but for a small chance, one is so many times the other.
 _FACTOR = Fraction(3, 2)
 # An interval says little if its ends are further apart than this factor.

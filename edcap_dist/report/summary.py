@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edcap_dist.core.values import counted, quoted
 from edcap_dist.report.formatting import named, odds, percent, portion, share
-from edcap_dist.report.measures import Measures
+from edcap_dist.report.measures import LOOSEST_BASELINE, Measures
 from edcap_dist.report.rows import by_kind, poor_agreement
 from edcap_dist.store.findings import MISSING, OUTLIERS, UNSEEN, Group
 
@@ -178,4 +178,8 @@ def _next_step(report: Measures) -> str:
         return f"decide whether you can lose those rows with {_described(groups[0])}, or raise the guard's recall"
     if (report.corrupted_share or 0) > _MANY_CORRUPTED:
         return "tighten it, with a lower recall or another gate, or check for these mistakes where the rows are made"
+    if report.accepted_bound > Fraction(LOOSEST_BASELINE) * report.acceptance.share:
+        # The samples cannot show that any model is as tight as this one, so it would fail as its own baseline.
+        ceiling = 2 * float(report.accepted_bound)
+        return f"gate it in CI, with min_recall, max_corrupted and max_accepted={ceiling:.1g}"
     return "save this report (to_json, or --json) as the baseline of a gate in CI"

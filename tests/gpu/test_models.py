@@ -91,4 +91,4 @@ def test_an_estimate_holds_the_models_own_counts(gpu):
     true, width = np.bincount(model.predict(points)), rows.region_high - rows.region_low
     # One true value in twenty lies outside its interval, but hardly any outside one twice as wide.
     assert (abs(rows.region_cells - true) <= width).all() and (width > 0).all() and (width < true / 10).all()
-    assert "list 64" in gpu.launched
+    assert "list 32" in gpu.launched

@@ -39,4 +39,4 @@ def test_an_extra_unit_marks_the_points_that_reach_one_of_a_few_inexact_leaves()
     counts = mixed.counting_inexact.evaluate(points)[:, -1]
     assert 0 < np.count_nonzero(counts) < len(points)
     assert np.array_equal(counts > 0, (mixed.evaluate(points) != pure.evaluate(points))[:, 1])
-    assert pure.counting_inexact is None and replace(pure, values=values + 0.1).counting_inexact() is None
+    assert pure.counting_inexact is None and replace(pure, values=values + 0.1).counting_inexact is None

@@ -15,8 +15,8 @@ from PIL import Image
 
 from edcap_dist.cli.main import main
 from edcap_dist.files.contents import read_toml
+from edcap_dist.job.bundle import Bundle
 from edcap_dist.job.definition import build_recipes, load_job
-from edcap_dist.job.remote import Bundle
 from edcap_dist.report.formatting import markdown
 from edcap_dist.store.locations import store_path
 
@@ -132,7 +132,7 @@ def test_a_job_takes_rows_of_no_class_and_sends_them_along(capsys, tmp_path):
         'attacks.far = { method = "clean", data = "far.csv" }'
     )
     assert json.loads(run(capsys, "run", job, "--json")[1])["results"][0]["rejected"] == 1
-    assert set(Bundle(load_job(job), tmp_path, 1 << 20).files) == {"rows.csv", "far.csv"}
+    assert set(Bundle(load_job(job), tmp_path).files) == {"rows.csv", "far.csv"}
 
 
 @pytest.mark.parametrize(

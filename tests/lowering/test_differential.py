@@ -35,7 +35,7 @@ def test_every_class_with_a_rule_is_drawn():
         *trees._RULES.values(),
         transformers._RULES,
         transformers._PER_COLUMN,
-        transformers._UNIONS,
+        transformers.UNIONS,
         library._SEARCHES,
         (kind.__name__ for kind in KINDS.values()),
     )

@@ -1,12 +1,14 @@
 """Models that must not pass the gate, beside honest ones that must."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_breast_cancer, load_iris
+from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import train_test_split
 
 import edcap_dist as ed
@@ -127,3 +129,12 @@ def test_a_version_1_estimate_is_gated_on_the_same_bound():
     assert not report.gate(max_excess=float(saved["excess_bound"]), min_recall=0.1)
     decision = report.gate(baseline=folder / "estimate-report.json", tolerance=0.1)
     assert decision and "not compared with the training rows" in repr(decision)
+
+
+def test_a_guard_that_would_fail_as_its_own_baseline_is_advised_a_gate_that_it_passes():
+    rows, labels = load_breast_cancer(return_X_y=True)
+    train, test = (rows[::2], labels[::2]), (rows[1::2], labels[1::2])
+    guard = ed.Guard(RidgeClassifier()).fit(*train)
+    report = ed.scan(guard, *train, test=test, estimate=True, samples=20_000)
+    ceiling = float(re.search(r"max_accepted=(\S+)\.$", report.verdict.summary[-1].text)[1])
+    assert not report.gate(baseline=report) and report.gate(max_accepted=ceiling, min_recall=0.8)
