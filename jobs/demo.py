@@ -30,7 +30,7 @@ def breast_cancer(folder):
     """Audits a booster, guards it, explains a rejection, and compares the booster with a retrained one."""
     data = load_breast_cancer(as_frame=True)
     labels = data.target_names[data.target]
-    X, X_test, y, y_test = train_test_split(data.data, labels, stratify=labels, random_state=0)
+    X, X_test, y, y_test = train_test_split(data.data, labels, stratify=data.target, random_state=0)
     model = HistGradientBoostingClassifier().fit(X, y)
     guard = ed.Guard(model).fit(X, y)
     audit = ed.compare({"booster": model, "guarded": guard}, X, y, test=(X_test, y_test), progress=True)

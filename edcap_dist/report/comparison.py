@@ -121,7 +121,7 @@ class Comparison(Mapping[str, Report]):
         outputs.HTML.write(path, page(self, attacks))
 
     def __repr__(self) -> str:
-        return "\n\n".join(filter(None, [tables.as_text(self), "\n".join(map(literal, self.conclusion))]))
+        return tables.as_text(self, self.conclusion)
 
     def _repr_html_(self) -> str:
         from edcap_dist.report.page.audit import fragment

@@ -38,14 +38,14 @@ _MOST_IN_FULL = 10**24
 _FORMATS = {"excess": ",.2f", "approx": ".3g"}
 
 
-def as_text(reports: Mapping[str, Measures]) -> str:
-    """Each report with its verdict, and then the table that compares them, if there are several."""
+def as_text(reports: Mapping[str, Measures], conclusion: Sequence[str] = ()) -> str:
+    """Each report with its verdict, and then the conclusion and the table that compare several."""
     parts = []
     for name, report in reports.items():
         body = so_far(report.progress) if report.progress else _body(report)
         parts.append("\n".join([f"{literal(name)}: {title(report)}", *body, *map(literal, report.notes)]))
-    models = by_model(reports)
-    return "\n\n".join(parts if models is None else [*parts, str(models)])
+    compared = "\n".join(map(literal, conclusion)), str(by_model(reports) or "")
+    return "\n\n".join(filter(None, [*parts, *compared]))
 
 
 def _body(report: Measures) -> list[str]:

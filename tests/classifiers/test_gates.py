@@ -48,7 +48,7 @@ def test_so_they_are_where_few_rows_would_flatter_a_gate(features):
 def test_a_gaussian_gate_is_the_true_ellipsoid():
     random = np.random.default_rng(0)
     mixing = random.normal(size=(4, 4)) * [1, 1e3, 1e-3, 1]
-    model = guard(random.normal(size=(6000, 4)) @ mixing + 1e4, recall=0.9)
+    model = guard(random.normal(size=(6000, 4)) @ mixing + 1e4, recall=0.9, gate="gaussian")
     standard = random.normal(size=(3000, 4)) * 1.5
     squares, accepted = (
         np.square(standard).sum(axis=1) / stats.chi2.ppf(0.9, 4),

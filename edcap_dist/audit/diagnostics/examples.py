@@ -61,14 +61,15 @@ def examples(
     labels = np.array([label for label, _, _ in chosen])
     exact = by_rank.values(np.array([point for _, _, point in chosen]))
     # A point is shown as it was tested, so one that rounding would move out of its region keeps all its digits.
-    points = _rounded(space, exact, rows)
-    is_rounded = labeller.labels(points) == labels
-    points = np.where(is_rounded[:, None], points, exact)
+    whole = ~(spread(rows, _COMPARED_ROWS) % 1 > 0).any(axis=0)
+    points = _rounded(space, exact, whole)
+    points = np.where((labeller.labels(points) == labels)[:, None], points, exact)
     nearest, distances = DistanceMetric(space).nearest(points, rows)
     on_island = np.array([island is not None for _, island, _ in chosen])
     kept = np.flatnonzero((labeller.labels(points) == labels) & (on_island | (distances > far)))
     # One with all its digits may have a fraction where the rows have none, which would hide what else is wrong in it.
-    kept = kept[(is_rounded | on_island)[kept] | ~is_rounded[kept].any()][:most]
+    is_plausible = ~(points[:, whole] % 1 > 0).any(axis=1)
+    kept = kept[(is_plausible | on_island)[kept] | ~is_plausible[kept].any()][:most]
     values, nearest_values = (space.json_rows(each[kept]) for each in (points, rows[nearest]))
     real = owners < labeller.classes
     reasons = _reasons(space, rows[real] if real.any() else rows, points[kept]) if is_table else {}
@@ -114,9 +115,8 @@ def _varied(metric: DistanceMetric, region: Region, places: np.ndarray, count: i
     return candidates[chosen]
 
 
-def _rounded(space: Space, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """To a few digits of each range, or to whole numbers where the rows have no others. A cell's value stays."""
-    whole = ~(spread(rows, _COMPARED_ROWS) % 1 > 0).any(axis=0)
+def _rounded(space: Space, points: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """To a few digits of each range, or to whole numbers in those columns. A cell's value stays."""
     decimals = np.where(whole, 0, _DIGITS - 1 - np.floor(np.log10(space.span))).astype(np.int64)
     rounded = points.copy()
     for count in np.unique(decimals):
