@@ -102,7 +102,7 @@ def test_no_flipped_bit_or_cut_gives_a_wrong_model(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, arrays: header.update(version=3, extra=1), "format 3.*Upgrade"),
+        (lambda header, arrays: header.update(version=4, extra=1), "format 4.*Upgrade"),
         (lambda header, arrays: header.update(kind="fence"), "no classifier of the kind 'fence'"),
         (lambda header, arrays: header.update(classes=[0, 1]), "do not fit its classes"),
         (lambda header, arrays: header.update(feature_names=["a"]), "do not fit its features"),
