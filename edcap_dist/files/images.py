@@ -17,7 +17,16 @@ import numpy as np
 
 from edcap_dist.core.errors import InputError
 from edcap_dist.core.options import checks_keywords
-from edcap_dist.files.contents import DAMAGE, HIDDEN, naming, open_archive, read_contents, unpacked, user_path
+from edcap_dist.files.contents import (
+    DAMAGE,
+    HIDDEN,
+    ZIP,
+    naming,
+    open_archive,
+    read_contents,
+    unpacked,
+    user_path,
+)
 from edcap_dist.files.limits import BINARY_BYTES, MOST_PIXELS, check_bytes, check_pixels
 
 # Relative paths, each with a function that gives the file's bytes.
@@ -43,8 +52,8 @@ def is_image_source(path: str | Path) -> bool:
     """Whether a path names images, judged by its name or by those in a zip. A folder is never a table."""
     path = user_path(path)
     if path.suffix.lower() == ".zip":
-        with suppress(*DAMAGE, ValueError), zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
+        with suppress(*DAMAGE, ValueError), path.open("rb") as file:
+            names = zipfile.ZipFile(file).namelist() if file.read(len(ZIP)) == ZIP else []
             return any(_IDX.search(name) or _CIFAR.search(name) or _is_sorted_picture(name) for name in names)
     is_idx = bool(re.search(r"idx\d[-._]ubyte", path.name.lower()))
     return is_idx or path.suffix.lower() in (".npz", ".zip", ".bin") or path.is_dir()
