@@ -76,7 +76,7 @@ def test_another_python_is_one_line_with_the_remedy():
         ("sys.version_info = (3, 10, 4)", "", "needs 3.11 or later"),
         ("m.version = lambda name: '2.55.1'", "", "has Ray 2.55.1, and edcap-dist needs 2.56"),
         ("", "numpy>=2\nnumpy>=99\nabsent", "add pip = ['numpy>=99', 'absent']"),
-        ("sys.modules['edcap_dist'] = None", "", "ModuleNotFoundError"),
+        ("sys.modules['edcap_dist'] = None", "", "No module named edcap_dist"),
     ],
 )
 def test_a_head_that_cannot_run_the_job_does_not_exit_as_a_failed_gate(

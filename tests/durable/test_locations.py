@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import pickle
 import socket
@@ -60,7 +61,8 @@ def test_labels_are_on_the_disk_before_the_ledger_counts_them(tmp_path, monkeypa
         path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
         names = set(os.listdir(path)) if path == tmp_path / "labels" else set()
         if path.parent.name == "ledger":
-            chunks = [f"c.{row}.0.0" for row in range(path.read_bytes().count(b"\n"))]
+            shards = [json.loads(line.split(maxsplit=1)[1]) for line in path.read_text().splitlines()]
+            chunks = [f"c.{each['start'][0] // (each['stop'][0] - each['start'][0])}.0.0" for each in shards]
             assert all(
                 name in listed and (tmp_path / "labels" / name).stat().st_ino in flushed for name in chunks
             )
