@@ -144,3 +144,14 @@ def test_advised_equal_cells_give_way_to_quantiles_for_a_model_that_they_cannot_
     report = ed.scan(*arguments, reject_label=-1)
     assert report.grid.is_quantile and report.agreement == 1 and "only 0% of the rows" in repr(report)
     assert not ed.scan(*arguments, reject_label=-1, spacing="equal").is_carried
+
+
+def test_the_advised_quantile_grid_gets_finer_for_a_model_that_knows_an_exact_relation():
+    minutes = np.random.default_rng(0).permutation(3000)
+    rows = np.c_[minutes, minutes + np.arange(3000) % 2 * 10_000]
+
+    def related(points):
+        return np.where((points[:, 1] - points[:, 0]) % 10_000 == 0, 0, -1)
+
+    report = ed.scan(related, rows, [0] * 3000, reject_label=-1)
+    assert report.grid.shape == (3000, 3000) and report.agreement == 1 and "With fewer, only" in repr(report)

@@ -12,7 +12,7 @@ from edcap_dist.audit.diagnostics import checks
 from edcap_dist.audit.diagnostics.changes import ChangeFinder
 from edcap_dist.audit.diagnostics.points import PointLabeller
 from edcap_dist.audit.examination import Examination, LazyDetails
-from edcap_dist.audit.request import ScanRequest, by_quantile, on_axes
+from edcap_dist.audit.request import ScanRequest, on_axes, on_better_grid
 from edcap_dist.audit.run import run_examined
 from edcap_dist.core import hardware
 from edcap_dist.core.errors import EdcapError, InputError, blaming
@@ -41,8 +41,8 @@ def run_diff(request: ScanRequest, names: tuple[str, str], models: Sequence[Any]
     examination = _PairExamination(request, names if names[0] != names[1] else ("old", "new"), models)
     with hardware.asked_for(request.options.device):
         prepared, inputs = examination.examined()
-        if request.may_change_grid and not inputs.checks.is_carried:
-            return run_diff(by_quantile(request, inputs.checks.lowest_agreement), names, models)
+        if better := on_better_grid(request, inputs.checks):
+            return run_diff(better, names, models)
         examined = {" to ".join(examination.names): (prepared, inputs)}
         found = run_examined(request, examination, examined, subgroups=False)
     return None if request.dry_run else found[0]

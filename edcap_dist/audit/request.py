@@ -22,11 +22,14 @@ from edcap_dist.report.gate import QualityGate
 from edcap_dist.runtime.cluster.connection import Cluster
 from edcap_dist.scanning.shortcuts import is_quick
 from edcap_dist.store import manifest
+from edcap_dist.store.findings import Checks
 from edcap_dist.store.inputs import data_fingerprint
 from edcap_dist.store.locations import Location
 
 # A grid that the user did not choose is sampled past this size, since a black box could take hours over it.
 MOST_UNASKED_CELLS = 10**8
+# Below this agreement, the advised quantile grid gives way to one with so many cells an axis.
+_GOOD_AGREEMENT, _FINER_QUANTILE_CELLS = 0.95, 10_000
 SAMPLED = (
     f"A grid of over {MOST_UNASKED_CELLS:,} cells is scanned exactly only if its size is given, or if the model's"
     " trees make that quick."
@@ -50,7 +53,7 @@ class ScanRequest:
     dry_run: bool = False
     gate: QualityGate | None = None  # that the reports will go to
     estimate_store: Location | None = None  # takes the place of `store` for an estimate
-    may_change_grid: bool = False  # whether the advisor chose equal cells, with no word from the user
+    may_change_grid: bool = False  # whether the advisor chose it, with no word from the user
     outliers: pd.DataFrame | None = None  # the user's rows that should be rejected, by axis
 
     @property
@@ -95,8 +98,7 @@ def scan_request(
         request = on(grid_over(table, options.cells, asked_spacing(options) or "equal", options.step))
     else:
         advice = advice_for(table, asked_spacing(options))
-        may_change = (options.spacing, advice.spacing) == ("auto", "equal")
-        may_change &= not isinstance(table, ImageTable)
+        may_change = options.spacing == "auto" and not isinstance(table, ImageTable)
         request = replace(on(advice.grid), notes=(repr(advice),), may_change_grid=may_change)
         request = sampled_if_large(request)
     for name in ("samples", "precision"):
@@ -127,12 +129,24 @@ def exact_if_quick(request: ScanRequest, models: Iterable[PreparedModel]) -> Sca
     return replace(request, options=structs.replace(options, estimate=False))
 
 
-def by_quantile(request: ScanRequest, agreement: float) -> ScanRequest:
-    """The request on the advised quantile grid, since a model had only this agreement on the equal one."""
-    assert request.table is not None
-    advice = advice_for(request.table, "quantile")
-    note = f"{advice!r} On equal cells, only {agreement:.0%} of the rows would keep their answer."
-    return sampled_if_large(replace(request, grid=advice.grid, notes=(note,), may_change_grid=False))
+def on_better_grid(request: ScanRequest, checks: Checks) -> ScanRequest | None:
+    """The request on another grid, if the user chose none and the advised one does not carry a model well enough."""
+    if not request.may_change_grid or request.table is None or checks.agreement is None:
+        return None
+    if not request.grid.is_quantile:
+        if checks.is_carried:
+            return None
+        advice = advice_for(request.table, "quantile")
+        grid, note = advice.grid, f"{advice!r} On equal cells, only {checks.lowest_agreement:.0%}"
+    else:
+        if checks.agreement >= _GOOD_AGREEMENT:
+            return None
+        # A guard that knows an exact relation between columns rejects a row that is moved to its cell's point.
+        if (grid := grid_over(request.table, _FINER_QUANTILE_CELLS, "quantile")) == request.grid:
+            return None
+        note = f"The grid has up to {_FINER_QUANTILE_CELLS:,} cells an axis. With fewer, only {checks.agreement:.0%}"
+    notes = (f"{note} of the rows would keep their answer.",)
+    return sampled_if_large(replace(request, grid=grid, notes=notes, may_change_grid=False))
 
 
 def on_baseline_grid(request: ScanRequest, grid: Grid, exact: bool) -> ScanRequest:

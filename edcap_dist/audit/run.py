@@ -10,7 +10,7 @@ import numpy as np
 
 from edcap_dist.audit.examination import Examination
 from edcap_dist.audit.recalls import recall_curve
-from edcap_dist.audit.request import SAMPLED, ScanRequest, by_quantile, exact_if_quick, on_baseline_grid
+from edcap_dist.audit.request import SAMPLED, ScanRequest, exact_if_quick, on_baseline_grid, on_better_grid
 from edcap_dist.core import hardware
 from edcap_dist.core.errors import blaming
 from edcap_dist.core.grid import Grid
@@ -49,8 +49,8 @@ def _reports(request: ScanRequest, models: Mapping[str, Any], subgroups: bool) -
             examined[name] = prepared, inputs
             if request.gate is not None:
                 request.gate.baseline_for(name, inputs, alone=len(models) == 1)
-        if request.may_change_grid and not inputs.checks.is_carried:
-            return run_scans(by_quantile(request, inputs.checks.lowest_agreement), models, subgroups)
+        if better := on_better_grid(request, inputs.checks):
+            return run_scans(better, models, subgroups)
     return run_examined(request, examination, examined, subgroups)
 
 
