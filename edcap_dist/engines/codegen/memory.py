@@ -57,9 +57,6 @@ class Buffer:
     def lane(self, index: Index, lane: Index) -> ir.Value:
         return self._program.builder.load(self._lane_address(index, lane))
 
-    def set_lane(self, index: Index, lane: Index, scalar: ir.Value) -> None:
-        self._program.builder.store(scalar, self._lane_address(index, lane))
-
     def _lane_address(self, index: Index, lane: Index) -> ir.Value:
         program = self._program
         scalars = program.address_as(program.real, self._memory, index)
